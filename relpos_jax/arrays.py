@@ -1,0 +1,54 @@
+"""The axis legend, array aliases and shape checks.
+
+B  batch            T  queries (the last T of the S positions)    S  keys
+H  heads            D  head size                                  E  model width
+L  layers           M  memory slots                               V  vocabulary
+N  rows of a table indexed by offset = key position - query position
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from relpos_jax.errors import RelposError
+
+Queries = Float[Array, "B T H D"]
+Keys = Float[Array, "B S H D"]
+Activations = Float[Array, "B T E"]
+Tokens = Int[Array, "B T"]
+TokenMask = Bool[Array, "B T"]
+Logits = Float[Array, "B T V"]
+Params = dict[str, Any]
+
+_KINDS = {"floating-point": jnp.floating, "integer": jnp.integer, "boolean": jnp.bool_}
+
+
+def check_array(name: str, array: Any, kind: str, **axes: int | None) -> None:
+    """Refuses an array of the wrong `kind` of dtype, or without these axes. None admits any size."""
+    wanted = ", ".join(axis if size is None else f"{axis}={size}" for axis, size in axes.items())
+    if not hasattr(array, "shape"):
+        raise RelposError(f"{name} must be an array of shape [{wanted}], not {type(array).__name__}.")
+    if len(array.shape) != len(axes) or any(
+        size not in (None, actual) for size, actual in zip(axes.values(), array.shape, strict=True)
+    ):
+        raise RelposError(f"{name} must have shape [{wanted}], not {list(array.shape)}.")
+    if not jnp.issubdtype(array.dtype, _KINDS[kind]):
+        raise RelposError(f"{name} must be {kind}, not {array.dtype}.")
+
+
+def dot(subscripts: str, a: Array, b: Array) -> Array:
+    """An einsum that accumulates in float32, and that a TPU or GPU may not round to fewer bits."""
+    wide = jnp.promote_types(a.dtype, jnp.float32)
+    product = functools.partial(jnp.einsum, subscripts, precision=precision(a.dtype), preferred_element_type=wide)
+    if a.dtype == wide:
+        return product(a, b)
+    # XLA's CPU runtime lacks some layouts of a 16-bit product with a 32-bit result.
+    return jax.lax.platform_dependent(a, b, cpu=lambda a, b: product(a.astype(wide), b.astype(wide)), default=product)
+
+
+def precision(dtype: Any) -> jax.lax.Precision | None:
+    """The matmul precision at which float32 means float32 on every device."""
+    return jax.lax.Precision.HIGHEST if jnp.dtype(dtype).itemsize >= 4 else None

@@ -1,0 +1,33 @@
+"""Attention dropout as a function of position, so that every backend and tiling drops the same weights."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int, UInt32
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Dropout:
+    """One random seed for each row of attention weights, from which `multiplier` derives the row."""
+
+    seeds: UInt32[Array, "B T H"]
+    rate: float = dataclasses.field(metadata={"static": True})
+
+
+def make_dropout(key: Array, rate: float, shape: tuple[int, ...]) -> Dropout:
+    return Dropout(jax.random.bits(key, shape, jnp.uint32), rate)
+
+
+def multiplier(seeds: UInt32[Array, "... 1"], j: Int[Array, "S"], rate: float) -> Float[Array, "... S"]:
+    """0 for a dropped weight and 1 / (1 - rate) for a kept one, at the key positions `j`.
+
+    The bits are a Weyl sequence from the row's seed, put through MurmurHash3's finalizer.
+    """
+    x = seeds + j.astype(jnp.uint32) * np.uint32(0x9E3779B9)
+    x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
+    x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
+    kept = (x ^ (x >> 16)) >= np.uint32(rate * 2**32)
+    return jnp.where(kept, np.float32(1 / (1 - rate)), np.float32(0))

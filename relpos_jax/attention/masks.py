@@ -1,0 +1,74 @@
+"""Which keys each query sees, in memory linear in the length."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Mask:
+    """Query t sees key j if `first[t] <= j <= last[t]` and `keys[j]`.
+
+    Causality, a window and documents each leave a query one interval of keys, so a backend needs to
+    know none of them, and finds the tiles to skip from `first` and `last`.
+
+    Attributes:
+        offsets: A static range that holds the offset of every visible key.
+    """
+
+    first: Int[Array, "B T"]
+    last: Int[Array, "B T"]
+    keys: Bool[Array, "B S"]
+    offsets: range = dataclasses.field(metadata={"static": True})
+
+    def within(self, offsets: range) -> "Mask":
+        """The mask that also hides every key whose offset is outside `offsets`."""
+        offsets = range(max(offsets.start, self.offsets.start), min(offsets.stop, self.offsets.stop))
+        position = query_positions(self.first.shape[1], self.keys.shape[1])
+        first = jnp.maximum(self.first, position + offsets.start)
+        return Mask(first, jnp.minimum(self.last, position + offsets.stop - 1), self.keys, offsets)
+
+    def dense(self) -> Bool[Array, "B T S"]:
+        j = jnp.arange(self.keys.shape[1])
+        return (self.first[..., None] <= j) & (j <= self.last[..., None]) & self.keys[:, None]
+
+
+def query_positions(query_length: int, key_length: int) -> Int[Array, "T"]:
+    return jnp.arange(key_length - query_length, key_length, dtype=jnp.int32)
+
+
+def visible_offsets(query_length: int, key_length: int, causal: bool, window: int | None) -> range:
+    return range(1 - min(key_length, window or key_length), 1 if causal else query_length)
+
+
+def document_runs(document_ids: Int[Array, "B S"]) -> Int[Array, "B S"]:
+    """Numbers the runs of equal ids from 0, so that an id which comes back is a new document."""
+    changes = document_ids[:, 1:] != document_ids[:, :-1]
+    return jnp.cumsum(jnp.pad(changes, ((0, 0), (1, 0))), axis=1, dtype=jnp.int32)
+
+
+def make_mask(
+    batch: int,
+    query_length: int,
+    key_length: int,
+    *,
+    causal: bool,
+    window: int | None = None,
+    key_mask: Bool[Array, "B S"] | None = None,
+    document_ids: Int[Array, "B S"] | None = None,
+) -> Mask:
+    first = jnp.zeros((batch, key_length), jnp.int32)
+    last = jnp.full((batch, key_length), key_length - 1, jnp.int32)
+    if document_ids is not None:
+        j = jnp.arange(key_length, dtype=jnp.int32)
+        first = jax.lax.cummax(jnp.where(document_ids != jnp.roll(document_ids, 1, 1), j, first), axis=1)
+        if not causal:
+            ends = jnp.where(document_ids != jnp.roll(document_ids, -1, 1), j, last)
+            last = jax.lax.cummin(ends, axis=1, reverse=True)
+    keys = jnp.ones((batch, key_length), bool) if key_mask is None else jnp.asarray(key_mask)
+    offsets = visible_offsets(query_length, key_length, causal, window)
+    memory = key_length - query_length
+    return Mask(first[:, memory:], last[:, memory:], keys, offsets).within(offsets)

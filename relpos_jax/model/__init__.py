@@ -1,0 +1,1 @@
+"""The attention layer, the Transformer, and its memory."""

@@ -1,0 +1,27 @@
+"""The absolute baseline of GPT and BERT: a learned vector for each position."""
+
+import flax.linen as nn
+
+from relpos_jax.arrays import Activations
+from relpos_jax.errors import LengthError
+from relpos_jax.options import Count
+from relpos_jax.schemes.base import Context, Scheme, register_scheme
+
+
+@register_scheme("learned")
+class Learned(Scheme):
+    """Adds `position_table[t]` to the embedding at position t. Positions restart in each segment.
+
+    Attributes:
+        max_length: The rows of the table, and so the longest segment. Rows past the training
+            segment's length stay as they were drawn.
+    """
+
+    max_length: Count = 512
+
+    @nn.compact
+    def embed(self, x: Activations, context: Context) -> Activations:
+        _, length, width = x.shape
+        if length > self.max_length:
+            raise LengthError(f"Learned positions end at max_length = {self.max_length}, short of {length} tokens.")
+        return x + self.param("position_table", nn.initializers.normal(0.5**0.5), (self.max_length, width))[:length]

@@ -1,0 +1,20 @@
+"""The absolute baseline of Vaswani et al. (2017), Attention Is All You Need."""
+
+import jax.numpy as jnp
+
+from relpos_jax.arrays import Activations
+from relpos_jax.schemes.base import Context, Scheme, register_scheme
+from relpos_jax.schemes.sinusoids import frequencies, sin_cos
+
+
+@register_scheme("sinusoidal")
+class Sinusoidal(Scheme):
+    """Adds sin(t f_m) to feature 2m of the embedding at position t, and cos(t f_m) to feature 2m + 1.
+
+    Positions restart in each segment.
+    """
+
+    def embed(self, x: Activations, context: Context) -> Activations:
+        _, length, width = x.shape
+        waves = jnp.stack(sin_cos(range(length), frequencies(width)), axis=-1)
+        return x + waves.reshape(length, -1)[:, :width]

@@ -1,0 +1,32 @@
+"""Sines and cosines of position x frequency, for RoPE, Transformer-XL and the sinusoidal baseline."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+_BLOCK = 256
+
+
+def frequencies(dim: int, base: float = 10000.0) -> Float[np.ndarray, "dim/2"]:
+    return base ** (-np.arange(0, dim, 2) / dim)
+
+
+def sin_cos(positions: range, f: Float[np.ndarray, "F"]) -> tuple[Float[Array, "N F"], Float[Array, "N F"]]:
+    """sin and cos of position x f, correct to float32's last digits at any position.
+
+    A float32 angle is off by 0.03 radians at position 2^20. So the host computes, in float64, the
+    rotations to each block's start and within a block, and the device composes them.
+    """
+
+    def rotations(steps: range) -> tuple[np.ndarray, np.ndarray]:
+        angles = np.outer(steps, f)
+        return np.sin(angles).astype(np.float32), np.cos(angles).astype(np.float32)
+
+    if len(positions) <= _BLOCK:
+        return jax.tree.map(jnp.asarray, rotations(positions))
+    # The barrier stops the compiler from folding the whole table into the program as a constant.
+    sin_a, cos_a = (x[:, None] for x in jax.lax.optimization_barrier(rotations(positions[::_BLOCK])))
+    sin_b, cos_b = rotations(range(0, _BLOCK * positions.step, positions.step))
+    sin, cos = sin_a * cos_b + cos_a * sin_b, cos_a * cos_b - sin_a * sin_b
+    return sin.reshape(-1, len(f))[: len(positions)], cos.reshape(-1, len(f))[: len(positions)]

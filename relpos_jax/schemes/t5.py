@@ -1,0 +1,76 @@
+"""Raffel et al. (2020), Exploring the Limits of Transfer Learning with a Unified Text-to-Text Transformer."""
+
+import bisect
+import functools
+
+import flax.linen as nn
+import numpy as np
+from jaxtyping import Int
+
+from relpos_jax.attention.terms import OffsetTerms
+from relpos_jax.errors import RelposError
+from relpos_jax.options import Count, Positive
+from relpos_jax.schemes.base import Context, Scheme, register_scheme
+
+
+@register_scheme("t5")
+class T5(Scheme):
+    """A learned bias for each head and bucket of offsets.
+
+        s_ij = scale * q_i . k_j + gain * table[bucket(j - i), h]
+
+    `table` is [num_buckets, H], starts at zero and is shared by the layers. T5's own checkpoints
+    need `scale=1`.
+
+    Attributes:
+        bidirectional: Whether later keys get half of the buckets. By default they do unless the
+            attention is causal.
+        gain: Multiplies the table. Adam moves an entry by about the learning rate in a step, so in
+            a short run an unscaled table cannot grow large enough to matter.
+    """
+
+    num_buckets: Count = 32
+    max_distance: Count = 128
+    bidirectional: bool | None = None
+    gain: Positive = 1.0
+    shared: tuple[str, ...] = ("table",)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.bidirectional is not None:
+            buckets(np.arange(1), self.num_buckets, self.max_distance, self.bidirectional)
+
+    @nn.compact
+    def terms(self, context: Context) -> OffsetTerms:
+        table = self.param("table", nn.initializers.zeros, (self.num_buckets, context.num_heads))
+        bidirectional = not context.causal if self.bidirectional is None else self.bidirectional
+        offsets = context.offsets[abs(context.offsets) <= self.max_distance]
+        rows = buckets(offsets, self.num_buckets, self.max_distance, bidirectional)
+        return OffsetTerms(bias=self.gain * table[rows].T, first_offset=int(offsets[0]))
+
+
+def buckets(
+    offsets: Int[np.ndarray, "N"], num_buckets: int, max_distance: int, bidirectional: bool
+) -> Int[np.ndarray, "N"]:
+    """The bucket of each offset. Of a direction's n buckets, the first e = n // 2 hold one distance each:
+
+    bucket(d) = d if d < e else min(n - 1, e + floor((n - e) * log(d / e) / log(max_distance / e)))
+    """
+    n = num_buckets // 2 if bidirectional else num_buckets
+    if n < 2:
+        raise RelposError(f"num_buckets must be at least {4 if bidirectional else 2}, not {num_buckets}.")
+    if max_distance <= n // 2:
+        raise RelposError(f"max_distance must be above {n // 2} with {num_buckets} buckets, not {max_distance}.")
+    distance = abs(offsets) if bidirectional else np.maximum(-offsets, 0)
+    bucket = np.searchsorted(_thresholds(n, max_distance), distance, side="right")
+    return bucket + n * (offsets > 0) if bidirectional else bucket
+
+
+@functools.cache
+def _thresholds(n: int, max_distance: int) -> list[int]:
+    """The least distance in buckets 1 to n - 1, in integers: a float logarithm misplaces some of them."""
+    e = n // 2
+    return list(range(1, e)) + [
+        bisect.bisect_left(range(max_distance + 1), max_distance**m * e ** (n - e - m), key=lambda d: d ** (n - e))
+        for m in range(n - e)
+    ]

@@ -1,0 +1,29 @@
+"""The formula by indexing, with no skew and no code from the package."""
+
+import jax.numpy as jnp
+import numpy as np
+
+
+def visible(batch, queries, keys, causal, window=None, key_mask=None, document_ids=None):
+    seen = np.zeros((batch, queries, keys), bool)
+    for b, t, j in np.ndindex(seen.shape):
+        i = keys - queries + t
+        seen[b, t, j] = (
+            (not causal or j <= i)
+            and (window is None or i - j < window)
+            and (key_mask is None or key_mask[b, j])
+            and (document_ids is None or len(set(document_ids[b, min(i, j) : max(i, j) + 1])) == 1)
+        )
+    return seen
+
+
+def attend(q, k, v, terms, seen, scale):
+    queries, keys = q.shape[1], k.shape[1]
+    offset = np.arange(keys) - np.arange(keys - queries, keys)[:, None]
+    n = np.clip(offset - terms.first_offset, 0, max(len(terms.offsets) - 1, 0))
+    q, k, v = q.swapaxes(1, 2)[:, :, :, None], k.swapaxes(1, 2)[:, :, None], v.swapaxes(1, 2)[:, :, None]
+    s = scale * (q * (k if terms.keys is None else k + terms.keys[:, n])).sum(-1)
+    s = s if terms.bias is None else s + terms.bias[:, n]
+    p = jnp.exp(s) * seen[:, None]
+    p /= p.sum(-1, keepdims=True) + ~seen.any(-1)[:, None, :, None]
+    return (p[..., None] * (v if terms.values is None else v + terms.values[:, n])).sum(-2).swapaxes(1, 2)

@@ -1,0 +1,163 @@
+"""One suite for every backend: outputs and every gradient, against an oracle and recorded vectors."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import relpos_jax as rp
+from relpos_jax.attention import backends
+from relpos_jax.attention.dropout import make_dropout
+from relpos_jax.attention.masks import make_mask
+from tests.attention import oracle
+from tests.helpers import RELATIVE, VECTORS, assert_close, load_vectors, normal, random_variables
+
+FILES = sorted(path.stem for path in VECTORS.glob("*.npz") if "q" in np.load(path))
+
+
+def with_gradients(function, cotangent, *inputs):
+    @jax.jit
+    def run(cotangent, *inputs):
+        out, pull_back = jax.vjp(function, *inputs)
+        return out, pull_back(cotangent.astype(out.dtype))
+
+    return run(cotangent, *inputs)
+
+
+def test_all_recorded_files_are_found():
+    assert len(FILES) == 19
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_recorded_vectors(backend, name):
+    z, meta = load_vectors(name)
+    extra = {"sinusoid_dim": len(z["r_proj"])} if "r_proj" in z else {}
+    scheme = rp.make_scheme(meta["scheme"], **meta["options"], **extra)
+    layer = rp.RelativeAttention(scheme, meta["causal"], meta["window"], meta["scale"], backend)
+    params = {key: z[key] for key in random_variables(layer, z["q"], z["k"], z["v"]).get("params", {})}
+    assert {f"d_{key}" for key in [*params, "q", "k", "v", "out"]} == {key for key in z if key[:2] == "d_"}
+
+    def attend(params, q, k, v):
+        return layer.apply({"params": params}, q, k, v, key_mask=z.get("key_mask"))
+
+    gradients = ({key: z[f"d_{key}"] for key in params}, z["d_q"], z["d_k"], z["d_v"])
+    assert_close(with_gradients(attend, z["d_out"], params, z["q"], z["k"], z["v"]), (z["out"], gradients))
+
+
+class Case(NamedTuple):
+    queries: int
+    keys: int
+    causal: bool = True
+    window: int | None = None
+    tables: tuple[str, ...] = ("bias", "keys", "values")
+    offsets: range = range(-3, 3)
+    table_heads: int = 2
+    masked: bool = False
+    documents: bool = False
+    seed: int = 0
+
+    def inputs(self):
+        q, k, v, g = normal(self.seed, *[(2, n, 2, 4) for n in (self.queries, self.keys, self.keys, self.queries)])
+        rows = (self.table_heads, len(self.offsets))
+        drawn = normal(self.seed + 1, rows, (*rows, 4), (*rows, 4))
+        tables = {name: x for name, x in zip(("bias", "keys", "values"), drawn, strict=True) if name in self.tables}
+        return g, q, k, v, rp.OffsetTerms(**tables, first_offset=self.offsets.start)
+
+    def mask_options(self):
+        rng, shape = np.random.default_rng(self.seed), (2, self.keys)
+        return {
+            "causal": self.causal,
+            "window": self.window,
+            "key_mask": rng.random(shape) < 0.6 if self.masked else None,
+            "document_ids": np.cumsum(rng.random(shape) < 0.1, axis=1) % 2 if self.documents else None,
+        }
+
+    def run(self, backend, dtype=jnp.float32, dropout=None):
+        def attend(q, k, v, terms):
+            mask = make_mask(2, self.queries, self.keys, **self.mask_options())
+            q, k, v = (x.astype(dtype) for x in (q, k, v))
+            return backends.attend(q, k, v, terms, mask, dropout, scale=0.4, backend=backend)
+
+        return with_gradients(attend, *self.inputs())
+
+    def expected(self):
+        seen = oracle.visible(2, self.queries, self.keys, **self.mask_options())
+        return with_gradients(lambda *inputs: oracle.attend(*inputs, seen, 0.4), *self.inputs())
+
+
+CASES = {
+    "one token": Case(1, 1),
+    "decoding": Case(1, 37, masked=True),
+    "past both ends": Case(35, 41, causal=False, masked=True, table_heads=1),
+    "bidirectional documents": Case(21, 29, causal=False, documents=True, offsets=range(-40, 40)),
+    "window and documents": Case(27, 50, window=22, documents=True, masked=True),
+    "window of one": Case(17, 17, window=1, tables=("values",)),
+    "table in the far past": Case(19, 45, offsets=range(-20, -17), tables=("bias", "keys")),
+    "table out of sight": Case(9, 30, offsets=range(4, 7)),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_edge_cases(backend, name):
+    assert_close(CASES[name].run(backend), CASES[name].expected())
+
+
+@st.composite
+def cases(draw):
+    queries, causal, first = draw(st.integers(1, 30)), draw(st.booleans()), draw(st.integers(-30, 4))
+    return Case(
+        queries,
+        queries + draw(st.integers(0, 25)),
+        causal,
+        draw(st.none() | st.integers(1, 40)) if causal else None,
+        tuple(name for name in ("bias", "keys", "values") if not draw(st.booleans())),
+        range(first, first + draw(st.integers(1, 40))),
+        draw(st.integers(1, 2)),
+        draw(st.booleans()),
+        draw(st.booleans()),
+        draw(st.integers(0, 99)),
+    )
+
+
+@settings(max_examples=6)
+@given(case=cases())
+def test_any_shape_mask_and_tables(backend, case):
+    assert_close(case.run(backend), case.expected())
+
+
+@pytest.mark.parametrize("kind", RELATIVE)
+def test_every_scheme_under_every_mask(backend, kind):
+    case = Case(19, 33, window=25, masked=True, documents=True)
+    (g, q, k, v, _), masks = case.inputs(), case.mask_options()
+
+    def run(backend):
+        layer = rp.RelativeAttention(RELATIVE[kind], window=case.window, backend=backend)
+
+        def attend(variables, q, k, v):
+            return layer.apply(variables, q, k, v, masks["key_mask"], masks["document_ids"])
+
+        return with_gradients(attend, g, random_variables(layer, q, k, v), q, k, v)
+
+    seen = oracle.visible(2, case.queries, case.keys, **masks)
+    by_oracle = lambda q, k, v, terms, mask, dropout, scale: oracle.attend(q, k, v, terms, seen, scale)  # noqa: E731
+    assert_close(run(backend), run(by_oracle))
+
+
+def test_bfloat16_stays_within_its_rounding(backend):
+    case = CASES["past both ends"]
+    actual = case.run(backend, jnp.bfloat16)
+    assert actual[0].dtype == jnp.bfloat16
+    for a, e in zip(jax.tree.leaves(actual), jax.tree.leaves(case.expected()), strict=True):
+        assert np.linalg.norm(np.float32(a) - e) < 0.02 * np.linalg.norm(e)
+
+
+def test_every_backend_drops_the_same_weights(backend):
+    case = CASES["past both ends"]
+    dropout = make_dropout(jax.random.key(0), 0.3, (2, case.queries, 2))
+    actual = case.run(backend, dropout=dropout)
+    assert_close(actual, case.run("reference", dropout=dropout))
+    assert abs(actual[0] - case.expected()[0]).max() > 0.1

@@ -1,0 +1,58 @@
+"""What several test files share."""
+
+import json
+from pathlib import Path
+
+import jax
+import numpy as np
+
+import relpos_jax as rp
+
+ROOT = Path(__file__).parents[1]
+VECTORS = ROOT / "tests" / "reference_vectors"
+
+# Tables short enough that small inputs run past both of their ends.
+RELATIVE = {
+    "shaw": rp.Shaw(left=3, right=2),
+    "xl": rp.TransformerXL(),
+    "t5": rp.T5(num_buckets=8, max_distance=6),
+    "alibi": rp.ALiBi(learned=True),
+    "rope": rp.RoPE(),
+    "none": rp.NoPositions(),
+}
+
+
+def load_vectors(name):
+    arrays = dict(np.load(VECTORS / f"{name}.npz"))
+    return arrays, json.loads(str(arrays.pop("meta")))
+
+
+def normal(seed, *shapes):
+    rng = np.random.default_rng(seed)
+    return [rng.normal(size=shape).astype(np.float32) for shape in shapes]
+
+
+def random_variables(module, *inputs, seed=0):
+    """Random values for every parameter, because one that starts at zero would hide a fault."""
+    rng = np.random.default_rng(seed)
+    shapes = jax.eval_shape(lambda: module.init(jax.random.key(0), *inputs))
+    return jax.tree.map(lambda x: rng.normal(0, 0.4, x.shape).astype(np.float32), shapes)
+
+
+def tiny_model(scheme, **options):
+    """A model, and random variables for it."""
+    sizes = {"vocab_size": 11, "num_layers": 2, "d_model": 8, "num_heads": 2}
+    model = rp.Transformer(rp.ModelConfig(scheme=scheme, **(sizes | options)))
+    return model, random_variables(model, np.zeros((1, 1), np.int32))
+
+
+def random_tokens(batch, length, seed=0):
+    return np.random.default_rng(seed).integers(0, 11, (batch, length), dtype=np.int32)
+
+
+def assert_close(actual, expected, tolerance=1e-4):
+    """Every leaf is finite and within an absolute tolerance."""
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    for (path, a), e in zip(jax.tree.leaves_with_path(actual), jax.tree.leaves(expected), strict=True):
+        a, e = np.asarray(a, np.float64), np.asarray(e, np.float64)
+        np.testing.assert_allclose(a, e, rtol=0, atol=tolerance, equal_nan=False, err_msg=str(path))
