@@ -8,8 +8,8 @@ class RelposError(ValueError):
     """A wrong shape, option, key, value or file. The message names the cause."""
 
 
-class LengthError(RelposError):
-    """A scheme has no encoding for a position that it was asked about."""
+class DivergedError(RelposError):
+    """Training produced a number that is not finite."""
 
 
 def unknown(what: str, name: object, choices: Iterable[object], prefix: str = "") -> RelposError:

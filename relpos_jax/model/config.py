@@ -9,6 +9,8 @@ from relpos_jax.options import Checked, Count, Natural, Positive, Rate
 from relpos_jax.schemes.base import Context, Scheme, make_scheme
 from relpos_jax.schemes.binding import parameter_names
 
+DEFAULT_SCHEME = "xl"
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ModelConfig(Checked):
@@ -28,7 +30,7 @@ class ModelConfig(Checked):
         scan_layers: Compile one layer and loop over it. Like `remat`, it changes no parameter or result.
     """
 
-    scheme: Scheme = dataclasses.field(default_factory=lambda: make_scheme("xl"))
+    scheme: Scheme = dataclasses.field(default_factory=lambda: make_scheme(DEFAULT_SCHEME))
     vocab_size: Count = 256
     num_layers: Count = 2
     d_model: Count = 64

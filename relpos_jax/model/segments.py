@@ -1,5 +1,6 @@
 """Runs a model over a long sequence, one segment at a time."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -37,20 +38,24 @@ def scan_segments(
     memory = model.init_memory(len(tokens)) if memory is None else memory
 
     def make_step(length: int) -> Callable[..., Any]:
-        positions = model.apply(variables, length, model.config.memory_length + length, method="_positions")
+        run = make_segment_step(model, variables, length)
 
         @jax.checkpoint
         def step(memory: Any, index: Array, segment: tuple[Any, ...]) -> tuple[Any, Any]:
             rngs = None if dropout_key is None else {"dropout": jax.random.fold_in(dropout_key, index)}
-            logits, memory = model.apply(
-                variables, segment[0], memory, *segment[1:], rngs is None, rngs=rngs, _positions=positions
-            )
+            logits, memory = run(segment[0], memory, *segment[1:], deterministic=rngs is None, rngs=rngs)
             return memory, logits
 
         return step
 
     memory, logits = fold_segments(make_step, memory, (tokens, document_ids, token_mask), segment_length)
     return logits, memory
+
+
+def make_segment_step(model: Transformer, variables: Mapping[str, Any], length: int) -> Callable[..., Any]:
+    """`model.apply` for segments of `length`, with the offset terms built now and not in every call."""
+    positions = model.apply(variables, length, model.config.memory_length + length, method="_positions")
+    return functools.partial(model.apply, variables, _positions=positions)
 
 
 def fold_segments(

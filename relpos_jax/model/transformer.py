@@ -1,5 +1,7 @@
 """A causal Transformer language model with explicit memory."""
 
+import dataclasses
+import functools
 from typing import Any
 
 import flax.linen as nn
@@ -169,3 +171,14 @@ def check_inputs(config: ModelConfig, tokens: Any, memory: Any, document_ids: An
 
 def _readable(x: Any) -> bool:
     return not isinstance(x, jax.core.Tracer) and getattr(x, "is_fully_addressable", True)
+
+
+def initial_weights(config: ModelConfig, key: Array) -> Params:
+    # No weight depends on the backend, and the reference runs anywhere.
+    model = Transformer(dataclasses.replace(config, backend="reference"))
+    return dict(model.init(key, jnp.zeros((1, 1), jnp.int32))["params"])
+
+
+@functools.lru_cache(maxsize=64)
+def weight_shapes(config: ModelConfig) -> Params:
+    return jax.eval_shape(lambda: initial_weights(config, jax.random.key(0)))

@@ -72,6 +72,11 @@ class Scheme(nn.Module, kw_only=True):
         """The token embeddings with absolute positions added. A relative scheme leaves this alone."""
         return x
 
+    @nn.nowrap
+    def longest_segment(self, trained: int) -> int | None:
+        """The longest segment that means anything after training on segments of `trained`, if there is one."""
+        return None
+
     def __post_init__(self) -> None:
         options.check_fields(self)
         if self.clamp_len is not None and not self.overrides("terms"):

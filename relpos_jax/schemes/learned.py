@@ -3,7 +3,7 @@
 import flax.linen as nn
 
 from relpos_jax.arrays import Activations
-from relpos_jax.errors import LengthError
+from relpos_jax.errors import RelposError
 from relpos_jax.options import Count
 from relpos_jax.schemes.base import Context, Scheme, register_scheme
 
@@ -13,15 +13,18 @@ class Learned(Scheme):
     """Adds `position_table[t]` to the embedding at position t. Positions restart in each segment.
 
     Attributes:
-        max_length: The rows of the table, and so the longest segment. Rows past the training
-            segment's length stay as they were drawn.
+        max_length: The rows of the table, and so the longest segment.
     """
 
     max_length: Count = 512
+
+    @nn.nowrap
+    def longest_segment(self, trained: int) -> int:
+        return min(trained, self.max_length)  # Later rows are still as they were drawn.
 
     @nn.compact
     def embed(self, x: Activations, context: Context) -> Activations:
         _, length, width = x.shape
         if length > self.max_length:
-            raise LengthError(f"Learned positions end at max_length = {self.max_length}, short of {length} tokens.")
+            raise RelposError(f"Learned positions end at max_length = {self.max_length}, short of {length} tokens.")
         return x + self.param("position_table", nn.initializers.normal(0.5**0.5), (self.max_length, width))[:length]

@@ -1,0 +1,3 @@
+from relpos_jax.cli.main import main
+
+main()

@@ -1,0 +1,65 @@
+"""Each command as a call to the library. Imports wait until a command needs them."""
+
+from argparse import Namespace
+from typing import Any
+
+import jax
+
+import relpos_jax as rp
+from relpos_jax import options
+from relpos_jax.errors import RelposError
+from relpos_jax.training import hosts, runtime, settings
+
+
+def _start(arguments: Namespace) -> settings.Settings:
+    """Sets JAX up and reads the settings, in that order, because a user's module may touch a device."""
+    cluster = [getattr(arguments, name, None) for name in ("coordinator", "num_processes", "process_id")]
+    runtime.configure(use_every_core="detect_cluster" in arguments)
+    hosts.join(cluster[0], cluster[1], cluster[2], getattr(arguments, "detect_cluster", False))
+    return settings.read(arguments.config, arguments.set)
+
+
+def _show(rows: Any) -> None:
+    from relpos_jax.study.summary import as_text
+
+    if hosts.is_leader():
+        print(as_text(rows))
+
+
+def study(arguments: Namespace) -> None:
+    """Train and evaluate several variants, and write a report."""
+    from relpos_jax.study.runner import run_study
+
+    if rows := run_study(arguments.workdir, _start(arguments), arguments.shard):
+        _show(rows)
+
+
+def train(arguments: Namespace) -> None:
+    """Train one model. Run it again to resume."""
+    from relpos_jax.training import loop
+
+    loop.train(arguments.workdir, _start(arguments), inherit=arguments.config is None)
+
+
+def evaluate(arguments: Namespace) -> None:
+    """Score a trained model at several lengths."""
+    from relpos_jax.training import evaluate
+
+    _show(evaluate.evaluate(arguments.workdir, _start(arguments)))
+
+
+def generate(arguments: Namespace) -> None:
+    """Continue a prompt with a trained model."""
+    if given := _start(arguments):
+        raise RelposError(f"generate takes --set only for imports, not for {', '.join(settings.flatten(given))}.")
+    steps = options.convert(arguments.tokens, options.Count, "--tokens")
+    key = jax.random.key(options.convert(arguments.seed, options.Seed, "--seed"))
+    run = rp.load_run(arguments.workdir)
+    window = run.training_length if arguments.window is None else arguments.window
+    prompt = run.encode(arguments.prompt)[None]
+    choices = {"temperature": arguments.temperature, "top_k": arguments.top_k, "key": key, "window": window}
+    sample = rp.generate(run.model, run.variables, prompt, steps, **choices)
+    print(run.decode([*prompt[0, 1:].tolist(), *sample.tokens[0].tolist()]))
+
+
+COMMANDS = {"study": study, "train": train, "eval": evaluate, "generate": generate}

@@ -1,0 +1,88 @@
+"""Parses the command line, and turns a user's mistake into one message and status 2."""
+
+import argparse
+import logging
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from absl.flags import argparse_flags
+
+from relpos_jax.cli import commands
+from relpos_jax.errors import RelposError, unknown
+from relpos_jax.training.signals import Stopped
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse_flags.ArgumentParser(
+        prog="relpos", description="Train and compare relative position encodings.", inherited_absl_flags=None
+    )
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, *, config: bool = False, cluster: bool = False) -> argparse.ArgumentParser:
+        function = commands.COMMANDS[name]
+        sub = subparsers.add_parser(name, help=function.__doc__, description=function.__doc__, allow_abbrev=False)
+        sub.set_defaults(run=function, config=None)
+        if config:
+            sub.add_argument("--config", metavar="FILE", help="a TOML file of settings")
+        sub.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="one setting; repeatable")
+        if cluster:
+            hosts = sub.add_argument_group("several hosts")
+            hosts.add_argument("--coordinator", metavar="HOST:PORT", help="the address of process 0")
+            hosts.add_argument("--num-processes", type=int, metavar="N")
+            hosts.add_argument("--process-id", type=int, metavar="I")
+            hosts.add_argument("--detect-cluster", action="store_true", help="let JAX find a TPU pod or Slurm job")
+        return sub
+
+    study = command("study", config=True, cluster=True)
+    study.add_argument("--workdir", default="runs/study", metavar="DIR", help="default: %(default)s")
+    study.add_argument("--shard", default="0/1", metavar="I/N", help="do only part I of N, counting from 0")
+    train, evaluate = command("train", config=True, cluster=True), command("eval", cluster=True)
+    generate = command("generate")
+    for sub in (train, evaluate, generate):
+        sub.add_argument("--workdir", required=True, metavar="DIR", help="the run's folder")
+    generate.add_argument("--prompt", required=True, metavar="TEXT")
+    generate.add_argument("--tokens", type=int, default=200, metavar="N", help="how many to add (default: 200)")
+    generate.add_argument("--temperature", type=float, default=1.0, metavar="T", help="0 is greedy (default: 1)")
+    generate.add_argument("--top-k", type=int, metavar="K", help="draw from the K likeliest tokens")
+    generate.add_argument("--window", type=int, metavar="N", help="the most keys seen (default: as in training)")
+    generate.add_argument("--seed", type=int, default=0)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> NoReturn:
+    argv = sys.argv[1:] if argv is None else argv
+    try:
+        if argv and not argv[0].startswith("-") and argv[0] not in commands.COMMANDS:
+            raise unknown("command", argv[0], commands.COMMANDS)
+        arguments = make_parser().parse_args(argv)
+        _set_up_logging()
+        arguments.run(arguments)
+    except (RelposError, OSError) as error:
+        _exit(2, f"error: {error}")
+    except Stopped as stop:
+        _exit(128 + stop.number, str(stop))
+    except KeyboardInterrupt:
+        _exit(130, "Interrupted.")
+    sys.exit(0)
+
+
+def _exit(status: int, message: str) -> NoReturn:
+    print(f"relpos: {message}", file=sys.stderr)
+    sys.exit(status)
+
+
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return ("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage()
+
+
+def _set_up_logging() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Formatter())
+    logger = logging.getLogger("relpos_jax")
+    logger.handlers, logger.propagate = [handler], False
+    logger.setLevel(logging.INFO)
+    # Orbax logs a traceback for each failure that it also raises, and those get a message of our own.
+    for name in ("absl", "asyncio"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)

@@ -1,0 +1,1 @@
+"""Corpora and synthetic tasks, as batches of tokens."""

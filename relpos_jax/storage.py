@@ -1,0 +1,76 @@
+"""Files, local or in a bucket: whole rewrites, locks, versions and the cache folder."""
+
+import contextlib
+import json
+import os
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+from etils import epath
+
+from relpos_jax.errors import RelposError
+
+
+def is_local(path: epath.PathLike) -> bool:
+    return "://" not in os.fspath(path)
+
+
+def resolve(path: epath.PathLike) -> epath.Path:
+    """An absolute path, which Orbax needs."""
+    return epath.Path(os.path.abspath(os.path.expanduser(path)) if is_local(path) else path)
+
+
+def cache_folder(name: str) -> Path:
+    """Where things that can be made again are kept."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "relpos_jax"
+    return Path(os.environ.get("RELPOS_CACHE") or default).expanduser().absolute() / name
+
+
+def write(path: epath.Path, content: str | bytes) -> None:
+    """Replaces a file whole or not at all. An object in a bucket does that by itself."""
+    data = content.encode() if isinstance(content, str) else content
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if not is_local(path):
+        path.write_bytes(data)
+        return
+    draft = Path(path.parent, f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        with draft.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from error
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def read_json(path: epath.Path | Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise RelposError(f"{path} is damaged: {error}") from None
+
+
+def check_version(stored: dict[str, Any], newest: int, path: epath.PathLike) -> None:
+    version = stored.get("format_version")
+    if not isinstance(version, int):
+        raise RelposError(f"{path} has no format_version, so relpos_jax did not write it.")
+    if version > newest:
+        raise RelposError(f"{path} has format {version}, and this release reads up to {newest}. Upgrade relpos_jax.")
+
+
+@contextlib.contextmanager
+def lock(path: epath.PathLike, refusal: str | None = None) -> Iterator[None]:
+    """Holds a lock that dies with the process. It waits its turn, or raises `refusal`. Buckets have no locks."""
+    with contextlib.ExitStack() as stack:
+        if is_local(path):
+            try:
+                stack.enter_context(filelock.FileLock(os.fspath(path), timeout=-1 if refusal is None else 0))
+            except filelock.Timeout:
+                raise RelposError(refusal) from None
+        yield

@@ -1,0 +1,1 @@
+"""One run: its config, its folder, the training loop, and its evaluation."""
