@@ -157,7 +157,7 @@ def _backward(plan: _Plan, saved: tuple[Any, ...], cotangents: tuple[Array, Arra
             d_s = p * ((d_p if keep is None else d_p * keep) - delta[..., None])
             d_k, d_keys = _credit(d_s, q_by_feature, tile.keys)
             d_v, d_values = _credit(p if keep is None else p * keep, g_by_feature, tile.values)
-            d_bias = None if tile.bias is None else unskew(d_s).sum((1, 2))
+            d_bias = None if tile.bias is None else _unskew(d_s).sum((1, 2))
             d_tile = _Source(d_k, d_v, d_bias, d_keys, d_values)
             return d_q + _mix(d_s, tile.k, tile.keys), jax.tree.map(_add_at, d_source, d_tile, at)
 
@@ -218,13 +218,26 @@ def _mix(w: Tile, y: Float[Array, "H B D s"], band: Array | None) -> Float[Array
     """sum_j w_ij (y_j + band[offset]): the output, and the gradient of the queries."""
     w = w.astype(y.dtype)
     mixed = dot("hbds,hbts->hbdt", y, w)
-    return mixed if band is None else mixed + dot("hdn,hbtn->hbdt", band, unskew(w))
+    return mixed if band is None else mixed + dot("hdn,hbtn->hbdt", band, _unskew(w))
 
 
 def _credit(w: Tile, x: Float[Array, "H B D t"], band: Array | None) -> tuple[Array, Array | None]:
     """sum_i w_ij x_i for each key and for each offset: the gradients of y and of its band."""
     w = w.astype(x.dtype)
-    return dot("hbdt,hbts->hbds", x, w), None if band is None else dot("hbdt,hbtn->hdn", x, unskew(w))
+    return dot("hbdt,hbts->hbds", x, w), None if band is None else dot("hbdt,hbtn->hdn", x, _unskew(w))
+
+
+def _unskew(w: Tile) -> Float[Array, "H B t t+s"]:
+    """`unskew`. XLA's CPU compiler vectorises a gather and not a pad, and a TPU wants the opposite."""
+
+    def by_gather(w: Tile) -> Array:
+        rows, columns = w.shape[-2:]
+        j = jnp.arange(rows, dtype=jnp.int32)[:, None] + jnp.arange(-rows, columns, dtype=jnp.int32)
+        row_starts = columns * jnp.arange(w.size // columns, dtype=jnp.int32).reshape(*w.shape[:-1], 1)
+        picked = w.ravel().at[row_starts + j].get(mode="clip", wrap_negative_indices=False)
+        return jnp.where((j >= 0) & (j < columns), picked, 0)
+
+    return lax.platform_dependent(w, cpu=by_gather, default=unskew)
 
 
 def _add_at(total: Array, part: Array, start: Array) -> Array:

@@ -1,13 +1,13 @@
 """Each command as a call to the library. Imports wait until a command needs them."""
 
 from argparse import Namespace
-from typing import Any
 
 import jax
 
 import relpos_jax as rp
 from relpos_jax import options
 from relpos_jax.errors import RelposError
+from relpos_jax.study import summary
 from relpos_jax.training import hosts, runtime, settings
 
 
@@ -19,19 +19,16 @@ def _start(arguments: Namespace) -> settings.Settings:
     return settings.read(arguments.config, arguments.set)
 
 
-def _show(rows: Any) -> None:
-    from relpos_jax.study.summary import as_text
-
-    if hosts.is_leader():
-        print(as_text(rows))
+def _show(tables: list[summary.Table]) -> None:
+    if tables and hosts.is_leader():
+        print(summary.as_text(tables))
 
 
 def study(arguments: Namespace) -> None:
     """Train and evaluate several variants, and write a report."""
     from relpos_jax.study.runner import run_study
 
-    if rows := run_study(arguments.workdir, _start(arguments), arguments.shard):
-        _show(rows)
+    _show(run_study(arguments.workdir, _start(arguments), arguments.shard))
 
 
 def train(arguments: Namespace) -> None:
@@ -45,7 +42,7 @@ def evaluate(arguments: Namespace) -> None:
     """Score a trained model at several lengths."""
     from relpos_jax.training import evaluate
 
-    _show(evaluate.evaluate(arguments.workdir, _start(arguments)))
+    _show(summary.make_tables(evaluate.evaluate(arguments.workdir, _start(arguments))))
 
 
 def generate(arguments: Namespace) -> None:

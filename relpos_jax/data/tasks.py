@@ -97,6 +97,10 @@ class Task:
     tokenizer = Tokenizer()
 
     @property
+    def name(self) -> str:
+        return f"task:{self.kind}"
+
+    @property
     def fingerprint(self) -> str:
         return hashlib.sha256(f"{self.kind} to {self.size}, version 1".encode()).hexdigest()
 
@@ -140,7 +144,7 @@ class Task:
         return self.held_out("validation", size, range(rows))
 
     def describe(self) -> str:
-        return f"task:{self.kind}, trained on sizes 1 to {self.size}"
+        return f"{self.name}, trained on sizes 1 to {self.size}"
 
 
 def _to_batch(rows: list[list[Problem]], length: int) -> Batch:

@@ -7,6 +7,9 @@ import jax
 
 from relpos_jax import storage
 
+# Compiler options for a program that runs about once, where optimising it would take longer than running it.
+RUN_ONCE = {"xla_backend_optimization_level": 0}
+
 
 def configure(use_every_core: bool) -> None:
     """Turns on the persistent compilation cache, and makes each CPU core a device."""

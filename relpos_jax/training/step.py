@@ -19,6 +19,7 @@ from relpos_jax.model.memory import Memory
 from relpos_jax.model.segments import fold_segments
 from relpos_jax.model.transformer import Transformer, initial_weights, weight_shapes
 from relpos_jax.training.config import RunConfig, TrainConfig
+from relpos_jax.training.runtime import RUN_ONCE
 
 
 class TrainState(NamedTuple):
@@ -71,7 +72,7 @@ def initial_state(config: RunConfig, mesh: Mesh) -> TrainState:
     return _initial_state(config.model, config.train.batch_size, mesh, config.train.seed)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), compiler_options=RUN_ONCE)
 def _initial_state(model: ModelConfig, batch_size: int, mesh: Mesh, seed: int) -> TrainState:
     weights_key, dropout_key = jax.random.split(jax.random.key(seed))
     shapes = state_shapes(model, batch_size, mesh)

@@ -1,0 +1,1 @@
+"""Variants x seeds, their statistics, and the report."""

@@ -1,0 +1,160 @@
+"""The report's figures. Call these inside `matplotlib.rc_context(STYLE)`."""
+
+import io
+import textwrap
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import FuncFormatter, NullLocator
+
+from relpos_jax.study.cautions import trained_distance
+from relpos_jax.study.outcome import Outcome
+from relpos_jax.study.summary import HEADLINES, Table
+
+STYLE: Any = {
+    "text.parse_math": False,  # A name with dollar signs in it is not a formula.
+    "svg.fonttype": "none",
+    "pdf.fonttype": 42,
+    "font.size": 9,
+    "axes.titlesize": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "grid.color": "#e8e8e8",
+    "lines.linewidth": 1.5,
+    "lines.markersize": 4,
+    "legend.frameon": False,
+}
+
+# Okabe and Ito's colours, which colour-blind readers can tell apart.
+_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#E69F00", "#CC79A7", "#56B4E9", "#555555", "#8C510A")
+_UNTRAINED = {"color": "#f4e9dc", "zorder": 0, "linewidth": 0}
+_PLAIN = FuncFormatter(lambda value, _: f"{value:g}")
+
+
+def render(figure: Figure, kind: str) -> bytes:
+    out = io.BytesIO()
+    figure.savefig(out, format=kind, dpi=130, metadata={"Creator": None, "Date": None} if kind == "svg" else None)
+    figure.set_layout_engine("none")  # The layout is found once, for every format.
+    return out.getvalue()
+
+
+def by_length(outcomes: Sequence[Outcome], tables: Sequence[Table]) -> Figure:
+    figure, panels = _figure(len(tables), outcomes)
+    for table, axes in zip(tables, panels, strict=True):
+        for outcome, look in _looks(outcomes):
+            if outcome.name in table.values:
+                lengths = sorted(table.values[outcome.name])
+                points = [table.estimate(outcome.name, length) for length in lengths]
+                means = np.array([np.nan if each is None else each.mean for each in points])
+                margins = np.array([(each and each.margin) or 0 for each in points])
+                axes.plot(lengths, means, **look)
+                axes.fill_between(lengths, means - margins, means + margins, color=look["color"], alpha=0.13, lw=0)
+        axes.set_xscale("log")
+        axes.set_xticks(table.lengths, [str(length) for length in table.lengths])
+        axes.xaxis.set_minor_locator(NullLocator())
+        shown = [o for o in outcomes if o.name in table.values]
+        _shade(axes, max(outcome.variant.config.training_length for outcome in shown))
+        title = table.title.partition(", ")[2]
+        is_task = table.metric == "exact_match"
+        axes.set(title=textwrap.fill(title, 44), xlabel="problem size" if is_task else "length")
+        axes.set(ylabel=HEADLINES[table.metric], ylim=(-0.03, 1.03) if is_task else _range_of_seeds(tables, table))
+    return figure
+
+
+def _range_of_seeds(tables: Sequence[Table], table: Table) -> tuple[float, float] | None:
+    """One range for a corpus's panels. It holds every seed, and a very wide interval may run past it."""
+    cells = [cell for t in tables if t.corpus == table.corpus for row in t.values.values() for cell in row.values()]
+    values = [value for cell in cells for value in cell.values()]
+    pad = 0.08 * np.ptp(values) + 0.01 if values else 0
+    return (min(values) - pad, max(values) + pad) if values else None
+
+
+def by_position(outcomes: Sequence[Outcome]) -> Figure | None:
+    if not any(outcome.by_position for outcome in outcomes):
+        return None
+    figure, (axes,) = _figure(1, outcomes)
+    for outcome, look in _looks(outcomes):
+        if longest := max((row["length"] for row in outcome.by_position), default=0):
+            rows = [row for row in outcome.by_position if row["length"] == longest]
+            seen, bits, tokens = (np.array([row[key] for row in rows]) for key in ("position", "value", "tokens"))
+            bins = np.unique(np.floor(2 * np.log2(seen + 1)), return_inverse=True)[1]
+            x, y = (np.bincount(bins, each * tokens) / np.bincount(bins, tokens) for each in (seen + 1, bits))
+            axes.plot(x, y, **look)
+    _log_axis(axes)
+    _shade(axes, max(trained_distance(outcome) for outcome in outcomes) + 1)
+    axes.set(xlabel="position in the chunk", ylabel="bits per token")
+    return figure
+
+
+def training_curves(outcomes: Sequence[Outcome]) -> Figure:
+    figure, (axes,) = _figure(1, outcomes)
+    for outcome, look in _looks(outcomes):
+        for log in filter(None, outcome.metrics.values()):
+            groups = np.array_split([(row["step"], row["loss"]) for row in log], min(len(log), 25))
+            line = look | {"marker": None if len(log) > 1 else "o", "linewidth": 1}
+            axes.plot(*np.transpose([group.mean(0) for group in groups]), **line)
+    axes.set(xlabel="step", ylabel="training loss (nats per token)")
+    return figure
+
+
+def by_distance(outcomes: Sequence[Outcome], what: str, label: str) -> Figure | None:
+    """A panel for each variant whose probe has `what`, with a line for each head of each layer."""
+    shown = [(o, look, o.probe[what]) for o, look in _looks(outcomes) if o.probe and o.probe[what]]
+    if not shown:
+        return None
+    figure, panels = _figure(len(shown), columns=4, height=2.1)
+    for (outcome, look, heads), axes in zip(shown, panels, strict=True):
+        heads = np.array(heads)
+        if what == "attention":
+            heads = np.log10(np.maximum(heads, 1e-6))
+        axes.plot(np.arange(heads.shape[1]) + 1, heads.T, color=look["color"], alpha=0.6, linewidth=0.9)
+        _log_axis(axes)
+        _shade(axes, trained_distance(outcome) + 1)
+        axes.set_title(textwrap.fill(outcome.name, 28))
+    figure.supxlabel("distance + 1", fontsize=9)
+    figure.supylabel(label, fontsize=9)
+    return figure
+
+
+def _figure(
+    count: int, legend: Sequence[Outcome] = (), columns: int = 3, height: float = 3.3
+) -> tuple[Figure, list[Axes]]:
+    columns = min(count, 2 if count == 4 and legend else columns)
+    rows, widest = -(-count // columns), max((len(outcome.name) for outcome in legend), default=0)
+    per_line = max(1, min(len(legend), 110 // (min(widest, 60) + 8)))
+    figure = Figure(figsize=(9, rows * height + 0.3 + 0.2 * -(-len(legend) // per_line)), layout="constrained")
+    if legend:
+        handles = [Line2D([], [], **look) for _, look in _looks(legend)]
+        labels = [textwrap.fill(outcome.name, 60) for outcome in legend]
+        figure.legend(handles, labels, loc="outside lower center", ncols=per_line)
+    return figure, [figure.add_subplot(rows, columns, i + 1) for i in range(count)]
+
+
+def _looks(outcomes: Sequence[Outcome]) -> Iterator[tuple[Outcome, dict[str, Any]]]:
+    """Variants of one scheme share a colour and differ in their dashes, while there are dashes to go round."""
+    dashes = ("-", "--", ":", "-.")
+    kinds = [outcome.variant.config.model.scheme.kind for outcome in outcomes]
+    by_kind = 1 < len(set(kinds)) <= len(_COLOURS) and max(map(kinds.count, kinds)) <= len(dashes)
+    for i, outcome in enumerate(outcomes):
+        dash, colour = divmod(i, len(_COLOURS))
+        if by_kind:
+            dash, colour = kinds[:i].count(kinds[i]), list(dict.fromkeys(kinds)).index(kinds[i])
+        yield outcome, {"color": _COLOURS[colour], "marker": "osD^vPX*"[colour], "linestyle": dashes[dash % 4]}
+
+
+def _log_axis(axes: Axes) -> None:
+    axes.set_xscale("log", base=4)
+    axes.xaxis.set_major_formatter(_PLAIN)
+    axes.xaxis.set_minor_locator(NullLocator())
+
+
+def _shade(axes: Axes, trained: int) -> None:
+    left, right = axes.get_xlim()
+    if trained < axes.dataLim.x1:
+        axes.axvspan(max(trained, left), right, **_UNTRAINED)
+        axes.set_xlim(left, right)

@@ -1,0 +1,101 @@
+"""Writes a study's results: CSV, Markdown and LaTeX tables, PDF figures, and one offline HTML page."""
+
+import base64
+import importlib.metadata
+import math
+import platform
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jinja2
+import matplotlib
+from etils import epath
+
+from relpos_jax import storage, tables
+from relpos_jax.study import figures, summary
+from relpos_jax.study.cautions import cautions
+from relpos_jax.study.outcome import Outcome
+from relpos_jax.study.summary import Table
+from relpos_jax.training.settings import flatten, spell
+
+_LABELS = ("variant", "scheme", "seed", "split", "protocol", "length")
+_RESULTS = (*_LABELS, "metric", "value", "tokens", "changes", "learning_rate", "step", "corpus", "run", "note")
+
+
+def make_tables(outcomes: Sequence[Outcome]) -> list[Table]:
+    names = {o.variant.dataset.fingerprint[:12]: o.variant.dataset.name for o in outcomes}
+    return summary.make_tables([row for outcome in outcomes for row in outcome.rows], names)
+
+
+def write_outputs(root: epath.Path, outcomes: Sequence[Outcome]) -> None:
+    results = make_tables(outcomes)
+    _write_tables(root, outcomes, results)
+    with matplotlib.rc_context(figures.STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # The page's text is drawn by the browser.
+        images = _write_figures(root / "figures", outcomes, results)
+    settings = [flatten(outcome.variant.config.to_settings()) for outcome in outcomes]
+    common = {k: v for k, v in settings[0].items() if all(each.get(k, ...) == v for each in settings)}
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__ or "", ""), autoescape=True, undefined=jinja2.StrictUndefined
+    )
+    environment.globals |= {"show": summary.show, "verdict": summary.verdict, "spell": spell, "isnan": math.isnan}
+    page = environment.get_template("report.html.jinja").render(
+        outcomes=outcomes,
+        seeds=list(outcomes[0].metrics),
+        tables=results,
+        images=images,
+        cautions=list(cautions(outcomes, results)),
+        datasets=list({o.variant.dataset.fingerprint: o.variant.dataset for o in outcomes}.values()),
+        common={key: value for key, value in common.items() if key != "train.seed"},
+        particular=[{k: v for k, v in each.items() if k not in common and v is not None} for each in settings],
+        scored=sorted({row["tokens"] for outcome in outcomes for row in outcome.rows} - {0}),
+        software=_software(),
+    )
+    storage.write(root / "report.html", page)
+
+
+def _write_tables(root: epath.Path, outcomes: Sequence[Outcome], results: list[Table]) -> None:
+    rows = [row for outcome in outcomes for row in outcome.rows]
+    curves = [row for outcome in outcomes for row in outcome.by_position]
+    storage.write(root / "results.csv", tables.to_csv(rows, _RESULTS))
+    by_position = (*_LABELS, "position", "metric", "value", "tokens")
+    storage.write(root / "loss_by_position.csv", tables.to_csv(curves, by_position))
+    interval = ("corpus", "split", "protocol", "length", "metric", "mean", "low", "high", "seeds")
+    files = {
+        "summary.csv": tables.to_csv(summary.summary_rows(results), ("variant", *interval)),
+        "differences.csv": tables.to_csv(summary.difference_rows(results), ("variant", "minus", *interval, "verdict")),
+        "summary.md": summary.as_markdown(results),
+        "summary.tex": summary.as_latex(results),
+    }
+    for name, text in files.items():
+        storage.write(root / "tables" / name, text)
+
+
+def _write_figures(folder: epath.Path, outcomes: Sequence[Outcome], results: list[Table]) -> dict[str, str]:
+    """Writes each figure as a PDF, and returns it as the address of an image that holds itself."""
+    drawn = {
+        "length": figures.by_length(outcomes, results),
+        "position": figures.by_position(outcomes),
+        "training": figures.training_curves(outcomes),
+        "bias": figures.by_distance(outcomes, "bias", "position score"),
+        "attention": figures.by_distance(outcomes, "attention", "log10 of the mean weight"),
+    }
+    images = {}
+    for name, figure in drawn.items():
+        if figure is None:
+            (folder / f"{name}.pdf").unlink(missing_ok=True)  # An earlier study's.
+            continue
+        images[name] = "data:image/svg+xml;base64," + base64.b64encode(figures.render(figure, "svg")).decode()
+        for kind in ("pdf", "png") if name == "length" else ("pdf",):
+            storage.write(folder / f"{name}.{kind}", figures.render(figure, kind))
+    return images
+
+
+def _software() -> dict[str, Any]:
+    versions = {"Python": platform.python_version()}
+    for package in ("relpos_jax", "jax", "flax", "optax"):
+        found = importlib.metadata.distributions(name=package)
+        versions[package] = next((each.version for each in found), "not installed")
+    return versions | {"devices": f"{jax.device_count()} x {jax.devices()[0].device_kind}"}

@@ -1,0 +1,46 @@
+"""Intervals and comparisons over seeds."""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+from scipy import special
+
+BySeed = Mapping[int, float]
+
+
+class Estimate(NamedTuple):
+    """A mean, and the half-width of its 95% Student-t interval, which one value does not have."""
+
+    mean: float
+    margin: float | None
+    count: int
+
+    @property
+    def separated(self) -> bool:
+        """Whether the interval leaves out zero."""
+        return self.margin is not None and abs(self.mean) > self.margin
+
+
+def estimate(values: BySeed) -> Estimate | None:
+    x = np.array(list(values.values()), np.float64)
+    if len(x) < 2:
+        return Estimate(float(x[0]), None, 1) if len(x) else None
+    return Estimate(
+        float(x.mean()), float(special.stdtrit(len(x) - 1, 0.975) * x.std(ddof=1) / math.sqrt(len(x))), len(x)
+    )
+
+
+def paired_difference(a: BySeed, b: BySeed) -> Estimate | None:
+    """a - b over the seeds that both have. A seed gives both the same batches and shared initial weights."""
+    return estimate({seed: a[seed] - b[seed] for seed in a if seed in b})
+
+
+def outlier(values: BySeed) -> int | None:
+    """A seed further from the others' mean than 4 times their range, and than 5% of that mean or of 1."""
+    for seed, value in values.items():
+        others = [each for other, each in values.items() if other != seed]
+        if len(others) > 1 and abs(value - np.mean(others)) > max(4 * np.ptp(others), 0.05 * max(np.mean(others), 1)):
+            return seed
+    return None
