@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from relpos_jax.errors import RelposError
@@ -18,7 +19,7 @@ from relpos_jax.errors import RelposError
 Queries = Float[Array, "B T H D"]
 Keys = Float[Array, "B S H D"]
 Activations = Float[Array, "B T E"]
-Tokens = Int[Array, "B T"]
+Tokens = Int[Array | np.ndarray, "B T"]
 TokenMask = Bool[Array, "B T"]
 Logits = Float[Array, "B T V"]
 Params = dict[str, Any]

@@ -61,9 +61,13 @@ def check_fields(instance: Any, skip: tuple[str, ...] = ()) -> None:
             object.__setattr__(instance, name, convert(getattr(instance, name), hint, name))
 
 
-@functools.cache
 def schema(cls: Any) -> dict[str, Any]:
     """A dataclass's fields and their types, less the two that Flax adds to a module."""
+    return _schema(cls)
+
+
+@functools.cache
+def _schema(cls: Any) -> dict[str, Any]:
     hints: dict[str, Any] = {}
     for base in reversed(cls.__mro__):
         if not base.__module__.startswith("flax."):
@@ -75,7 +79,7 @@ def schema(cls: Any) -> dict[str, Any]:
 
 def build(cls: type[T], values: Mapping[str, Any], path: str = "", what: str = "key") -> T:
     """Makes the dataclass `cls` from a mapping. `path` is the mapping's own key, for messages."""
-    hints, prefix = schema(typing.cast(Any, cls)), f"{path}." if path else ""
+    hints, prefix = schema(cls), f"{path}." if path else ""
     for key in values:
         if key not in hints:
             raise unknown(what, key, hints, prefix)
@@ -141,7 +145,7 @@ def to_plain(value: Any) -> Any:
     if hasattr(value, "to_plain"):
         return value.to_plain()
     if dataclasses.is_dataclass(value):
-        return {name: to_plain(getattr(value, name)) for name in schema(typing.cast(Any, type(value)))}
+        return {name: to_plain(getattr(value, name)) for name in schema(type(value))}
     if isinstance(value, Mapping):
         return {key: to_plain(each) for key, each in value.items()}
     if isinstance(value, list | tuple):

@@ -42,12 +42,12 @@ def attend(
     backend: str | Backend,
 ) -> Queries:
     """The formula, by the backend of that name, or by a function with a backend's signature."""
-    if isinstance(backend, str):
-        backend = load(choose(q.shape[1], k.shape[1]) if backend == "auto" else backend)
+    backend = choose(q.shape[1], k.shape[1]) if backend == "auto" else backend
+    function: Callable[..., Queries] = load(backend) if isinstance(backend, str) else backend
     # A zero weight does not hide a NaN, and padding may hold anything.
     k, v = (jnp.where(mask.keys[:, :, None, None], x, 0) for x in (k, v))
     with jax.named_scope("attention"):
-        return on_each_device(lambda *inputs: backend(*inputs, scale), q, k, v, prepare(terms, mask, q), mask, dropout)
+        return on_each_device(lambda *inputs: function(*inputs, scale), q, k, v, prepare(terms, mask, q), mask, dropout)
 
 
 def prepare(terms: OffsetTerms, mask: Mask, q: Queries) -> OffsetTerms:

@@ -15,14 +15,16 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from relpos_jax.arrays import Keys, Queries, dot
 from relpos_jax.attention.dropout import Dropout, multiplier
 from relpos_jax.attention.masks import Mask
-from relpos_jax.attention.reference import skew, unskew
+from relpos_jax.attention.skews import skew, spread, unskew
 from relpos_jax.attention.split import EMPTY, LogSumExp, attend_in_parts
 from relpos_jax.attention.terms import OffsetTerms
+from relpos_jax.attention.tiling import Tiling, choose_tiling
 
 Tile = Float[Array, "H B t s"]
 
@@ -64,21 +66,11 @@ def attend(
     mask: Mask,
     dropout: Dropout | None,
     scale: float,
-    tile: tuple[int, int] | None = None,
+    tiling: Tiling | None = None,
 ) -> Queries:
-    """The formula. `tile` is (queries, keys) per tile, and by default is chosen from the shapes."""
-    sweep = functools.partial(_sweep, tile=tile)
-    return attend_in_parts(sweep, tile[1] if tile else 512, q, k, v, terms, mask, dropout, scale)
-
-
-def _tile_shape(queries: int, keys: int, terms: OffsetTerms, mask: Mask) -> tuple[int, int]:
-    span = len(mask.offsets)
-    rows, columns = 512, 512
-    if span < 256 and queries > 256:
-        rows = 32 if span < 64 else 64
-    rows = -(-queries // -(-queries // rows))
-    reach = min(keys, rows + span - 1)
-    return rows, -(-reach // -(-reach // columns))
+    """The formula. By default the tiling is chosen from the shapes."""
+    sweep = functools.partial(_sweep, tiling=tiling)
+    return attend_in_parts(sweep, tiling.columns if tiling else 512, q, k, v, terms, mask, dropout, scale)
 
 
 def _sweep(
@@ -89,95 +81,102 @@ def _sweep(
     mask: Mask,
     dropout: Dropout | None,
     scale: float,
-    tile: tuple[int, int] | None,
+    tiling: Tiling | None,
 ) -> tuple[Queries, LogSumExp]:
-    """Lays the arrays out in strips for `_attend_strips`, and its results back."""
+    """Lays the arrays out in groups of heads and strips of queries for `_attend_strips`, and its results back."""
     (batch, queries, heads, _), keys = q.shape, k.shape[1]
-    rows, columns = tile or _tile_shape(queries, keys, terms, mask)
-    rows, columns = min(rows, queries), min(columns, keys)
-    count = -(-queries // rows)
+    rows, columns, group = tiling or choose_tiling(q, keys, terms, mask)
+    rows, columns, count = min(rows, queries), min(columns, keys), -(-queries // rows)
 
     def to_strips(x: Array, fill: int = 0) -> Array:
         padding = [(0, 0), (0, count * rows - queries)] + [(0, 0)] * (x.ndim - 2)
-        x = jnp.pad(x, padding, constant_values=fill).reshape(batch, count, rows, *x.shape[2:])
-        return x.swapaxes(0, 1) if x.ndim == 3 else jnp.moveaxis(x, (1, 3), (0, 1))
+        return jnp.pad(x, padding, constant_values=fill).reshape(batch, count, rows, *x.shape[2:]).swapaxes(0, 1)
 
-    def from_strips(x: Array) -> Array:
-        x = jnp.moveaxis(x, (0, 1), (1, 3))
-        return x.reshape(batch, count * rows, *x.shape[3:])[:, :queries]
+    def to_groups(x: Array, axis: int, to: int) -> Array:
+        x = x.reshape(*x.shape[:axis], heads // group, group, *x.shape[axis + 1 :])
+        return jnp.moveaxis(x, (axis, axis + 1), (0, to))
 
-    blind = mask.first > mask.last
-    strips = _Strip(
-        jnp.arange(count, dtype=jnp.int32) * rows,
-        to_strips(jnp.where(blind, keys, mask.first), keys),
-        to_strips(jnp.where(blind, -1, mask.last), -1),
-        None if dropout is None else to_strips(dropout.seeds),
-    )
+    def restore(x: Array) -> Array:
+        x = jnp.moveaxis(x, (0, 1, 2), (3, 1, 4))
+        return x.reshape(batch, count * rows, heads, *x.shape[5:])[:, :queries]
+
     margin = rows + columns  # A tile that holds a visible key has its whole band within this margin.
     covered = range(max(mask.offsets.start - margin, -keys - rows), min(mask.offsets.stop + margin, queries))
+    plan = _Plan(rows, columns, scale, dropout.rate if dropout else 0.0, queries - keys - rows - covered.start)
+    blind = mask.first > mask.last
+    first, last = to_strips(jnp.where(blind, keys, mask.first), keys), to_strips(jnp.where(blind, -1, mask.last), -1)
+
+    def attend_group(q: Array, seeds: Array | None, source: _Source) -> tuple[Array, Array]:
+        strips = _Strip(jnp.arange(count, dtype=jnp.int32) * rows, first, last, seeds)
+        return _attend_strips(plan, q, source, strips, mask.keys)
+
+    by_query = jax.tree.map(lambda x: to_groups(to_strips(x), 3, 2), (q, dropout and dropout.seeds))
     tables = terms.over(covered).map(lambda x: jnp.moveaxis(jnp.broadcast_to(x, (heads, *x.shape[1:])), 1, -1))
     source = _Source(k.transpose(2, 0, 3, 1), v.transpose(2, 0, 3, 1), tables.bias, tables.keys, tables.values)
-    origin = queries - keys - rows - covered.start
-    plan = _Plan(rows, columns, scale, dropout.rate if dropout else 0.0, origin)
-    out, lse = _attend_strips(plan, to_strips(q), source, strips, mask.keys)
-    return from_strips(out), from_strips(lse)
+    out, lse = lax.map(lambda x: attend_group(*x), (*by_query, jax.tree.map(lambda x: to_groups(x, 0, 1), source)))
+    return restore(out.mT), restore(lse)
 
 
 def _forward(
     plan: _Plan, q: Float[Array, "n H B t D"], source: _Source, strips: _Strip, key_mask: Bool[Array, "B S"]
-) -> tuple[Float[Array, "n H B t D"], Float[Array, "n H B t"]]:
+) -> tuple[Float[Array, "n H B D t"], Float[Array, "n H B t"]]:
     def attend_strip(q: Array, strip: _Strip) -> tuple[Array, Array]:
         def visit(state: tuple[Array, ...], tile: _Source, s: Tile, keep: Tile | None, _: Any) -> Any:
             peak, total, out = state
             new_peak = jnp.maximum(peak, s.max(-1))
             p, decay = jnp.exp(s - new_peak[..., None]), jnp.exp(peak - new_peak)
-            mixed = _mix(p if keep is None else p * keep, tile.v, tile.values)
+            mixed = _Weights.of(p if keep is None else p * keep, tile.values).mix(tile.v, tile.values)
             return new_peak, total * decay + p.sum(-1), out * decay[:, :, None] + mixed
 
         out = jnp.zeros_like(q.mT, jnp.promote_types(q.dtype, jnp.float32))
         total = jnp.zeros_like(out[:, :, 0])
         peak, total, out = _walk(plan, q, source, strip, key_mask, visit, (total + EMPTY, total, out))
         total = jnp.where(total == 0, 1, total)
-        return (out / total[:, :, None]).mT, peak + jnp.log(total)
+        return out / total[:, :, None], peak + jnp.log(total)
 
     return lax.map(lambda x: attend_strip(*x), (q, strips))
 
 
 def _backward(plan: _Plan, saved: tuple[Any, ...], cotangents: tuple[Array, Array]) -> tuple[Any, ...]:
-    (q, source, strips, key_mask), (out, lse), (d_out, d_lse) = *saved, cotangents
-    delta = (out * d_out).sum(-1) - d_lse
+    (q, source, strips, key_mask), (out, lse), bias_learns = saved
+    d_out, d_lse = (jnp.zeros(x.shape, x.dtype) if isinstance(x, SymbolicZero) else x for x in cotangents)
 
     def differentiate_strip(d_source: _Source, x: tuple[Any, ...]) -> tuple[_Source, Array]:
-        q, strip, lse, delta, g = x
-        q_by_feature, g_by_feature = lax.optimization_barrier((q.mT, g.mT))
+        q, strip, out, lse, d_out, d_lse = x
+        delta = (out * d_out).sum(2) - d_lse
+        g_by_feature = d_out.astype(q.dtype)
+        q_by_feature, g = lax.optimization_barrier((q.mT, g_by_feature.mT))
 
         def visit(state: tuple[Any, ...], tile: _Source, s: Tile, keep: Tile | None, at: _Source) -> Any:
             d_q, d_source = state
             p, d_p = jnp.exp(s - lse[..., None]), _match(g, tile.v, tile.values)
-            d_s = p * ((d_p if keep is None else d_p * keep) - delta[..., None])
-            d_k, d_keys = _credit(d_s, q_by_feature, tile.keys)
-            d_v, d_values = _credit(p if keep is None else p * keep, g_by_feature, tile.values)
-            d_bias = None if tile.bias is None else _unskew(d_s).sum((1, 2))
+            d_s = _Weights.of(p * ((d_p if keep is None else d_p * keep) - delta[..., None]), tile.keys)
+            d_k, d_keys = d_s.credit(q_by_feature)
+            d_v, d_values = _Weights.of(p if keep is None else p * keep, tile.values).credit(g_by_feature)
+            d_bias = d_s.by_offset_total() if bias_learns else jax.tree.map(jnp.zeros_like, tile.bias)
             d_tile = _Source(d_k, d_v, d_bias, d_keys, d_values)
-            return d_q + _mix(d_s, tile.k, tile.keys), jax.tree.map(_add_at, d_source, d_tile, at)
+            return d_q + d_s.mix(tile.k, tile.keys), jax.tree.map(_add_at, d_source, d_tile, at)
 
         d_q = jnp.zeros_like(q_by_feature, out.dtype)
         d_q, d_source = _walk(plan, q, source, strip, key_mask, visit, (d_q, d_source))
         return d_source, (plan.scale * d_q.mT).astype(q.dtype)
 
     zeros = jax.tree.map(lambda x: jnp.zeros_like(x, out.dtype), source)
-    d, d_q = lax.scan(differentiate_strip, zeros, (q, strips, lse, delta, d_out.astype(q.dtype)))
+    d, d_q = lax.scan(differentiate_strip, zeros, (q, strips, out, lse, d_out, d_lse))
     d = d._replace(k=plan.scale * d.k, keys=None if d.keys is None else plan.scale * d.keys)
     return d_q, jax.tree.map(lambda d_x, x: d_x.astype(x.dtype), d, source), None, None
 
 
 def _forward_and_save(plan: _Plan, *inputs: Any) -> tuple[Any, Any]:
+    bias = inputs[1].bias
+    inputs = custom_vjp_primal_tree_values(inputs)
     results = _forward(plan, *inputs)
-    return results, (inputs, results)
+    # A fixed bias, such as ALiBi's, needs no gradient. The flag is an empty tree, so that it stays static.
+    return results, (inputs, results, [None] if bias is not None and bias.perturbed else [])
 
 
 _attend_strips = jax.custom_vjp(_forward, nondiff_argnums=(0,))
-_attend_strips.defvjp(_forward_and_save, _backward)
+_attend_strips.defvjp(_forward_and_save, _backward, symbolic_zeros=True)
 
 
 def _walk(
@@ -192,14 +191,14 @@ def _walk(
         start = jnp.minimum(wanted, keys - columns)  # The last tile steps back, and masks what it repeats.
         band = plan.band_origin + start - strip.start
         at = _Source(start, start, *(None if table is None else band for table in source[2:]))
-        sizes = _Source(columns, columns, *(None if table is None else rows + columns for table in source[2:]))
-        tile = jax.tree.map(lambda x, i, size: lax.dynamic_slice_in_dim(x, i, size, -1), source, at, sizes)
+        bands = jax.tree.map(lambda table: _slice(table, band, rows + columns), source[2:])
+        tile = _Source(_slice(source.k, start, columns), _slice(source.v, start, columns), *bands)
         j = start + jnp.arange(columns, dtype=jnp.int32)
         visible = (jnp.maximum(strip.first, wanted)[..., None] <= j) & (j <= strip.last[..., None])
-        visible &= lax.dynamic_slice_in_dim(key_mask, start, columns, -1)[:, None]
+        visible &= _slice(key_mask, start, columns)[:, None]
         s = plan.scale * _match(q, tile.k, tile.keys)
         if tile.bias is not None:
-            s += skew(jnp.repeat(tile.bias[:, None, None], rows, axis=2))
+            s += spread(tile.bias, rows)[:, None]
         keep = None if strip.seeds is None else multiplier(strip.seeds[..., None], j, plan.dropout_rate)
         return visit(state, tile, jnp.where(visible, s, -jnp.inf), keep, at)
 
@@ -214,32 +213,39 @@ def _match(x: Float[Array, "H B t D"], y: Float[Array, "H B D s"], band: Array |
     return pairs if band is None else pairs + skew(dot("hbtd,hdn->hbtn", x, band))
 
 
-def _mix(w: Tile, y: Float[Array, "H B D s"], band: Array | None) -> Float[Array, "H B D t"]:
-    """sum_j w_ij (y_j + band[offset]): the output, and the gradient of the queries."""
-    w = w.astype(y.dtype)
-    mixed = dot("hbds,hbts->hbdt", y, w)
-    return mixed if band is None else mixed + dot("hdn,hbtn->hbdt", band, _unskew(w))
+class _Weights(NamedTuple):
+    """A tile by key and, if a table needs it, by offset."""
+
+    by_key: Tile
+    by_offset: Float[Array, "H B t t+s"] | None
+
+    @classmethod
+    def of(cls, w: Tile, band: Array | None) -> "_Weights":
+        return cls(w, None if band is None else unskew(w))
+
+    def mix(self, y: Float[Array, "H B D s"], band: Array | None) -> Float[Array, "H B D t"]:
+        """sum_j w_ij (y_j + band[offset]): the output, and the gradient of the queries."""
+        mixed = dot("hbds,hbts->hbdt", y, self.by_key.astype(y.dtype))
+        if band is None or self.by_offset is None:
+            return mixed
+        return mixed + dot(
+            "hbdn,hbtn->hbdt", jnp.repeat(band[:, None], y.shape[1], axis=1), self.by_offset.astype(y.dtype)
+        )
+
+    def credit(self, x: Float[Array, "H B D t"]) -> tuple[Array, Array | None]:
+        """sum_i w_ij x_i for each key and for each offset: the gradients of y and of its band."""
+        d_y = dot("hbdt,hbts->hbds", x, self.by_key.astype(x.dtype))
+        return d_y, None if self.by_offset is None else dot("hbdt,hbtn->hbdn", x, self.by_offset.astype(x.dtype)).sum(1)
+
+    def by_offset_total(self) -> Float[Array, "H t+s"]:
+        """The gradient of the bias."""
+        return unskew(self.by_key.sum(1)).sum(1) if self.by_offset is None else self.by_offset.sum((1, 2))
 
 
-def _credit(w: Tile, x: Float[Array, "H B D t"], band: Array | None) -> tuple[Array, Array | None]:
-    """sum_i w_ij x_i for each key and for each offset: the gradients of y and of its band."""
-    w = w.astype(x.dtype)
-    return dot("hbdt,hbts->hbds", x, w), None if band is None else dot("hbdt,hbtn->hdn", x, _unskew(w))
-
-
-def _unskew(w: Tile) -> Float[Array, "H B t t+s"]:
-    """`unskew`. XLA's CPU compiler vectorises a gather and not a pad, and a TPU wants the opposite."""
-
-    def by_gather(w: Tile) -> Array:
-        rows, columns = w.shape[-2:]
-        j = jnp.arange(rows, dtype=jnp.int32)[:, None] + jnp.arange(-rows, columns, dtype=jnp.int32)
-        row_starts = columns * jnp.arange(w.size // columns, dtype=jnp.int32).reshape(*w.shape[:-1], 1)
-        picked = w.ravel().at[row_starts + j].get(mode="clip", wrap_negative_indices=False)
-        return jnp.where((j >= 0) & (j < columns), picked, 0)
-
-    return lax.platform_dependent(w, cpu=by_gather, default=unskew)
+def _slice(x: Array, start: Array, size: int) -> Array:
+    return lax.dynamic_slice_in_dim(x, start, size, -1, allow_negative_indices=False)
 
 
 def _add_at(total: Array, part: Array, start: Array) -> Array:
-    current = lax.dynamic_slice_in_dim(total, start, part.shape[-1], -1)
-    return lax.dynamic_update_slice_in_dim(total, current + part, start, -1)
+    added = _slice(total, start, part.shape[-1]) + part
+    return lax.dynamic_update_slice_in_dim(total, added, start, -1, allow_negative_indices=False)

@@ -44,12 +44,6 @@ def visible_offsets(query_length: int, key_length: int, causal: bool, window: in
     return range(1 - min(key_length, window or key_length), 1 if causal else query_length)
 
 
-def document_runs(document_ids: Int[Array, "B S"]) -> Int[Array, "B S"]:
-    """Numbers the runs of equal ids from 0, so that an id which comes back is a new document."""
-    changes = document_ids[:, 1:] != document_ids[:, :-1]
-    return jnp.cumsum(jnp.pad(changes, ((0, 0), (1, 0))), axis=1, dtype=jnp.int32)
-
-
 def make_mask(
     batch: int,
     query_length: int,
@@ -58,17 +52,18 @@ def make_mask(
     causal: bool,
     window: int | None = None,
     key_mask: Bool[Array, "B S"] | None = None,
-    document_ids: Int[Array, "B S"] | None = None,
+    document_ids: Int[Array, "B n"] | None = None,
 ) -> Mask:
-    first = jnp.zeros((batch, key_length), jnp.int32)
-    last = jnp.full((batch, key_length), key_length - 1, jnp.int32)
+    """`document_ids` are those of the last n >= T keys, and any earlier keys belong with the first of these."""
+    first = jnp.zeros((batch, query_length), jnp.int32)
+    last = first + key_length - 1
     if document_ids is not None:
-        j = jnp.arange(key_length, dtype=jnp.int32)
-        first = jax.lax.cummax(jnp.where(document_ids != jnp.roll(document_ids, 1, 1), j, first), axis=1)
+        ids, j = jnp.asarray(document_ids), query_positions(document_ids.shape[1], key_length)
+        opens = ids != jnp.concatenate([ids[:, :1], ids[:, :-1]], axis=1)
+        first = jax.lax.cummax(jnp.where(opens, j, 0), axis=1)[:, -query_length:]
         if not causal:
-            ends = jnp.where(document_ids != jnp.roll(document_ids, -1, 1), j, last)
-            last = jax.lax.cummin(ends, axis=1, reverse=True)
+            closes = jnp.where(jnp.roll(opens, -1, axis=1), j, key_length - 1)
+            last = jax.lax.cummin(closes, axis=1, reverse=True)[:, -query_length:]
     keys = jnp.ones((batch, key_length), bool) if key_mask is None else jnp.asarray(key_mask)
     offsets = visible_offsets(query_length, key_length, causal, window)
-    memory = key_length - query_length
-    return Mask(first[:, memory:], last[:, memory:], keys, offsets).within(offsets)
+    return Mask(first, last, keys, offsets).within(offsets)

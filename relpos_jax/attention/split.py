@@ -56,14 +56,14 @@ def attend_in_parts(
         return sweep(q, k, v, terms, mask, dropout, scale)[0].astype(v.dtype)
 
     near = range((table if before in far else visible).start, (table if after in far else visible).stop)
-    parts = [sweep(q, k, v, terms, mask.within(near), dropout, scale)]
+    out, lse = sweep(q, k, v, terms, mask.within(near), dropout, scale)
     for offsets in far:
         end = terms.over(offsets[:1]).map(lambda table: table[:, 0])
         shifted = v if end.values is None else v + end.values
-        out, lse = sweep(q, k, shifted, OffsetTerms(), mask.within(offsets), dropout, scale)
+        far_out, far_lse = sweep(q, k, shifted, OffsetTerms(), mask.within(offsets), dropout, scale)
         if end.keys is not None:
-            lse += scale * dot("bthd,hd->bth", q, end.keys)
-        parts.append((out, lse if end.bias is None else lse + end.bias))
-    shares = jax.nn.softmax(jnp.stack([lse for _, lse in parts]), axis=0)
-    weighted = [share[..., None] * out for share, (out, _) in zip(shares, parts, strict=True)]
-    return sum(weighted[1:], weighted[0]).astype(v.dtype)
+            far_lse += scale * dot("bthd,hd->bth", q, end.keys)
+        if end.bias is not None:
+            far_lse += end.bias
+        out, lse = out + jax.nn.sigmoid(far_lse - lse)[..., None] * (far_out - out), jnp.logaddexp(lse, far_lse)
+    return out.astype(v.dtype)

@@ -5,10 +5,10 @@ from argparse import Namespace
 import jax
 
 import relpos_jax as rp
-from relpos_jax import options
+from relpos_jax import options, runtime
 from relpos_jax.errors import RelposError
 from relpos_jax.study import summary
-from relpos_jax.training import hosts, runtime, settings
+from relpos_jax.training import hosts, settings
 
 
 def _start(arguments: Namespace) -> settings.Settings:

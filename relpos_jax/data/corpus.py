@@ -47,7 +47,8 @@ class Split:
         opens = at == np.where(document > 0, self.ends[document - 1], 0)
         inputs = np.where(opens, self.prime, self.tokens[at - 1])
         ids = (document + lap * len(self.ends)) % 2**31
-        return Batch(*(x.astype(np.int32) for x in (inputs, self.tokens[at], ids)), np.ones(at.shape, bool))
+        inputs, targets, ids = (x.astype(np.int32) for x in (inputs, self.tokens[at], ids))
+        return Batch(inputs, targets, ids, np.ones(at.shape, bool))
 
 
 @dataclasses.dataclass(frozen=True)

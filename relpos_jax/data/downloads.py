@@ -44,9 +44,12 @@ def fetch(name: str) -> Path:
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
             received = Path(folder, "received")
             try:
-                with urllib.request.urlopen(download.url, timeout=60) as response, received.open("wb") as file:
-                    with tqdm.wrapattr(response, "read", response.length, desc=name, disable=None) as counted:
-                        shutil.copyfileobj(counted, file)
+                with (
+                    urllib.request.urlopen(download.url, timeout=60) as response,
+                    tqdm.wrapattr(response, "read", response.length, desc=name, disable=None) as counted,
+                    received.open("wb") as file,
+                ):
+                    shutil.copyfileobj(counted, file)
                 if download.url.endswith(".zip"):
                     with zipfile.ZipFile(received) as archive:
                         received = Path(archive.extract(name, folder))

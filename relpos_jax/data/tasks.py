@@ -119,7 +119,8 @@ class Task:
         """Rows of whole problems, each its own document, packed until the next does not fit."""
 
         def row(lane: int) -> list[Problem]:
-            rng, problems, room = np.random.default_rng([0, seed, step, lane]), [], length
+            rng, room = np.random.default_rng([0, seed, step, lane]), length
+            problems: list[Problem] = []
             while True:
                 problem = TASKS[self.kind].draw(rng, int(rng.integers(1, self.size + 1)), self.size)
                 if (room := room - len(problem.text)) < 0:

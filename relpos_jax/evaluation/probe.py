@@ -14,6 +14,7 @@ from relpos_jax.attention.reference import unskew
 from relpos_jax.data.dataset import Dataset
 from relpos_jax.model.config import ModelConfig
 from relpos_jax.model.transformer import Transformer
+from relpos_jax.runtime import RUN_ONCE
 
 
 def probe(config: ModelConfig, params: Params, dataset: Dataset, length: int, rows: int = 4) -> dict[str, Any]:
@@ -27,7 +28,7 @@ def probe(config: ModelConfig, params: Params, dataset: Dataset, length: int, ro
     batch = dataset.sample(rows, length)
     model, length = Transformer(dataclasses.replace(config, memory_length=0)), batch.inputs.shape[1]
     sums = [_sums(model, params, batch.inputs[[i]], batch.document_ids[[i]]) for i in range(rows)]
-    bias, attention, pairs = (np.sum(each, axis=0, dtype=np.float64) for each in zip(*sums, strict=True))
+    bias, attention, pairs = (np.array(each, np.float64).sum(0) for each in zip(*sums, strict=True))
     seen = int((pairs > 0).sum())
     positions: Any = jax.eval_shape(lambda p: model.apply({"params": p}, 1, length, method="_positions"), params)
     offsets = positions[0][1].offsets
@@ -38,7 +39,7 @@ def probe(config: ModelConfig, params: Params, dataset: Dataset, length: int, ro
     }
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(jax.jit, static_argnums=0, compiler_options=RUN_ONCE)
 def _sums(model: Transformer, params: Params, tokens: Any, document_ids: Any) -> tuple[Any, Any, Any]:
     length = tokens.shape[1]
     seen = make_mask(1, length, length, causal=True, window=model.config.window, document_ids=document_ids).dense()[0]

@@ -103,5 +103,5 @@ def score_stream(scorer: Scorer, split: Split, length: int, segment_length: int,
         rows = rows._replace(scored=rows.scored & ((steps >= 0) & (steps < share))[:, None])
         return Batch(*(x.reshape(lanes, -1) for x in rows))
 
-    streamer = scorer.changed(window=length, memory_length=length - 1)
+    streamer = scorer.changed(window=length, memory_length=length)  # One slot more than is seen, for round sizes.
     return add_up(streamer.score(map(batch, range(-warm_up, share, per_call)), segment_length), split, 1)

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from relpos_jax.arrays import TokenMask, Tokens, check_array
-from relpos_jax.attention.masks import document_runs
+from relpos_jax.arrays import TokenMask, check_array
+from relpos_jax.attention.masks import Mask, make_mask
 from relpos_jax.errors import RelposError
 from relpos_jax.model.config import ModelConfig
 
@@ -17,7 +17,7 @@ class Memory(NamedTuple):
 
     Attributes:
         inputs: With gradients stopped.
-        valid: Which slots hold a token of the current document. No other slot is attended to.
+        valid: Which slots hold a token of the current document, within the window. No other slot is attended to.
         document_id: The current document's id.
     """
 
@@ -49,7 +49,7 @@ def _slot_axes(kind: type, config: ModelConfig, batch: int, length: int) -> dict
 
 def empty(kind: type[State], config: ModelConfig, batch: int, length: int) -> State:
     shape = tuple(_slot_axes(kind, config, batch, length).values())
-    arrays = [jnp.zeros(shape, config.dtype) for _ in kind._fields[:-2]]
+    arrays: list[Array] = [jnp.zeros(shape, config.dtype) for _ in kind._fields[:-2]]
     return kind._make([*arrays, jnp.zeros((batch, length), bool), jnp.zeros(batch, jnp.int32)])
 
 
@@ -65,12 +65,18 @@ def check(state: Memory | Cache, config: ModelConfig, batch: int) -> None:
     check_array("memory.document_id", state.document_id, "integer", batch=batch)
 
 
-def key_slots(
-    state: Memory | Cache, token_mask: TokenMask, document_ids: Tokens
-) -> tuple[Bool[Array, "B S"], Int[Array, "B S"]]:
-    """For the remembered tokens followed by the segment's: which are real, and their documents' numbers."""
-    runs = document_runs(jnp.concatenate([state.document_id[:, None], document_ids], axis=1))[:, 1:]
-    return jnp.concatenate([state.valid, token_mask], axis=1), jnp.pad(runs, ((0, 0), (state.valid.shape[1], 0)))
+def segment_mask(state: Memory | Cache, token_mask: TokenMask, document_ids: Array, window: int | None) -> Mask:
+    """The mask over the remembered tokens followed by the segment's."""
+    real = jnp.concatenate([state.valid, token_mask], axis=1)
+    if state.valid.shape[1]:
+        document_ids = jnp.concatenate([state.document_id[:, None], document_ids], axis=1)
+    (batch, queries), keys = token_mask.shape, real.shape[1]
+    return make_mask(batch, queries, keys, causal=True, window=window, key_mask=real, document_ids=document_ids)
+
+
+def still_valid(mask: Mask, length: int) -> Bool[Array, "B M"]:
+    """The slots worth remembering: a key that the last query cannot see, no later one can."""
+    return newest(mask.keys & (jnp.arange(mask.keys.shape[1]) >= mask.first[:, -1:]), length)
 
 
 def newest(x: Float[Array, "B S ..."], length: int) -> Float[Array, "B M ..."]:

@@ -74,7 +74,7 @@ def _generate(
         token = _draw(logits, key, temperature, top_k)
         return (state, token), Sample(token, logits)
 
-    _, sample = jax.lax.scan(step, (state, prompt[:, -1].astype(jnp.int32)), keys)
+    _, sample = jax.lax.scan(step, (state, jnp.asarray(prompt[:, -1], jnp.int32)), keys)
     return jax.tree.map(lambda x: x.swapaxes(0, 1), sample)
 
 

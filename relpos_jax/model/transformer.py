@@ -12,7 +12,7 @@ from jaxtyping import Array
 
 from relpos_jax import options
 from relpos_jax.arrays import Activations, Logits, Params, TokenMask, Tokens, check_array, dot
-from relpos_jax.attention.masks import Mask, make_mask
+from relpos_jax.attention.masks import Mask
 from relpos_jax.attention.terms import OffsetTerms
 from relpos_jax.errors import RelposError
 from relpos_jax.model import memory as state
@@ -77,10 +77,8 @@ class Transformer(nn.Module):
         if document_ids is None:
             document_ids = jnp.repeat(memory.document_id[:, None], length, axis=1)
         document_ids = jnp.asarray(document_ids).astype(jnp.int32)
-        real, runs = state.key_slots(memory, token_mask, document_ids)
-        keys = real.shape[1]
-        mask = make_mask(batch, length, keys, causal=True, window=config.window, key_mask=real, document_ids=runs)
-        positions = _positions or self._positions(length, keys)
+        mask = state.segment_mask(memory, token_mask, document_ids, config.window)
+        positions = _positions or self._positions(length, mask.keys.shape[1])
         key = None if deterministic or not (config.dropout or config.attention_dropout) else self.make_rng("dropout")
 
         shape, normal = (config.vocab_size, config.d_model), nn.initializers.normal(config.d_model**-0.5)
@@ -97,8 +95,8 @@ class Transformer(nn.Module):
         unembedding = embedding if config.tie_embeddings else self.param("unembedding", normal, shape)
         logits = dot("bte,ve->btv", x, unembedding.astype(x.dtype))
         logits += self.param("logit_bias", nn.initializers.zeros, shape[:1], jnp.float32)
-        valid = state.newest(real & (runs == runs[:, -1:]), config.memory_length)
-        return logits, memory._make([*past, valid, document_ids[:, -1]])
+        fields: Any = (*past, state.still_valid(mask, config.memory_length), document_ids[:, -1])
+        return logits, type(memory)(*fields)
 
     @nn.compact
     def _positions(self, query_length: int, key_length: int) -> Positions:
@@ -128,7 +126,7 @@ class Transformer(nn.Module):
             def step(x: Activations, each: tuple[Params, Past, Any]) -> Any:
                 return layer(config, parent=None).apply({"params": each[0]}, x, mask, each[1], *each[2])
 
-            weights = [self.get_variable("params", name) for name in names]
+            weights: list[Params] = [self.get_variable("params", name) for name in names]
             return jax.lax.scan(step, x, (_stack(weights), past, _stack(inputs)))
         remembered = []
         for i, name in enumerate(names):

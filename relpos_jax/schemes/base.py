@@ -100,7 +100,8 @@ class Scheme(nn.Module, kw_only=True):
         rest = {key: each for key, each in values.items() if key != "kind"}
         kind = options.convert(values["kind"], str, f"{path}.kind")
         if kind not in _REGISTRY:
-            raise unknown("scheme", kind, _REGISTRY)
+            hint = "For a scheme of your own, import its module first, or name that in the setting `imports`."
+            raise RelposError(f"{unknown('scheme', kind, _REGISTRY)} {hint}")
         return options.build(_REGISTRY[kind], rest, path, f"{kind} option").clone(name=None)
 
     @nn.nowrap

@@ -32,7 +32,7 @@ STYLE: Any = {
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#E69F00", "#CC79A7", "#56B4E9", "#555555", "#8C510A")
-_UNTRAINED = {"color": "#f4e9dc", "zorder": 0, "linewidth": 0}
+_UNTRAINED: dict[str, Any] = {"color": "#f4e9dc", "zorder": 0, "linewidth": 0}
 _PLAIN = FuncFormatter(lambda value, _: f"{value:g}")
 
 
@@ -96,7 +96,7 @@ def training_curves(outcomes: Sequence[Outcome]) -> Figure:
     for outcome, look in _looks(outcomes):
         for log in filter(None, outcome.metrics.values()):
             groups = np.array_split([(row["step"], row["loss"]) for row in log], min(len(log), 25))
-            line = look | {"marker": None if len(log) > 1 else "o", "linewidth": 1}
+            line: dict[str, Any] = look | {"marker": None if len(log) > 1 else "o", "linewidth": 1}
             axes.plot(*np.transpose([group.mean(0) for group in groups]), **line)
     axes.set(xlabel="step", ylabel="training loss (nats per token)")
     return figure

@@ -150,5 +150,5 @@ def _with_scheme_options(study: StudyConfig, base: Settings, changes: list[Setti
     for kind, values in study.scheme_options.items():
         make_scheme(kind, **values)
     flat = flatten(settings)
-    kind = flat.get("model.scheme.kind", flat.get("model.scheme", RunConfig().model.scheme.kind))
-    return merge({"model": {"scheme": by_kind.get(str(kind), {})}}, settings)
+    chosen = flat.get("model.scheme.kind", flat.get("model.scheme", RunConfig().model.scheme.kind))
+    return merge({"model": {"scheme": by_kind.get(str(chosen), {})}}, settings)

@@ -120,7 +120,8 @@ class _Study:
         return math.nan if rows[0]["value"] is None else rows[0]["value"]
 
     def _measure(self, run: Variant) -> tuple[list[Row], list[Row]]:
-        config, curve = run.config, []
+        config = run.config
+        curve: list[Row] = []
         cells = [(protocol, length) for protocol in config.eval.protocols for length in config.eval_lengths]
         label = {"variant": run.name, "scheme": config.model.scheme.kind, "seed": config.train.seed}
         if (failure := self._train(run)) is None:

@@ -41,6 +41,8 @@ def outlier(values: BySeed) -> int | None:
     """A seed further from the others' mean than 4 times their range, and than 5% of that mean or of 1."""
     for seed, value in values.items():
         others = [each for other, each in values.items() if other != seed]
-        if len(others) > 1 and abs(value - np.mean(others)) > max(4 * np.ptp(others), 0.05 * max(np.mean(others), 1)):
-            return seed
+        if len(others) > 1:
+            mean = sum(others) / len(others)
+            if abs(value - mean) > max(4 * (max(others) - min(others)), 0.05 * max(mean, 1)):
+                return seed
     return None

@@ -9,6 +9,7 @@ checkpoints/<step>/, format 1, holds:
 """
 
 import contextlib
+import functools
 import hashlib
 import itertools
 import json
@@ -54,10 +55,9 @@ def restore_newest(folder: epath.Path, shapes: Any, *, repair: bool) -> tuple[in
         causes = "; ".join(f"step {step}: {fault}" for step, fault in faults.items())
         raise RelposError(f"Every checkpoint in {folder} is damaged, and all were left as they are ({causes}).")
     for step, fault in faults.items():
-        moved = f" It was moved to {hosts.on_leader(lambda s=step: _move_aside(folder, s))}." if repair else ""  # type: ignore[misc]
-        log.warning(
-            "Checkpoint %d is damaged: %s.%s Going back to step %d.", step, fault, moved, found[0] if found else 0
-        )
+        if repair:
+            fault += f". It was moved to {hosts.on_leader(functools.partial(_move_aside, folder, step))}"
+        log.warning("Checkpoint %d is damaged: %s. Going back to step %d.", step, fault, found[0] if found else 0)
     return found
 
 
@@ -79,8 +79,9 @@ class Writer:
 
     def save(self, step: int, state: Any) -> None:
         arrays = _by_name(state)
-        manifest = {"format_version": FORMAT_VERSION, "step": step, "arrays": checksums.describe(arrays)}
-        if broken := [name for name, facts in manifest["arrays"].items() if not facts["finite"]]:  # type: ignore[attr-defined]
+        described = checksums.describe(arrays)
+        manifest = {"format_version": FORMAT_VERSION, "step": step, "arrays": described}
+        if broken := [name for name, facts in described.items() if not facts["finite"]]:
             raise DivergedError(f"Training diverged: {broken[0]} is not finite at step {step}, and was not saved.")
         items = {name: ocp.args.StandardSave(each) for name, each in _items(arrays).items()}
         with self._explaining():

@@ -10,7 +10,7 @@ from jaxtyping import Array
 
 def describe(arrays: dict[str, Array]) -> dict[str, dict[str, Any]]:
     """Each array's shape, dtype and checksum, and whether it is finite."""
-    sums = jax.device_get(_checksums(arrays))
+    sums = jax.device_get({name: _checksum(x) for name, x in arrays.items()})
     return {
         name: {
             "shape": list(x.shape),
@@ -23,15 +23,11 @@ def describe(arrays: dict[str, Array]) -> dict[str, dict[str, Any]]:
 
 
 @jax.jit
-def _checksums(arrays: dict[str, Array]) -> dict[str, tuple[Array, Array]]:
-    return {name: (_checksum(x), jnp.isfinite(x).all()) for name, x in arrays.items()}
-
-
-def _checksum(x: Array) -> Array:
+def _checksum(x: Array) -> tuple[Array, Array]:
     """The sum modulo 2^32 of a bijective mix of each element's bits and index: one changed element always shows."""
     bits = x if x.dtype == bool else jax.lax.bitcast_convert_type(x, f"uint{8 * x.dtype.itemsize}")
     index = jnp.zeros(x.shape, jnp.uint32)
     for axis, size in enumerate(x.shape):
         index = index * np.uint32(size) + jax.lax.broadcasted_iota(jnp.uint32, x.shape, axis)
     mixed = (bits.astype(jnp.uint32) + index * np.uint32(0x9E3779B9)) * np.uint32(0x85EBCA6B)
-    return (mixed ^ (mixed >> 15)).sum(dtype=jnp.uint32)
+    return (mixed ^ (mixed >> 15)).sum(dtype=jnp.uint32), jnp.isfinite(x).all()

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import logging
 import math
 import os
@@ -123,9 +124,7 @@ def _run_steps(
                 jax.block_until_ready(state)
                 trace.close()
             if train.validate_every and step % train.validate_every == 0:
-                monitor.settle(
-                    lambda params=state.params: _validate(config, dataset, Scorer(config.model, params, mesh))
-                )
+                monitor.settle(functools.partial(_validate, config, dataset, Scorer(config.model, state.params, mesh)))
             writer.check()
             stopping = writer.reached_preemption(step) or bool(signals) or step == train.steps
             if stopping or step % train.checkpoint_every == 0:
@@ -139,9 +138,8 @@ def _run_steps(
 
 def _validate(config: RunConfig, dataset: Dataset, scorer: Scorer) -> dict[str, float]:
     wanted = at_training_length(config, max_tokens=config.train.validate_tokens).eval
-    score = protocols.measure(
-        scorer, dataset, wanted, *wanted.protocols, config.training_length, config.train.segment_length
-    )
+    protocol, length = wanted.protocols[0], config.training_length
+    score = protocols.measure(scorer, dataset, wanted, protocol, length, config.train.segment_length)
     if isinstance(score, protocols.Gap) or not math.isfinite(score.loss):
         return {}
     return {f"validation_{name}": value for name, value in ({"loss": score.loss} | score.metrics()).items()}

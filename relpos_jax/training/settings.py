@@ -31,7 +31,7 @@ def merge(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> Settings:
     """`overrides` laid over `base`. A scheme of another kind replaces the old one with all its options."""
     merged = dict(base)
     for key, new in overrides.items():
-        old = merged.get(key)
+        old: Any = merged.get(key)
         if key == "scheme":
             old, new = ({"kind": each} if isinstance(each, str) else each for each in (old, new))
         both = isinstance(old, Mapping) and isinstance(new, Mapping)
@@ -51,7 +51,7 @@ def _merge_tables(old: Any, new: Any) -> Any:
 
 def flatten(settings: Mapping[str, Any], prefix: str = "") -> Settings:
     """{"a": {"b": 1}} as {"a.b": 1}."""
-    flat = {}
+    flat: Settings = {}
     for key, value in settings.items():
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value}
     return flat

@@ -18,8 +18,8 @@ from relpos_jax.model.loss import token_losses
 from relpos_jax.model.memory import Memory
 from relpos_jax.model.segments import fold_segments
 from relpos_jax.model.transformer import Transformer, initial_weights, weight_shapes
+from relpos_jax.runtime import RUN_ONCE
 from relpos_jax.training.config import RunConfig, TrainConfig
-from relpos_jax.training.runtime import RUN_ONCE
 
 
 class TrainState(NamedTuple):

@@ -3,11 +3,12 @@ import functools
 import pytest
 
 from relpos_jax.attention import blockwise
+from relpos_jax.attention.tiling import Tiling
 
 BACKENDS = {
     "reference": "reference",
     "blockwise": "blockwise",
-    "blockwise-small-tiles": functools.partial(blockwise.attend, tile=(8, 12)),
+    "blockwise-small-tiles": functools.partial(blockwise.attend, tiling=Tiling(8, 12, 1)),
 }
 
 
