@@ -14,7 +14,7 @@ class EvalConfig(Checked):
 
     Attributes:
         lengths: The most keys that a query sees or, in a task, the size of the problems. The default
-            is 1, 2, 4, 8 and 16 times the training length.
+            is 1, 4 and 16 times the training length.
         max_tokens: Score only this many tokens from the start of the split. "none" scores them all.
         problems: How many problems of each size a task is scored on.
         batch_size: It changes only the speed.

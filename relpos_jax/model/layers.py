@@ -1,19 +1,18 @@
 """One Transformer layer."""
 
-import functools
-
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from relpos_jax.arrays import Activations, precision
+from relpos_jax.arrays import Activations
 from relpos_jax.attention import backends
 from relpos_jax.attention.dropout import make_dropout
 from relpos_jax.attention.masks import Mask
 from relpos_jax.attention.terms import OffsetTerms
 from relpos_jax.model.attention import dense_scores
 from relpos_jax.model.config import ModelConfig
+from relpos_jax.model.linear import Linear
 from relpos_jax.model.memory import newest
 from relpos_jax.schemes.binding import BoundScheme
 
@@ -43,7 +42,6 @@ class Layer(nn.Module):
     ) -> tuple[Activations, Past]:
         config = self.config
         first, second = layer_norm(config, "attention_norm"), layer_norm(config, "feed_forward_norm")
-        dense = functools.partial(nn.Dense, dtype=config.dtype, precision=precision(config.dtype))
 
         def before(norm: nn.LayerNorm, x: Array) -> Array:
             return norm(x) if config.norm == "pre" else x
@@ -52,7 +50,7 @@ class Layer(nn.Module):
             return x if config.norm == "pre" else norm(x)
 
         def project(name: str, x: Array) -> Array:
-            heads = dense(config.num_heads * config.head_size, use_bias=False, name=name)(x)
+            heads = Linear(config.num_heads * config.head_size, use_bias=False, name=name)(x)
             return heads.reshape(*x.shape[:2], config.num_heads, config.head_size)
 
         # Gradients stop at what was remembered, not at the weights that read it.
@@ -75,10 +73,10 @@ class Layer(nn.Module):
             dropout = make_dropout(jax.random.fold_in(key, 0), config.attention_dropout, q.shape[:3])
         q, k = scheme.transform(q, k)
         h = backends.attend(q, k, v, terms, mask, dropout, scale=scheme.context.scale, backend=config.backend)
-        h = dense(config.d_model, use_bias=False, name="out")(h.reshape(*x.shape[:2], -1))
+        h = Linear(config.d_model, use_bias=False, name="out")(h.reshape(*x.shape[:2], -1))
         x = after(first, x + drop(h, config.dropout, key, 1))
 
-        h = dense(config.d_ff or 4 * config.d_model, name="up")(before(second, x))
+        h = Linear(config.d_ff or 4 * config.d_model, name="up")(before(second, x))
         h = drop(getattr(nn, config.activation)(h), config.dropout, key, 2)
-        x = after(second, x + drop(dense(config.d_model, name="down")(h), config.dropout, key, 3))
+        x = after(second, x + drop(Linear(config.d_model, name="down")(h), config.dropout, key, 3))
         return x, tuple(newest(each, config.memory_length) for each in remembered)

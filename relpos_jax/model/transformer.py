@@ -11,13 +11,14 @@ import numpy as np
 from jaxtyping import Array
 
 from relpos_jax import options
-from relpos_jax.arrays import Activations, Logits, Params, TokenMask, Tokens, check_array, dot
+from relpos_jax.arrays import Activations, Logits, Params, TokenMask, Tokens, check_array
 from relpos_jax.attention.masks import Mask
 from relpos_jax.attention.terms import OffsetTerms
 from relpos_jax.errors import RelposError
 from relpos_jax.model import memory as state
 from relpos_jax.model.config import ModelConfig
 from relpos_jax.model.layers import Layer, Past, drop, layer_norm
+from relpos_jax.model.linear import matmul
 from relpos_jax.model.memory import Cache, Memory
 from relpos_jax.schemes.binding import BoundScheme, declare, parameter_names
 
@@ -93,7 +94,7 @@ class Transformer(nn.Module):
         x = layer_norm(config, "final_norm")(x) if config.norm == "pre" else x
         x = drop(x, config.dropout, key, config.num_layers + 1)
         unembedding = embedding if config.tie_embeddings else self.param("unembedding", normal, shape)
-        logits = dot("bte,ve->btv", x, unembedding.astype(x.dtype))
+        logits = matmul(x, unembedding.T)
         logits += self.param("logit_bias", nn.initializers.zeros, shape[:1], jnp.float32)
         fields: Any = (*past, state.still_valid(mask, config.memory_length), document_ids[:, -1])
         return logits, type(memory)(*fields)

@@ -15,7 +15,7 @@ class Estimate(NamedTuple):
 
     mean: float
     margin: float | None
-    count: int
+    seeds: int
 
     @property
     def separated(self) -> bool:

@@ -39,7 +39,7 @@ class TrainConfig(Checked):
     """
 
     steps: Annotated[int, Rule("from 1 to 2^31 - 1", lambda x: 0 < x < 2**31)] = 1000
-    batch_size: Count = 32
+    batch_size: Count = 16
     segment_length: Count = 64
     segments_per_step: Count = 1
     seed: Seed = 0
@@ -101,7 +101,7 @@ class RunConfig(Checked):
 
     @property
     def eval_lengths(self) -> tuple[int, ...]:
-        return self.eval.lengths or tuple(self.training_length * times for times in (1, 2, 4, 8, 16))
+        return self.eval.lengths or tuple(self.training_length * times for times in (1, 4, 16))
 
     @property
     def eval_model(self) -> ModelConfig:
