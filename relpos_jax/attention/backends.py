@@ -13,14 +13,21 @@ from relpos_jax.attention.dropout import Dropout
 from relpos_jax.attention.masks import Mask
 from relpos_jax.attention.sharding import on_each_device
 from relpos_jax.attention.terms import OffsetTerms
+from relpos_jax.errors import RelposError
 
-BackendName = Literal["auto", "reference", "blockwise"]
+BackendName = Literal["auto", "reference", "blockwise", "tpu", "gpu"]
 Backend = Callable[[Queries, Keys, Keys, OffsetTerms, Mask, Dropout | None, float], Queries]
 
 
 def choose(queries: int, keys: int) -> str:
     """The backend that `auto` stands for."""
     return "blockwise"
+
+
+def check_platform(name: str, platform: str) -> None:
+    """Refuses a kernel that is about to be run, not just compiled, on devices of another kind."""
+    if name in ("tpu", "gpu") and name != platform:
+        raise RelposError(f"model.backend is {name!r}, but JAX's devices are of the kind {platform!r}. Try 'auto'.")
 
 
 def load(name: str) -> Backend:

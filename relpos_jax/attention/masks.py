@@ -17,19 +17,22 @@ class Mask:
 
     Attributes:
         offsets: A static range that holds the offset of every visible key.
+        by_offset_alone: Whether every key in that range is known, statically, to be visible.
     """
 
     first: Int[Array, "B T"]
     last: Int[Array, "B T"]
     keys: Bool[Array, "B S"]
     offsets: range = dataclasses.field(metadata={"static": True})
+    by_offset_alone: bool = dataclasses.field(metadata={"static": True})
 
     def within(self, offsets: range) -> "Mask":
         """The mask that also hides every key whose offset is outside `offsets`."""
         offsets = range(max(offsets.start, self.offsets.start), min(offsets.stop, self.offsets.stop))
         position = query_positions(self.first.shape[1], self.keys.shape[1])
         first = jnp.maximum(self.first, position + offsets.start)
-        return Mask(first, jnp.minimum(self.last, position + offsets.stop - 1), self.keys, offsets)
+        last = jnp.minimum(self.last, position + offsets.stop - 1)
+        return dataclasses.replace(self, first=first, last=last, offsets=offsets)
 
     def dense(self) -> Bool[Array, "B T S"]:
         j = jnp.arange(self.keys.shape[1])
@@ -66,4 +69,4 @@ def make_mask(
             last = jax.lax.cummin(closes, axis=1, reverse=True)[:, -query_length:]
     keys = jnp.ones((batch, key_length), bool) if key_mask is None else jnp.asarray(key_mask)
     offsets = visible_offsets(query_length, key_length, causal, window)
-    return Mask(first, last, keys, offsets).within(offsets)
+    return Mask(first, last, keys, offsets, key_mask is None and document_ids is None).within(offsets)

@@ -3,7 +3,7 @@
     copy       3141=3141             size: digits
     reverse    3141=1413             size: digits
     addition   314+159=473           size: digits in each number
-    recall     Q7.B2..K5.....b2      size: the distance from a key's value to the question about it
+    recall     C7B2D5A0......b2      size: the distance from a key's value to the question about it
 
 In recall, a capital letter is a key and the digit after it is its value. The same letter in lower case
 asks for that value. Only answers are scored, with the newline where it ends one.
@@ -11,7 +11,6 @@ asks for that value. Only answers are scored, with the newline where it ends one
 
 import dataclasses
 import hashlib
-import string
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -22,7 +21,7 @@ from relpos_jax.data.sources import SPLITS
 from relpos_jax.data.tokenizers import Tokenizer
 from relpos_jax.errors import RelposError
 
-_PAIRS = 4
+_KEYS = "ABCD"
 
 
 class Problem(NamedTuple):
@@ -58,20 +57,18 @@ def _addition(rng: np.random.Generator, size: int, _: int) -> Problem:
 
 
 def _recall(rng: np.random.Generator, size: int, follow_ups: int) -> Problem:
-    """Asks at distance `size`, then about each other key whose value is within `follow_ups` tokens."""
-    before, after = _PAIRS - 1 + int(rng.integers(_PAIRS)), (size - 1) // 2
-    cells = [".."] * (before + 1 + after) + ["."] * ((size - 1) % 2)
-    others = rng.permutation(before + after)[: _PAIRS - 1]
-    places = [before, *(others + (others >= before))]
-    keys = [string.ascii_uppercase[i] for i in rng.permutation(26)[:_PAIRS]]
-    pairs = list(zip(places, keys, _digits(rng, _PAIRS), strict=True))
-    for place, key, value in pairs:
-        cells[place] = key + value
-    text = "".join(cells)
+    """Asks at distance `size`, then about each other key whose value is within `follow_ups` tokens.
+
+    The pair asked about is equally likely to be any of those near enough, so its place gives nothing away.
+    """
+    keys, values = rng.permutation(len(_KEYS)), _digits(rng, len(_KEYS))
+    text = "".join(_KEYS[key] + value for key, value in zip(keys, values, strict=True))
+    order = sorted(rng.permutation(len(keys)), key=lambda i: 2 * i + 1 + size < len(text))
+    text = text.ljust(2 * order[0] + 1 + size, ".")
     scored = "0" * len(text)
-    for place, key, value in pairs:
-        if place == before or len(text) - (2 * place + 1) <= follow_ups:
-            text, scored = text + key.lower() + value, scored + "01"
+    for i in order:
+        if i == order[0] or len(text) - (2 * i + 1) <= follow_ups:
+            text, scored = text + _KEYS[keys[i]].lower() + values[i], scored + "01"
     return Problem(text + "\n", scored + "0")
 
 
@@ -84,7 +81,7 @@ TASKS = {
     "copy": _Kind(_copy, lambda size: 2 * size + 2),
     "reverse": _Kind(_reverse, lambda size: 2 * size + 2),
     "addition": _Kind(_addition, lambda size: 3 * size + 4),
-    "recall": _Kind(_recall, lambda size: size + 6 * _PAIRS - 2),
+    "recall": _Kind(_recall, lambda size: size + 2 * len(_KEYS) + 2),
 }
 
 

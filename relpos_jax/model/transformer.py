@@ -74,11 +74,13 @@ class Transformer(nn.Module):
         check_inputs(config, tokens, memory, document_ids, token_mask)
         batch, length = tokens.shape
         memory = state.empty(Memory, config, batch, 0) if memory is None else memory
+        plain = document_ids is None and token_mask is None and memory.valid.size == 0
         token_mask = jnp.ones((batch, length), bool) if token_mask is None else token_mask
         if document_ids is None:
             document_ids = jnp.repeat(memory.document_id[:, None], length, axis=1)
         document_ids = jnp.asarray(document_ids).astype(jnp.int32)
         mask = state.segment_mask(memory, token_mask, document_ids, config.window)
+        mask = dataclasses.replace(mask, by_offset_alone=plain)
         positions = _positions or self._positions(length, mask.keys.shape[1])
         key = None if deterministic or not (config.dropout or config.attention_dropout) else self.make_rng("dropout")
 

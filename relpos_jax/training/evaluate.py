@@ -7,9 +7,11 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import jax
 from etils import epath
 
 from relpos_jax import options, tables
+from relpos_jax.attention.backends import check_platform
 from relpos_jax.data.config import DataConfig
 from relpos_jax.data.corpus import Corpus
 from relpos_jax.data.dataset import Dataset, open_dataset
@@ -75,6 +77,7 @@ def measure_run(
 
     @functools.cache
     def load() -> tuple[int, Scorer]:
+        check_platform(model.backend, jax.default_backend())
         mesh = make_mesh(config.mesh, None, model.num_heads)
         step, params = folder.read_weights(config.model, mesh)
         return step, Scorer(model, params, mesh)

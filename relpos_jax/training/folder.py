@@ -117,6 +117,5 @@ def load_run(workdir: epath.PathLike) -> Run:
     device = jax.local_devices()[0]
     step, params = folder.read_weights(config.model, meshes.one_device(device))
     variables = {"params": jax.tree.map(lambda x: jax.numpy.asarray(np.array(x)), params)}
-    return Run(
-        Transformer(config.model), variables, step, config.training_keys, folder.tokenizer(config.data.tokenizer)
-    )
+    model = Transformer(dataclasses.replace(config.model, backend="auto"))  # It may have trained on other hardware.
+    return Run(model, variables, step, config.training_keys, folder.tokenizer(config.data.tokenizer))

@@ -18,6 +18,7 @@ from tqdm.auto import tqdm
 
 from relpos_jax import mesh as meshes
 from relpos_jax import storage
+from relpos_jax.attention.backends import check_platform
 from relpos_jax.data.batch import Batch
 from relpos_jax.data.dataset import Dataset, open_dataset
 from relpos_jax.errors import RelposError
@@ -59,6 +60,7 @@ def train(workdir: epath.PathLike, settings: Settings, inherit: bool = False) ->
 
 def train_run(folder: RunFolder, config: RunConfig, dataset: Dataset, label: str) -> int:
     """Claims the folder, restores or starts the run, and trains it. Returns the final step."""
+    check_platform(config.model.backend, jax.default_backend())
     mesh = meshes.make_mesh(config.mesh, config.train.batch_size, config.model.num_heads)
     with contextlib.ExitStack() as stack:
 

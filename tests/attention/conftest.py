@@ -4,15 +4,17 @@ import pytest
 
 from relpos_jax.attention import blockwise
 from relpos_jax.attention.tiling import Tiling
+from tests.attention import interpreters
 
 BACKENDS = {
     "reference": "reference",
     "blockwise": "blockwise",
     "blockwise-small-tiles": functools.partial(blockwise.attend, tiling=Tiling(8, 12, 1)),
 }
+KERNELS = {"tpu": interpreters.tpu, "gpu": interpreters.gpu}
 
 
-@pytest.fixture(params=BACKENDS)
+@pytest.fixture(params=[*BACKENDS, *(pytest.param(name, marks=pytest.mark.kernels) for name in KERNELS)])
 def backend(request):
     """Every backend. A test that takes this fixture is part of the conformance suite."""
-    return BACKENDS[request.param]
+    return (BACKENDS | KERNELS)[request.param]

@@ -1,0 +1,73 @@
+"""The kernels, interpreted on the CPU at small tiles."""
+
+import functools
+import os
+import threading
+
+import jax
+import numpy as np
+import pytest
+
+from relpos_jax.attention import backends
+
+_ONE_AT_A_TIME = threading.Lock()  # Triton's interpreter keeps its state in globals.
+
+
+def tpu(*inputs, interpret=True):
+    return backends.load("tpu")(*inputs, tile=8, interpret=interpret)
+
+
+def gpu(q, k, *inputs):
+    """Each tile takes Triton's interpreter some milliseconds, so the keys make at most four."""
+    _prepare_triton()
+    return backends.load("gpu")(q, k, *inputs, tile=max(8, 1 << ((k.shape[1] - 1) // 4).bit_length()), call=_call)
+
+
+class _Pointer:
+    """As much of a PyTorch tensor as the interpreter asks for."""
+
+    def __init__(self, array):
+        self.array, self.dtype = array, array.dtype.name
+
+    def data_ptr(self):
+        return self.array.ctypes.data
+
+
+def _call(*arrays, out_shape, kernel, grid, plan, **_):
+    def run(*arrays):
+        results = [np.full(each.shape, np.nan, each.dtype) for each in out_shape]
+        with _ONE_AT_A_TIME:
+            kernel[grid](*map(_Pointer, [*(np.array(x, order="C") for x in arrays), *results]), plan=plan)
+        return results
+
+    return jax.pure_callback(run, out_shape, *arrays)
+
+
+@functools.cache
+def _prepare_triton():
+    """Lets the interpreter run with no PyTorch, on NumPy 2.4, and with bfloat16, which it stores as integers."""
+    os.environ["TRITON_INTERPRET"] = "1"
+    interpreter = pytest.importorskip("triton.runtime.interpreter")
+    import triton.language as tl
+
+    interpreter.GridExecutor._init_args_hst = lambda _, arguments, keywords: (arguments, keywords)
+    interpreter.GridExecutor._restore_args_dev = lambda *_: None
+    patch_tensor, builder = interpreter._patch_lang_tensor, interpreter.InterpreterBuilder
+    dot, cast = builder.create_dot, builder.cast_impl
+
+    def with_index(tensor, scope):
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    def cast_to_nearest(self, x, dtype):
+        if dtype.scalar == tl.bfloat16:
+            return interpreter.TensorHandle(x.data.astype(jax.numpy.bfloat16).view(np.uint16), tl.bfloat16)
+        return cast(self, x, dtype)
+
+    def widened(x):
+        wide = x.data.view(jax.numpy.bfloat16).astype(np.float32) if x.dtype.scalar == tl.bfloat16 else None
+        return x if wide is None else interpreter.TensorHandle(wide, tl.float32)
+
+    interpreter._patch_lang_tensor, builder.cast_impl = with_index, cast_to_nearest
+    builder.create_dot = lambda self, a, b, *rest: dot(self, widened(a), widened(b), *rest)
+    builder.get_bf16 = lambda _, x: cast_to_nearest(None, interpreter.TensorHandle(np.float32([x]), tl.float32), tl.bfloat16)

@@ -1,0 +1,173 @@
+import collections
+import functools
+import gzip
+import hashlib
+import http.server
+import json
+import shutil
+import threading
+import zipfile
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from relpos_jax import RelposError
+from relpos_jax.data import decoding, downloads
+from relpos_jax.data.config import DataConfig
+from relpos_jax.data.corpus import Corpus, Split
+from relpos_jax.data.dataset import open_dataset
+from relpos_jax.data.tokenizers import Tokenizer
+from tests.helpers import ROOT
+
+TEXT = "".join(f"Line {i}: café — 東京\n" for i in range(200))
+
+
+def load(source, **options):
+    return open_dataset(DataConfig(source=str(source), **options))
+
+
+def documents(corpus):
+    return {name: [x.tobytes() for x in np.split(s.tokens, s.ends[:-1])] for name, s in corpus.splits.items()}
+
+
+def write(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return folder
+
+
+def test_one_file_splits_90_5_5(tmp_path):
+    text = bytes(range(32, 82)) * 20
+    found = documents(load(write(tmp_path, {"a.txt": text}) / "a.txt"))
+    assert found == {"train": [text[:900]], "validation": [text[900:950]], "test": [text[950:]]}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_text_is_the_same_however_it_was_saved(tmp_path, monkeypatch, encoding, newline):
+    monkeypatch.setattr(decoding, "CHUNK", 7)  # So that characters and line ends straddle chunks.
+    saved = TEXT.replace("\n", newline).encode(encoding)
+    write(tmp_path, {"clean.txt": TEXT, "saved.txt": saved, "saved.txt.gz": gzip.compress(saved)})
+    assert len({load(path).fingerprint for path in tmp_path.iterdir()}) == 1
+
+
+def test_an_ambiguous_encoding_names_the_file_the_byte_and_the_setting(tmp_path):
+    text = "a line\n" * 30 + "très\n"
+    path = write(tmp_path, {"old.txt": text.encode("latin-1"), "new.txt": text}) / "old.txt"
+    with pytest.raises(RelposError, match=r"old.txt is not valid utf-8: byte 212 is 0xe8. Set data.encoding"):
+        load(path)
+    assert load(path, encoding="latin-1").fingerprint == load(tmp_path / "new.txt").fingerprint
+    assert documents(load(path, encoding="raw"))["test"][0].endswith(b"tr\xe8s\n")
+
+
+def test_documents_stay_whole_and_keep_their_split_when_others_are_added(tmp_path):
+    files = {f"part/{i}.txt": f"document {i}" for i in range(300)}
+    before = documents(load(write(tmp_path, files) / "part"))
+    assert sorted(sum(before.values(), [])) == sorted(text.encode() for text in files.values())  # noqa: RUF017
+    assert 5 <= len(before["test"]) <= 30 and before == documents(load(tmp_path / "part" / "*.txt"))
+    after = documents(load(write(tmp_path, {f"part/new{i}.txt": "new" for i in range(50)}) / "part"))
+    assert all(set(before[split]) <= set(after[split]) for split in before)
+
+
+def test_json_lines_are_documents(tmp_path):
+    texts = [f"one\u2028two {i}\nthree" for i in range(40)]
+    lines = "\r\n".join(json.dumps({"body": text}, ensure_ascii=False) for text in texts) + "\r\n\r\n"
+    found = documents(load(write(tmp_path, {"a.jsonl.gz": gzip.compress(lines.encode())}), text_field="body"))
+    assert sorted(text.decode() for each in found.values() for text in each) == sorted(texts)
+
+
+def test_ready_made_splits_are_kept(tmp_path):
+    write(tmp_path, {"wiki.train.tokens": "a", "wiki.valid.tokens": "b", "wiki.test.tokens": "c", "README": "d"})
+    assert documents(load(tmp_path)) == {"train": [b"a"], "validation": [b"b"], "test": [b"c"]}
+
+
+def test_a_corpus_is_prepared_once_and_again_when_it_changes(tmp_path, monkeypatch):
+    monkeypatch.setenv("RELPOS_CACHE", str(tmp_path / "cache"))
+    first = load(write(tmp_path, {"a.txt": TEXT}) / "a.txt")
+    (tokens,) = tmp_path.glob("cache/corpora/*/train.tokens")
+    made = tokens.stat().st_mtime_ns
+    assert load(tmp_path / "a.txt").fingerprint == first.fingerprint and tokens.stat().st_mtime_ns == made
+    assert load(write(tmp_path, {"a.txt": TEXT.upper()}) / "a.txt").fingerprint != first.fingerprint
+
+
+def test_a_corpus_prepared_in_format_1_still_opens():
+    fixture = ROOT / "tests" / "formats" / "1"
+    stored, fresh = Corpus.open("old", fixture / "prepared", Tokenizer()), load(fixture / "corpus.txt")
+    assert (stored.fingerprint, documents(stored)) == (fresh.fingerprint, documents(fresh))
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({}, "holds no files"),
+        ({"a.txt": ""}, "is empty"),
+        ({"a.txt": "abc"}, "too short: its validation split is empty"),
+        ({"a.txt": TEXT.encode("utf-16-le")}, 'a.txt has the byte 0x00 at byte 1.*"utf-16-le"'),
+        ({"a.gz": gzip.compress(TEXT.encode())[:-20]}, "a.gz is not a whole gzip file"),
+        ({"a.jsonl": '{"text": "a"}\n{"text": '}, "a.jsonl, line 2, is not JSON"),
+        ({"a.jsonl": '{"body": "a"}'}, r"line 1, has no text under 'text': its keys are \['body'\]"),
+        ({"a.jsonl": '{"text": "' + "a" * 9999}, "line 1, is over the limit"),
+        ({"train.txt": "a", "test.txt": "b"}, "none for validation"),
+    ],
+)
+def test_a_bad_corpus_is_refused_by_name(tmp_path, monkeypatch, files, message):
+    monkeypatch.setattr(decoding, "MAX_JSON_LINE", 9000)
+    with pytest.raises(RelposError, match=message):
+        load(write(tmp_path, files))
+
+
+def test_a_corpus_too_large_for_the_disk_is_refused_before_it_is_read(tmp_path, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: collections.namedtuple("Usage", "free")(100))
+    with pytest.raises(RelposError, match="Set RELPOS_CACHE"):
+        load(write(tmp_path, {"a.txt": b"\xff" * 99}))
+
+
+@given(sizes=st.lists(st.integers(1, 9), min_size=1, max_size=5), seed=st.integers(0, 9), step=st.integers(0, 2**31))
+def test_lanes_read_on_and_prime_each_document_even_where_they_wrap(sizes, seed, step):
+    ends = np.cumsum(sizes)
+    corpus = Corpus("", "", Tokenizer(), {"train": Split(np.arange(ends[-1]), ends, prime=99)})
+    two_steps = [corpus.training_batch(seed, step + i, np.arange(3), 3, 8) for i in range(2)]
+    inputs, targets, ids, _ = (np.hstack(parts) for parts in zip(*two_steps, strict=True))
+    opens = np.isin(targets, [0, *ends])
+    assert (targets[:, 1:] == (targets[:, :-1] + 1) % ends[-1]).all()
+    assert (inputs == np.where(opens, 99, targets - 1)).all() and ((np.diff(ids) != 0) == opens[:, 1:]).all()
+    assert (corpus.training_batch(seed, step, np.array([2]), 3, 8).targets == targets[2, :8]).all()
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    """Serves tmp_path on loopback, and returns a function that points the name enwik8 at one of its files."""
+    monkeypatch.setenv("RELPOS_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as httpd:
+        threading.Thread(target=httpd.serve_forever, args=(0.01,), daemon=True).start()
+
+        def point(file, content):
+            url, checksum = f"http://127.0.0.1:{httpd.server_port}/{file}", hashlib.md5(content).hexdigest()
+            monkeypatch.setitem(downloads.DOWNLOADS, "enwik8", downloads.Download(url, "md5", checksum))
+
+        yield point
+        httpd.shutdown()
+
+
+def test_a_named_corpus_is_downloaded_once_and_used_byte_for_byte(tmp_path, server):
+    content = b"\xef\xbb\xbf\r\n\xff\0abc" * 10
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        archive.writestr("enwik8", content)
+    server("a.zip", content)
+    assert documents(load("enwik8")) == {"train": [content[:90]], "validation": [content[90:95]], "test": [content[95:]]}
+    (tmp_path / "a.zip").unlink()
+    assert len(load("enwik8").splits["test"]) == 5
+
+
+@pytest.mark.parametrize(("file", "message"), [("a", "has the md5 checksum"), ("missing", "404.*put the unzipped file")])
+def test_a_failed_download_is_explained_and_not_kept(tmp_path, server, file, message):
+    write(tmp_path, {"a": "cut sho"})
+    server(file, b"cut short")
+    with pytest.raises(RelposError, match=message):
+        load("enwik8")
+    assert not (tmp_path / "cache" / "downloads" / "enwik8").exists()

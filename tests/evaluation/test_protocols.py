@@ -1,0 +1,108 @@
+import itertools
+
+import jax
+import numpy as np
+import pytest
+from scipy.special import log_softmax
+
+import relpos_jax as rp
+from relpos_jax.data.batch import Batch
+from relpos_jax.data.corpus import Corpus, Split
+from relpos_jax.data.tasks import Task
+from relpos_jax.data.tokenizers import Tokenizer
+from relpos_jax.evaluation import protocols, text
+from relpos_jax.evaluation.config import EvalConfig
+from relpos_jax.evaluation.probe import probe
+from relpos_jax.evaluation.scorer import Scored, Scorer
+from relpos_jax.mesh import MeshConfig, make_mesh
+from tests.helpers import assert_close, random_tokens, tiny_model
+
+PROTOCOLS = ["chunked", "sliding", "memory"]
+SPLIT = Split(random_tokens(1, 103)[0], np.array([1, 30, 36, 103]), prime=10)
+
+
+def corpus_of(split):
+    return Corpus("", "", Tokenizer(), {"test": split, "validation": split})
+
+
+def measure(model, variables, dataset, protocol, length, devices=1, **options):
+    scorer = Scorer(model.config, variables["params"], make_mesh(MeshConfig(data=devices), None, 1))
+    return protocols.measure(scorer, dataset, EvalConfig(**options), protocol, length, trained_segment=4)
+
+
+def one_token_at_a_time(variables, protocol):
+    """Each token's loss from its own pass, over just the context that the protocol allows it."""
+    apply, losses = jax.jit(tiny_model(rp.TransformerXL(), window=8)[0].apply), []
+    for document in np.split(SPLIT.tokens, SPLIT.ends[:-1]):
+        inputs = np.append(SPLIT.prime, document)
+        for t, target in enumerate(document):
+            start = {"chunked": t // 8 * 8, "sliding": max(t // 4 * 4 - 4, 0), "memory": 0}[protocol]
+            context = np.pad(inputs[start : t + 1], (0, 103 - (t + 1 - start)))
+            losses.append(-log_softmax(np.array(apply(variables, context[None])[0])[0, t - start])[target])
+    return np.array(losses, np.float64)
+
+
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+def test_every_token_is_scored_once_at_any_batch_size(protocol):
+    model, variables = tiny_model(rp.TransformerXL(), memory_length=3)
+    expected = one_token_at_a_time(variables, protocol).sum()
+    for batch_size, devices in ((1, 1), (4, 4), (7, 1)):
+        score = measure(model, variables, corpus_of(SPLIT), protocol, 8, devices, batch_size=batch_size)
+        assert score.tokens == 103 and score.nats.sum() == pytest.approx(expected, abs=1e-3)
+
+
+def test_lanes_that_share_one_long_document_add_no_cold_starts(monkeypatch):
+    monkeypatch.setattr(text, "_TOKENS_PER_CALL", 200)
+    (model, variables), tokens = tiny_model(rp.ALiBi(), window=8), random_tokens(1, 1001)
+    logits, _ = jax.jit(model.apply)(variables, tokens[:, :-1])
+    expected = -log_softmax(np.float64(logits[0]), -1)[np.arange(1000), tokens[0, 1:]].sum()
+    corpus = corpus_of(Split(tokens[0, 1:], np.array([1000]), tokens[0, 0]))
+    assert measure(model, variables, corpus, "memory", 8, batch_size=7).nats.sum() == pytest.approx(expected, abs=2e-3)
+
+
+def test_loss_by_position_is_the_loss_at_each_place_in_a_chunk():
+    model, variables = tiny_model(rp.TransformerXL(), memory_length=3)
+    places = np.concatenate([np.arange(n) % 8 for n in np.diff(SPLIT.ends, prepend=0)])
+    score = measure(model, variables, corpus_of(SPLIT), "chunked", 8, batch_size=7)
+    assert_close(score.nats, np.bincount(places, one_token_at_a_time(variables, "chunked")))
+    assert (score.counts == np.bincount(places)).all()
+
+
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+def test_a_uniform_model_scores_8_bits_per_byte(protocol):
+    model, variables = tiny_model(rp.ALiBi(), vocab_size=256)
+    split = Split(np.frombuffer("é—a".encode(), np.uint8), np.array([6]), 10)
+    score = measure(model, jax.tree.map(np.zeros_like, variables), corpus_of(split), protocol, 4)
+    assert score.nats.sum() / np.log(2) == pytest.approx(48)
+    assert score.metrics() == pytest.approx({"bits_per_byte": 8, "perplexity": 256})
+
+
+def test_counts_and_sums_hold_past_2_to_the_31_tokens():
+    ones = np.ones((64, 2**16), np.float32)
+    results = itertools.repeat(Scored(Batch(None, None, None, ones > 0), ones / 2, None), 513)
+    split = Split(np.broadcast_to(np.uint8(0), 513 * 2**22), np.array([513 * 2**22]), 10)
+    score = text.add_up(results, split, 2**16)
+    assert (score.tokens, score.loss) == (2**31 + 2**22, 0.5)
+
+
+def test_a_length_out_of_reach_is_an_explained_gap():
+    gap = measure(*tiny_model(rp.Learned(max_length=64)), corpus_of(SPLIT), "chunked", 8)
+    assert gap == protocols.Gap("It needs 8 positions, and the scheme has trained 4.")
+
+
+@pytest.mark.parametrize("protocol", ["chunked", "memory"])
+def test_exact_match_needs_every_token_of_the_answer(protocol):
+    model, variables = tiny_model(rp.NoPositions(), vocab_size=256, num_layers=1, memory_length=4)
+    variables["params"]["logit_bias"][ord("7")] = 100  # It always answers 7.
+    recall = Task("recall", 4)
+    asked = recall.held_out("test", 3, range(50))
+    score = measure(model, variables, recall, protocol, 3, problems=50, batch_size=7)
+    assert score.exact_match == (asked.targets[asked.scored] == ord("7")).mean() > 0
+    assert measure(model, variables, Task("copy", 4), protocol, 1, problems=50).exact_match == 0  # No newline.
+
+
+def test_the_probe_recovers_alibis_slopes():
+    model, variables = tiny_model(rp.ALiBi(slopes=(0.5, 0.25), clamp_len=3), num_layers=1)
+    found = probe(model.config, variables["params"], corpus_of(SPLIT), 6)
+    assert_close(np.array(found["bias"]), -np.outer([0.5, 0.25], [0, 1, 2, 3, 3, 3]))
+    assert found["flat_from"] == 3

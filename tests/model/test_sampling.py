@@ -1,0 +1,44 @@
+import jax
+import numpy as np
+import pytest
+
+import relpos_jax as rp
+from tests.helpers import RELATIVE, assert_close, random_tokens, tiny_model
+
+
+@pytest.mark.parametrize("kind", RELATIVE)
+def test_generation_has_the_logits_of_the_full_pass_across_three_boundaries(kind):
+    (model, variables), prompt = tiny_model(RELATIVE[kind], window=4, memory_length=4), random_tokens(2, 6)
+    sample = rp.generate(model, variables, prompt, 9, temperature=1.0, key=jax.random.key(0))
+    assert_close(sample.logits, jax.jit(model.apply)(variables, np.hstack([prompt, sample.tokens]))[0][:, 5:-1])
+
+
+def test_an_absolute_scheme_recomputes_its_window():
+    (model, variables), prompt = tiny_model(rp.Learned(max_length=4)), random_tokens(1, 3)
+    sample = rp.generate(model, variables, prompt, 4, window=4)
+    text = np.hstack([prompt, sample.tokens])
+    expected = [jax.jit(model.apply)(variables, text[:, max(end - 4, 0) : end])[0][:, -1] for end in range(3, 7)]
+    assert_close(sample.logits, np.stack(expected, axis=1))
+    np.testing.assert_array_equal(sample.tokens, sample.logits.argmax(-1))
+
+
+@pytest.mark.parametrize("top_k", [None, 3])
+def test_draws_follow_the_tempered_distribution(top_k):
+    (model, variables), prompts = tiny_model(rp.ALiBi(), num_layers=1), np.ones((4000, 1), int)
+    sample = rp.generate(model, variables, prompts, 1, temperature=0.5, top_k=top_k, key=jax.random.key(0))
+    weights = np.exp(np.array(sample.logits[0, 0]) / 0.5)
+    weights[np.argsort(-weights)[top_k or 11 :]] = 0
+    shares = np.bincount(sample.tokens[:, 0], minlength=11) / 4000
+    assert_close(shares, weights / weights.sum(), 0.025)
+    assert not shares[weights == 0].any()
+
+
+def test_a_padded_prompt_continues_as_it_would_alone():
+    model, variables = tiny_model(rp.TransformerXL())
+    padded = rp.generate(model, variables, np.array([[0, 0, 5, 6]]), 3, token_mask=np.arange(4)[None] > 1)
+    assert_close(padded, rp.generate(model, variables, np.array([[5, 6]]), 3))
+
+
+def test_sampling_without_a_key_is_refused():
+    with pytest.raises(rp.RelposError, match="needs a random key"):
+        rp.generate(*tiny_model(rp.ALiBi()), random_tokens(1, 2), 1, temperature=1.0)

@@ -1,0 +1,136 @@
+import builtins
+import json
+import shutil
+
+import jax
+import numpy as np
+import pytest
+from etils import epath
+
+import relpos_jax as rp
+from relpos_jax import storage
+from relpos_jax.training import metrics
+from relpos_jax.training.checkpoints import saved_steps
+from relpos_jax.training.metrics import MetricsLog, read_metrics
+from tests.helpers import ROOT, assert_close
+from tests.runs import contents, flags, losses, read_csv, write_corpus
+
+
+@pytest.fixture
+def run(tmp_path, corpus, relpos):
+    """A finished run of 6 steps."""
+    relpos("train", "--workdir", tmp_path / "run", *flags(corpus))
+    return tmp_path / "run"
+
+
+def test_a_run_logs_each_step_validates_and_traces(tmp_path, corpus, relpos, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    changes = {"train.validate_every": 3, "train.tensorboard": "true", "train.profile_steps": [2, 3]}
+    relpos("train", "--workdir", "relative", *flags(corpus, changes))
+    rows = read_metrics(tmp_path / "relative" / "metrics.jsonl")
+    assert [row["step"] for row in rows] == [1, 2, 3, 4, 5, 6] and rows[-1]["loss"] < rows[0]["loss"]
+    assert all({"loss", "learning_rate", "gradient_norm", "tokens_per_second"} <= set(row) for row in rows)
+    assert [row["step"] for row in rows if "validation_bits_per_byte" in row] == [3, 6]
+    assert b"gradient_norm" in next(tmp_path.glob("relative/tensorboard/events*")).read_bytes()
+    assert list(tmp_path.glob("relative/profile/**/*.xplane.pb"))
+
+
+def test_raising_the_steps_extends_a_run_on_its_first_schedule(run, tmp_path, corpus, relpos):
+    relpos("train", "--workdir", run, *flags(corpus, {"train.steps": 8}))
+    relpos("train", "--workdir", run, "--set", "train.steps=10")
+    relpos("train", "--workdir", tmp_path / "whole", *flags(corpus, {"train.steps": 10, "train.schedule_steps": 6}))
+    assert losses(run) == losses(tmp_path / "whole")
+    relpos("train", "--workdir", run, "--set", "train.steps=11", "--set", "train.schedule_steps=100")
+    assert [row["learning_rate"] for row in read_metrics(run / "metrics.jsonl")][-2:] == pytest.approx([1e-3, 1e-2], 0.01)
+
+
+def test_a_changed_run_is_refused_and_left_as_it_was(run, tmp_path, corpus, relpos):
+    before, other = contents(run), write_corpus(tmp_path / "other.txt", seed=1)
+    for change, message in [
+        ({"model.d_model": 16}, "model.d_model = 8, not 16"),
+        ({"model.scheme": "alibi"}, "model.scheme.kind = t5, not alibi"),
+        ({"model.scheme.max_distance": 64}, "max_distance = 128, not 64"),
+        ({"train.seed": 1}, "train.seed = 0, not 1"),
+        ({"train.steps": 3}, "already at step 6"),
+        ({"data.source": other}, "The corpus has changed"),
+    ]:
+        assert message in relpos("train", "--workdir", run, *flags(corpus, {"train.steps": 9} | change), status=2).err
+    assert contents(run) == before
+
+
+def test_a_loss_that_is_not_finite_stops_the_run_and_is_never_saved(run, relpos):
+    changes = ["--set=train.steps=20", "--set=train.learning_rate=1e38"]
+    assert "diverged" in relpos("train", "--workdir", run, *changes, status=2).err
+    assert all(np.isfinite(x).all() for x in jax.tree.leaves(rp.load_run(run).variables))
+    assert all(np.isfinite(loss) for _, loss in losses(run))
+
+
+@pytest.mark.parametrize("part", ["", "manifest", "training"])
+def test_an_emptied_checkpoint_is_moved_aside_and_made_again(run, relpos, part):
+    before = losses(run)
+    shutil.rmtree(run / "checkpoints" / "6" / part)
+    (run / "checkpoints" / "6" / part).mkdir()
+    assert rp.load_run(run).step == (6 if part == "training" else 4) and not (run / "damaged").exists()
+    assert "Going back to step 4" in relpos("train", "--workdir", run).err
+    assert losses(run) == before and saved_steps(run / "checkpoints") == [6, 4, 2]
+
+
+def test_a_newer_format_is_refused(run):
+    (run / "config.json").write_text(json.dumps(json.loads((run / "config.json").read_text()) | {"format_version": 2}))
+    with pytest.raises(rp.RelposError, match="has format 2"):
+        rp.load_run(run)
+
+
+def test_a_run_with_no_memory_trains_saves_and_restores(tmp_path, corpus, relpos):
+    for steps in (2, 3):
+        relpos("train", "--workdir", tmp_path, *flags(corpus, {"model.memory_length": 0, "train.steps": steps}))
+    assert [step for step, _ in losses(tmp_path)] == [1, 2, 3]
+
+
+def test_bfloat16_keeps_float32_weights_and_resumes(tmp_path, corpus, relpos):
+    for steps in (2, 3):
+        relpos("train", "--workdir", tmp_path, *flags(corpus, {"model.dtype": "bfloat16", "train.steps": steps}))
+    assert {str(x.dtype) for x in jax.tree.leaves(rp.load_run(tmp_path).variables)} == {"float32"}
+
+
+def test_eval_replaces_a_repeated_measurement_and_keeps_the_others(run, relpos):
+    for change in ("eval.split=test", "model.scheme.clamp_len=3", "eval.split=test"):
+        assert "Bits per byte" in relpos("eval", "--workdir", run, "--set", change).out
+    rows = {row["changes"]: row for row in read_csv(run / "results.csv") if row["metric"] == "bits_per_byte"}
+    assert len(read_csv(run / "results.csv")) == 4 and set(rows) == {"", "model.scheme.clamp_len=3"}
+    assert rows[""]["value"] != rows["model.scheme.clamp_len=3"]["value"]
+    assert "cannot change" in relpos("eval", "--workdir", run, "--set", "model.d_model=16", status=2).err
+    assert "other weights" in relpos("eval", "--workdir", run, "--set", "model.scheme.num_buckets=8", status=2).err
+
+
+def test_generate_prints_what_the_library_draws(run, relpos):
+    printed = relpos("generate", "--workdir", run, "--prompt", "to be", "--tokens", 20, "--temperature", 0).out
+    loaded = rp.load_run(run)
+    sample = rp.generate(loaded.model, loaded.variables, loaded.encode("to be")[None], 20, window=16)
+    assert printed == f"to be{loaded.decode(sample.tokens[0])}\n"
+
+
+def test_a_run_of_format_1_still_opens_and_continues(tmp_path, relpos):
+    fixture = shutil.copytree(ROOT / "tests" / "formats" / "1", tmp_path / "1")
+    expected, run = json.loads((fixture / "expected.json").read_text()), rp.load_run(fixture / "run")
+    assert_close(run.model.apply(run.variables, run.encode("to be")[None])[0][0, -1, :8], np.array(expected["logits"]))
+    changes = ["--set", f"data.source={fixture / 'corpus.txt'}", "--set", "train.steps=4"]
+    relpos("train", "--workdir", fixture / "run", *changes)
+    np.testing.assert_allclose(losses(fixture / "run"), expected["losses"], rtol=0, atol=1e-4)
+
+
+def test_a_half_written_last_line_and_steps_past_the_checkpoint_are_dropped(tmp_path):
+    path = epath.Path(tmp_path / "metrics.jsonl")
+    path.write_text('{"step": 1}\n{"step": 2}\n{"ste')
+    MetricsLog(path, 1, tensorboard=False).add({"step": 2, "loss": 0.5})
+    assert read_metrics(path) == [{"step": 1}, {"step": 2, "loss": 0.5}]
+
+
+def test_in_a_bucket_the_log_is_rewritten_and_never_appended_to(tmp_path, monkeypatch):
+    monkeypatch.setattr(storage, "is_local", lambda _: False)
+    monkeypatch.setattr(metrics, "open", lambda path, _: builtins.open(path, "w"), raising=False)  # noqa: SIM115
+    log = MetricsLog(path := epath.Path(tmp_path / "metrics.jsonl"), 0, tensorboard=False)
+    for step in (1, 2):
+        log.add({"step": step})
+        log.flush()
+    assert read_metrics(path) == [{"step": 1}, {"step": 2}]

@@ -1,0 +1,88 @@
+"""Real processes, stopped in the ways that real jobs are."""
+
+import contextlib
+import shutil
+import signal
+import socket
+import subprocess
+
+import numpy as np
+import pytest
+
+import relpos_jax as rp
+from relpos_jax.training.checkpoints import saved_steps
+from tests.runs import finish, flags, losses, python, wait_for
+
+NOISY = {"model.dropout": 0.1, "model.attention_dropout": 0.1, "train.segments_per_step": 2, "train.schedule_steps": 99}
+ENDLESS = {"train.steps": 10**6, "train.checkpoint_every": 5, "train.validate_every": 0}
+
+
+def train(workdir, corpus, changes, *more, **options):
+    return python("-m", "relpos_jax", "train", "--workdir", workdir, *flags(corpus, NOISY | changes), *more, **options)
+
+
+def flip_a_bit(checkpoint):
+    path = max((path for path in (checkpoint / "weights").rglob("d/*") if path.is_file()), key=lambda p: p.stat().st_size)
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+
+
+def test_kill_sigterm_and_a_flipped_bit_leave_the_losses_bit_for_bit(tmp_path, corpus, relpos):
+    hit, calm = tmp_path / "hit", tmp_path / "calm"
+    with train(hit, corpus, ENDLESS) as job:
+        wait_for(lambda: len(saved_steps(hit / "checkpoints")) >= 2, job)
+        assert "Another job is already running" in relpos("train", "--workdir", hit, status=2).err
+        job.kill()
+    killed_at = len(losses(hit))
+    with train(hit, corpus, ENDLESS) as job:
+        wait_for(lambda: len(losses(hit)) > killed_at + 2, job)
+        job.terminate()
+        message = finish(job, 128 + signal.SIGTERM)
+    newest = saved_steps(hit / "checkpoints")[0]
+    assert f"saved at step {newest}" in message and newest == len(losses(hit))
+    flip_a_bit(hit / "checkpoints" / str(newest))
+    to_the_end = ENDLESS | {"train.steps": newest + 7}
+    with train(hit, corpus, to_the_end) as job:
+        assert f"Checkpoint {newest} is damaged" in finish(job)
+    assert (hit / "damaged" / f"{newest}-1").is_dir()
+    with train(calm, corpus, to_the_end | {"train.checkpoint_every": 1000}) as job:
+        finish(job)
+    assert losses(hit) == losses(calm) and len(losses(hit)) == newest + 7
+
+
+def test_a_full_disk_stops_the_run_and_leaves_its_checkpoints_whole(tmp_path, corpus):
+    (disk := tmp_path / "disk").mkdir()
+    mount = f'mount -t tmpfs -o size=600k tmpfs "{disk}"'
+    if not shutil.which("unshare") or subprocess.run(["unshare", "-rm", "sh", "-c", mount], check=False).returncode:
+        pytest.skip("A small disk needs a mount namespace.")
+    script = f'{mount} && timeout 250 "$@"; status=$?; cp -r "{disk}/run" "{tmp_path}"; exit $status'
+    launcher = ["unshare", "-rm", "sh", "-c", script, "sh"]
+    with train(disk / "run", corpus, ENDLESS | {"train.keep_checkpoints": 1000}, launcher=launcher) as job:
+        message = finish(job, 2)
+    assert "no space left" in message.lower() and "Traceback" not in message
+    assert rp.load_run(tmp_path / "run").step == saved_steps(tmp_path / "run" / "checkpoints")[0]
+
+
+def cluster_flags():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    return [[f"--coordinator={address}", "--num-processes=2", f"--process-id={i}"] for i in range(2)]
+
+
+@pytest.mark.parametrize("axis", ["data", "fsdp", "tensor"])
+def test_two_hosts_match_one_device_save_together_and_restore_on_one(tmp_path, corpus, relpos, axis):
+    hosts, alone = tmp_path / "hosts", tmp_path / "alone"
+    changes = ENDLESS | {f"mesh.{axis}": 4, "train.checkpoint_every": 10**6, "train.learning_rate": 1e-3}
+    with contextlib.ExitStack() as stack:
+        jobs = [stack.enter_context(train(hosts, corpus, changes, *each, devices=2)) for each in cluster_flags()]
+        wait_for(lambda: len(losses(hosts)) >= 8, jobs[0])
+        jobs[1].terminate()
+        messages = [finish(job, 128 + signal.SIGTERM) for job in jobs]
+    (step,) = saved_steps(hosts / "checkpoints")
+    assert all(f"saved at step {step}" in message for message in messages)
+    on_one = NOISY | changes | {f"mesh.{axis}": 1, "train.steps": step + 3}
+    for workdir in (hosts, alone):
+        relpos("train", "--workdir", workdir, *flags(corpus, on_one))
+    np.testing.assert_allclose(losses(hosts), losses(alone), rtol=0, atol=1e-5)

@@ -1,0 +1,71 @@
+import dataclasses
+
+import jax
+import numpy as np
+import optax
+import pytest
+
+import relpos_jax as rp
+from relpos_jax import mesh as meshes
+from relpos_jax.data.batch import Batch
+from relpos_jax.training import checksums
+from relpos_jax.training.config import TrainConfig
+from relpos_jax.training.step import Optimizer, TrainState, learning_rate, loss_and_gradient, state_shapes, train_step
+from tests.helpers import assert_close, normal, random_tokens, tiny_model
+
+
+def test_a_step_over_several_segments_is_optax_on_the_gradient_of_the_whole_scan():
+    model, variables = tiny_model(rp.TransformerXL(), memory_length=4, num_layers=1)
+    params, memory, tokens = variables["params"], model.init_memory(2), random_tokens(2, 13)
+    batch, key = Batch(tokens[:, :-1], tokens[:, 1:], 0 * tokens[:, 1:], tokens[:, 1:] > 2), jax.random.key(0)
+
+    def loss(params):
+        logits, _ = rp.scan_segments(model, {"params": params}, batch.inputs, memory, 4)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, batch.targets).mean(where=batch.scored)
+
+    value, gradient = jax.jit(jax.value_and_grad(loss))(params)
+    found = jax.jit(loss_and_gradient, static_argnums=(0, 1))(model, 4, params, memory, batch, key)
+    assert_close(found[:2], (value, gradient), 1e-5)
+
+    decays = {name: jax.tree.map(lambda x, n=name: "layer" in n and x.ndim > 1, each) for name, each in params.items()}
+    adamw = optax.chain(optax.clip_by_global_norm(0.25), optax.adamw(0.01, 0.9, 0.99, weight_decay=0.1, mask=decays))
+    expected = jax.jit(lambda g: optax.apply_updates(params, adamw.update(g, adamw.init(params), params)[0]))(found[1])
+    zeros, mesh = jax.tree.map(np.zeros_like, params), meshes.one_device(jax.devices()[0])
+    state = TrainState(np.int32(0), params, zeros, zeros, memory, jax.random.key_data(key))
+    state, _ = train_step(model.config, Optimizer(0.9, 0.99, 0.1, 0.25), 4, mesh, state, batch, 0.01)
+    assert_close(state.params, expected)
+
+
+def test_a_steps_memory_is_flat_from_2_to_32_segments_and_its_state_is_donated():
+    config, mesh = rp.ModelConfig(memory_length=64), meshes.one_device(jax.devices()[0])
+
+    def analysis(segments):
+        batch = Batch(*(jax.ShapeDtypeStruct((8, 64 * segments), kind) for kind in ("int32", "int32", "int32", bool)))
+        inputs = (config, Optimizer.of(TrainConfig()), 64, mesh, state_shapes(config, 8, mesh), batch, 0.1)
+        return train_step.lower(*inputs).compile().memory_analysis()
+
+    few, many = analysis(2), analysis(32)
+    assert many.temp_size_in_bytes <= 1.05 * few.temp_size_in_bytes
+    assert many.alias_size_in_bytes >= 0.99 * many.output_size_in_bytes
+
+
+def test_the_schedule_is_a_warm_up_and_then_optaxs_cosine():
+    config = TrainConfig(steps=100, warmup=0.1, learning_rate=1.0)
+    expected = [*np.arange(1, 11) / 10, *optax.cosine_decay_schedule(1.0, 90, 0.1)(np.arange(100))]
+    assert [learning_rate(config, step) for step in range(110)] == pytest.approx(expected, abs=1e-6)
+    assert learning_rate(dataclasses.replace(config, steps=2), 0) == 1
+
+
+def test_weights_and_memory_are_really_split():
+    mesh = meshes.make_mesh(meshes.MeshConfig(fsdp=2, tensor=2), 8, 4)
+    state = state_shapes(rp.ModelConfig(memory_length=4), 8, mesh)
+    layer = state.first_moment["layer_0"]
+    arrays = (layer["query"]["kernel"], layer["up"]["kernel"], layer["down"]["kernel"], state.memory.inputs)
+    assert [x.sharding.shard_shape(x.shape) for x in arrays] == [(32, 32), (32, 128), (128, 32), (2, 4, 4, 64)]
+
+
+def test_any_flipped_bit_or_swap_changes_a_checksum():
+    (x,) = normal(0, (2, 3))
+    flips = [x.view(np.uint32) ^ np.uint32(1 << bit) * (np.arange(6).reshape(2, 3) == 4) for bit in range(32)]
+    arrays = [x, x[::-1], *(each.view(np.float32) for each in flips)]
+    assert len({facts["checksum"] for facts in checksums.describe(dict(enumerate(arrays))).values()}) == 34
