@@ -41,3 +41,12 @@ def keep_freed_memory() -> None:
         trim_threshold, mmap_max, arena_max = -1, -4, -8
         for option, value in ((trim_threshold, 2**31 - 1), (mmap_max, 0), (arena_max, 1)):
             ctypes.CDLL(None).mallopt(option, value)
+
+
+def describe() -> dict[str, str]:
+    """The software and the devices, for a report."""
+    versions = {"Python": platform.python_version()}
+    for package in ("relpos_jax", "jax", "flax", "optax", "libtpu", "triton", "jax-triton"):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[package] = importlib.metadata.version(package)
+    return versions | {"devices": f"{jax.device_count()} x {jax.devices()[0].device_kind}"}

@@ -10,7 +10,19 @@ from tests.helpers import ROOT
 from tests.runs import finish, python
 
 # A module may import from its own line and from later ones.
-LAYERS = ["__main__", "cli", "bench", "study", "training", "evaluation", "data", "mesh", "model", "schemes", "attention"]
+LAYERS = [
+    "__main__",
+    "cli",
+    "bench",
+    "study",
+    "training",
+    "evaluation",
+    "data",
+    "mesh",
+    "model",
+    "schemes",
+    "attention",
+]
 LAYERS += ["runtime", "tables", "storage", "options", "arrays", "errors"]
 
 
@@ -45,7 +57,9 @@ def test_the_readmes_example_runs():
     assert names["out"].shape == names["q"].shape and names["logits"].shape == (2, 200, 256)
 
 
-@pytest.mark.parametrize("page", ["README.md", *(str(path.relative_to(ROOT)) for path in sorted(ROOT.glob("docs/*.md")))])
+@pytest.mark.parametrize(
+    "page", ["README.md", *(str(path.relative_to(ROOT)) for path in sorted(ROOT.glob("docs/*.md")))]
+)
 def test_links_lead_to_files(page):
     links = re.findall(r"\]\((?!https?:)([^)#]+)", (ROOT / page).read_text("utf-8"))
     assert [link for link in links if not ((ROOT / page).parent / link).exists()] == []

@@ -34,7 +34,9 @@ def forward(
         p, decay = tl.exp(s - new_peak[:, None]), tl.exp(peak - new_peak)
         peak, total = new_peak, total * decay + tl.sum(p, 1)
         kept = _dropped(p, seeds, i, j, plan)
-        mixed = _mix(mixed * decay[:, None], kept, tl.load(_block(v, column, plan)), values, band, plan.has_values, plan)
+        mixed = _mix(
+            mixed * decay[:, None], kept, tl.load(_block(v, column, plan)), values, band, plan.has_values, plan
+        )
     total = tl.where(total == 0, 1.0, total)
     tl.store(_block(out, _line(), plan), mixed / total[:, None])
     tl.store(_strip(lse, _line(), plan), peak + tl.log(total))

@@ -181,7 +181,11 @@ def _launch(
     operands = (inputs._make([*inputs[:3], *jax.tree.map(lambda x: (x, x), inputs[3:])]), masks, upstream)
     grid = pltpu.PrefetchScalarGridSpec(
         num_scalar_prefetch=1,
-        grid=(*inputs.q.shape[:2], plan.lines, plan.rows if plan.along == "diagonals" else min(plan.steps, plan.diagonals)),
+        grid=(
+            *inputs.q.shape[:2],
+            plan.lines,
+            plan.rows if plan.along == "diagonals" else min(plan.steps, plan.diagonals),
+        ),
         in_specs=list(map(of_those_present, operands, specs)),
         out_specs=[jax.tree.map(own_block, shapes)],
         scratch_shapes=[] if upstream else [pltpu.VMEM((n, 1), jnp.float32)],

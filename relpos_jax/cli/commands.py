@@ -1,11 +1,12 @@
 """Each command as a call to the library. Imports wait until a command needs them."""
 
+import json
 from argparse import Namespace
 
 import jax
 
 import relpos_jax as rp
-from relpos_jax import options, runtime
+from relpos_jax import options, runtime, storage
 from relpos_jax.errors import RelposError
 from relpos_jax.study import summary
 from relpos_jax.training import hosts, settings
@@ -14,7 +15,7 @@ from relpos_jax.training import hosts, settings
 def _start(arguments: Namespace) -> settings.Settings:
     """Sets JAX up and reads the settings, in that order, because a user's module may touch a device."""
     cluster = [getattr(arguments, name, None) for name in ("coordinator", "num_processes", "process_id")]
-    runtime.configure(use_every_core="detect_cluster" in arguments)
+    runtime.configure(use_every_core=arguments.run is not generate)
     hosts.join(cluster[0], cluster[1], cluster[2], getattr(arguments, "detect_cluster", False))
     return settings.read(arguments.config, arguments.set)
 
@@ -59,4 +60,16 @@ def generate(arguments: Namespace) -> None:
     print(run.decode([*prompt[0, 1:].tolist(), *sample.tokens[0].tolist()]))
 
 
-COMMANDS = {"study": study, "train": train, "eval": evaluate, "generate": generate}
+def bench(arguments: Namespace) -> None:
+    """Check and time the attention backends on this machine's device."""
+    from relpos_jax.bench import run
+
+    output = storage.resolve(arguments.output)
+    report = run.bench(_start(arguments))
+    storage.write(output, json.dumps(report, indent=2) + "\n")
+    print(f"Wrote {output}")
+    if any(row.get("passed") is False and row["backend"] in run.own_backends() for row in report["results"]):
+        raise SystemExit("relpos: a backend gave wrong results on this device. Do not use it, and please report this.")
+
+
+COMMANDS = {"study": study, "train": train, "eval": evaluate, "generate": generate, "bench": bench}

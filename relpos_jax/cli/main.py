@@ -47,6 +47,8 @@ def make_parser() -> argparse.ArgumentParser:
     generate.add_argument("--top-k", type=int, metavar="K", help="draw from the K likeliest tokens")
     generate.add_argument("--window", type=int, metavar="N", help="the most keys seen (default: as in training)")
     generate.add_argument("--seed", type=int, default=0)
+    bench = command("bench", config=True)
+    bench.add_argument("--output", default="bench.json", metavar="FILE", help="default: %(default)s")
     return parser
 
 

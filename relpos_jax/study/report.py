@@ -1,19 +1,15 @@
 """Writes a study's results: CSV, Markdown and LaTeX tables, PDF figures, and one offline HTML page."""
 
 import base64
-import importlib.metadata
 import math
-import platform
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
-import jax
 import jinja2
 import matplotlib
 from etils import epath
 
-from relpos_jax import storage, tables
+from relpos_jax import runtime, storage, tables
 from relpos_jax.study import figures, summary
 from relpos_jax.study.cautions import cautions
 from relpos_jax.study.outcome import Outcome
@@ -51,7 +47,7 @@ def write_outputs(root: epath.Path, outcomes: Sequence[Outcome]) -> None:
         common={key: value for key, value in common.items() if key != "train.seed"},
         particular=[{k: v for k, v in each.items() if k not in common and v is not None} for each in settings],
         scored=sorted({row["tokens"] for outcome in outcomes for row in outcome.rows} - {0}),
-        software=_software(),
+        software=runtime.describe(),
     )
     storage.write(root / "report.html", page)
 
@@ -91,11 +87,3 @@ def _write_figures(folder: epath.Path, outcomes: Sequence[Outcome], results: lis
         for kind in ("pdf", "png") if name == "length" else ("pdf",):
             storage.write(folder / f"{name}.{kind}", figures.render(figure, kind))
     return images
-
-
-def _software() -> dict[str, Any]:
-    versions = {"Python": platform.python_version()}
-    for package in ("relpos_jax", "jax", "flax", "optax"):
-        found = importlib.metadata.distributions(name=package)
-        versions[package] = next((each.version for each in found), "not installed")
-    return versions | {"devices": f"{jax.device_count()} x {jax.devices()[0].device_kind}"}

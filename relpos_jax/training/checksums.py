@@ -10,16 +10,12 @@ from jaxtyping import Array
 
 def describe(arrays: dict[str, Array]) -> dict[str, dict[str, Any]]:
     """Each array's shape, dtype and checksum, and whether it is finite."""
-    sums = jax.device_get({name: _checksum(x) for name, x in arrays.items()})
-    return {
-        name: {
-            "shape": list(x.shape),
-            "dtype": str(x.dtype),
-            "checksum": int(sums[name][0]),
-            "finite": bool(sums[name][1]),
-        }
-        for name, x in arrays.items()
-    }
+    facts = {}
+    for name, x in arrays.items():
+        # One at a time: with dozens of sharded sums in flight, XLA's CPU runtime can deadlock.
+        checksum, finite = jax.device_get(_checksum(x))
+        facts[name] = {"shape": list(x.shape), "dtype": str(x.dtype), "checksum": int(checksum), "finite": bool(finite)}
+    return facts
 
 
 @jax.jit

@@ -42,7 +42,7 @@ def train(workdir: epath.PathLike, settings: Settings, inherit: bool = False) ->
     folder = RunFolder(workdir)
     if hosts.on_leader(lambda: folder.config.exists() and bool(checkpoints.saved_steps(folder.checkpoints))):
         saved, _ = folder.read()
-        kept = saved | {"mesh": {}} if inherit else {"train": {"schedule_steps": saved["train"]["schedule_steps"]}}
+        kept = _for_these_devices(saved) if inherit else {"train": {"schedule_steps": saved["train"]["schedule_steps"]}}
         settings = merge(kept, settings)
     config = RunConfig.from_settings(settings)
     opened: list[Dataset] = []
@@ -56,6 +56,16 @@ def train(workdir: epath.PathLike, settings: Settings, inherit: bool = False) ->
     log.info("%s", opened[0].describe())
     step = train_run(folder, config.fitted_to(opened[0]), opened[0], config.model.scheme.kind)
     log.info("%s is at step %d.", folder.path, step)
+
+
+def _for_these_devices(saved: Settings) -> Settings:
+    """A run's settings, less its mesh if that does not fit here."""
+    try:
+        meshes.make_mesh(meshes.MeshConfig(**saved["mesh"]), saved["train"]["batch_size"], saved["model"]["num_heads"])
+    except RelposError as error:
+        log.info("The run's mesh is not kept. %s", error)
+        return saved | {"mesh": {}}
+    return saved
 
 
 def train_run(folder: RunFolder, config: RunConfig, dataset: Dataset, label: str) -> int:

@@ -70,4 +70,6 @@ def _prepare_triton():
 
     interpreter._patch_lang_tensor, builder.cast_impl = with_index, cast_to_nearest
     builder.create_dot = lambda self, a, b, *rest: dot(self, widened(a), widened(b), *rest)
-    builder.get_bf16 = lambda _, x: cast_to_nearest(None, interpreter.TensorHandle(np.float32([x]), tl.float32), tl.bfloat16)
+    builder.get_bf16 = lambda _, x: cast_to_nearest(
+        None, interpreter.TensorHandle(np.float32([x]), tl.float32), tl.bfloat16
+    )

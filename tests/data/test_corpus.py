@@ -159,12 +159,18 @@ def test_a_named_corpus_is_downloaded_once_and_used_byte_for_byte(tmp_path, serv
     with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
         archive.writestr("enwik8", content)
     server("a.zip", content)
-    assert documents(load("enwik8")) == {"train": [content[:90]], "validation": [content[90:95]], "test": [content[95:]]}
+    assert documents(load("enwik8")) == {
+        "train": [content[:90]],
+        "validation": [content[90:95]],
+        "test": [content[95:]],
+    }
     (tmp_path / "a.zip").unlink()
     assert len(load("enwik8").splits["test"]) == 5
 
 
-@pytest.mark.parametrize(("file", "message"), [("a", "has the md5 checksum"), ("missing", "404.*put the unzipped file")])
+@pytest.mark.parametrize(
+    ("file", "message"), [("a", "has the md5 checksum"), ("missing", "404.*put the unzipped file")]
+)
 def test_a_failed_download_is_explained_and_not_kept(tmp_path, server, file, message):
     write(tmp_path, {"a": "cut sho"})
     server(file, b"cut short")

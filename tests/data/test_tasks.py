@@ -30,7 +30,10 @@ def problems(batch):
 @given(size=st.integers(1, 40), seed=st.integers(0, 99))
 def test_an_independent_solver_agrees_with_every_answer(kind, size, seed):
     task = Task(kind, size)
-    for batch in (task.training_batch(seed, 3, np.arange(4), 4, task.longest(size)), task.held_out("test", size, range(4), 3)):
+    for batch in (
+        task.training_batch(seed, 3, np.arange(4), 4, task.longest(size)),
+        task.held_out("test", size, range(4), 3),
+    ):
         found = list(problems(batch))
         assert len(found) >= 4 and all(answer == solve(kind, text) for text, answer in found)
         assert (batch.inputs[:, 1:] == batch.targets[:, :-1]).all()

@@ -64,7 +64,11 @@ def test_no_document_ids_continues_the_document():
 @every_scheme
 def test_left_padding_changes_nothing_now_or_in_the_next_step(kind):
     model, variables = tiny_model(RELATIVE[kind], memory_length=6)
-    padded, real, one_more = np.array([[-1, 99, 5, 6, 7]]), np.array([[False, False, True, True, True]]), np.array([[8]])
+    padded, real, one_more = (
+        np.array([[-1, 99, 5, 6, 7]]),
+        np.array([[False, False, True, True, True]]),
+        np.array([[8]]),
+    )
     logits, cache = apply(model, variables, padded, model.init_cache(1), None, real)
     expected, _ = apply(model, variables, np.array([[5, 6, 7, 8]]))
     assert_close((logits[:, 2:], apply(model, variables, one_more, cache)[0]), (expected[:, :3], expected[:, 3:]))

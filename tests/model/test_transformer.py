@@ -32,7 +32,7 @@ def recorded_xl_parameters(z, meta):
 def test_the_recorded_transformer_xl_across_four_segments(backend):
     z, meta = load_vectors("xl_model")
     config = rp.ModelConfig(
-        scheme=rp.TransformerXL(shared=(), clamp_len=meta["clamp_len"] if meta["clamp_len"] > 0 else None),
+        scheme=rp.TransformerXL(shared=(), clamp_len=meta["clamp_len"]),
         vocab_size=meta["vocab_size"],
         num_layers=meta["n_layer"],
         d_model=meta["d_model"],

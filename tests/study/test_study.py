@@ -79,7 +79,10 @@ def test_a_study_shards_resumes_grows_and_outlives_a_diverged_run(tmp_path, corp
     figures = [path.stem for path in sorted(tmp_path.glob("figures/*.pdf")) if path.read_bytes().startswith(b"%PDF")]
     assert figures == ["attention", "bias", "length", "position", "training"]
     assert r"=1+1 \<script\>\&\$x\_{1}\$\|%" in (tmp_path / "tables" / "summary.md").read_text("utf-8")
-    assert r"=1+1 \textless{}script\textgreater{}\&\$x\_\{1\}\$\textbar{}\%" in (tmp_path / "tables/summary.tex").read_text()
+    assert (
+        r"=1+1 \textless{}script\textgreater{}\&\$x\_\{1\}\$\textbar{}\%"
+        in (tmp_path / "tables/summary.tex").read_text()
+    )
 
 
 def test_a_sweep_picks_on_validation_and_reports_on_test(tmp_path, corpus, relpos):

@@ -41,7 +41,9 @@ def test_raising_the_steps_extends_a_run_on_its_first_schedule(run, tmp_path, co
     relpos("train", "--workdir", tmp_path / "whole", *flags(corpus, {"train.steps": 10, "train.schedule_steps": 6}))
     assert losses(run) == losses(tmp_path / "whole")
     relpos("train", "--workdir", run, "--set", "train.steps=11", "--set", "train.schedule_steps=100")
-    assert [row["learning_rate"] for row in read_metrics(run / "metrics.jsonl")][-2:] == pytest.approx([1e-3, 1e-2], 0.01)
+    assert [row["learning_rate"] for row in read_metrics(run / "metrics.jsonl")][-2:] == pytest.approx(
+        [1e-3, 1e-2], 0.01
+    )
 
 
 def test_a_changed_run_is_refused_and_left_as_it_was(run, tmp_path, corpus, relpos):

@@ -22,7 +22,9 @@ def train(workdir, corpus, changes, *more, **options):
 
 
 def flip_a_bit(checkpoint):
-    path = max((path for path in (checkpoint / "weights").rglob("d/*") if path.is_file()), key=lambda p: p.stat().st_size)
+    path = max(
+        (path for path in (checkpoint / "weights").rglob("d/*") if path.is_file()), key=lambda p: p.stat().st_size
+    )
     data = bytearray(path.read_bytes())
     data[len(data) // 2] ^= 1
     path.write_bytes(data)

@@ -19,7 +19,12 @@ def test_a_config_reads_the_same_however_it_was_saved(tmp_path, encoding, newlin
 
 def test_set_takes_toml_and_bare_words_and_a_new_kind_drops_the_old_options(tmp_path):
     (tmp_path / "a.toml").write_text(TOML, "utf-8")
-    given = ["model.scheme.left=2", "model.scheme.kind=shaw", "eval.protocols=[chunked, memory]", "train.clip_norm=none"]
+    given = [
+        "model.scheme.left=2",
+        "model.scheme.kind=shaw",
+        "eval.protocols=[chunked, memory]",
+        "train.clip_norm=none",
+    ]
     config = RunConfig.from_settings(settings.read(tmp_path / "a.toml", given))
     assert (config.model.scheme.left, config.eval.protocols, config.train.clip_norm) == (2, ("chunked", "memory"), None)
     assert RunConfig.from_settings(config.to_settings()) == config

@@ -1,0 +1,114 @@
+"""Our attention on one CPU device, and our model through the command line."""
+
+import contextlib
+import functools
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from worker import seconds, serve
+
+import relpos_jax as rp
+from relpos_jax import runtime
+from relpos_jax.bench.attention import make_inputs, with_gradients
+from relpos_jax.bench.timing import temporary_mib
+from relpos_jax.cli.main import main
+from relpos_jax.data.corpus import Split
+from relpos_jax.evaluation import text
+from relpos_jax.evaluation.scorer import Scorer
+from relpos_jax.mesh import MeshConfig, make_mesh
+from relpos_jax.training.metrics import read_metrics
+
+SCRATCH = tempfile.TemporaryDirectory()
+MODEL = ["model.num_layers=4", "model.d_model=256", "model.memory_length=256", "train.batch_size=8"]
+MODEL += ["train.segment_length=256", "train.learning_rate=1e-3", "train.log_every=1", "train.validate_every=0"]
+
+
+def version() -> str:
+    return f"jax {jax.__version__}"
+
+
+def matmul_gflops() -> float:
+    x = jax.numpy.ones((2048, 2048))
+    return 2 * 2048**3 / seconds(lambda: (x @ x).block_until_ready()) / 1e9
+
+
+@functools.cache
+def _attention(kind: str, dtype: str, backend: str = "auto", queries: int = 2048, keys: int = 2048) -> tuple[Any, Any]:
+    inputs = make_inputs(kind, (1, queries, 8, 64), keys, dtype)
+    layer = rp.RelativeAttention(rp.make_scheme(kind), backend=backend)
+    return jax.jit(with_gradients(layer)).lower(*inputs).compile(), inputs
+
+
+def attention(*case: Any) -> float:
+    compiled, inputs = _attention(*case)
+    return seconds(lambda: jax.block_until_ready(compiled(*inputs)))
+
+
+def attention_mib(*case: Any) -> float:
+    return temporary_mib(_attention(*case)[0])
+
+
+def _relpos(command: str, workdir: Path, settings: list[str]) -> None:
+    try:
+        main([command, f"--workdir={workdir}", *(f"--set={each}" for each in settings)])
+    except SystemExit as stop:
+        if stop.code:
+            raise
+
+
+def _train(kind: str, dtype: str, steps: int) -> Path:
+    workdir = Path(tempfile.mkdtemp(dir=SCRATCH.name))
+    _relpos("train", workdir, [*MODEL, f"model.scheme={kind}", f"model.dtype={dtype}", f"train.steps={steps}"])
+    return workdir
+
+
+_trained = functools.cache(_train)
+
+
+def train(kind: str, dtype: str) -> float:
+    """As `relpos train` logs it, less the first step, which compiles, and the last, which overlaps nothing."""
+    rows = read_metrics(_train(kind, dtype, 8) / "metrics.jsonl")
+    return statistics.harmonic_mean(row["tokens_per_second"] for row in rows[2:-1])
+
+
+def stream(kind: str, dtype: str) -> float:
+    """The whole of `relpos eval`, with reading the checkpoint, over 65,536 bytes."""
+    workdir, start = _trained(kind, dtype, 1), time.perf_counter()
+    settings = ["protocols=[memory]", "lengths=[1024]", "segment_length=64", "batch_size=8", "max_tokens=65536"]
+    _relpos("eval", workdir, [f"eval.{each}" for each in settings])
+    return 65536 / (time.perf_counter() - start)
+
+
+@functools.cache
+def _xl() -> Any:
+    return rp.load_run(_trained("xl", "float32", 1))
+
+
+def xl_evaluation(protocol: str, length: int) -> float:
+    """Tokens a second, each with `length` keys. A sliding window makes one pass for each token."""
+    run = _xl()
+    scorer = Scorer(run.model.config, jax.device_get(run.variables["params"]), make_mesh(MeshConfig(), None, 4))
+    count = 4 if protocol == "sliding" else 32768
+    size = length + count - 1 if protocol == "sliding" else count
+    split = Split(np.random.default_rng(0).integers(0, 256, size), np.array([size]), prime=10)
+    score: Callable[..., Any] = text.score_windows if protocol == "sliding" else text.score_stream
+    return count / seconds(lambda: score(scorer, split, length, 1 if protocol == "sliding" else 128, None))
+
+
+def generation(steps: int) -> float:
+    run, prompt = _xl(), np.ones((1, 1), np.int32)
+    return steps / seconds(
+        lambda: jax.block_until_ready(rp.generate(run.model, run.variables, prompt, steps, window=256))
+    )
+
+
+if __name__ == "__main__":
+    runtime.keep_freed_memory()
+    with contextlib.suppress(KeyboardInterrupt), SCRATCH:
+        serve(globals())

@@ -1,0 +1,112 @@
+"""Times us and the peers in turn on the CPU, and prints medians and median ratios. Run it on an idle machine."""
+
+import argparse
+import contextlib
+import itertools
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+Worker = Callable[..., Any]
+
+
+@contextlib.contextmanager
+def worker(python: str, script: str) -> Iterator[Worker]:
+    """Each library gets a process of its own, so that their thread pools and settings never meet."""
+    command, env = [python, Path(__file__).with_name(script)], os.environ | {"JAX_PLATFORMS": "cpu"}
+    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with tempfile.TemporaryFile("w+") as log, subprocess.Popen(command, env=env, stderr=log, **pipes) as process:
+
+        def call(*request: Any) -> Any:
+            time.sleep(0.05)  # Another's threads may still be spinning.
+            print(json.dumps(request), file=process.stdin, flush=True)
+            if not (answer := process.stdout.readline()):
+                log.seek(0)
+                sys.exit(log.read()[-3000:])
+            return json.loads(answer)
+
+        yield call
+
+
+def in_turn(rounds: int, calls: dict[Any, tuple[Any, ...]]) -> dict[Any, list[float]]:
+    """Each call's results, from rounds that go through them all. A first round warms up, and is dropped."""
+    results = [[call(*request) for call, *request in calls.values()] for _ in range(rounds + 1)]
+    return dict(zip(calls, map(list, zip(*results[1:], strict=True)), strict=True))
+
+
+def ratio(a: list[float], b: list[float]) -> float:
+    return statistics.median(x / y for x, y in zip(a, b, strict=True))
+
+
+def attention(ours: Worker, peer: Worker, dtype: str, rounds: int) -> None:
+    calls = {}
+    for kind in ("none", "alibi", "t5", "shaw", "xl"):
+        calls[kind] = (ours, "attention", kind, dtype)
+        if kind != "shaw":
+            calls[kind, "peer"] = (*calls[kind], "reference") if kind == "xl" else (peer, "attention", kind, dtype)
+    found = in_turn(rounds, calls)
+    for kind in (kind for kind in calls if isinstance(kind, str)):
+        line = f"{kind:6}{1000 * statistics.median(found[kind]):6.0f} ms {ours('attention_mib', kind, dtype):4.0f} MiB"
+        line += f"  {ratio(found[kind], found['none']):.2f}x the cost of none"
+        if theirs := found.get((kind, "peer")):
+            name = "dense" if kind == "xl" else "SDPA"
+            line += (
+                f"  {ratio(theirs, found[kind]):.2f}x the speed of {name} ({1000 * statistics.median(theirs):.0f} ms)"
+            )
+        print(line)
+
+
+def model(ours: Worker, peer: Worker, dtype: str, rounds: int) -> None:
+    for job, kind in itertools.product(("train", "stream"), ("alibi", "t5")):
+        a, b = in_turn(rounds, {who: (who, job, kind, dtype) for who in (ours, peer)}).values()
+        speeds = f"{statistics.median(a):7,.0f} tokens/s, x-transformers {statistics.median(b):6,.0f}"
+        print(f"{job:7}{kind:6}{speeds}: {ratio(a, b):.2f}x")
+
+
+def auto(ours: Worker, _: Worker, dtype: str, rounds: int) -> None:
+    """The reference is left out above 2,048 keys, where it needs gigabytes."""
+    for kind, length, times in itertools.product(("none", "t5", "shaw", "xl"), (64, 256, 1024), (1, 2)):
+        case = {
+            name: (ours, "attention", kind, dtype, name, length, times * length)
+            for name in ("auto", "blockwise", "reference")
+        }
+        found = in_turn(rounds, case)
+        costs = ", ".join(f"{ratio(found['auto'], found[name]):.2f}x {name}'s" for name in ("blockwise", "reference"))
+        print(f"{kind:5} T={length:<5} S={times * length:<5} auto takes {costs}")
+
+
+def decoding(ours: Worker, _: Worker, dtype: str, rounds: int) -> None:
+    for length in (800, 3800):
+        a, b = in_turn(rounds, {way: (ours, "xl_evaluation", way, length) for way in ("memory", "sliding")}).values()
+        speeds = f"{statistics.median(a):,.0f} tokens/s with memory, {statistics.median(b):.2f} recomputing"
+        print(f"xl at {length}: {speeds}: {ratio(a, b):,.0f}x")
+    for steps, speeds in in_turn(rounds, {steps: (ours, "generation", steps) for steps in (256, 1024, 4096)}).items():
+        print(f"generating {steps} tokens: {statistics.median(speeds):,.0f} tokens/s")
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (attention, model, decoding, auto)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32", help="for both sides")
+    parser.add_argument("--python", default=sys.executable, help="for our side, to try another jax")
+    parser.add_argument("--rounds", type=int, default=5)
+    arguments = parser.parse_args()
+    sys.stdout.reconfigure(line_buffering=True)
+    for name in arguments.parts:
+        with worker(arguments.python, "ours.py") as ours, worker(sys.executable, "peers.py") as peer:
+            print(f"# {name}: {ours('version')}, {arguments.dtype}")
+            parts[name](ours, peer, arguments.dtype, arguments.rounds)
+            if name == "attention":
+                print(f"A large float32 matmul: {max(ours('matmul_gflops') for _ in range(5)):.0f} GFLOP/s")
+
+
+if __name__ == "__main__":
+    main()

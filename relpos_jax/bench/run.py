@@ -1,0 +1,134 @@
+"""Decides what to measure on this device, and reports it."""
+
+import dataclasses
+import functools
+import importlib.util
+import time
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+import jax
+import numpy as np
+
+from relpos_jax import mesh as meshes
+from relpos_jax import options, runtime
+from relpos_jax.bench import attention, baselines
+from relpos_jax.bench.timing import attempt, median_ms, temporary_mib
+from relpos_jax.data.batch import Batch
+from relpos_jax.model.attention import RelativeAttention
+from relpos_jax.options import DISTINCT, NOT_EMPTY, Checked, Count, Positive
+from relpos_jax.schemes.base import make_scheme
+from relpos_jax.tables import Row
+from relpos_jax.training.config import RunConfig
+from relpos_jax.training.settings import Settings, merge, nest
+from relpos_jax.training.step import Optimizer, initial_state, train_step
+
+FORMAT_VERSION = 1
+
+_ON_CPU = {"bench.batch_size": 1, "bench.num_heads": 8, "bench.length": 1024, "bench.dtype": "float32"}
+_ON_CPU |= {"model.num_layers": 4, "model.d_model": 256, "model.memory_length": 256}
+_ON_CPU |= {"train.batch_size": 8, "train.segment_length": 256}
+_ELSEWHERE = {"model.num_layers": 12, "model.d_model": 512, "model.num_heads": 8, "model.memory_length": 2048}
+_ELSEWHERE |= {"train.batch_size": 4, "train.segment_length": 2048}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class BenchConfig(Checked):
+    """Causal attention with no memory, forward and backward. On a CPU the defaults are smaller.
+
+    Attributes:
+        seconds: No measurement starts after this long.
+    """
+
+    schemes: Annotated[tuple[str, ...], NOT_EMPTY, DISTINCT] = ("xl", "t5", "alibi", "shaw", "rope", "none")
+    batch_size: Count = 4
+    num_heads: Count = 16
+    length: Count = 8192
+    head_dim: Count = 64
+    dtype: Literal["float32", "bfloat16"] = "bfloat16"
+    repeats: Count = 5
+    seconds: Positive = 400.0
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.batch_size, self.length, self.num_heads, self.head_dim
+
+
+def own_backends() -> list[str]:
+    platform = jax.default_backend()
+    return [*([platform] if platform in ("gpu", "tpu") else []), "blockwise", "reference"]
+
+
+def bench(settings: Settings) -> dict[str, Any]:
+    """Prints each measurement as it is made, and returns them all."""
+    on_cpu = jax.default_backend() == "cpu"
+    settings = merge(nest(_ON_CPU if on_cpu else _ELSEWHERE), settings)
+    config = options.convert(settings.pop("bench", {}), BenchConfig, "bench")
+    run = RunConfig.from_settings(merge({"model": {"dtype": config.dtype, "scan_layers": not on_cpu}}, settings))
+    for kind in config.schemes:
+        RelativeAttention(make_scheme(kind))  # Refuses an unknown or an absolute one now.
+    print(f"{jax.devices()[0].device_kind}, {config.dtype}, [batch, length, heads, head size] = {list(config.shape)}")
+    rows, deadline = [], time.monotonic() + config.seconds
+    for name, backend, measure in _measurements(config, run):
+        rows.append({"measured": name, "backend": backend} | attempt(measure, deadline))
+        print(_line(rows[-1]), flush=True)
+    advice = recommend(rows)
+    print(*(f"For {kind}, set model.backend={backend}." for kind, backend in advice.items()), sep="\n")
+    report = {"format_version": FORMAT_VERSION, "software": runtime.describe(), "bench": options.to_plain(config)}
+    return report | {"training_step": run.to_settings(), "results": rows, "recommended": advice}
+
+
+def recommend(rows: list[Row]) -> dict[str, str]:
+    """For each scheme, the fastest of our backends that passed its check and ran at full size."""
+    usable = [row for row in rows if row["backend"] in own_backends() and row.get("passed") and row["share"] == 1]
+    return {row["measured"]: row["backend"] for row in sorted(usable, key=lambda row: -row["ms"])}
+
+
+def _measurements(config: BenchConfig, run: RunConfig) -> Iterator[tuple[str, str, Any]]:
+    """The likeliest winner first, in case time runs out."""
+    for backend in own_backends():
+        yield from ((kind, backend, functools.partial(_attention, config, kind, backend)) for kind in config.schemes)
+        if backend != "reference":
+            yield "training step", backend, functools.partial(_training_step, run, backend, config.repeats)
+    for kind in (kind for kind in config.schemes if kind in ("none", "t5", "alibi")):
+        name = "vendor" if kind == "none" else "vendor, dense bias"
+        yield kind, name, functools.partial(_attention, config, kind, baselines.vendor)
+        if kind != "none" and importlib.util.find_spec("torch"):
+            sizes = config.shape, config.dtype, config.repeats
+            yield kind, "FlexAttention", functools.partial(baselines.time_flex, kind, *sizes)
+
+
+def _attention(config: BenchConfig, kind: str, backend: Any) -> Row:
+    # Without offset terms, the plain case reaches the vendor's kernel and the masked one ours.
+    masks = [False] if callable(backend) else [True, False] if kind in ("rope", "none") else [True]
+    error = float(np.max([attention.error(kind, backend, config.head_dim, config.dtype, each) for each in masks]))
+    if not error <= attention.TOLERANCES[config.dtype]:
+        return {"passed": False, "note": f"FAILED: it differs from the reference by {error:.1e}."}
+    timed = attention.time_backend(kind, backend, config.shape, config.length, config.dtype, config.repeats)
+    return {"passed": True, "error": error} | timed
+
+
+def _training_step(config: RunConfig, backend: Any, repeats: int) -> Row:
+    config = dataclasses.replace(config, model=dataclasses.replace(config.model, backend=backend))
+    train, mesh = config.train, meshes.make_mesh(config.mesh, config.train.batch_size, config.model.num_heads)
+    ids = np.random.default_rng(0).integers(0, config.model.vocab_size, (train.batch_size, train.step_length), np.int32)
+    batch = jax.device_put(Batch(ids, ids, 0 * ids, ids >= 0), meshes.by_lane(mesh))
+    states = [initial_state(config, mesh)]
+    with jax.set_mesh(mesh):
+        static = config.model, Optimizer.of(train), train.segment_length, mesh
+        compiled = train_step.lower(*static, states[0], batch, 0.0).compile()
+
+    def step() -> Any:
+        states.append(compiled(states.pop(), batch, 0.0)[0])
+        return states
+
+    ms = median_ms(step, repeats)
+    return {"ms": ms, "temporary_mib": temporary_mib(compiled), "tokens_per_second": 1000 * ids.size / ms}
+
+
+def _line(row: Row) -> str:
+    forms = {"ms": "{:9.1f} ms", "temporary_mib": "{:7,.0f} MiB", "error": "error {:.0e}", "note": "{}"}
+    forms |= {"tokens_per_second": "{:,.0f} tokens/s"}
+    cells = [form.format(row[key]) for key, form in forms.items() if key in row]
+    cells += [f"(scaled up from {row['share']:.0%} of the work)"] if row.get("share", 1) < 1 else []
+    return f"{row['measured']:14}{row['backend']:19}" + "  ".join(cells)

@@ -1,0 +1,122 @@
+"""What the conformance suite leaves out for the TPU and GPU kernels. Nothing here runs on a device."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental.pallas import tpu as pltpu
+
+import relpos_jax as rp
+from relpos_jax import mesh as meshes
+from relpos_jax.attention import backends, fused, vendors
+from relpos_jax.attention.masks import make_mask
+from relpos_jax.bench import baselines
+from relpos_jax.bench.attention import make_inputs, with_gradients
+from tests.attention import interpreters
+from tests.helpers import assert_close
+
+pytestmark = pytest.mark.kernels
+both_kernels = pytest.mark.parametrize("kernel", [interpreters.tpu, interpreters.gpu])
+
+
+def run(kind, backend, inputs, **options):
+    return jax.jit(with_gradients(rp.RelativeAttention(rp.make_scheme(kind), backend=backend, **options)))(*inputs)
+
+
+@both_kernels
+@pytest.mark.parametrize("head_dim", [64, 128])
+def test_real_head_sizes(kernel, head_dim):
+    inputs = make_inputs("shaw", (1, 11, 1, head_dim), 20, "float32")
+    assert_close(run("shaw", kernel, inputs), run("shaw", "reference", inputs))
+
+
+@both_kernels
+def test_under_the_training_mesh(kernel):
+    inputs = make_inputs("xl", (2, 11, 2, 4), 20, "float32")
+    with jax.set_mesh(meshes.make_mesh(meshes.MeshConfig(data=2, tensor=2), 2, 2)):
+        found = run("xl", kernel, jax.device_get(inputs))
+    assert found[0].sharding.shard_shape(found[0].shape) == (1, 11, 1, 4)
+    assert_close(found, run("xl", "reference", inputs))
+
+
+def test_the_tpu_kernel_stays_in_bounds_and_reads_nothing_unset():
+    strict = functools.partial(interpreters.tpu, interpret=pltpu.InterpretParams(num_cores_or_threads=2))
+    inputs = make_inputs("xl", (1, 11, 1, 4), 20, "float32")
+    assert_close(run("xl", strict, inputs, window=7), run("xl", "reference", inputs, window=7))
+
+
+@pytest.mark.parametrize("options", [{}, {"window": 9}, {"document_ids": np.arange(64)[None] // 20}])
+def test_every_walk_visits_just_the_tiles_that_are_not_masked(options):
+    mask, x, visited = make_mask(1, 45, 64, causal=True, **options), jnp.zeros((1, 64, 1, 4)), []
+
+    def launch(plan, spans, *rest):
+        steps = enumerate(np.reshape(spans, (-1, 2)).tolist())
+        visited.append(sorted(plan.locate(line, step) for line, span in steps for step in range(*span)))
+        return [shape and jnp.zeros(shape.shape) for shape in rest[-1]]
+
+    terms = rp.OffsetTerms(bias=jnp.zeros((1, 99)), first_offset=-90)
+    jax.grad(lambda q: fused.sweep(launch, 8, 4, q, x, x, terms, mask, None, 1.0)[0].sum())(x[:, :45])
+    live = np.pad(mask.dense()[0], ((0, 3), (0, 0))).reshape(6, 8, 8, 8).any((1, 3))
+    assert visited == 4 * [list(map(tuple, np.argwhere(live).tolist()))]
+
+
+def lowered_for_tpu(kind, backend, queries=1000, keys=2048, dtype="bfloat16"):
+    function = jax.jit(with_gradients(rp.RelativeAttention(rp.make_scheme(kind), backend=backend)))
+    return jax.export.export(function, platforms=["tpu"])(*make_inputs(kind, (1, queries, 2, 64), keys, dtype))
+
+
+@pytest.mark.parametrize("kind", ["xl", "shaw", "t5", "alibi", "rope"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_tpu_kernel_lowers(kind, dtype):
+    assert "attention_backward_along_columns" in lowered_for_tpu(kind, "tpu", dtype=dtype).mlir_module()
+
+
+def test_a_scheme_with_no_terms_lowers_to_splash():
+    assert "splash_mha" in lowered_for_tpu("rope", "tpu", queries=1024).mlir_module()
+
+
+def test_the_benchmarks_tpu_baseline_lowers(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
+    assert "tpu_custom_call" in lowered_for_tpu("t5", baselines.vendor, 256, 256).mlir_module()
+
+
+@pytest.mark.parametrize("options", [{}, {"window": 50}, {"causal": False}])
+@pytest.mark.parametrize("vendor", ["splash", "cudnn"])
+def test_the_vendors_kernels_are_asked_for_the_right_attention(vendor, options):
+    call = functools.partial(
+        getattr(vendors, vendor), **{"interpret": True} if vendor == "splash" else {"implementation": "xla"}
+    )
+    inputs = make_inputs("rope", (1, 128, 1, 64), 256 if vendor == "splash" else 128, "float32")
+    found = run("rope", lambda q, k, v, terms, mask, _, scale: call(q, k, v, mask, scale), inputs, **options)
+    assert_close(found, run("rope", "reference", inputs, **options))
+
+
+def test_the_vendors_kernels_get_nothing_that_they_would_ignore():
+    x, none, everything = jnp.zeros((1, 128, 1, 64), jnp.bfloat16), rp.OffsetTerms(), np.ones((1, 128), int)
+    plain = make_mask(1, 128, 128, causal=True)
+    assert vendors.cudnn_fits(x, x, none, plain, None)
+    assert not vendors.cudnn_fits(x, jnp.tile(x, (1, 2, 1, 1)), none, make_mask(1, 128, 256, causal=True), None)
+    assert not vendors.splash_fits(x, x, rp.OffsetTerms(bias=jnp.zeros((1, 2))), plain, None)
+    for masks in ({"key_mask": everything > 0}, {"document_ids": everything}):
+        assert not vendors.splash_fits(x, x, none, make_mask(1, 128, 128, causal=True, **masks), None)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "head_dim", "dtype", "message"),
+    [
+        (interpreters.tpu, 8, "float16", "tpu backend takes float32 or bfloat16, not float16"),
+        (interpreters.gpu, 256, "float32", "gpu backend takes a head size of at most 128, not 256"),
+    ],
+)
+def test_what_a_kernel_cannot_do_is_refused_by_name(kernel, head_dim, dtype, message):
+    with pytest.raises(rp.RelposError, match=message):
+        run("t5", kernel, make_inputs("t5", (1, 8, 1, head_dim), 8, dtype))
+
+
+def test_a_kernel_asked_for_by_name_never_falls_back():
+    with pytest.raises(ValueError, match="interpret"):
+        run("t5", "tpu", make_inputs("t5", (1, 8, 1, 8), 8, "float32"))
+    with pytest.raises(rp.RelposError, match="devices are of the kind 'cpu'"):
+        backends.check_platform("gpu", jax.default_backend())

@@ -1,0 +1,82 @@
+"""Compiles for TPUs with no device, and reports memory per chip. Run it only through tools/offline.sh."""
+
+import argparse
+import os
+import sys
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import topologies
+
+import relpos_jax as rp
+from relpos_jax import mesh as meshes
+from relpos_jax.bench.attention import with_gradients
+from relpos_jax.data.batch import Batch
+from relpos_jax.training import settings
+from relpos_jax.training.config import RunConfig
+from relpos_jax.training.step import Optimizer, state_shapes, train_step
+
+MIB = 2**20
+
+
+def temporary_mib(device: Any, kind: str, queries: int, head_dim: int = 64, dtype: Any = jnp.bfloat16) -> float:
+    """Of forward and backward attention in 8 heads, with as much memory as there are queries."""
+    layer = rp.RelativeAttention(rp.make_scheme(kind), backend="tpu")
+    q, k = (jax.ShapeDtypeStruct((1, n, 8, head_dim), dtype) for n in (queries, 2 * queries))
+    variables = jax.eval_shape(layer.clone(backend="blockwise").init, jax.random.key(0), q, k, k)
+    on_device = jax.sharding.SingleDeviceSharding(device)
+    compiled = jax.jit(with_gradients(layer), in_shardings=on_device).lower(q, variables, q, k, k).compile()
+    size = compiled.memory_analysis().temp_size_in_bytes / MIB
+    print(f"{device.device_kind:12} {kind:6} T={queries:<6} D={head_dim:<4} {q.dtype!s:9} {size:6.0f} MiB", flush=True)
+    return size
+
+
+def kernels() -> None:
+    for topology in ("v5e:2x2", "v5p:2x2x1", "v6e:2x2"):
+        device = topologies.get_topology_desc(topology, "tpu").devices[0]
+        for kind in ("rope", "alibi", "t5", "shaw"):
+            temporary_mib(device, kind, 8192)
+        temporary_mib(device, "shaw", 1000, 128, jnp.float32)
+        temporary_mib(device, "xl", 300, 128)
+        short, long = (temporary_mib(device, "xl", queries) for queries in (8192, 16384))
+        if short > 700 or long > 2.2 * short:
+            sys.exit("Transformer-XL must need at most 700 MiB, and about twice as much at twice the length.")
+
+
+def step(config: RunConfig, topology: str) -> None:
+    devices, train = topologies.get_topology_desc(topology, "tpu").devices, config.train
+    if config.data.tokenizer != "bytes" and config.model.vocab_size == rp.ModelConfig.vocab_size:
+        raise rp.RelposError("The tokenizer is not loaded here, so set model.vocab_size to its size.")
+    mesh = meshes.make_mesh(config.mesh, train.batch_size, config.model.num_heads, devices)
+    shape, lanes = (train.batch_size, train.step_length), meshes.by_lane(mesh)
+    batch = Batch(*(jax.ShapeDtypeStruct(shape, kind, sharding=lanes) for kind in ("int32", "int32", "int32", bool)))
+    state = state_shapes(config.model, train.batch_size, mesh)
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        lowered = train_step.lower(config.model, Optimizer.of(train), train.segment_length, mesh, state, batch, 0.0)
+    memory = lowered.compile().memory_analysis()
+    held, temporary = memory.argument_size_in_bytes / MIB, memory.temp_size_in_bytes / MIB
+    print(f"The training step compiles for {mesh.size} x {devices[0].device_kind}, as {dict(mesh.shape)}.")
+    print(f"Per chip: {held:,.0f} MiB of state and input, and {temporary:,.0f} MiB of temporary memory.")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("what", choices=["kernels", "step"])
+    parser.add_argument("--config")
+    parser.add_argument("--set", action="append", default=[])
+    parser.add_argument("--topology", default="v5e:4x4")
+    arguments = parser.parse_args()
+    if "TPU_SKIP_MDS_QUERY" not in os.environ:
+        parser.error("run this through tools/offline.sh, or libtpu will query a cloud metadata address")
+    try:
+        if arguments.what == "kernels":
+            kernels()
+        else:
+            step(RunConfig.from_settings(settings.read(arguments.config, arguments.set)), arguments.topology)
+    except (rp.RelposError, jax.errors.JaxRuntimeError) as error:
+        parser.exit(2, f"error: {error}\n")
+
+
+if __name__ == "__main__":
+    main()
