@@ -20,27 +20,33 @@ from relpos_jax.training.step import Optimizer, state_shapes, train_step
 MIB = 2**20
 
 
-def temporary_mib(device: Any, kind: str, queries: int, head_dim: int = 64, dtype: Any = jnp.bfloat16) -> float:
-    """Of forward and backward attention in 8 heads, with as much memory as there are queries."""
+def temporary_mib(
+    device: Any, kind: str, queries: int, head_dim: int = 64, dtype: Any = jnp.bfloat16, all_in_hbm: bool = False
+) -> float:
+    """Of forward and backward attention in 8 heads, with as much memory as there are queries.
+
+    The compiler counts HBM alone, and keeps in on-chip memory whichever arrays fit there, unless `all_in_hbm`.
+    """
     layer = rp.RelativeAttention(rp.make_scheme(kind), backend="tpu")
     q, k = (jax.ShapeDtypeStruct((1, n, 8, head_dim), dtype) for n in (queries, 2 * queries))
     variables = jax.eval_shape(layer.clone(backend="blockwise").init, jax.random.key(0), q, k, k)
-    on_device = jax.sharding.SingleDeviceSharding(device)
-    compiled = jax.jit(with_gradients(layer), in_shardings=on_device).lower(q, variables, q, k, k).compile()
-    size = compiled.memory_analysis().temp_size_in_bytes / MIB
-    print(f"{device.device_kind:12} {kind:6} T={queries:<6} D={head_dim:<4} {q.dtype!s:9} {size:6.0f} MiB", flush=True)
+    on_device = meshes.replicated(meshes.one_device(device))
+    lowered = jax.jit(with_gradients(layer), in_shardings=on_device).lower(q, variables, q, k, k)
+    size = lowered.compile({"xla_msa_enable": False} if all_in_hbm else {}).memory_analysis().temp_size_in_bytes / MIB
+    case = f"{device.device_kind:12} {kind:6} T={queries:<6} D={head_dim:<4} {q.dtype!s:9}"
+    print(f"{case} {size:6.0f} MiB{', all in HBM' * all_in_hbm}", flush=True)
     return size
 
 
 def kernels() -> None:
     for topology in ("v5e:2x2", "v5p:2x2x1", "v6e:2x2"):
         device = topologies.get_topology_desc(topology, "tpu").devices[0]
-        for kind in ("rope", "alibi", "t5", "shaw"):
+        for kind in ("rope", "alibi", "t5", "shaw", "xl"):
             temporary_mib(device, kind, 8192)
         temporary_mib(device, "shaw", 1000, 128, jnp.float32)
         temporary_mib(device, "xl", 300, 128)
-        short, long = (temporary_mib(device, "xl", queries) for queries in (8192, 16384))
-        if short > 700 or long > 2.2 * short:
+        short, long = (temporary_mib(device, "xl", queries, all_in_hbm=True) for queries in (8192, 16384))
+        if short > 700 or long > 2.1 * short:
             sys.exit("Transformer-XL must need at most 700 MiB, and about twice as much at twice the length.")
 
 

@@ -64,7 +64,10 @@ def _relpos(command: str, workdir: Path, settings: list[str]) -> None:
 
 def _train(kind: str, dtype: str, steps: int) -> Path:
     workdir = Path(tempfile.mkdtemp(dir=SCRATCH.name))
-    _relpos("train", workdir, [*MODEL, f"model.scheme={kind}", f"model.dtype={dtype}", f"train.steps={steps}"])
+    if not (source := Path(SCRATCH.name, "text.txt")).exists():  # One document, so that no tile can be skipped.
+        source.write_bytes(np.random.default_rng(0).integers(32, 127, 1_400_000, np.uint8).tobytes())
+    settings = [f"data.source={source}", f"model.scheme={kind}", f"model.dtype={dtype}", f"train.steps={steps}"]
+    _relpos("train", workdir, [*MODEL, *settings])
     return workdir
 
 

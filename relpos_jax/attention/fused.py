@@ -9,6 +9,9 @@ added atomically, and gradients are deterministic:
     along a row of tiles      the output; the gradient of q
     along a column            the gradients of k and v
     along a diagonal          the gradients of the tables
+
+A walk goes from its line's first tile that is not wholly masked to its last. Only a diagonal can have masked
+tiles between those, where it passes from one document to the next.
 """
 
 import dataclasses

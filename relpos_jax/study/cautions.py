@@ -56,7 +56,7 @@ def _untrained_distances(outcomes: Sequence[Outcome]) -> Iterator[str]:
         aside = " Their offset terms stop changing within the trained distances, so none is untrained." if flat else ""
         yield (
             f"Untrained distances: evaluation reaches {reached:,}, and training never went past {trained:,}, "
-            f"for {', '.join(names)}.{aside}"
+            f"for {'; '.join(names)}.{aside}"
         )
 
 

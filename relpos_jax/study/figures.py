@@ -24,7 +24,7 @@ STYLE: Any = {
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.grid": True,
-    "grid.color": "#e8e8e8",
+    "grid.color": "#e2e2e2",
     "lines.linewidth": 1.5,
     "lines.markersize": 4,
     "legend.frameon": False,
@@ -32,7 +32,7 @@ STYLE: Any = {
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#E69F00", "#CC79A7", "#56B4E9", "#555555", "#8C510A")
-_UNTRAINED: dict[str, Any] = {"color": "#f4e9dc", "zorder": 0, "linewidth": 0}
+_UNTRAINED: dict[str, Any] = {"color": "#f3f1ec", "zorder": 0, "linewidth": 0}
 _PLAIN = FuncFormatter(lambda value, _: f"{value:g}")
 
 
@@ -82,7 +82,7 @@ def by_position(outcomes: Sequence[Outcome]) -> Figure | None:
         if longest := max((row["length"] for row in outcome.by_position), default=0):
             rows = [row for row in outcome.by_position if row["length"] == longest]
             seen, bits, tokens = (np.array([row[key] for row in rows]) for key in ("position", "value", "tokens"))
-            bins = np.unique(np.floor(2 * np.log2(seen + 1)), return_inverse=True)[1]
+            bins = np.unique(np.ceil(2 * np.log2(seen + 1)), return_inverse=True)[1]
             x, y = (np.bincount(bins, each * tokens) / np.bincount(bins, tokens) for each in (seen + 1, bits))
             axes.plot(x, y, **look)
     _log_axis(axes)

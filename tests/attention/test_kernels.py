@@ -59,7 +59,10 @@ def test_every_walk_visits_just_the_tiles_that_are_not_masked(options):
     terms = rp.OffsetTerms(bias=jnp.zeros((1, 99)), first_offset=-90)
     jax.grad(lambda q: fused.sweep(launch, 8, 4, q, x, x, terms, mask, None, 1.0)[0].sum())(x[:, :45])
     live = np.pad(mask.dense()[0], ((0, 3), (0, 0))).reshape(6, 8, 8, 8).any((1, 3))
-    assert visited == 4 * [list(map(tuple, np.argwhere(live).tolist()))]
+    live, along_diagonals = list(map(tuple, np.argwhere(live).tolist())), visited.pop()
+    assert visited == 3 * [live] and {j - i for i, j in along_diagonals} == {j - i for i, j in live}
+    # A diagonal can leave one document and enter the next, and its walk covers the gap.
+    assert set(along_diagonals) > set(live) if "document_ids" in options else along_diagonals == live
 
 
 def lowered_for_tpu(kind, backend, queries=1000, keys=2048, dtype="bfloat16"):

@@ -51,7 +51,7 @@ def test_a_steps_memory_is_flat_from_2_to_32_segments_and_its_state_is_donated()
 
 def test_the_schedule_is_a_warm_up_and_then_optaxs_cosine():
     config = TrainConfig(steps=100, warmup=0.1, learning_rate=1.0)
-    expected = [*np.arange(1, 11) / 10, *optax.cosine_decay_schedule(1.0, 90, 0.1)(np.arange(100))]
+    expected = [*np.arange(1, 11) / 10, *optax.cosine_decay_schedule(1.0, 90, 0.1)(np.arange(100)).tolist()]
     assert [learning_rate(config, step) for step in range(110)] == pytest.approx(expected, abs=1e-6)
     assert learning_rate(dataclasses.replace(config, steps=2), 0) == 1
 
