@@ -1,6 +1,7 @@
 """The package as a whole: its layers, its import, its public names and its examples."""
 
 import ast
+import doctest
 import re
 
 import pytest
@@ -49,6 +50,10 @@ jax.config.update("jax_num_cpu_devices", 3)  # This raises once a device has bee
 def test_every_public_name_is_documented():
     manual = (ROOT / "docs" / "library.md").read_text("utf-8")
     assert [name for name in rp.__all__ if not re.search(rf"\b{name}\b", manual)] == []
+
+
+def test_the_docstrings_example_runs():
+    assert doctest.testmod(rp.schemes.base) == (0, 1)
 
 
 def test_the_readmes_example_runs():

@@ -22,7 +22,8 @@ class Tiling(NamedTuple):
 
 def choose_tiling(q: Queries, keys: int, terms: OffsetTerms, mask: Mask) -> Tiling:
     (batch, queries, heads, _), span = q.shape, len(mask.offsets)
-    on_cpu = jax.default_backend() == "cpu"
+    target = jax.sharding.get_abstract_mesh().abstract_device  # Under a mesh, it need not be this host's.
+    on_cpu = (target.device_kind if target else jax.default_backend()) == "cpu"
     # A strip of r queries visits r + span - 1 keys, so a narrow span wants short strips.
     rows = _even_share(queries, 512 if span >= 1024 else 128 if span >= 256 or not on_cpu else 64 if span >= 64 else 32)
     columns = _even_share(min(keys, rows + span - 1), max(512, (1 << 16) // rows))

@@ -70,6 +70,7 @@ def read_json_lines(path: Path, encoding: str, field: str) -> Iterator[bytes]:
             raise RelposError(f"{path}, line {number}, is not JSON: {getattr(error, 'msg', error)}.") from None
         if not isinstance(record, dict) or not isinstance(record.get(field), str):
             found = f"its keys are {list(record)}" if isinstance(record, dict) else "it is not an object"
+            found = f"that holds {record[field]!r:.40}" if isinstance(record, dict) and field in record else found
             raise RelposError(f"{path}, line {number}, has no text under {field!r}: {found}. See data.text_field.")
         try:
             yield re.sub(r"\r\n?", "\n", record[field]).encode()

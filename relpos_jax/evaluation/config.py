@@ -19,7 +19,8 @@ class EvalConfig(Checked):
         problems: How many problems of each size a task is scored on.
         batch_size: It changes only the speed.
         stride: How far `sliding` moves its window. The default is half the length.
-        segment_length: The segment of `memory`. The default is the training segment.
+        segment_length: The segment of `memory`. The default is the training segment, or a longer one
+            where that changes only the speed.
         model: Options of the model that are changed for the evaluation, such as `scheme.clamp_len`.
     """
 

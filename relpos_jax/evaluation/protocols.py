@@ -8,7 +8,7 @@ from relpos_jax.errors import RelposError
 from relpos_jax.evaluation.config import EvalConfig
 from relpos_jax.evaluation.scorer import Scorer
 from relpos_jax.evaluation.tasks import TaskScore, score_task
-from relpos_jax.evaluation.text import TextScore, score_stream, score_windows
+from relpos_jax.evaluation.text import TextScore, fastest_segment, score_stream, score_windows
 
 
 class Gap(NamedTuple):
@@ -42,6 +42,8 @@ def measure(
     if segment_length is not None:
         # The protocol replaces the window that the model was trained with, but not one asked for now.
         window = min(length, scorer.config.window or length) if "window" in config.model else length
+        if config.segment_length is None and scorer.config.scheme.is_relative():
+            segment_length = max(segment_length, fastest_segment(split, window))
         return score_stream(scorer, split, window, segment_length, config.batch_size)
     stride = length if protocol == "chunked" else config.stride or max(length // 2, 1)
     return score_windows(scorer, split, length, stride, config.batch_size)

@@ -82,6 +82,12 @@ def score_windows(scorer: Scorer, split: Split, length: int, stride: int, batch_
     return add_up(scorer.changed(memory_length=0).score(batches), split, width)
 
 
+def fastest_segment(split: Split, window: int) -> int:
+    """A relative scheme scores the same in any segments. Long ones copy the cache less often, but each
+    document is padded to a whole number of them."""
+    return min(window, 512, len(split) // len(split.ends) // 8)
+
+
 def score_stream(scorer: Scorer, split: Split, length: int, segment_length: int, batch_size: int | None) -> TextScore:
     """`memory`. The lanes share out the segments.
 

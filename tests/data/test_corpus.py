@@ -109,6 +109,7 @@ def test_a_corpus_prepared_in_format_1_still_opens():
         ({"a.gz": gzip.compress(TEXT.encode())[:-20]}, "a.gz is not a whole gzip file"),
         ({"a.jsonl": '{"text": "a"}\n{"text": '}, "a.jsonl, line 2, is not JSON"),
         ({"a.jsonl": '{"body": "a"}'}, r"line 1, has no text under 'text': its keys are \['body'\]"),
+        ({"a.jsonl": '{"text": null}'}, "has no text under 'text': that holds None"),
         ({"a.jsonl": '{"text": "' + "a" * 9999}, "line 1, is over the limit"),
         ({"train.txt": "a", "test.txt": "b"}, "none for validation"),
     ],
