@@ -96,7 +96,12 @@ def weight_shardings(mesh: Mesh, params: Any) -> Any:
 def memory_shardings(mesh: Mesh, memory: Memory | Cache) -> Any:
     """Memory is split with the batch, and a cache with the heads as well."""
     slots = PartitionSpec(None, BATCH_AXES, None, HEAD_AXIS if isinstance(memory, Cache) else None)
-    return jax.tree.map(lambda x: NamedSharding(mesh, slots) if x.ndim > 2 else by_lane(mesh), memory)
+
+    def sharding(x: Any) -> NamedSharding:
+        # A program returns an empty array replicated, whatever was asked. Asking for that saves a second compile.
+        return replicated(mesh) if x.size == 0 else NamedSharding(mesh, slots) if x.ndim > 2 else by_lane(mesh)
+
+    return jax.tree.map(sharding, memory)
 
 
 def own_lanes(mesh: Mesh, batch_size: int) -> np.ndarray:

@@ -80,10 +80,16 @@ def train(kind: str, dtype: str) -> float:
     return statistics.harmonic_mean(row["tokens_per_second"] for row in rows[2:-1])
 
 
-def stream(kind: str, dtype: str) -> float:
+def stream(kind: str, dtype: str, segment_length: int | str = 64) -> float:
     """The whole of `relpos eval`, with reading the checkpoint, over 65,536 bytes."""
     workdir, start = _trained(kind, dtype, 1), time.perf_counter()
-    settings = ["protocols=[memory]", "lengths=[1024]", "segment_length=64", "batch_size=8", "max_tokens=65536"]
+    settings = [
+        "protocols=[memory]",
+        "lengths=[1024]",
+        f"segment_length={segment_length}",
+        "batch_size=8",
+        "max_tokens=65536",
+    ]
     _relpos("eval", workdir, [f"eval.{each}" for each in settings])
     return 65536 / (time.perf_counter() - start)
 

@@ -65,14 +65,19 @@ def attention(ours: Worker, peer: Worker, dtype: str, rounds: int) -> None:
 
 def model(ours: Worker, peer: Worker, dtype: str, rounds: int) -> None:
     for job, kind in itertools.product(("train", "stream"), ("alibi", "t5")):
-        a, b = in_turn(rounds, {who: (who, job, kind, dtype) for who in (ours, peer)}).values()
-        speeds = f"{statistics.median(a):7,.0f} tokens/s, x-transformers {statistics.median(b):6,.0f}"
-        print(f"{job:7}{kind:6}{speeds}: {ratio(a, b):.2f}x")
+        calls = {"peer": (peer, job, kind, dtype), job: (ours, job, kind, dtype)}
+        if job == "stream":
+            calls["stream, in our own segments"] = (ours, job, kind, dtype, "none")
+        found = in_turn(rounds, calls)
+        theirs = found.pop("peer")
+        for name, speeds in found.items():
+            both = f"{statistics.median(speeds):,.0f} tokens/s, x-transformers {statistics.median(theirs):,.0f}"
+            print(f"{kind} {name}: {both}: {ratio(speeds, theirs):.2f}x")
 
 
 def auto(ours: Worker, _: Worker, dtype: str, rounds: int) -> None:
     """The reference is left out above 2,048 keys, where it needs gigabytes."""
-    for kind, length, times in itertools.product(("none", "t5", "shaw", "xl"), (64, 256, 1024), (1, 2)):
+    for kind, length, times in itertools.product(("t5", "xl"), (64, 256, 512, 1024), (1, 2)):
         case = {
             name: (ours, "attention", kind, dtype, name, length, times * length)
             for name in ("auto", "blockwise", "reference")

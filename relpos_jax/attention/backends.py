@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import math
 from collections.abc import Callable
 from typing import Literal
 
@@ -19,9 +20,13 @@ BackendName = Literal["auto", "reference", "blockwise", "tpu", "gpu"]
 Backend = Callable[[Queries, Keys, Keys, OffsetTerms, Mask, Dropout | None, float], Queries]
 
 
-def choose(queries: int, keys: int) -> str:
-    """The backend that `auto` stands for."""
-    return "blockwise"
+def choose(q: Queries, k: Keys) -> str:
+    """The backend that `auto` stands for. A kernel joins these once it has passed on real hardware.
+
+    A few large operations beat a loop over tiles while the scores fit in the cache, unless each core is a device.
+    """
+    few_scores = math.prod(q.shape[:3]) * k.shape[1] <= 1 << 20
+    return "reference" if few_scores and jax.sharding.get_abstract_mesh().size <= 1 else "blockwise"
 
 
 def check_platform(name: str, platform: str) -> None:
@@ -49,7 +54,7 @@ def attend(
     backend: str | Backend,
 ) -> Queries:
     """The formula, by the backend of that name, or by a function with a backend's signature."""
-    backend = choose(q.shape[1], k.shape[1]) if backend == "auto" else backend
+    backend = choose(q, k) if backend == "auto" else backend
     function: Callable[..., Queries] = load(backend) if isinstance(backend, str) else backend
     # A zero weight does not hide a NaN, and padding may hold anything.
     k, v = (jnp.where(mask.keys[:, :, None, None], x, 0) for x in (k, v))

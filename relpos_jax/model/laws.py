@@ -33,8 +33,10 @@ def check_scheme(scheme: Scheme, *, num_heads: int = 4, head_dim: int = 16, leng
             fault = f"breaks {law}: logits differ by {error:.2g}" if np.isfinite(error) else "gives logits of NaN"
             raise AssertionError(f"{type(scheme).__name__} {fault}.")
 
-    for window, segment_length, start in ((None, 5, Transformer.init_memory), (6, 1, Transformer.init_cache)):
-        model = Transformer(dataclasses.replace(config, window=window, memory_length=(window or length) - 1))
+    trials: Any = ((None, 5, Transformer.init_memory, "blockwise"), (6, 1, Transformer.init_cache, "reference"))
+    for window, segment_length, start, backend in trials:
+        memory_length = (window or length) - 1
+        model = Transformer(dataclasses.replace(config, window=window, memory_length=memory_length, backend=backend))
         whole = functools.partial(jax.jit(model.apply), variables)
         expected = np.asarray(whole(tokens)[0])
         for cut in range(1, length):

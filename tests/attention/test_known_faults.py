@@ -98,7 +98,10 @@ def test_rope_angles_are_not_rounded_to_bfloat16():
 
 def test_rope_is_as_exact_a_million_keys_in():
     q, k = normal(0, (1, 1, 1, 8), (1, 4, 1, 8))
-    layer, far = rp.RelativeAttention(rp.RoPE(), window=4), np.pad(k, ((0, 0), (2**20, 0), (0, 0), (0, 0)))
+    layer, far = (
+        rp.RelativeAttention(rp.RoPE(), window=4, backend="blockwise"),
+        np.pad(k, ((0, 0), (2**20, 0), (0, 0), (0, 0))),
+    )
     assert_close(jax.jit(layer.apply)({}, q, far, far), layer.apply({}, q, k, k), 1e-5)
 
 

@@ -29,7 +29,7 @@ def test_logits_do_not_depend_on_the_segments(kind):
 def test_the_segmentation_law(kind, data):
     total, window = 25 - data.draw(st.integers(0, 20)), data.draw(st.integers(2, 12) | st.none())
     memory_length = (window or total) - 1 + data.draw(st.integers(0, 3))
-    model, variables = tiny_model(RELATIVE[kind], window=window, memory_length=memory_length)
+    model, variables = tiny_model(RELATIVE[kind], window=window, memory_length=memory_length, backend="blockwise")
     tokens = random_tokens(2, total, data.draw(st.integers(0, 99)))
     ids = np.cumsum(tokens == 0, axis=1) % 2
     state = data.draw(st.sampled_from([model.init_memory, model.init_cache]))(2)

@@ -82,7 +82,8 @@ def test_untied_embeddings_add_one_matrix():
 
 def test_remat_and_a_scan_over_layers_change_no_result_even_with_dropout():
     def run(**how):
-        model, variables = tiny_model(rp.TransformerXL(), memory_length=3, dropout=0.2, attention_dropout=0.2, **how)
+        how |= {"dropout": 0.2, "attention_dropout": 0.2, "backend": "blockwise"}
+        model, variables = tiny_model(rp.TransformerXL(), memory_length=3, **how)
 
         def loss(variables):
             key = jax.random.key(0)
