@@ -150,7 +150,7 @@ def _backward(launch: Launch, plan: Plan, saved: Any, cotangents: Any) -> tuple[
     upstream = Upstream(d_out.astype(inputs.q.dtype), lse, (out * d_out).sum(-1, keepdims=True) - d_lse)
     walk = functools.partial(_walk, launch, plan, inputs, masks, upstream)
     block, band = (plan.tile, plan.head_dim), (2 * plan.tile, plan.head_dim)
-    gradients = [*walk("rows", [block]), *walk("columns", [block, block]), None, None, None]
+    gradients: list[Any] = [*walk("rows", [block]), *walk("columns", [block, block]), None, None, None]
     bands = [table is not None and shape for table, shape in zip(inputs[3:], [(1, band[0]), band, band], strict=True)]
     if any(bands):  # If no table learns, as in ALiBi, the compiler drops this walk.
         gradients[3:] = jax.tree.map(_join_bands, walk("diagonals", bands))

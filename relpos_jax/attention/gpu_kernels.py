@@ -4,12 +4,14 @@ The grid is (line, head, lane). Triton reads these functions' source, so a `tl.t
 numbers or a pointer to an array, and a test of `plan` is settled when the kernel is compiled.
 """
 
+from typing import TypeAlias
+
 import triton
 import triton.language as tl
 
 from relpos_jax.attention.split import EMPTY
 
-Tensor = tl.tensor
+Tensor: TypeAlias = tl.tensor
 _EMPTY = tl.constexpr(EMPTY)
 
 

@@ -95,10 +95,10 @@ def _backward(plan: Plan, spans: Any, inputs: Any, masks: Any, upstream: Any, re
 
 def _visit_unless_masked(plan: Plan, spans: Any, inputs: Any, masks: Any, visit: Any) -> None:
     """Calls `visit(this tile's inputs, its masked scores, its dropout multiplier)`."""
-    wanted, _, j = _place(plan, *(pl.program_id(axis) for axis in (0, 2, 3)), spans)
+    wanted, _, j = _place(plan, pl.program_id(0), pl.program_id(2), pl.program_id(3), spans)
 
     @pl.when(wanted)
-    def _() -> None:
+    def _visit() -> None:
         bands = (
             halves and jnp.concatenate([half[...] for half in halves], axis)
             for halves, axis in zip(inputs[3:], (1, 0, 0), strict=True)
@@ -178,7 +178,7 @@ def _launch(
         return pl.BlockSpec((None, None, None, *shape.shape[3:]), lambda b, h, line, *_: (b, h, line, 0, 0))
 
     # A band is two blocks of its table, so each table is passed twice.
-    operands = (inputs._make([*inputs[:3], *jax.tree.map(lambda x: (x, x), inputs[3:])]), masks, upstream)
+    operands: Any = (Inputs(*inputs[:3], *jax.tree.map(lambda x: (x, x), inputs[3:])), masks, upstream)
     grid = pltpu.PrefetchScalarGridSpec(
         num_scalar_prefetch=1,
         grid=(

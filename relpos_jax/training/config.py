@@ -38,7 +38,7 @@ class TrainConfig(Checked):
         profile_steps: The first and the last step of a profiler trace.
     """
 
-    steps: Annotated[int, Rule("from 1 to 2^31 - 1", lambda x: 0 < x < 2**31)] = 1000
+    steps: Annotated[int, Rule("from 1 to 2^31 - 1", lambda x: 0 < x < 2**31)] = 500
     batch_size: Count = 16
     segment_length: Count = 64
     segments_per_step: Count = 1
