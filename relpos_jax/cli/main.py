@@ -88,3 +88,10 @@ def _set_up_logging() -> None:
     # Orbax logs a traceback for each failure that it also raises, and those get a message of our own.
     for name in ("absl", "asyncio"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
+    # When a save fails, Orbax closes its event loop, and TensorStore complains of that for each unfinished write.
+    sys.unraisablehook = _report_unless_loop_closed
+
+
+def _report_unless_loop_closed(unraisable: "sys.UnraisableHookArgs") -> None:
+    if str(unraisable.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(unraisable)

@@ -7,7 +7,6 @@ from relpos_jax import RelposError, tables
 from relpos_jax.study import summary
 from relpos_jax.study.plan import make_plan
 from relpos_jax.training import settings
-from tests.helpers import ROOT
 from tests.runs import contents, flags, read_csv
 
 HOSTILE = "=1+1 <script>&$x_{1}$|%"
@@ -55,7 +54,7 @@ def test_a_wrong_study_is_refused_before_any_training(assignments, message):
 
 def test_a_study_shards_resumes_grows_and_outlives_a_diverged_run(tmp_path, corpus, relpos):
     (config := tmp_path / "study.toml").write_text(
-        f"imports = ['{ROOT / 'examples' / 'kerple.py'}']\n[study.variants]\n'{HOSTILE}' = {{}}\n"
+        f"imports = ['examples.kerple']\n[study.variants]\n'{HOSTILE}' = {{}}\n"
         "clamped = { eval.model.scheme.clamp_len = 2 }\nwild = { train.learning_rate = 1e38 }\n"
     )
     changes = {"model.scheme": "kerple", "train.checkpoint_every": 6, "eval.lengths": [32]}

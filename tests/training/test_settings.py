@@ -17,6 +17,14 @@ def test_a_config_reads_the_same_however_it_was_saved(tmp_path, encoding, newlin
     assert settings.read(tmp_path / "a.toml", []) == expected
 
 
+def test_imports_takes_the_path_of_a_file(tmp_path):
+    (tmp_path / "own_scheme.py").write_text(
+        "import relpos_jax as rp\n@rp.register_scheme('own')\nclass Own(rp.T5): ..."
+    )
+    given = settings.read(None, [f"imports=['{tmp_path / 'own_scheme.py'}']", "model.scheme=own"])
+    assert type(RunConfig.from_settings(given).model.scheme).__name__ == "Own"
+
+
 def test_set_takes_toml_and_bare_words_and_a_new_kind_drops_the_old_options(tmp_path):
     (tmp_path / "a.toml").write_text(TOML, "utf-8")
     given = [
