@@ -24,7 +24,8 @@ def measure(label: str, cache: str, *arguments: object) -> None:
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit(f"{command} failed.")
-    print(f"{label}: {time.perf_counter() - start:.1f} s, peak {usage.ru_maxrss * 1024 / 1e6:.0f} MB", flush=True)
+    times = f"{time.perf_counter() - start:.1f} s, {usage.ru_utime:.1f} s of user CPU time"
+    print(f"{label}: {times}, peak {usage.ru_maxrss * 1024 / 1e6:.0f} MB", flush=True)
 
 
 def main() -> None:
