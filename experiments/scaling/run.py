@@ -10,22 +10,22 @@ from pathlib import Path
 import numpy as np
 
 PREPARE = """
-import sys
+import sys, time
 from relpos_jax.data.config import DataConfig
 from relpos_jax.data.dataset import open_dataset
+start = time.perf_counter()
 open_dataset(DataConfig(source=sys.argv[1]))
+print(f"{time.perf_counter() - start:.1f} s after starting Python.")
 """
 
 
 def measure(label: str, cache: str, *arguments: object) -> None:
     start, command = time.perf_counter(), [sys.executable, *map(str, arguments)]
-    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    process = subprocess.Popen(command, env=os.environ | {"RELPOS_CACHE": cache}, **quiet)
+    process = subprocess.Popen(command, env=os.environ | {"RELPOS_CACHE": cache}, stderr=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit(f"{command} failed.")
-    times = f"{time.perf_counter() - start:.1f} s, {usage.ru_utime:.1f} s of user CPU time"
-    print(f"{label}: {times}, peak {usage.ru_maxrss * 1024 / 1e6:.0f} MB", flush=True)
+    print(f"{label}: {time.perf_counter() - start:.1f} s, peak {usage.ru_maxrss * 1024 / 1e6:.0f} MB", flush=True)
 
 
 def main() -> None:
