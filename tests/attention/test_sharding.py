@@ -1,0 +1,53 @@
+"""The layer inside a caller's own parallelism and transformations."""
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import relpos_jax as rp
+from tests.helpers import RELATIVE, assert_close, normal, random_variables
+
+(X,) = normal(0, (2, 20, 2, 4))
+
+
+def gradients(attend):
+    return jax.jit(jax.grad(lambda variables, x: (attend(variables, x) ** 2).sum(), (0, 1)))
+
+
+def by_vmap(attend, variables):
+    return gradients(lambda variables, x: jax.vmap(attend, (None, 0))(variables, x[:, None]))(variables, X)
+
+
+def by_shard_map(attend, variables):
+    mesh = jax.make_mesh((2, 2), ("lanes", "idle"), (AxisType.Auto,) * 2)
+    return gradients(jax.shard_map(attend, mesh=mesh, in_specs=(P(), P("lanes")), out_specs=P("lanes")))(variables, X)
+
+
+def on_a_mesh(kind, spec):
+    def run(attend, variables):
+        with jax.set_mesh(mesh := jax.make_mesh((2, 2), ("a", "b"), (kind,) * 2)):
+            return gradients(attend)(variables, jax.device_put(X, NamedSharding(mesh, spec)))
+
+    return run
+
+
+WAYS = {
+    "vmap": by_vmap,
+    "shard_map": by_shard_map,
+    "auto axes": on_a_mesh(AxisType.Auto, P("a")),
+    "explicit lanes": on_a_mesh(AxisType.Explicit, P("a")),
+    "explicit heads": on_a_mesh(AxisType.Explicit, P("a", None, "b")),
+    "explicit, not split": on_a_mesh(AxisType.Explicit, P()),
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize(("backend", "kind"), [("blockwise", "shaw"), ("auto", "t5"), ("cpu", "shaw")])
+def test_gradients_are_those_of_one_device(backend, kind, way):
+    reference, layer = (rp.RelativeAttention(RELATIVE[kind], backend=name) for name in ("reference", backend))
+    variables = random_variables(reference, X, X, X)
+    expected = gradients(lambda variables, x: reference.apply(variables, x, x, x))(variables, X)
+    found = WAYS[way](lambda variables, x: layer.apply(variables, x, x, x), variables)
+    assert_close(jax.tree.map(np.asarray, found), expected)
