@@ -1,8 +1,7 @@
-"""Chooses a backend and calls it."""
+"""Finds a backend by its name, and calls it."""
 
 import functools
 import importlib
-import math
 from collections.abc import Callable
 from typing import Literal
 
@@ -16,22 +15,13 @@ from relpos_jax.attention.sharding import on_each_device
 from relpos_jax.attention.terms import OffsetTerms
 from relpos_jax.errors import RelposError
 
-BackendName = Literal["auto", "reference", "blockwise", "tpu", "gpu"]
+BackendName = Literal["auto", "reference", "blockwise", "cpu", "tpu", "gpu"]
 Backend = Callable[[Queries, Keys, Keys, OffsetTerms, Mask, Dropout | None, float], Queries]
-
-
-def choose(q: Queries, k: Keys) -> str:
-    """The backend that `auto` stands for. A kernel joins these once it has passed on real hardware.
-
-    A few large operations beat a loop over tiles while the scores fit in the cache, unless each core is a device.
-    """
-    few_scores = math.prod(q.shape[:3]) * k.shape[1] <= 1 << 20
-    return "reference" if few_scores and jax.sharding.get_abstract_mesh().size <= 1 else "blockwise"
 
 
 def check_platform(name: str, platform: str) -> None:
     """Refuses a kernel that is about to be run, not just compiled, on devices of another kind."""
-    if name in ("tpu", "gpu") and name != platform:
+    if name in ("cpu", "tpu", "gpu") and name != platform:
         raise RelposError(f"model.backend is {name!r}, but JAX's devices are of the kind {platform!r}. Try 'auto'.")
 
 
@@ -54,7 +44,6 @@ def attend(
     backend: str | Backend,
 ) -> Queries:
     """The formula, by the backend of that name, or by a function with a backend's signature."""
-    backend = choose(q, k) if backend == "auto" else backend
     function: Callable[..., Queries] = load(backend) if isinstance(backend, str) else backend
     # A zero weight does not hide a NaN, and padding may hold anything.
     k, v = (jnp.where(mask.keys[:, :, None, None], x, 0) for x in (k, v))

@@ -85,7 +85,7 @@ def _sweep(
 ) -> tuple[Queries, LogSumExp]:
     """Lays the arrays out in groups of heads and strips of queries for `_attend_strips`, and its results back."""
     (batch, queries, heads, _), keys = q.shape, k.shape[1]
-    rows, columns, group = tiling or choose_tiling(q, keys, terms, mask)
+    rows, columns, group = tiling or choose_tiling(q, keys, mask)
     rows, columns, count = min(rows, queries), min(columns, keys), -(-queries // rows)
 
     def to_strips(x: Array, fill: int = 0) -> Array:

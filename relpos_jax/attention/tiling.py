@@ -6,7 +6,7 @@ import jax
 
 from relpos_jax.arrays import Queries
 from relpos_jax.attention.masks import Mask
-from relpos_jax.attention.terms import OffsetTerms
+from relpos_jax.attention.sharding import on_cpu
 
 # The scores in a tile on a CPU. Its few live tiles then stay in the cache.
 _CPU_TILE = 1 << 18
@@ -20,17 +20,16 @@ class Tiling(NamedTuple):
     heads: int
 
 
-def choose_tiling(q: Queries, keys: int, terms: OffsetTerms, mask: Mask) -> Tiling:
+def choose_tiling(q: Queries, keys: int, mask: Mask) -> Tiling:
     (batch, queries, heads, _), span = q.shape, len(mask.offsets)
-    mesh = jax.sharding.get_abstract_mesh()  # Its devices need not be this host's.
-    on_cpu = (mesh.abstract_device.device_kind if mesh.abstract_device else jax.default_backend()) == "cpu"
+    cpu, devices = on_cpu(), jax.sharding.get_abstract_mesh().size
     # A strip of r queries visits r + span - 1 keys, so a narrow span wants short strips.
-    rows = _even_share(queries, 512 if span >= 1024 else 128 if span >= 256 or not on_cpu else 64 if span >= 64 else 32)
+    rows = _even_share(queries, 512 if span >= 1024 else 128 if span >= 256 or not cpu else 64 if span >= 64 else 32)
     columns = _even_share(min(keys, rows + span - 1), max(512, (1 << 16) // rows))
-    if on_cpu and mesh.size > 1 and rows > 64 and span < 1024:
+    if cpu and devices > 1 and rows > 64 and span < 1024:
         columns = rows  # Each core is a device, so a tile need not be wide enough to share, and more are skipped.
     groups = [n for n in range(1, heads + 1) if heads % n == 0 and n * batch * rows * columns <= _CPU_TILE]
-    return Tiling(rows, columns, max(groups, default=1) if on_cpu else heads)
+    return Tiling(rows, columns, max(groups, default=1) if cpu else heads)
 
 
 def _even_share(total: int, most: int) -> int:

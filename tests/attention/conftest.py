@@ -9,6 +9,7 @@ from tests.attention import interpreters
 BACKENDS = {
     "reference": "reference",
     "blockwise": "blockwise",
+    "cpu": "cpu",
     "blockwise-small-tiles": functools.partial(blockwise.attend, tiling=Tiling(8, 12, 1)),
 }
 KERNELS = {"tpu": interpreters.tpu, "gpu": interpreters.gpu}

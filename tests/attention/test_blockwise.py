@@ -63,10 +63,3 @@ def test_dropout_keeps_the_mean_and_is_independent_along_both_axes():
     assert kept.mean() == pytest.approx(1, abs=0.005)
     for a, b in ((kept[1:], kept[:-1]), (kept[:, 1:], kept[:, :-1])):
         assert abs(np.corrcoef(a.ravel(), b.ravel())[0, 1]) < 0.01
-
-
-def test_auto_is_dense_only_while_that_is_small():
-    shapes = [
-        jax.ShapeDtypeStruct((batch, length, 8, 64), jnp.float32) for batch, length in ((1, 64), (64, 64), (1, 2048))
-    ]
-    assert [backends.choose(x, x) for x in shapes] == ["reference", "blockwise", "blockwise"]

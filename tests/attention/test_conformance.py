@@ -1,7 +1,5 @@
 """One suite for every backend: outputs and every gradient, against an oracle and recorded vectors."""
 
-from typing import NamedTuple
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,22 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import relpos_jax as rp
-from relpos_jax.attention import backends
 from relpos_jax.attention.dropout import make_dropout
-from relpos_jax.attention.masks import make_mask
 from tests.attention import oracle
-from tests.helpers import RELATIVE, VECTORS, assert_close, load_vectors, normal, random_variables
+from tests.attention.cases import Case, with_gradients
+from tests.helpers import RELATIVE, VECTORS, assert_close, load_vectors, random_variables
 
 FILES = sorted(path.stem for path in VECTORS.glob("*.npz") if "q" in np.load(path))
-
-
-def with_gradients(function, cotangent, *inputs):
-    @jax.jit
-    def run(cotangent, *inputs):
-        out, pull_back = jax.vjp(function, *inputs)
-        return out, pull_back(cotangent.astype(out.dtype))
-
-    return run(cotangent, *inputs)
 
 
 def test_all_recorded_files_are_found():
@@ -46,47 +34,6 @@ def test_recorded_vectors(backend, name):
 
     gradients = ({key: z[f"d_{key}"] for key in params}, z["d_q"], z["d_k"], z["d_v"])
     assert_close(with_gradients(attend, z["d_out"], params, z["q"], z["k"], z["v"]), (z["out"], gradients))
-
-
-class Case(NamedTuple):
-    queries: int
-    keys: int
-    causal: bool = True
-    window: int | None = None
-    tables: tuple[str, ...] = ("bias", "keys", "values")
-    offsets: range = range(-3, 3)
-    table_heads: int = 2
-    masked: bool = False
-    documents: bool = False
-    seed: int = 0
-
-    def inputs(self):
-        q, k, v, g = normal(self.seed, *[(2, n, 2, 4) for n in (self.queries, self.keys, self.keys, self.queries)])
-        rows = (self.table_heads, len(self.offsets))
-        drawn = normal(self.seed + 1, rows, (*rows, 4), (*rows, 4))
-        tables = {name: x for name, x in zip(("bias", "keys", "values"), drawn, strict=True) if name in self.tables}
-        return g, q, k, v, rp.OffsetTerms(**tables, first_offset=self.offsets.start)
-
-    def mask_options(self):
-        rng, shape = np.random.default_rng(self.seed), (2, self.keys)
-        return {
-            "causal": self.causal,
-            "window": self.window,
-            "key_mask": rng.random(shape) < 0.6 if self.masked else None,
-            "document_ids": np.cumsum(rng.random(shape) < 0.1, axis=1) % 2 if self.documents else None,
-        }
-
-    def run(self, backend, dtype=jnp.float32, dropout=None):
-        def attend(q, k, v, terms):
-            mask = make_mask(2, self.queries, self.keys, **self.mask_options())
-            q, k, v = (x.astype(dtype) for x in (q, k, v))
-            return backends.attend(q, k, v, terms, mask, dropout, scale=0.4, backend=backend)
-
-        return with_gradients(attend, *self.inputs())
-
-    def expected(self):
-        seen = oracle.visible(2, self.queries, self.keys, **self.mask_options())
-        return with_gradients(lambda *inputs: oracle.attend(*inputs, seen, 0.4), *self.inputs())
 
 
 CASES = {

@@ -11,7 +11,7 @@ from relpos_jax.attention.masks import make_mask
 from tests.helpers import RELATIVE, assert_close, normal, random_variables
 
 every_scheme = pytest.mark.parametrize("kind", RELATIVE)
-both_backends = pytest.mark.parametrize("backend", ["reference", "blockwise"])
+executed_backends = pytest.mark.parametrize("backend", ["reference", "blockwise", "cpu"])
 
 
 def column(*values, dtype=np.float32):
@@ -35,7 +35,7 @@ def test_position_terms_count_the_memory():
     assert found.position_bias[0, 0].tolist() == [[3, 2, 1, 0, -1], [4, 3, 2, 1, 0]]
 
 
-@both_backends
+@executed_backends
 @every_scheme
 @pytest.mark.parametrize("causal", [True, False])
 def test_queries_after_memory_are_the_last_rows_of_the_full_result(backend, kind, causal):
@@ -45,7 +45,7 @@ def test_queries_after_memory_are_the_last_rows_of_the_full_result(backend, kind
     assert_close(apply(variables, q[:, 3:], k, v), apply(variables, q, k, v)[:, 3:])
 
 
-@both_backends
+@executed_backends
 @every_scheme
 def test_empty_slots_get_no_weight_whatever_they_hold(backend, kind):
     scheme = rp.Shaw(use_value_table=False) if kind == "shaw" else RELATIVE[kind]
@@ -56,7 +56,7 @@ def test_empty_slots_get_no_weight_whatever_they_hold(backend, kind):
         assert_close(out, np.ones_like(q), 1e-6)
 
 
-@both_backends
+@executed_backends
 @every_scheme
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
 def test_a_query_that_sees_nothing_gives_zeros_and_zero_gradients(backend, kind, dtype):
@@ -70,7 +70,7 @@ def test_a_query_that_sees_nothing_gives_zeros_and_zero_gradients(backend, kind,
     assert all((leaf == 0).all() for leaf in jax.tree.leaves(found))
 
 
-@both_backends
+@executed_backends
 def test_alibi_keeps_its_precision_far_along_in_bfloat16(backend):
     k = np.zeros((1, 8192, 1, 3), jnp.bfloat16)
     v = k.copy()
@@ -81,7 +81,7 @@ def test_alibi_keeps_its_precision_far_along_in_bfloat16(backend):
     assert_close(layer.apply({}, k[:, -1:], k, method="scores").weights[0, 0, 0, :-4:-1], expected, 1e-6)
 
 
-@both_backends
+@executed_backends
 def test_alibi_is_symmetric_and_not_scaled(backend):
     layer = rp.RelativeAttention(rp.ALiBi(slopes=(0.5,)), causal=False, scale=0.1, backend=backend)
     zeros, expected = np.zeros((1, 3, 1, 3), np.float32), np.array([0.506480, 0.307196, 0.186324])
@@ -116,7 +116,7 @@ def test_the_bias_gets_its_gradient(backend, batch):
     assert_close(jax.grad(total)(jnp.zeros((1, 2))), batch * np.array([[-0.25, 0.25]]), 1e-6)
 
 
-@both_backends
+@executed_backends
 @every_scheme
 def test_no_float32_product_may_be_rounded_on_a_tpu(backend, kind):
     model = rp.Transformer(rp.ModelConfig(scheme=RELATIVE[kind], num_layers=1, backend=backend))
@@ -127,7 +127,7 @@ def test_no_float32_product_may_be_rounded_on_a_tpu(backend, kind):
     assert products and all("precision = [HIGHEST, HIGHEST]" in line for line in products)
 
 
-@both_backends
+@executed_backends
 def test_a_table_entry_of_257_comes_through_whole(backend):
     zero, table = column(0), np.full((1, 1), 257, np.float32)
     layer = rp.RelativeAttention(rp.Shaw(left=0, right=0, use_key_table=False), backend=backend)

@@ -16,7 +16,8 @@ def test_bench_checks_times_and_recommends(tmp_path, relpos):
     printed = relpos("bench", "--output", tmp_path / "a.json", *(f"--set={each}" for each in SMALL)).out
     report = json.loads((tmp_path / "a.json").read_text())
     rows = {(row["measured"], row["backend"]): row for row in report["results"]}
-    assert all(rows["t5", backend]["error"] < 1e-5 for backend in ("blockwise", "reference", "vendor, dense bias"))
+    assert all(rows["t5", backend]["error"] < 1e-5 for backend in (*run.own_backends(), "vendor, dense bias"))
+    assert run.own_backends() == ["cpu", "blockwise", "reference"]
     assert "tokens_per_second" in rows["training step", "blockwise"]
     assert f"For t5, set model.backend={report['recommended']['t5']}." in printed
 

@@ -28,7 +28,7 @@ def recorded_xl_parameters(z, meta):
     return params
 
 
-@pytest.mark.parametrize("backend", ["reference", "blockwise"])
+@pytest.mark.parametrize("backend", ["reference", "blockwise", "cpu"])
 def test_the_recorded_transformer_xl_across_four_segments(backend):
     z, meta = load_vectors("xl_model")
     config = rp.ModelConfig(

@@ -1,0 +1,203 @@
+// The formula for one head of one lane, and its gradients.
+//
+// It is the reference, a strip of queries at a time, over only the keys that the strip sees and only the table
+// rows that those need. A strip holds whole rows of scores, so the backward pass needs nothing saved.
+
+#pragma once
+
+#include <utility>
+
+#include "matrices.h"
+#include "rows.h"
+
+namespace relpos {
+
+// One head's share of the arrays that have gradients. An absent table has no rows, and the bias has one column.
+struct Arrays {
+  Matrix q, k, v, bias, keys, values;
+};
+
+// One head's share of the rest, as in masks.py, terms.py and dropout.py.
+struct Setting {
+  const int32_t *first, *last;
+  const bool* key_mask;
+  const uint32_t* seeds;
+  Index seed_step, first_offset;
+  double scale, dropout_rate;
+};
+
+// Vectors that queries read: k, v, or a table. Each layout is made when it is first needed.
+class Source {
+ public:
+  void reset(Matrix x) { x_ = x, has_columns_ = has_rows_ = has_gradient_ = false; }
+
+  bool present() const { return x_.rows > 0; }
+
+  // to_ij = queries_i . x_j, for j in `range`.
+  void match(Matrix queries, Range range, Matrix to) {
+    if (!std::exchange(has_columns_, true)) columns_.pack_transposed(x_);
+    multiply(queries, columns_, 0, range.begin, to, false);
+  }
+
+  // to_i += sum_j weights_ij x_j
+  void mix(Matrix weights, Range range, Matrix to) {
+    if (!std::exchange(has_rows_, true)) rows_.pack(x_);
+    multiply(weights, rows_, range.begin, 0, to, true);
+  }
+
+  // gradient_j += sum_i weights_ij queries_i
+  void credit(Matrix weights, Range range, const Panels& queries) {
+    multiply(weights.transposed(), queries, 0, 0, gradient().slice(range), true);
+  }
+
+  Matrix gradient() {
+    Matrix gradient = gradient_.matrix(padded(x_.rows), padded(x_.columns));
+    return std::exchange(has_gradient_, true) ? gradient : zeroed(gradient);
+  }
+
+ private:
+  Matrix x_;
+  Panels columns_, rows_;
+  Scratch gradient_;
+  bool has_columns_, has_rows_, has_gradient_;
+};
+
+// One thread's workspace. It serves one head after another.
+class Head {
+ public:
+  void forward(const Arrays& x, const Setting& setting, Matrix out) {
+    for (start(x, setting); next_strip();) {
+      Matrix weights = weigh(scaled_queries());
+      drop(weights);
+      copy(mix(weights, by_offset(weights, values_), values_), out.slice(queries_));
+    }
+  }
+
+  void backward(const Arrays& x, const Setting& setting, Matrix d_out, const Arrays& d) {
+    std::fill_n(d.bias.data, d.bias.rows, 0.f);
+    for (start(x, setting); next_strip();) {
+      Matrix q = scaled_queries(), g = copy(d_out.slice(queries_), g_.matrix(q.rows, q.columns));
+      Matrix weights = weigh(q), d_s = match(g, values_, d_scores_);
+      drop(d_s);
+      for (Index i = 0; i < q.rows; ++i) {
+        softmax_backward(weights[i], d_s[i], d_s.columns);
+        if (d.bias.rows) skew(i).collect(d_s[i], d.bias[band_.begin]);
+      }
+      drop(weights);
+      credit(weights, by_offset(weights, values_), g, values_);
+      Matrix d_s_by_offset = by_offset(d_s, keys_);
+      credit(d_s, d_s_by_offset, q, keys_);
+      copy(mix(d_s, d_s_by_offset, keys_), d.q.slice(queries_), setting.scale);
+    }
+    copy(keys_.content.gradient(), d.k), copy(keys_.table.gradient(), d.keys);
+    copy(values_.content.gradient(), d.v), copy(values_.table.gradient(), d.values);
+  }
+
+ private:
+  // content_j + table[offset]: the key that a query meets, or the value.
+  struct Side {
+    Source content, table;
+  };
+
+  void start(const Arrays& x, const Setting& setting) {
+    x_ = x, setting_ = setting, queries_ = {0, 0};
+    keys_.content.reset(x.k), keys_.table.reset(x.keys);
+    values_.content.reset(x.v), values_.table.reset(x.values);
+    table_size_ = std::max({x.bias.rows, x.keys.rows, x.values.rows, Index{1}});
+    admitted_ = zeroed(key_mask_.matrix(1, padded(x.k.rows)))[0];
+    std::copy_n(setting.key_mask, x.k.rows, admitted_);
+  }
+
+  // Moves on to the next queries, and finds the keys that they see and the band of table rows between them.
+  bool next_strip() {
+    // A taller strip reuses more of what it loads, and computes more scores that are masked.
+    Index height = x_.k.rows <= 128 ? 24 : 48;
+    queries_ = {queries_.end, std::min(queries_.end + height, x_.q.rows)};
+    if (queries_.size() == 0) return false;
+    Range any{x_.k.rows - 1, 0};
+    for (Index i = 0; i < queries_.size(); ++i)
+      if (Range row = seen(i); row.size() > 0) any = {std::min(any.begin, row.begin), std::max(any.end, row.end)};
+    span_ = Range{any.begin, std::max(any.end, any.begin + 1)}.in_whole_panels();
+    auto clip = [&](Index row) { return std::clamp<Index>(row, 0, table_size_ - 1); };
+    band_ = {clip(table_row(queries_.size() - 1, span_.begin)), clip(table_row(0, span_.end - 1)) + 1};
+    band_ = band_.in_whole_panels();
+    return true;
+  }
+
+  // From here on, i counts the strip's queries.
+  Range seen(Index i) const {
+    Index t = queries_.begin + i;
+    return {std::max<Index>(setting_.first[t], 0), std::min(Index{setting_.last[t]} + 1, x_.k.rows)};
+  }
+
+  Index table_row(Index i, Index key) const {
+    return key - (x_.k.rows - x_.q.rows + queries_.begin + i) - setting_.first_offset;
+  }
+
+  Skew skew(Index i) const {
+    return {span_.size(), std::min(band_.end, table_size_) - band_.begin, table_row(i, span_.begin) - band_.begin};
+  }
+
+  Matrix scaled_queries() {
+    return copy(x_.q.slice(queries_), q_.matrix(queries_.size(), x_.q.columns), setting_.scale);
+  }
+
+  Matrix weigh(Matrix q) {
+    Matrix s = match(q, keys_, scores_);
+    for (Index i = 0; i < s.rows; ++i) {
+      if (x_.bias.rows) skew(i).spread(x_.bias[band_.begin], s[i]);
+      softmax(s[i], s.columns, {seen(i).begin - span_.begin, seen(i).end - span_.begin}, admitted_ + span_.begin);
+    }
+    return s;
+  }
+
+  void drop(Matrix weights) const {
+    for (Index i = 0; setting_.dropout_rate > 0 && i < weights.rows; ++i)
+      relpos::drop(weights[i], span_, setting_.seeds[(queries_.begin + i) * setting_.seed_step], setting_.dropout_rate);
+  }
+
+  // x_i . (content_j + table[offset]): the scores, and the gradient of the weights.
+  Matrix match(Matrix x, Side& side, Scratch& scratch) {
+    Matrix pairs = scratch.matrix(x.rows, span_.size());
+    side.content.match(x, span_, pairs);
+    if (side.table.present()) {
+      Matrix products = by_offset_.matrix(x.rows, band_.size());
+      side.table.match(x, band_, products);
+      for (Index i = 0; i < x.rows; ++i) skew(i).spread(products[i], pairs[i]);
+    }
+    return pairs;
+  }
+
+  // The weights summed for each row of the side's table, if it has one.
+  Matrix by_offset(Matrix weights, const Side& side) {
+    Matrix sums = zeroed(by_offset_.matrix(side.table.present() ? weights.rows : 0, band_.size()));
+    for (Index i = 0; i < sums.rows; ++i) skew(i).collect(weights[i], sums[i]);
+    return sums;
+  }
+
+  // sum_j w_ij (content_j + table[offset]): the output, and the gradient of the queries.
+  Matrix mix(Matrix by_key, Matrix by_offset, Side& side) {
+    Matrix mixed = zeroed(mixed_.matrix(by_key.rows, padded(x_.q.columns)));
+    side.content.mix(by_key, span_, mixed);
+    if (side.table.present()) side.table.mix(by_offset, band_, mixed);
+    return mixed;
+  }
+
+  // sum_i w_ij x_i for each key and for each offset: the gradients of the content and of the table.
+  void credit(Matrix by_key, Matrix by_offset, Matrix x, Side& side) {
+    panels_.pack(x);
+    side.content.credit(by_key, span_, panels_);
+    if (side.table.present()) side.table.credit(by_offset, band_, panels_);
+  }
+
+  Arrays x_;
+  Setting setting_;
+  Side keys_, values_;
+  Index table_size_;
+  float* admitted_;
+  Range queries_, span_, band_;
+  Scratch key_mask_, q_, g_, scores_, d_scores_, by_offset_, mixed_;
+  Panels panels_;
+};
+
+}  // namespace relpos

@@ -1,0 +1,138 @@
+// Matrices and their product.
+//
+// A BLAS would lay out the right-hand matrix anew in each product. Attention uses the same one for every
+// strip of queries, so here it is laid out once, as `Panels`.
+
+#pragma once
+
+#include <algorithm>
+#include <memory>
+#include <new>
+
+#include "vectors.h"
+
+namespace relpos {
+
+// A product is made in blocks of kBlockRows x kPanel, which fill 12 vector registers.
+constexpr int kBlockRows = 6, kPanel = 2 * kLanes;
+
+inline Index padded(Index size) { return (size + kPanel - 1) / kPanel * kPanel; }
+
+struct Range {
+  Index begin, end;
+
+  Index size() const { return end - begin; }
+  Range in_whole_panels() const { return {begin / kPanel * kPanel, padded(end)}; }
+};
+
+// A view of memory that something else owns.
+struct Matrix {
+  float* data;
+  Index rows, columns, row_step, column_step = 1;
+
+  float& operator()(Index i, Index j) const { return data[i * row_step + j * column_step]; }
+  float* operator[](Index i) const { return data + i * row_step; }
+  Matrix transposed() const { return {data, columns, rows, column_step, row_step}; }
+  Matrix slice(Range of_rows) const { return {(*this)[of_rows.begin], of_rows.size(), columns, row_step, column_step}; }
+};
+
+inline Matrix zeroed(Matrix x) {
+  for (Index i = 0; i < x.rows; ++i) std::fill_n(x[i], x.columns, 0.f);
+  return x;
+}
+
+// Copies as much of `from` as `to` has room for.
+inline Matrix copy(Matrix from, Matrix to, float scale = 1) {
+  for (Index i = 0; i < std::min(from.rows, to.rows); ++i)
+    for (Index j = 0; j < std::min(from.columns, to.columns); ++j) to[i][j] = scale * from[i][j];
+  return to;
+}
+
+// Memory for a matrix of any shape. It is not cleared.
+class Scratch {
+ public:
+  float* floats(Index size) {
+    if (size > size_) data_.reset(new Line[(size_ = std::max(size, 2 * size_)) / 16 + 1]);
+    return reinterpret_cast<float*>(data_.get());
+  }
+
+  Matrix matrix(Index rows, Index columns) {
+    Index step = padded(columns) | (columns > 128 ? kPanel : 0);  // Rows a power of two apart evict each other.
+    return {floats(rows * step), rows, columns, step};
+  }
+
+ private:
+  struct alignas(64) Line {
+    float floats[16];
+  };
+  std::unique_ptr<Line[]> data_;
+  Index size_ = 0;
+};
+
+// A matrix cut into panels of kPanel columns, each contiguous, and padded with zeros both ways.
+class Panels {
+ public:
+  void pack(Matrix x) {
+    reserve(x.rows, x.columns);
+    for (Index i = 0; i < x.rows; ++i) {
+      Index j = 0;
+      for (; j + kLanes <= x.columns; j += kLanes) store(at(i, j), load(x[i] + j));
+      for (; j < x.columns; ++j) *at(i, j) = x[i][j];
+    }
+  }
+
+  void pack_transposed(Matrix x) {
+    reserve(x.columns, x.rows);
+    for (Index i = 0; i < x.rows; i += 4) {
+      Index j = 0, count = std::min<Index>(4, x.rows - i);
+      float* to = at(0, i);
+      for (; count == 4 && j + 4 <= x.columns; j += 4) transpose_4x4(x[i] + j, x.row_step, to + j * kPanel, kPanel);
+      for (; j < x.columns; ++j)
+        for (Index c = 0; c < count; ++c) to[j * kPanel + c] = x[i + c][j];
+    }
+  }
+
+  float* at(size_t i, size_t j) const { return data_ + (j / kPanel * rows_ + i) * kPanel + j % kPanel; }
+
+ private:
+  void reserve(Index rows, Index columns) {
+    rows_ = padded(rows);
+    data_ = scratch_.floats(rows_ * padded(columns));
+    for (Index j = 0; j < columns; j += kPanel) std::fill(at(j + kPanel > columns ? 0 : rows, j), at(rows_, j), 0.f);
+  }
+
+  Scratch scratch_;
+  float* data_ = nullptr;
+  Index rows_ = 0;
+};
+
+template <int kRows>
+inline void multiply_block(Matrix a, const float* panel, float* c, Index c_step, bool add) {
+  if constexpr (kRows > 1)
+    if (a.rows < kRows) return multiply_block<kRows - 1>(a, panel, c, c_step, add);
+  Floats sums[kRows][2] = {};
+  for (Index k = 0; k < a.columns; ++k, panel += kPanel) {
+    Floats left = load(panel), right = load(panel + kLanes);
+#pragma GCC unroll 6
+    for (int i = 0; i < kRows; ++i) sums[i][0] += a(i, k) * left, sums[i][1] += a(i, k) * right;
+  }
+#pragma GCC unroll 12
+  for (int i = 0; i < 2 * kRows; ++i) {
+    float* to = c + i / 2 * c_step + i % 2 * kLanes;
+    store(to, add ? load(to) + sums[i / 2][i % 2] : sums[i / 2][i % 2]);
+  }
+}
+
+// c = a b, or c += a b, for the part of b that starts at (b_row, b_column). It writes whole panels of c.
+[[gnu::noinline]] inline void multiply(Matrix a, const Panels& b, Index b_row, Index b_column, Matrix c, bool add) {
+  constexpr Index kChunk = 128;  // So much of b, each way, stays in the cache while the rows of a go by.
+  for (Index k = 0; k < a.columns; k += kChunk)
+    for (Index chunk = 0; chunk < c.columns; chunk += kChunk)
+      for (Index i = 0; i < a.rows; i += kBlockRows) {
+        Matrix block{&a(i, k), a.rows - i, std::min(kChunk, a.columns - k), a.row_step, a.column_step};
+        for (Index j = chunk; j < std::min(chunk + kChunk, c.columns); j += kPanel)
+          multiply_block<kBlockRows>(block, b.at(b_row + k, b_column + j), c[i] + j, c.row_step, add || k > 0);
+      }
+}
+
+}  // namespace relpos

@@ -1,0 +1,89 @@
+// What is done to one query's row of scores. A row's `size` is a whole number of vectors.
+
+#pragma once
+
+#include <limits>
+
+#include "matrices.h"
+
+namespace relpos {
+
+// The skew. Key j of a row uses entry clip(j + shift) of a table, so the row falls into three runs:
+// before the table, within it, and after it.
+struct Skew {
+  Index size, table_size, shift;
+
+  Range within() const { return {std::clamp<Index>(-shift, 0, size), std::clamp<Index>(table_size - shift, 0, size)}; }
+
+  // Adds to each key its entry of the table.
+  void spread(const float* __restrict table, float* __restrict row) const {
+    auto [begin, end] = within();
+    for (Index j = 0; j < begin; ++j) row[j] += table[0];
+    for (Index j = begin; j < end; ++j) row[j] += table[j + shift];
+    for (Index j = end; j < size; ++j) row[j] += table[table_size - 1];
+  }
+
+  // The transpose: adds to each entry of the table its keys.
+  void collect(const float* __restrict row, float* __restrict table) const {
+    auto [begin, end] = within();
+    table[0] += total(row, {0, begin});
+    for (Index j = begin; j < end; ++j) table[j + shift] += row[j];
+    table[table_size - 1] += total(row, {end, size});
+  }
+
+  static float total(const float* row, Range run) {
+    Floats sums{};
+    for (; run.size() >= kLanes; run.begin += kLanes) sums += load(row + run.begin);
+    float rest = 0;
+    for (Index j = run.begin; j < run.end; ++j) rest += row[j];
+    return sum(sums) + rest;
+  }
+};
+
+// The softmax over the keys in `seen` at which `admitted` is not 0. Every other weight is 0.
+inline void softmax(float* row, Index size, Range seen, const float* admitted) {
+  constexpr float kHidden = -std::numeric_limits<float>::infinity();
+  if (seen.size() <= 0) seen = {0, 0};
+  auto [begin, end] = seen.in_whole_panels();
+  std::fill(row, row + begin, 0.f);
+  std::fill(row + begin, row + seen.begin, kHidden);
+  std::fill(row + seen.end, row + end, kHidden);
+  std::fill(row + end, row + size, 0.f);
+
+  Floats peaks = splat(std::numeric_limits<float>::lowest()), totals{};
+  for (Index j = begin; j < end; j += kLanes) {
+    Floats s = load(admitted + j) != 0 ? load(row + j) : splat(kHidden);
+    store(row + j, s);
+    peaks = s > peaks ? s : peaks;
+  }
+  float peak = max(peaks);
+  for (Index j = begin; j < end; j += kLanes) {
+    Floats weights = exp(load(row + j) - peak);
+    store(row + j, weights);
+    totals += weights;
+  }
+  float total = sum(totals), share = total == 0 ? 0 : 1 / total;
+  for (Index j = begin; j < end; j += kLanes) store(row + j, load(row + j) * share);
+}
+
+// Turns `d` from the gradient of the softmax's weights into that of its scores.
+inline void softmax_backward(const float* weights, float* d, Index size) {
+  Floats sums{};
+  for (Index j = 0; j < size; j += kLanes) sums += load(weights + j) * load(d + j);
+  float mean = sum(sums);
+  for (Index j = 0; j < size; j += kLanes) store(d + j, load(weights + j) * (load(d + j) - mean));
+}
+
+// Multiplies the row for `keys` by `multiplier` of dropout.py.
+inline void drop(float* row, Range keys, uint32_t seed, double rate) {
+  uint32_t threshold = rate * 0x1p32;
+  float gain = 1 / (1 - rate);
+  for (Index j = 0; j < keys.size(); j += kLanes) {
+    Bits x = seed + count_from(keys.begin + j) * 0x9E3779B9;
+    x = (x ^ (x >> 16)) * 0x85EBCA6B;
+    x = (x ^ (x >> 13)) * 0xC2B2AE35;
+    store(row + j, load(row + j) * ((x ^ (x >> 16)) >= threshold ? splat(gain) : Floats{}));
+  }
+}
+
+}  // namespace relpos

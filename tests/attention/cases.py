@@ -1,0 +1,65 @@
+"""Inputs for a backend, and what the oracle makes of them."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import relpos_jax as rp
+from relpos_jax.attention import backends
+from relpos_jax.attention.masks import make_mask
+from tests.attention import oracle
+from tests.helpers import normal
+
+
+def with_gradients(function, cotangent, *inputs):
+    @jax.jit
+    def run(cotangent, *inputs):
+        out, pull_back = jax.vjp(function, *inputs)
+        return out, pull_back(cotangent.astype(out.dtype))
+
+    return run(cotangent, *inputs)
+
+
+class Case(NamedTuple):
+    queries: int
+    keys: int
+    causal: bool = True
+    window: int | None = None
+    tables: tuple[str, ...] = ("bias", "keys", "values")
+    offsets: range = range(-3, 3)
+    table_heads: int = 2
+    masked: bool = False
+    documents: bool = False
+    seed: int = 0
+    head_dim: int = 4
+
+    def inputs(self):
+        lengths = self.queries, self.keys, self.keys, self.queries
+        q, k, v, g = normal(self.seed, *[(2, n, 2, self.head_dim) for n in lengths])
+        rows = (self.table_heads, len(self.offsets))
+        drawn = normal(self.seed + 1, rows, (*rows, self.head_dim), (*rows, self.head_dim))
+        tables = {name: x for name, x in zip(("bias", "keys", "values"), drawn, strict=True) if name in self.tables}
+        return g, q, k, v, rp.OffsetTerms(**tables, first_offset=self.offsets.start)
+
+    def mask_options(self):
+        rng, shape = np.random.default_rng(self.seed), (2, self.keys)
+        return {
+            "causal": self.causal,
+            "window": self.window,
+            "key_mask": rng.random(shape) < 0.6 if self.masked else None,
+            "document_ids": np.cumsum(rng.random(shape) < 0.1, axis=1) % 2 if self.documents else None,
+        }
+
+    def run(self, backend, dtype=jnp.float32, dropout=None):
+        def attend(q, k, v, terms):
+            mask = make_mask(2, self.queries, self.keys, **self.mask_options())
+            q, k, v = (x.astype(dtype) for x in (q, k, v))
+            return backends.attend(q, k, v, terms, mask, dropout, scale=0.4, backend=backend)
+
+        return with_gradients(attend, *self.inputs())
+
+    def expected(self):
+        seen = oracle.visible(2, self.queries, self.keys, **self.mask_options())
+        return with_gradients(lambda *inputs: oracle.attend(*inputs, seen, 0.4), *self.inputs())

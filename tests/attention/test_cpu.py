@@ -1,0 +1,160 @@
+"""What is particular to the C++ kernel: its blocks, its exponential, its threads, and how it is built."""
+
+import functools
+import logging
+import os
+import shlex
+import shutil
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import relpos_jax as rp
+from relpos_jax import storage
+from relpos_jax.attention import auto, cpu, native
+from relpos_jax.attention.dropout import make_dropout
+from tests.attention.cases import Case, with_gradients
+from tests.helpers import RELATIVE, assert_close, normal, random_variables
+
+# Each runs past a strip of 48 queries, a chunk of 128 and a panel, and ends within the next.
+LARGE = {
+    "every offset": Case(151, 300, offsets=range(-299, 1), head_dim=19, masked=True),
+    "short tables": Case(151, 270, causal=False, offsets=range(-140, 9), table_heads=1, head_dim=33),
+    "window": Case(200, 333, window=131, offsets=range(-60, 1), head_dim=7, documents=True),
+    "wide heads": Case(50, 50, tables=("keys",), head_dim=136),
+}
+
+
+@functools.cache
+def by_reference(case):
+    return with_dropout(case, "reference")
+
+
+def with_dropout(case, backend):
+    found = case.run(backend, dropout=make_dropout(jax.random.key(0), 0.2, (2, case.queries, 2)))
+    return [x / 10 for x in jax.tree.leaves(found)]  # Gradients summed over so many pairs reach 100.
+
+
+@pytest.fixture
+def use_compiler(monkeypatch):
+    """Sets $CXX, and returns the backend as a new function, which no earlier trace has seen."""
+
+    def use(compiler, backend=cpu):
+        monkeypatch.setenv("CXX", compiler)
+        auto.has_cpu_kernel.cache_clear()
+        return functools.partial(backend.attend)
+
+    yield use
+    auto.has_cpu_kernel.cache_clear()
+
+
+@pytest.mark.parametrize("name", LARGE)
+def test_shapes_that_span_several_blocks(name):
+    assert_close(with_dropout(LARGE[name], "cpu"), by_reference(LARGE[name]))
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("compiler", ["c++ -DRELPOS_LANES=4", "c++ -DRELPOS_LANES=16", "clang++"])
+def test_other_vector_widths_and_compilers(use_compiler, compiler):
+    if not shutil.which(compiler.split()[0]):
+        pytest.skip(f"{compiler} is not installed.")
+    backend = use_compiler(compiler)
+    for case in LARGE.values():
+        assert_close(with_dropout(case, backend), by_reference(case))
+
+
+def test_weights_are_right_to_float32_rounding_however_small():
+    scores = np.linspace(-86, 0, 4000, dtype=np.float32)
+    k = np.stack([scores, 0 * scores])[None, :, :, None]
+    v = np.stack([0 * scores + 1, 0 * scores])[None, :, :, None]
+    out = rp.RelativeAttention(rp.NoPositions(), backend="cpu").apply({}, np.ones_like(k[:, :1]), k, v)
+    np.testing.assert_allclose(out.ravel(), 1 / (1 + np.exp(-np.float64(scores))), rtol=3e-7)
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_a_score_that_is_not_finite_shows_in_the_rows_that_see_it(bad):
+    q, k, v = map(abs, normal(0, *[(1, 60, 1, 4)] * 3))
+    k[0, 30] = bad
+    out = rp.RelativeAttention(rp.ALiBi(), window=10, backend="cpu").apply({}, q, k, v)
+    assert np.flatnonzero(np.isnan(out).any((0, 2, 3))).tolist() == list(range(30, 40))
+
+
+def test_results_do_not_depend_on_which_thread_does_what():
+    layer, inputs = rp.RelativeAttention(RELATIVE["shaw"], backend="cpu"), normal(0, *[(6, 100, 3, 8)] * 4)
+    attend = functools.partial(layer.apply, random_variables(layer, *inputs[1:]))
+    together = jax.tree.leaves(with_gradients(attend, *inputs))
+    alone = jax.tree.leaves(with_gradients(attend, *(x[4:5, :, 1:2] for x in inputs)))
+    for a, b in zip(together, alone, strict=True):
+        np.testing.assert_array_equal(a[4:5, :, 1:2], b)
+
+
+def test_vmap():
+    layer, (q, k, v) = rp.RelativeAttention(rp.ALiBi(), backend="cpu"), normal(0, (3, 1, 9, 2, 4), *[(1, 9, 2, 4)] * 2)
+    gradient = jax.grad(lambda k, q: (layer.apply({}, q, k, v) ** 2).sum())
+    assert_close(jax.vmap(gradient, (None, 0))(k, q), np.stack([gradient(k, each) for each in q]))
+
+
+def test_float64_is_refused_by_name_and_kept_by_auto():
+    with jax.enable_x64(True):
+        x = jnp.asarray(np.random.default_rng(0).normal(size=(1, 200, 2, 4)))
+        layer = rp.RelativeAttention(rp.NoPositions())
+        assert_close(layer.apply({}, x, x, x), layer.clone(backend="reference").apply({}, x, x, x), 1e-12)
+        with pytest.raises(rp.RelposError, match="float64"):
+            layer.clone(backend="cpu").apply({}, x, x, x)
+
+
+def lowered(backend, length, platform="cpu"):
+    x, layer = jax.ShapeDtypeStruct((1, length, 8, 64), jnp.float32), rp.RelativeAttention(rp.ALiBi(), backend=backend)
+    return jax.jit(layer.apply).trace({}, x, x, x).lower(lowering_platforms=(platform,)).as_text()
+
+
+def test_auto_uses_the_kernel_on_a_cpu_alone():
+    assert native.target() in lowered("auto", 2048)
+    assert native.target() not in lowered("auto", 2048, "tpu")
+
+
+@pytest.mark.parametrize(("compiler", "cause"), [("no-such-compiler", "no-such-compiler"), ("false", "status 1")])
+def test_with_no_compiler_auto_says_so_once_and_cpu_raises(use_compiler, caplog, monkeypatch, compiler, cause):
+    monkeypatch.setattr(logging.getLogger("relpos_jax"), "propagate", True)
+    backend = use_compiler(compiler, auto)
+    assert "stablehlo.while" not in lowered(backend, 64)  # Dense while that is small, and then in tiles.
+    assert "stablehlo.while" in lowered(backend, 2048)
+    assert [cause in record.getMessage() for record in caplog.records] == [True]
+    with pytest.raises(rp.RelposError, match=f"needs a C.. ?17 compiler.*{cause}"):
+        lowered(use_compiler(compiler), 64)
+
+
+@pytest.fixture
+def builds(use_compiler, tmp_path, monkeypatch):
+    """Loads the kernel as a new process would, and counts the builds. A build copies the real library."""
+    name, real = native.target(), os.environ.get("CXX", "c++")
+    library, log = next(storage.cache_folder("kernels").glob(f"{name}-*.so")), tmp_path / "builds"
+    copy = f'for last; do :; done; cp {shlex.quote(str(library))} "$last"; echo >> {shlex.quote(str(log))}'
+    (tmp_path / "compiler").write_text(f'case "$*" in *-shared*) {copy};; *) {real} "$@";; esac')
+    use_compiler(shlex.join(["sh", str(tmp_path / "compiler")]))
+    monkeypatch.setenv("RELPOS_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(jax.ffi, "register_ffi_target", lambda *_, **__: None)
+
+    def load():
+        monkeypatch.setattr(native, "_register", functools.cache(native._register.__wrapped__))
+        native.target()
+        return len(log.read_text())
+
+    return load
+
+
+def test_the_library_is_built_once_and_again_if_damaged(builds, tmp_path):
+    assert (builds(), builds()) == (1, 1)
+    (path,) = (tmp_path / "cache" / "kernels").iterdir()
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.unlink()  # This process has the old file mapped.
+    path.write_bytes(data)
+    assert (builds(), builds()) == (2, 2)
+
+
+def test_a_cache_that_cannot_be_written_costs_only_time(builds, tmp_path):
+    (tmp_path / "cache").write_text("A file, where a folder should be.")
+    assert (builds(), builds()) == (1, 2)
