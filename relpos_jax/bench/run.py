@@ -56,7 +56,7 @@ class BenchConfig(Checked):
 
 def own_backends() -> list[str]:
     platform = jax.default_backend()
-    return [*([platform] if platform in ("gpu", "tpu") else []), "blockwise", "reference"]
+    return [*([platform] if platform in ("cpu", "gpu", "tpu") else []), "blockwise", "reference"]
 
 
 def bench(settings: Settings) -> dict[str, Any]:

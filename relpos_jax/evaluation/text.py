@@ -91,23 +91,22 @@ def fastest_segment(split: Split, window: int) -> int:
 def score_stream(scorer: Scorer, split: Split, length: int, segment_length: int, batch_size: int | None) -> TextScore:
     """`memory`. The lanes share out the segments.
 
-    A lane starts early, without scoring, by as many tokens as can influence its first one. So it
-    reaches that token in exactly the state that a single lane would have.
+    Each lane but the first starts early, without scoring, by as many tokens as can influence its first one.
+    So it reaches that token in exactly the state that a single lane would have.
     """
     length = min(length, int(np.diff(split.ends, prepend=0).max()))
     segments = _Windows(split, segment_length, segment_length)
-    warm_up = -(-scorer.config.num_layers * (length - 1) // segment_length)
+    warm_up = min(-(-scorer.config.num_layers * (length - 1) // segment_length), segments.count)
     lanes = scorer.rows(min(batch_size or 8, segments.count // max(8 * warm_up, 1)))
-    share = -(-segments.count // lanes)
-    warm_up = min(warm_up, share * (lanes - 1))
+    share = -(-(segments.count - warm_up) // lanes)
     calls = -(-(warm_up + share) // max(_TOKENS_PER_CALL // (lanes * segment_length), 1))
     per_call = -(-(warm_up + share) // calls)
 
     def batch(first: int) -> Batch:
-        steps = np.arange(first, first + per_call)
-        rows = segments.read(np.arange(lanes)[:, None] * share + steps)
-        rows = rows._replace(scored=rows.scored & ((steps >= 0) & (steps < share))[:, None])
+        lane, step = np.ogrid[:lanes, first : first + per_call]
+        rows, own = segments.read(lane * share + step), ((lane == 0) | (step >= warm_up)) & (step < warm_up + share)
+        rows = rows._replace(scored=rows.scored & own[..., None])
         return Batch(*(x.reshape(lanes, -1) for x in rows))
 
     streamer = scorer.changed(window=length, memory_length=length)  # One slot more than is seen, for round sizes.
-    return add_up(streamer.score(map(batch, range(-warm_up, share, per_call)), segment_length), split, 1)
+    return add_up(streamer.score(map(batch, range(0, warm_up + share, per_call)), segment_length), split, 1)
