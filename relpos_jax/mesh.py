@@ -52,6 +52,8 @@ def make_mesh(config: MeshConfig, batch_size: int | None, num_heads: int, device
         raise RelposError(f"model.num_heads ({num_heads}) must be a multiple of mesh.tensor ({config.tensor}).")
     if used > len(devices) or (used < len(devices) and jax.process_count() > 1):
         raise RelposError(f"{sizes} at batch size {batch_size}, but there are {len(devices)} devices.")
+    if used == 1 and _default_device():
+        return one_device()
     if used == len(devices) and devices[0].platform != "cpu":
         return jax.make_mesh(shape, *_AXES, devices=devices)
     if devices[0].platform != "cpu":
@@ -59,8 +61,14 @@ def make_mesh(config: MeshConfig, batch_size: int | None, num_heads: int, device
     return Mesh(np.reshape(devices[:used], shape), *_AXES)
 
 
-def one_device(device: Any) -> Mesh:
-    return Mesh(np.reshape([device], (1, 1, 1)), *_AXES)
+def one_device(device: Any = None) -> Mesh:
+    return Mesh(np.reshape([device or _default_device() or jax.local_devices()[0]], (1, 1, 1)), *_AXES)
+
+
+def _default_device() -> Any:
+    """What `jax.default_device` has set in this thread."""
+    device = jax.config.values["jax_default_device"]
+    return device if isinstance(device, jax.Device) else None
 
 
 def lane_count(mesh: Mesh) -> int:

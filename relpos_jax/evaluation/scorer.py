@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -33,6 +33,7 @@ class Scorer:
     config: ModelConfig
     params: Params
     mesh: Mesh
+    before_batch: Callable[[], None] = lambda: None
 
     def changed(self, **options: Any) -> "Scorer":
         return dataclasses.replace(self, config=dataclasses.replace(self.config, **options))
@@ -46,6 +47,7 @@ class Scorer:
         """Scores each batch in one pass or, given `segment_length`, as the next part of a stream."""
         model, cache, pending = Transformer(self.config), None, []
         for batch in batches:
+            self.before_batch()
             with jax.set_mesh(self.mesh):
                 if segment_length is not None and cache is None:
                     shapes = jax.eval_shape(functools.partial(model.init_cache, len(batch.inputs)))
@@ -74,4 +76,6 @@ def _score(model: Transformer, mesh: Mesh, segment_length: int | None, params: P
     else:
         cache, results = fold_segments(make_step, cache, arrays, segment_length)
         cache = jax.lax.with_sharding_constraint(cache, meshes.memory_shardings(mesh, cache))
-    return cache, jax.lax.with_sharding_constraint(results, meshes.replicated(mesh))
+    # Every host reads every result. With one host, gathering them would only make the devices wait for each other.
+    placed = meshes.replicated(mesh) if mesh.is_multi_process else meshes.by_lane(mesh)
+    return cache, jax.lax.with_sharding_constraint(results, placed)

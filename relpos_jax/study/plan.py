@@ -7,10 +7,12 @@ import json
 import re
 from typing import Annotated, Any
 
+import jax
+
 from relpos_jax import options
 from relpos_jax.data.dataset import Dataset, open_dataset
 from relpos_jax.errors import RelposError
-from relpos_jax.mesh import make_mesh
+from relpos_jax.mesh import MeshConfig, make_mesh
 from relpos_jax.options import DISTINCT, NOT_EMPTY, Checked, Positive, Seed
 from relpos_jax.schemes.base import make_scheme
 from relpos_jax.training.config import RunConfig
@@ -85,6 +87,14 @@ class Plan:
         rates = self.learning_rates or (variant.config.train.learning_rate,)
         return {rate: [variant.at(seed=seed, learning_rate=rate) for seed in self.seeds] for rate in rates}
 
+    @property
+    def devices(self) -> list[Any]:
+        """One for each run that can go on at a time."""
+        configs = (variant.config for variant in self.variants)
+        # The profiler traces one run in a process.
+        apart = all(each.mesh == MeshConfig(data=1) and not each.train.profile_steps for each in configs)
+        return jax.local_devices() if apart else jax.local_devices()[:1]
+
 
 def make_plan(settings: Settings) -> Plan:
     """Checks every variant, so that a mistake in the last does not wait for the first to train."""
@@ -95,6 +105,9 @@ def make_plan(settings: Settings) -> Plan:
     for name, changes in _combinations(study, base).items():
         try:
             config = RunConfig.from_settings(_with_scheme_options(study, base, changes))
+            if config.mesh == MeshConfig() and jax.default_backend() == "cpu" and jax.process_count() == 1:
+                # A run on each core is faster than a share of each run: compiling overlaps, and no core waits.
+                config = dataclasses.replace(config, mesh=MeshConfig(data=1))
             if config.data not in datasets:
                 datasets[config.data] = open_dataset(config.data)
             make_mesh(config.mesh, config.train.batch_size, config.model.num_heads)

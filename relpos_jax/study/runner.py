@@ -5,6 +5,8 @@ import json
 import logging
 import math
 import re
+import threading
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -21,6 +23,7 @@ from relpos_jax.study.outcome import Outcome
 from relpos_jax.study.plan import Plan, Variant, make_plan
 from relpos_jax.study.report import make_tables, write_outputs
 from relpos_jax.study.summary import Table
+from relpos_jax.study.workers import side_by_side
 from relpos_jax.tables import Row
 from relpos_jax.training import hosts
 from relpos_jax.training.evaluate import at_training_length, gap_rows, measure_run
@@ -48,7 +51,7 @@ def run_study(workdir: epath.PathLike, settings: Settings, shard: str = "0/1") -
         study.run_shard(int(match[1]), int(match[2]))
         log.info("Shard %s is done. When all are, gather their runs/ and run the study without --shard.", shard)
         return []
-    outcomes = [study.run_variant(variant) for variant in plan.variants]
+    outcomes = study.run()
     hosts.on_leader(lambda: write_outputs(root, outcomes))
     log.info("Wrote results.csv and report.html in %s", root)
     return make_tables(outcomes)
@@ -58,15 +61,32 @@ class _Study:
     def __init__(self, root: epath.Path, plan: Plan) -> None:
         self.root, self.plan = root, plan
         self._failures: dict[str, str | None] = {}
+        self._runs = [run for variant in plan.variants for each in plan.runs(variant).values() for run in each]
+        # Variants that differ only under `eval` share a folder.
+        self._locks = {run.run_name: threading.Lock() for run in self._runs}
 
     def run_shard(self, index: int, count: int) -> None:
-        runs = [run for variant in self.plan.variants for each in self.plan.runs(variant).values() for run in each]
-        own = list(dict.fromkeys(run.run_name for run in runs))[index::count]
-        for run in runs:
-            if run.run_name in own:
-                self._validate(run) if self.plan.learning_rates else self._measure(run)
+        own = list(self._locks)[index::count]
+        runs = [run for run in self._runs if run.run_name in own]
+        self._each(self._validate if self.plan.learning_rates else self._measure, runs)
 
-    def run_variant(self, variant: Variant) -> Outcome:
+    def run(self) -> list[Outcome]:
+        """Does the work side by side, and then gathers each variant's results from its folders."""
+        if self.plan.learning_rates:
+            self._each(self._validate, self._runs)
+        chosen = [self._choose_rate(variant) for variant in self.plan.variants]
+        self._each(self._finish, [run for runs, _ in chosen for run in runs])
+        return [self._gather(runs, sweep) for runs, sweep in chosen]
+
+    def _each(self, function: Callable[[Variant], Any], runs: list[Variant]) -> None:
+        def alone_in_its_folder(run: Variant) -> None:
+            with self._locks[run.run_name]:
+                function(run)
+
+        side_by_side(alone_in_its_folder, runs, self.plan.devices)
+
+    def _choose_rate(self, variant: Variant) -> tuple[list[Variant], dict[float, float]]:
+        """The runs at the best learning rate, and each rate's mean on validation."""
         by_rate, sweep = self.plan.runs(variant), {}
         if self.plan.learning_rates:
             sweep = {rate: float(np.mean([self._validate(run) for run in runs])) for rate, runs in by_rate.items()}
@@ -74,8 +94,15 @@ class _Study:
         rate = min(
             by_rate, key=lambda rate: sign * sweep[rate] if math.isfinite(sweep.get(rate, math.nan)) else math.inf
         )
-        runs = by_rate[rate]
-        measured = [self._measure(run) for run in runs]
+        return by_rate[rate], sweep
+
+    def _finish(self, run: Variant) -> None:
+        self._measure(run)
+        if run.config.train.seed == self.plan.seeds[0] and not self._train(run):
+            self._probe(run)
+
+    def _gather(self, runs: list[Variant], sweep: dict[float, float]) -> Outcome:
+        measured = [self._measure(run, show_progress=False) for run in runs]
         whole = [run for run in runs if not self._train(run)]
         return Outcome(
             variant=runs[0],
@@ -84,7 +111,7 @@ class _Study:
             metrics={run.config.train.seed: read_metrics(self._folder(run).metrics) for run in runs},
             sweep=sweep,
             failures={run.config.train.seed: failure for run in runs if (failure := self._train(run))},
-            probe=self._probe(whole[0]) if whole and jax.process_count() == 1 else None,
+            probe=self._probe(whole[0]) if whole else None,
         )
 
     def _folder(self, run: Variant) -> RunFolder:
@@ -119,13 +146,14 @@ class _Study:
         rows, _ = measure_run(self._folder(run), at_training_length(run.config), run.dataset, reuse=True)
         return math.nan if rows[0]["value"] is None else rows[0]["value"]
 
-    def _measure(self, run: Variant) -> tuple[list[Row], list[Row]]:
+    def _measure(self, run: Variant, show_progress: bool = True) -> tuple[list[Row], list[Row]]:
         config = run.config
         curve: list[Row] = []
         cells = [(protocol, length) for protocol in config.eval.protocols for length in config.eval_lengths]
         label = {"variant": run.name, "scheme": config.model.scheme.kind, "seed": config.train.seed}
         if (failure := self._train(run)) is None:
-            with tqdm(desc=f"{self._label(run)}: evaluating", total=len(cells), leave=False, **bar_options()) as bar:
+            shown = bar_options() if show_progress else {"disable": True}
+            with tqdm(desc=f"{self._label(run)}: evaluating", total=len(cells), leave=False, **shown) as bar:
                 rows, curve = measure_run(self._folder(run), config, run.dataset, reuse=True, done=bar.update)
         else:
             label |= {"split": config.eval.split, "corpus": run.dataset.fingerprint[:12]}
@@ -134,12 +162,14 @@ class _Study:
         label |= {"learning_rate": config.train.learning_rate, "run": run.run_name}
         return [row | label for row in rows], [row | label for row in curve]
 
-    def _probe(self, run: Variant) -> dict[str, Any]:
+    def _probe(self, run: Variant) -> dict[str, Any] | None:
+        if jax.process_count() > 1:
+            return None
         config, folder, model = run.config, self._folder(run), run.config.eval_model
         length = min(4 * config.training_keys, 1024)
         length = min(length, model.scheme.longest_segment(config.train.segment_length) or length)
         name = hashlib.sha256(json.dumps([options.to_plain(model), length]).encode()).hexdigest()[:10]
         if not (path := folder.path / "probes" / f"{name}.json").exists():
-            _, params = folder.read_weights(config.model, one_device(jax.local_devices()[0]))
+            _, params = folder.read_weights(config.model, one_device())
             storage.write(path, json.dumps(probe(model, params, run.dataset, length)))
         return storage.read_json(path)

@@ -14,6 +14,7 @@ import hashlib
 import itertools
 import json
 import logging
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -30,6 +31,9 @@ from relpos_jax.training import checksums, hosts
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
+
+# Orbax numbers its saves with one counter for the process, so those of runs in several threads must not overlap.
+_ONE_SAVE = threading.Lock()
 
 
 def saved_steps(folder: epath.Path) -> list[int]:
@@ -84,10 +88,12 @@ class Writer:
         if broken := [name for name, facts in described.items() if not facts["finite"]]:
             raise DivergedError(f"Training diverged: {broken[0]} is not finite at step {step}, and was not saved.")
         items = {name: ocp.args.StandardSave(each) for name, each in _items(arrays).items()}
-        with self._explaining():
+        with self._explaining(), _ONE_SAVE:
             self._manager.wait_until_finished()
             args = ocp.args.Composite(**items, manifest=ocp.args.JsonSave(manifest | {"digest": _digest(manifest)}))
             self._manager.save(step, args=args, force=True)
+            if threading.current_thread() is not threading.main_thread():
+                self._manager.wait_until_finished()
 
     def check(self) -> None:
         """Raises if a save in the background has failed."""

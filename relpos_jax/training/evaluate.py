@@ -25,6 +25,7 @@ from relpos_jax.training import checkpoints, hosts
 from relpos_jax.training.config import RunConfig
 from relpos_jax.training.folder import RunFolder, changed_corpus
 from relpos_jax.training.settings import Settings, flatten, merge, spell
+from relpos_jax.training.signals import stop_if_asked
 
 log = logging.getLogger(__name__)
 
@@ -80,7 +81,7 @@ def measure_run(
         check_platform(model.backend, jax.default_backend())
         mesh = make_mesh(config.mesh, None, model.num_heads)
         step, params = folder.read_weights(config.model, mesh)
-        return step, Scorer(model, params, mesh)
+        return step, Scorer(model, params, mesh, before_batch=stop_if_asked)
 
     newest = checkpoints.saved_steps(folder.checkpoints)[:1]
     known = [tables.read(path, _KEY) for path in (folder.results, folder.loss_by_position)]

@@ -106,7 +106,7 @@ def train_run(folder: RunFolder, config: RunConfig, dataset: Dataset, label: str
         state = initial_state(config, mesh) if state is None else state
         step = _run_steps(folder, config, dataset, mesh, state, start, monitor, writer, signals)
     if step < config.train.steps or signals:
-        raise Stopped(step, signals[0] if signals else signal.SIGTERM)
+        raise Stopped(signals[0] if signals else signal.SIGTERM, step)
     return step
 
 

@@ -16,8 +16,9 @@ from relpos_jax.training.metrics import MetricsLog
 
 
 def bar_options() -> dict[str, Any]:
-    """A log file gets a progress bar too, but seldom."""
-    return {"disable": not hosts.is_leader(), "mininterval": 0.2 if os.isatty(2) else 30, "maxinterval": 60}
+    """A log file gets a progress bar too, but seldom, and with no codes that move the cursor."""
+    shown: dict[str, Any] = {"mininterval": 0.2} if os.isatty(2) else {"mininterval": 30, "position": 0}
+    return shown | {"disable": not hosts.is_leader(), "maxinterval": 60}
 
 
 @dataclasses.dataclass

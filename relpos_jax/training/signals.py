@@ -8,19 +8,28 @@ from typing import Any
 
 import jax
 
+# A signal is sent to the process, so every thread sees what the main one has caught.
+_caught: list[int] | None = None
+
 
 class Stopped(Exception):
-    """A signal stopped training, after a checkpoint was saved."""
+    """A signal stopped the work, after any run in training had saved a checkpoint."""
 
-    def __init__(self, step: int, number: int) -> None:
-        super().__init__(f"Stopped by {signal.Signals(number).name} and saved at step {step}. Run again to resume.")
+    def __init__(self, number: int, step: int | None = None) -> None:
+        saved = "" if step is None else f" and saved at step {step}"
+        super().__init__(f"Stopped by {signal.Signals(number).name}{saved}. Run again to resume.")
         self.number = number
 
 
 @contextlib.contextmanager
 def catching_signals() -> Iterator[list[int]]:
     """Collects SIGTERM and a first Ctrl-C. A distributed job leaves them to JAX, which tells every host."""
+    global _caught
+    if _caught is not None:
+        yield _caught
+        return
     caught: list[int] = []
+    _caught = caught
 
     def catch(number: int, _: Any) -> None:
         if number == signal.SIGINT and caught:
@@ -32,5 +41,12 @@ def catching_signals() -> Iterator[list[int]]:
     try:
         yield caught
     finally:
+        _caught = None
         for number, handler in previous.items():
             signal.signal(number, handler)
+
+
+def stop_if_asked() -> None:
+    """For work that has nothing to save."""
+    if _caught:
+        raise Stopped(_caught[0])
