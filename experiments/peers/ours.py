@@ -1,7 +1,10 @@
 """Our attention on one CPU device, and our model through the command line."""
 
 import contextlib
+import ctypes
 import functools
+import math
+import platform
 import statistics
 import tempfile
 import time
@@ -16,7 +19,6 @@ from worker import seconds, serve
 import relpos_jax as rp
 from relpos_jax import runtime
 from relpos_jax.bench.attention import make_inputs, with_gradients
-from relpos_jax.bench.timing import temporary_mib
 from relpos_jax.cli.main import main
 from relpos_jax.data.corpus import Split
 from relpos_jax.evaluation import text
@@ -51,7 +53,18 @@ def attention(*case: Any) -> float:
 
 
 def attention_mib(*case: Any) -> float:
-    return temporary_mib(_attention(*case)[0])
+    """How far one call raises the memory in use, less its results. XLA's own count leaves out the kernel's."""
+    if platform.libc_ver()[0] != "glibc":
+        return math.nan
+
+    def in_use(key: str) -> int:
+        return 1024 * int(Path("/proc/self/status").read_text().split(key)[1].split()[0])
+
+    compiled, inputs = _attention(*case)
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+    before, results = in_use("VmRSS:"), jax.block_until_ready(compiled(*inputs))
+    return (in_use("VmHWM:") - before - sum(x.nbytes for x in jax.tree.leaves(results))) / 2**20
 
 
 def _relpos(command: str, workdir: Path, settings: list[str]) -> None:
@@ -81,17 +94,11 @@ def train(kind: str, dtype: str) -> float:
 
 
 def stream(kind: str, dtype: str, segment_length: int | str = 64) -> float:
-    """The whole of `relpos eval`, with reading the checkpoint, over 65,536 bytes."""
-    workdir, start = _trained(kind, dtype, 1), time.perf_counter()
-    settings = [
-        "protocols=[memory]",
-        "lengths=[1024]",
-        f"segment_length={segment_length}",
-        "batch_size=8",
-        "max_tokens=65536",
-    ]
-    _relpos("eval", workdir, [f"eval.{each}" for each in settings])
-    return 65536 / (time.perf_counter() - start)
+    """The whole of `relpos eval`, with reading the checkpoint, over the least text that it gives 8 lanes."""
+    workdir, tokens, start = _trained(kind, dtype, 1), 1 << 18, time.perf_counter()
+    settings = ["protocols=[memory]", "lengths=[1024]", f"segment_length={segment_length}", "batch_size=8"]
+    _relpos("eval", workdir, [f"eval.{each}" for each in (*settings, "split=train", f"max_tokens={tokens}")])
+    return tokens / (time.perf_counter() - start)
 
 
 @functools.cache

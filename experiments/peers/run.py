@@ -16,6 +16,11 @@ from typing import Any
 
 Worker = Callable[..., Any]
 
+# A token's matmuls: 4 layers of 12 square matrices, the logits, and two products with each key that it sees.
+# Training sees 384 keys on average, projects the memory to keys and values too, and has a backward pass.
+_WEIGHTS, _KEY = 2 * (4 * 12 + 1) * 256**2, 2 * 4 * 2 * 256
+FLOPS = {"train": 3 * (_WEIGHTS + 256 * _KEY + 384 * _KEY), "stream": _WEIGHTS + 1024 * _KEY}
+
 
 @contextlib.contextmanager
 def worker(python: str, script: str) -> Iterator[Worker]:
@@ -65,25 +70,25 @@ def attention(ours: Worker, peer: Worker, dtype: str, rounds: int) -> None:
 
 def model(ours: Worker, peer: Worker, dtype: str, rounds: int) -> None:
     for job, kind in itertools.product(("train", "stream"), ("alibi", "t5")):
-        calls = {"peer": (peer, job, kind, dtype), job: (ours, job, kind, dtype)}
+        calls = {"peer": (peer, job, kind, dtype), "limit": (ours, "matmul_gflops"), job: (ours, job, kind, dtype)}
         if job == "stream":
             calls["stream, in our own segments"] = (ours, job, kind, dtype, "none")
         found = in_turn(rounds, calls)
-        theirs = found.pop("peer")
+        theirs, limit = found.pop("peer"), [1e9 * each / FLOPS[job] for each in found.pop("limit")]
         for name, speeds in found.items():
             both = f"{statistics.median(speeds):,.0f} tokens/s, x-transformers {statistics.median(theirs):,.0f}"
-            print(f"{kind} {name}: {both}: {ratio(speeds, theirs):.2f}x")
+            share = f"{ratio(speeds, limit):.0%} of the matmul limit, which is {ratio(limit, theirs):.2f}x"
+            print(f"{kind} {name}: {both}: {ratio(speeds, theirs):.2f}x; {share}")
 
 
 def auto(ours: Worker, _: Worker, dtype: str, rounds: int) -> None:
     """The reference is left out above 2,048 keys, where it needs gigabytes."""
-    for kind, length, times in itertools.product(("t5", "xl"), (64, 256, 512, 1024), (1, 2)):
-        case = {
-            name: (ours, "attention", kind, dtype, name, length, times * length)
-            for name in ("auto", "blockwise", "reference")
-        }
-        found = in_turn(rounds, case)
-        costs = ", ".join(f"{ratio(found['auto'], found[name]):.2f}x {name}'s" for name in ("blockwise", "reference"))
+    for kind, length, times in itertools.product(("t5", "xl"), (64, 256, 1024, 8192), (1, 2)):
+        names = ["auto", "cpu", "blockwise", *["reference"] * (times * length <= 2048)]
+        found = in_turn(
+            rounds, {name: (ours, "attention", kind, dtype, name, length, times * length) for name in names}
+        )
+        costs = ", ".join(f"{ratio(found['auto'], found[name]):.2f}x {name}'s" for name in names[1:])
         print(f"{kind:5} T={length:<5} S={times * length:<5} auto takes {costs}")
 
 
