@@ -7,12 +7,11 @@ import jax
 import pytest
 
 from relpos_jax import mesh as meshes
-from relpos_jax.data.batch import Batch
 from relpos_jax.model.transformer import weight_shapes
 from relpos_jax.study.plan import make_plan
 from relpos_jax.training import settings
 from relpos_jax.training.config import RunConfig
-from relpos_jax.training.step import Optimizer, state_shapes, train_step
+from relpos_jax.training.step import Optimizer, batch_shapes, state_shapes, train_step
 from tests.helpers import ROOT
 
 
@@ -20,8 +19,7 @@ from tests.helpers import ROOT
 def test_a_recipe_steps_in_the_abstract_and_says_whether_it_was_run(path):
     config, mesh = RunConfig.from_settings(settings.read(path, [])), meshes.one_device(jax.devices()[0])
     train, model = config.train, dataclasses.replace(config.model, scan_layers=True)
-    state, shape = state_shapes(model, train.batch_size, mesh), (train.batch_size, train.step_length)
-    batch = Batch(*(jax.ShapeDtypeStruct(shape, kind) for kind in ("int32", "int32", "int32", bool)))
+    state, batch = state_shapes(model, train.batch_size, mesh), batch_shapes(train, mesh)
     step = functools.partial(train_step, model, Optimizer.of(train), train.segment_length, mesh)
     after, measured = jax.eval_shape(step, state, batch, 0.1)
     assert after.memory.inputs.shape == state.memory.inputs.shape and measured["loss"].shape == ()

@@ -12,10 +12,9 @@ from jax.experimental import topologies
 import relpos_jax as rp
 from relpos_jax import mesh as meshes
 from relpos_jax.bench.attention import with_gradients
-from relpos_jax.data.batch import Batch
 from relpos_jax.training import settings
 from relpos_jax.training.config import RunConfig
-from relpos_jax.training.step import Optimizer, state_shapes, train_step
+from relpos_jax.training.step import Optimizer, batch_shapes, state_shapes, train_step
 
 MIB = 2**20
 
@@ -55,9 +54,7 @@ def step(config: RunConfig, topology: str) -> None:
     if config.data.tokenizer != "bytes" and config.model.vocab_size == rp.ModelConfig.vocab_size:
         raise rp.RelposError("The tokenizer is not loaded here, so set model.vocab_size to its size.")
     mesh = meshes.make_mesh(config.mesh, train.batch_size, config.model.num_heads, devices)
-    shape, lanes = (train.batch_size, train.step_length), meshes.by_lane(mesh)
-    batch = Batch(*(jax.ShapeDtypeStruct(shape, kind, sharding=lanes) for kind in ("int32", "int32", "int32", bool)))
-    state = state_shapes(config.model, train.batch_size, mesh)
+    state, batch = state_shapes(config.model, train.batch_size, mesh), batch_shapes(train, mesh)
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         lowered = train_step.lower(config.model, Optimizer.of(train), train.segment_length, mesh, state, batch, 0.0)
     memory = lowered.compile().memory_analysis()

@@ -94,7 +94,7 @@ def train(kind: str, dtype: str) -> float:
 
 
 def stream(kind: str, dtype: str, segment_length: int | str = 64) -> float:
-    """The whole of `relpos eval`, with reading the checkpoint, over the least text that it gives 8 lanes."""
+    """The whole of `relpos eval`, with reading the checkpoint, over enough text for 8 lanes at segment 64."""
     workdir, tokens, start = _trained(kind, dtype, 1), 1 << 18, time.perf_counter()
     settings = ["protocols=[memory]", "lengths=[1024]", f"segment_length={segment_length}", "batch_size=8"]
     _relpos("eval", workdir, [f"eval.{each}" for each in (*settings, "split=train", f"max_tokens={tokens}")])

@@ -97,7 +97,9 @@ def score_stream(scorer: Scorer, split: Split, length: int, segment_length: int,
     length = min(length, int(np.diff(split.ends, prepend=0).max()))
     segments = _Windows(split, segment_length, segment_length)
     warm_up = min(-(-scorer.config.num_layers * (length - 1) // segment_length), segments.count)
-    lanes = scorer.rows(min(batch_size or 8, segments.count // max(8 * warm_up, 1)))
+    # Each lane costs a warm-up. That is worth more where segments are too short to make large matmuls by themselves.
+    least_share = max(warm_up * (8 if segment_length < 256 else 64), 1)
+    lanes = scorer.rows(min(batch_size or 8, segments.count // least_share))
     share = -(-(segments.count - warm_up) // lanes)
     calls = -(-(warm_up + share) // max(_TOKENS_PER_CALL // (lanes * segment_length), 1))
     per_call = -(-(warm_up + share) // calls)

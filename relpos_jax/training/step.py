@@ -68,6 +68,12 @@ def state_shapes(model: ModelConfig, batch_size: int, mesh: Mesh) -> TrainState:
     return TrainState(*jax.tree.map(lambda x, s: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=s), shapes, shardings))
 
 
+def batch_shapes(train: TrainConfig, mesh: Mesh) -> Batch:
+    """The same for a batch, to compile a step with no data."""
+    shape, lanes = (train.batch_size, train.step_length), meshes.by_lane(mesh)
+    return Batch._make(jax.ShapeDtypeStruct(shape, kind, sharding=lanes) for kind in ("int32", "int32", "int32", bool))
+
+
 def initial_state(config: RunConfig, mesh: Mesh) -> TrainState:
     return _initial_state(config.model, config.train.batch_size, mesh, config.train.seed)
 

@@ -10,7 +10,15 @@ from relpos_jax import mesh as meshes
 from relpos_jax.data.batch import Batch
 from relpos_jax.training import checksums
 from relpos_jax.training.config import TrainConfig
-from relpos_jax.training.step import Optimizer, TrainState, learning_rate, loss_and_gradient, state_shapes, train_step
+from relpos_jax.training.step import (
+    Optimizer,
+    TrainState,
+    batch_shapes,
+    learning_rate,
+    loss_and_gradient,
+    state_shapes,
+    train_step,
+)
 from tests.helpers import assert_close, normal, random_tokens, tiny_model
 
 
@@ -40,7 +48,7 @@ def test_a_steps_memory_is_flat_from_2_to_32_segments_and_its_state_is_donated()
     config, mesh = rp.ModelConfig(memory_length=64), meshes.one_device(jax.devices()[0])
 
     def analysis(segments):
-        batch = Batch(*(jax.ShapeDtypeStruct((8, 64 * segments), kind) for kind in ("int32", "int32", "int32", bool)))
+        batch = batch_shapes(TrainConfig(batch_size=8, segments_per_step=segments), mesh)
         inputs = (config, Optimizer.of(TrainConfig()), 64, mesh, state_shapes(config, 8, mesh), batch, 0.1)
         return train_step.lower(*inputs).compile().memory_analysis()
 
