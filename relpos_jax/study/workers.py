@@ -3,12 +3,12 @@
 import queue
 import signal
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
 import jax
 
-from relpos_jax.training.signals import Stopped, catching_signals, stop_if_asked
+from relpos_jax.training.signals import Stopped, catching_signals
 
 
 def side_by_side(function: Callable[[Any], Any], jobs: Sequence[Any], devices: Sequence[Any]) -> None:
@@ -27,9 +27,9 @@ def side_by_side(function: Callable[[Any], Any], jobs: Sequence[Any], devices: S
     def work(job: Any) -> None:
         device = free.get()
         try:
-            stop_if_asked()
-            with jax.default_device(device):
-                function(job)
+            if not signals:
+                with jax.default_device(device):
+                    function(job)
         except BaseException:
             signals.append(signal.SIGTERM)
             raise
@@ -38,6 +38,7 @@ def side_by_side(function: Callable[[Any], Any], jobs: Sequence[Any], devices: S
 
     with catching_signals() as signals, ThreadPoolExecutor(len(devices)) as pool:
         futures = [pool.submit(work, job) for job in jobs]
+        wait(futures)  # A second Ctrl-C ends this wait. Leaving the pool then waits for the threads to see the first.
     if errors := [error for future in futures if (error := future.exception())]:
         raise min(errors, key=lambda error: isinstance(error, Stopped))  # The cause, before the stops that it caused.
     if signals:

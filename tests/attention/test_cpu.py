@@ -23,6 +23,7 @@ LARGE = {
     "every offset": Case(151, 300, offsets=range(-299, 1), head_dim=19, masked=True),
     "short tables": Case(151, 270, causal=False, offsets=range(-140, 9), table_heads=1, head_dim=33),
     "window": Case(200, 333, window=131, offsets=range(-60, 1), head_dim=7, documents=True),
+    "tall strips": Case(250, 4400, offsets=range(-4399, 1), tables=("bias", "keys")),
     "wide heads": Case(50, 50, tables=("keys",), head_dim=136),
 }
 

@@ -12,7 +12,7 @@ from relpos_jax.study.plan import make_plan
 from relpos_jax.study.workers import side_by_side
 from relpos_jax.training import settings
 from relpos_jax.training.checkpoints import saved_steps
-from relpos_jax.training.signals import stop_if_asked
+from relpos_jax.training.signals import Stopped, stop_if_asked
 from tests.runs import finish, flags, losses, python, read_csv, wait_for
 
 
@@ -32,19 +32,33 @@ def test_jobs_at_the_same_time_get_different_devices():
     assert set(used) == set(jax.devices())
 
 
-def test_a_failure_stops_the_others_and_is_the_error_that_is_raised():
+def fail():
+    raise RelposError("The cause.")
+
+
+def press_ctrl_c(times):
+    for _ in range(times):
+        threading.Event().wait(0.1)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+    threading.Event().wait(0.1)
+
+
+@pytest.mark.parametrize(
+    ("event", "error"),
+    [(fail, RelposError), (lambda: press_ctrl_c(1), Stopped), (lambda: press_ctrl_c(2), KeyboardInterrupt)],
+)
+def test_a_failure_or_ctrl_c_stops_every_job_and_starts_no_more(event, error):
     started = []
 
     def job(number):
         started.append(number)
-        if number == 1:
-            raise RelposError("The cause.")
+        event() if number == 1 else None
         for _ in range(6000):
             threading.Event().wait(0.01)
             stop_if_asked()
         started.append("never stopped")
 
-    with pytest.raises(RelposError, match="The cause"):
+    with pytest.raises(error):
         side_by_side(job, range(5), jax.devices()[:2])
     assert set(started) <= {0, 1}
     stop_if_asked()  # Nothing is left over for the next job.

@@ -100,7 +100,7 @@ class Head {
   };
 
   void start(const Arrays& x, const Setting& setting) {
-    x_ = x, setting_ = setting, queries_ = {0, 0};
+    x_ = x, setting_ = setting, queries_ = span_ = {0, 0};
     keys_.content.reset(x.k), keys_.table.reset(x.keys);
     values_.content.reset(x.v), values_.table.reset(x.values);
     table_size_ = std::max({x.bias.rows, x.keys.rows, x.values.rows, Index{1}});
@@ -111,7 +111,8 @@ class Head {
   // Moves on to the next queries, and finds the keys that they see and the band of table rows between them.
   bool next_strip() {
     // A taller strip reuses more of what it loads, and computes more scores that are masked.
-    Index height = x_.k.rows <= 128 ? 24 : 48;
+    // The last strip's span tells whether the keys have outgrown the cache.
+    Index height = x_.k.rows <= 128 ? 24 : span_.size() <= 4096 ? 48 : 192;
     queries_ = {queries_.end, std::min(queries_.end + height, x_.q.rows)};
     if (queries_.size() == 0) return false;
     Range any{x_.k.rows - 1, 0};
