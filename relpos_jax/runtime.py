@@ -15,13 +15,13 @@ from relpos_jax import storage
 RUN_ONCE = {"xla_backend_optimization_level": 0}
 
 
-def configure(use_every_core: bool) -> None:
+def configure(use_every_core: bool, side_by_side: bool = False) -> None:
     """Turns on the persistent compilation cache, and makes each CPU core a device."""
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", os.fspath(storage.cache_folder("compiled")))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
     if use_every_core:
-        keep_freed_memory()
+        keep_freed_memory(side_by_side)
     chosen = jax.config.values["jax_num_cpu_devices"] > 0 or "platform_device_count" in os.environ.get("XLA_FLAGS", "")
     if use_every_core and not chosen:
         # XLA shares one small operation among cores poorly, and a share of the batch on each core well.
@@ -30,16 +30,18 @@ def configure(use_every_core: bool) -> None:
             jax.config.update("jax_num_cpu_devices", min(cores, 8))
 
 
-def keep_freed_memory() -> None:
+def keep_freed_memory(side_by_side: bool = False) -> None:
     """Stops glibc from giving large blocks back to the system, on a machine with no accelerator.
 
     XLA's CPU runtime allocates its working memory anew in every call. Above 32 MiB glibc maps and unmaps
-    it each time, and the page faults can take a third of a training step.
+    it each time, and the page faults can take a third of a training step. Only the first arena
+    keeps blocks above 64 MiB, but runs that compile `side_by_side` in one arena take half as long again.
     """
     accelerated = importlib.util.find_spec("libtpu") or importlib.metadata.entry_points(group="jax_plugins")
     if platform.libc_ver()[0] == "glibc" and not accelerated and not any(k.startswith("MALLOC_") for k in os.environ):
         trim_threshold, mmap_max, arena_max = -1, -4, -8
-        for option, value in ((trim_threshold, 2**31 - 1), (mmap_max, 0), (arena_max, 1)):
+        chosen = {trim_threshold: 2**31 - 1, mmap_max: 0} | ({} if side_by_side else {arena_max: 1})
+        for option, value in chosen.items():
             ctypes.CDLL(None).mallopt(option, value)
 
 

@@ -12,10 +12,10 @@ from relpos_jax.study import summary
 from relpos_jax.training import hosts, settings
 
 
-def _start(arguments: Namespace) -> settings.Settings:
+def _start(arguments: Namespace, side_by_side: bool = False) -> settings.Settings:
     """Sets JAX up and reads the settings, in that order, because a user's module may touch a device."""
     cluster = [getattr(arguments, name, None) for name in ("coordinator", "num_processes", "process_id")]
-    runtime.configure(use_every_core=arguments.run is not generate)
+    runtime.configure(use_every_core=arguments.run is not generate, side_by_side=side_by_side)
     hosts.join(cluster[0], cluster[1], cluster[2], getattr(arguments, "detect_cluster", False))
     return settings.read(arguments.config, arguments.set)
 
@@ -29,7 +29,7 @@ def study(arguments: Namespace) -> None:
     """Train and evaluate several variants, and write a report."""
     from relpos_jax.study.runner import run_study
 
-    _show(run_study(arguments.workdir, _start(arguments), arguments.shard))
+    _show(run_study(arguments.workdir, _start(arguments, side_by_side=True), arguments.shard))
 
 
 def train(arguments: Namespace) -> None:
