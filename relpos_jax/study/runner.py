@@ -1,6 +1,7 @@
 """Runs a study: trains what is missing, measures it, and writes the results."""
 
 import hashlib
+import itertools
 import json
 import logging
 import math
@@ -32,6 +33,7 @@ from relpos_jax.training.loop import train_run
 from relpos_jax.training.metrics import read_metrics
 from relpos_jax.training.monitor import bar_options
 from relpos_jax.training.settings import Settings
+from relpos_jax.training.signals import stop_if_asked
 
 log = logging.getLogger(__name__)
 
@@ -68,22 +70,26 @@ class _Study:
     def run_shard(self, index: int, count: int) -> None:
         own = list(self._locks)[index::count]
         runs = [run for run in self._runs if run.run_name in own]
-        self._each(self._validate if self.plan.learning_rates else self._measure, runs)
+        self._each(runs, self._validate if self.plan.learning_rates else self._measure)
 
     def run(self) -> list[Outcome]:
         """Does the work side by side, and then gathers each variant's results from its folders."""
         if self.plan.learning_rates:
-            self._each(self._validate, self._runs)
+            self._each(self._runs, self._validate)
         chosen = [self._choose_rate(variant) for variant in self.plan.variants]
-        self._each(self._finish, [run for runs, _ in chosen for run in runs])
+        self._each([run for runs, _ in chosen for run in runs], self._finish)
         return [self._gather(runs, sweep) for runs, sweep in chosen]
 
-    def _each(self, function: Callable[[Variant], Any], runs: list[Variant]) -> None:
-        def alone_in_its_folder(run: Variant) -> None:
+    def _each(self, runs: list[Variant], then: Callable[[Variant], Any]) -> None:
+        """All the training goes first, so that the last jobs are short ones, and no device idles for long."""
+
+        def alone_in_its_folder(job: Any) -> None:
+            function, run = job
             with self._locks[run.run_name]:
+                stop_if_asked()
                 function(run)
 
-        side_by_side(alone_in_its_folder, runs, self.plan.devices)
+        side_by_side(alone_in_its_folder, list(itertools.product((self._train, then), runs)), self.plan.devices)
 
     def _choose_rate(self, variant: Variant) -> tuple[list[Variant], dict[float, float]]:
         """The runs at the best learning rate, and each rate's mean on validation."""

@@ -16,7 +16,7 @@ def side_by_side(function: Callable[[Any], Any], jobs: Sequence[Any], devices: S
 
     After a signal or a failure, the runs in training save and stop, and no more are started.
     """
-    if len(devices) == 1 or len(jobs) == 1:
+    if len(devices) == 1:
         for job in jobs:
             function(job)
         return
