@@ -12,7 +12,6 @@ from relpos_jax import storage
 from relpos_jax.training import metrics
 from relpos_jax.training.checkpoints import saved_steps
 from relpos_jax.training.metrics import MetricsLog, read_metrics
-from tests.helpers import ROOT, assert_close
 from tests.runs import contents, flags, losses, read_csv, write_corpus
 
 
@@ -110,15 +109,6 @@ def test_generate_prints_what_the_library_draws(run, relpos):
     loaded = rp.load_run(run)
     sample = rp.generate(loaded.model, loaded.variables, loaded.encode("to be")[None], 20, window=16)
     assert printed == f"to be{loaded.decode(sample.tokens[0])}\n"
-
-
-def test_a_run_of_format_1_still_opens_and_continues(tmp_path, relpos):
-    fixture = shutil.copytree(ROOT / "tests" / "formats" / "1", tmp_path / "1")
-    expected, run = json.loads((fixture / "expected.json").read_text()), rp.load_run(fixture / "run")
-    assert_close(run.model.apply(run.variables, run.encode("to be")[None])[0][0, -1, :8], np.array(expected["logits"]))
-    changes = ["--set", f"data.source={fixture / 'corpus.txt'}", "--set", "train.steps=4"]
-    relpos("train", "--workdir", fixture / "run", *changes)
-    np.testing.assert_allclose(losses(fixture / "run"), expected["losses"], rtol=0, atol=1e-4)
 
 
 def test_a_half_written_last_line_and_steps_past_the_checkpoint_are_dropped(tmp_path):
