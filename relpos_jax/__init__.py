@@ -1,17 +1,15 @@
 """Relative position encodings for JAX and Flax. What is exported here is the stable interface."""
 
-import os
-from typing import TYPE_CHECKING
-
 from relpos_jax.attention.reference import Scores
 from relpos_jax.attention.terms import OffsetTerms
 from relpos_jax.errors import RelposError
+from relpos_jax.lab import evaluate, load_run, run_study, train
 from relpos_jax.model.attention import RelativeAttention
 from relpos_jax.model.config import ModelConfig
 from relpos_jax.model.laws import check_scheme
-from relpos_jax.model.memory import Cache, Memory
 from relpos_jax.model.sampling import generate
 from relpos_jax.model.segments import scan_segments
+from relpos_jax.model.state import Cache, Memory
 from relpos_jax.model.transformer import Transformer
 from relpos_jax.schemes.alibi import ALiBi
 from relpos_jax.schemes.base import Context, Scheme, make_scheme, register_scheme
@@ -22,9 +20,6 @@ from relpos_jax.schemes.shaw import Shaw
 from relpos_jax.schemes.sinusoidal import Sinusoidal
 from relpos_jax.schemes.t5 import T5
 from relpos_jax.schemes.xl import TransformerXL
-
-if TYPE_CHECKING:
-    from relpos_jax.training.folder import Run
 
 __all__ = [
     "T5",
@@ -46,16 +41,12 @@ __all__ = [
     "Transformer",
     "TransformerXL",
     "check_scheme",
+    "evaluate",
     "generate",
     "load_run",
     "make_scheme",
     "register_scheme",
+    "run_study",
     "scan_segments",
+    "train",
 ]
-
-
-def load_run(workdir: str | os.PathLike[str]) -> "Run":
-    """The `model` and `variables` of a run's newest whole checkpoint, with `encode` and `decode` for its text."""
-    from relpos_jax.training import folder  # Orbax takes seconds to import.
-
-    return folder.load_run(workdir)

@@ -7,11 +7,13 @@ N  rows of a table indexed by offset = key position - query position
 """
 
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from relpos_jax.errors import RelposError
@@ -22,15 +24,16 @@ Activations = Float[Array, "B T E"]
 Tokens = Int[Array | np.ndarray, "B T"]
 TokenMask = Bool[Array, "B T"]
 Logits = Float[Array, "B T V"]
-Params = dict[str, Any]
+Params = dict[str, Any]  # A tree of arrays, by name.
+Variables = Mapping[str, Params]
 
 _KINDS = {"floating-point": jnp.floating, "integer": jnp.integer, "boolean": jnp.bool_}
 
 
-def check_array(name: str, array: Any, kind: str, **axes: int | None) -> None:
+def check_array(name: str, array: object, kind: str, **axes: int | None) -> None:
     """Refuses an array of the wrong `kind` of dtype, or without these axes. None admits any size."""
     wanted = ", ".join(axis if size is None else f"{axis}={size}" for axis, size in axes.items())
-    if not hasattr(array, "shape"):
+    if not (hasattr(array, "shape") and hasattr(array, "dtype")):
         raise RelposError(f"{name} must be an array of shape [{wanted}], not {type(array).__name__}.")
     if len(array.shape) != len(axes) or any(
         size not in (None, actual) for size, actual in zip(axes.values(), array.shape, strict=True)
@@ -38,6 +41,17 @@ def check_array(name: str, array: Any, kind: str, **axes: int | None) -> None:
         raise RelposError(f"{name} must have shape [{wanted}], not {list(array.shape)}.")
     if not jnp.issubdtype(array.dtype, _KINDS[kind]):
         raise RelposError(f"{name} must be {kind}, not {array.dtype}.")
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def pad_length(x: Array, length: int, fill: int = 0) -> Array:
+    """`x` with `fill` after it, up to `length` along axis 1."""
+    padding = [(0, 0)] * x.ndim
+    padding[1] = (0, length - x.shape[1])
+    return jnp.pad(x, padding, constant_values=fill)
 
 
 def dot(subscripts: str, a: Array, b: Array) -> Array:
@@ -50,6 +64,6 @@ def dot(subscripts: str, a: Array, b: Array) -> Array:
     return jax.lax.platform_dependent(a, b, cpu=lambda a, b: product(a.astype(wide), b.astype(wide)), default=product)
 
 
-def precision(dtype: Any) -> jax.lax.Precision | None:
+def precision(dtype: DTypeLike) -> jax.lax.Precision | None:
     """The matmul precision at which float32 means float32 on every device."""
     return jax.lax.Precision.HIGHEST if jnp.dtype(dtype).itemsize >= 4 else None

@@ -3,24 +3,31 @@
 import dataclasses
 import logging
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import TypeVar
 
 import jax
 import numpy as np
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
+from jaxtyping import Array, PyTree
 
+from relpos_jax.arrays import Params
 from relpos_jax.attention.sharding import BATCH_AXES, HEAD_AXIS
+from relpos_jax.bearings import Bearing, setting
 from relpos_jax.errors import RelposError
-from relpos_jax.model.memory import Cache, Memory
+from relpos_jax.model.config import ModelConfig
+from relpos_jax.model.linear import Role
+from relpos_jax.model.state import Cache, State
+from relpos_jax.model.weights import weight_roles, weight_shapes
 from relpos_jax.options import Checked, Count
 
 log = logging.getLogger(__name__)
 
-# Auto, because jax.make_mesh's default, Explicit, cannot look up an embedding that FSDP has split.
-_AXES = (*BATCH_AXES, HEAD_AXIS), (AxisType.Auto,) * 3
+Tree = TypeVar("Tree")
 
-# The axis of a projection's kernel that holds the heads or the feed-forward width.
-_TENSOR_AXIS = {"query": 1, "key": 1, "value": 1, "up": 1, "out": 0, "down": 0}
+_AXIS_NAMES = (*BATCH_AXES, HEAD_AXIS)
+# Auto, because jax.make_mesh's default, Explicit, cannot look up an embedding that FSDP has split.
+_AXIS_TYPES = (AxisType.Auto,) * 3
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -33,39 +40,48 @@ class MeshConfig(Checked):
         tensor: Splits the heads and the feed-forward width.
     """
 
-    data: Count | None = None
-    fsdp: Count = 1
-    tensor: Count = 1
+    data: Count | None = setting(None, Bearing.SPEED)
+    fsdp: Count = setting(1, Bearing.SPEED)
+    tensor: Count = setting(1, Bearing.SPEED)
 
 
-def make_mesh(config: MeshConfig, batch_size: int | None, num_heads: int, devices: Any = None) -> Mesh:
+def make_mesh(
+    config: MeshConfig, batch_size: int | None, num_heads: int, devices: Sequence[jax.Device] | None = None
+) -> Mesh:
     """The mesh for batches of `batch_size` lanes, or of any size if that is None."""
-    devices = jax.devices() if devices is None else devices
+    devices = devices or jax.devices()
+
+    def divides_the_batch(data: int) -> bool:
+        return batch_size is None or batch_size % (data * config.fsdp) == 0
+
     room = len(devices) // (config.fsdp * config.tensor)
-    fitting = (n for n in range(room, 0, -1) if (batch_size or 0) % (n * config.fsdp) == 0)
-    data = config.data or next(fitting, 1)
+    data = config.data or max(filter(divides_the_batch, range(1, room + 1)), default=1)
     shape = (data, config.fsdp, config.tensor)
-    used, sizes = math.prod(shape), f"mesh.data x mesh.fsdp x mesh.tensor is {' x '.join(map(str, shape))}"
-    if (batch_size or 0) % (data * config.fsdp):
+    used = math.prod(shape)
+
+    sizes = f"mesh.data x mesh.fsdp x mesh.tensor is {' x '.join(map(str, shape))}"
+    if not divides_the_batch(data):
         raise RelposError(f"train.batch_size ({batch_size}) must be a multiple of mesh.data x mesh.fsdp: {sizes}.")
     if num_heads % config.tensor:
         raise RelposError(f"model.num_heads ({num_heads}) must be a multiple of mesh.tensor ({config.tensor}).")
     if used > len(devices) or (used < len(devices) and jax.process_count() > 1):
         raise RelposError(f"{sizes} at batch size {batch_size}, but there are {len(devices)} devices.")
+
     if used == 1 and _default_device():
         return one_device()
-    if used == len(devices) and devices[0].platform != "cpu":
-        return jax.make_mesh(shape, *_AXES, devices=devices)
     if devices[0].platform != "cpu":
+        if used == len(devices):
+            return jax.make_mesh(shape, _AXIS_NAMES, _AXIS_TYPES, devices=devices)
         log.warning("Using %d of %d devices: %s at batch size %s.", used, len(devices), sizes, batch_size)
-    return Mesh(np.reshape(devices[:used], shape), *_AXES)
+    return Mesh(np.reshape(devices[:used], shape), _AXIS_NAMES, _AXIS_TYPES)
 
 
-def one_device(device: Any = None) -> Mesh:
-    return Mesh(np.reshape([device or _default_device() or jax.local_devices()[0]], (1, 1, 1)), *_AXES)
+def one_device(device: jax.Device | None = None) -> Mesh:
+    device = device or _default_device() or jax.local_devices()[0]
+    return Mesh(np.reshape([device], (1, 1, 1)), _AXIS_NAMES, _AXIS_TYPES)
 
 
-def _default_device() -> Any:
+def _default_device() -> jax.Device | None:
     """What `jax.default_device` has set in this thread."""
     device = jax.config.values["jax_default_device"]
     return device if isinstance(device, jax.Device) else None
@@ -84,32 +100,44 @@ def by_lane(mesh: Mesh) -> NamedSharding:
     return NamedSharding(mesh, PartitionSpec(BATCH_AXES))
 
 
-def weight_shardings(mesh: Mesh, params: Any) -> Any:
-    """Tensor parallelism as in Megatron-LM; then FSDP splits a matrix's longest remaining axis that divides."""
+def placed_weights(mesh: Mesh, config: ModelConfig) -> Params:
+    """Each weight's shape and sharding.
 
-    def sharding(path: tuple[Any, ...], weight: Any) -> NamedSharding:
-        names = jax.tree_util.keystr(path, simple=True, separator="/").split("/")
+    Tensor parallelism is as in Megatron-LM. Then FSDP splits a matrix's longest remaining axis that divides.
+    """
+
+    def place(weight: jax.ShapeDtypeStruct, role: Role) -> jax.ShapeDtypeStruct:
         spec: list[str | None] = [None] * weight.ndim
-        axis = _TENSOR_AXIS.get(names[1]) if names[0].startswith("layer_") and names[-1] == "kernel" else None
-        if axis is not None and weight.shape[axis] % mesh.shape[HEAD_AXIS] == 0:
-            spec[axis] = HEAD_AXIS
+        if role.tensor_axis is not None and weight.shape[role.tensor_axis] % mesh.shape[HEAD_AXIS] == 0:
+            spec[role.tensor_axis] = HEAD_AXIS
         free = [i for i, size in enumerate(weight.shape) if spec[i] is None and size % mesh.shape["fsdp"] == 0]
         if weight.ndim > 1 and free:
             spec[max(free, key=lambda i: weight.shape[i])] = "fsdp"
-        return NamedSharding(mesh, PartitionSpec(*spec))
+        return weight.update(sharding=NamedSharding(mesh, PartitionSpec(*spec)))
 
-    return jax.tree.map_with_path(sharding, params)
+    return jax.tree.map(place, weight_shapes(config), weight_roles(config))
 
 
-def memory_shardings(mesh: Mesh, memory: Memory | Cache) -> Any:
-    """Memory is split with the batch, and a cache with the heads as well."""
+def placed_memory(mesh: Mesh, memory: State) -> State:
+    """The shapes and shardings of a Memory or a Cache. It is split with the batch, and with any heads."""
     slots = PartitionSpec(None, BATCH_AXES, None, HEAD_AXIS if isinstance(memory, Cache) else None)
 
-    def sharding(x: Any) -> NamedSharding:
-        # A program returns an empty array replicated, whatever was asked. Asking for that saves a second compile.
-        return replicated(mesh) if x.size == 0 else NamedSharding(mesh, slots) if x.ndim > 2 else by_lane(mesh)
+    def place(x: Array) -> jax.ShapeDtypeStruct:
+        if x.size == 0:
+            # A program returns an empty array replicated, whatever was asked. Asking for that saves a second compile.
+            sharding = replicated(mesh)
+        elif x.ndim > 2:
+            sharding = NamedSharding(mesh, slots)
+        else:
+            sharding = by_lane(mesh)
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
 
-    return jax.tree.map(sharding, memory)
+    return jax.tree.map(place, memory)
+
+
+def constrain(tree: Tree, shapes: PyTree[jax.ShapeDtypeStruct]) -> Tree:
+    """Inside a program, shards `tree` as `shapes` are."""
+    return jax.lax.with_sharding_constraint(tree, jax.tree.map(lambda x: x.sharding, shapes))
 
 
 def own_lanes(mesh: Mesh, batch_size: int) -> np.ndarray:
@@ -119,13 +147,20 @@ def own_lanes(mesh: Mesh, batch_size: int) -> np.ndarray:
     return np.unique(np.concatenate([lanes[place] for place in places]))
 
 
-def from_own_lanes(mesh: Mesh, batch_size: int, arrays: Any) -> Any:
+def from_own_lanes(mesh: Mesh, batch_size: int, arrays: Tree) -> Tree:
     """Global arrays from this process's rows of them."""
-    return jax.tree.map(
-        lambda x: jax.make_array_from_process_local_data(by_lane(mesh), x, (batch_size, *x.shape[1:])), arrays
-    )
+
+    def join(x: np.ndarray) -> Array:
+        return jax.make_array_from_process_local_data(by_lane(mesh), x, (batch_size, *x.shape[1:]))
+
+    return jax.tree.map(join, arrays)
 
 
-def from_host(shardings: Any, arrays: Any) -> Any:
-    """Global arrays from NumPy arrays that every process has whole."""
-    return jax.tree.map(lambda s, x: jax.make_array_from_callback(x.shape, s, x.__getitem__), shardings, arrays)
+def from_host(x: np.ndarray, sharding: Sharding) -> Array:
+    """A global array from a NumPy array that every process has whole."""
+    return jax.make_array_from_callback(x.shape, sharding, x.__getitem__)
+
+
+def zeros(shapes: Tree) -> Tree:
+    """Global arrays of zeros with these shapes and shardings, made with no program to compile."""
+    return jax.tree.map(lambda x: from_host(np.zeros(x.shape, x.dtype), x.sharding), shapes)

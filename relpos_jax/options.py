@@ -19,6 +19,7 @@ import numpy as np
 from relpos_jax.errors import RelposError, unknown
 
 T = TypeVar("T")
+Hint = Any  # An annotation, as a value.
 
 
 class Rule(NamedTuple):
@@ -39,7 +40,7 @@ Share = Annotated[float, Rule("from 0 to 1", lambda x: 0 <= x <= 1)]
 NOT_EMPTY = Rule("a list of at least one item", lambda x: len(x) > 0)
 DISTINCT = Rule("free of repeats", lambda x: all(item not in x[:i] for i, item in enumerate(x)))
 
-_SCALARS: dict[type, tuple[Any, str]] = {
+_SCALARS: dict[type, tuple[type | tuple[type, ...], str]] = {
     bool: ((bool, np.bool_), "true or false"),
     int: (numbers.Integral, "an integer"),
     float: (numbers.Real, "a number"),
@@ -54,21 +55,20 @@ class Checked:
         check_fields(self)
 
 
-def check_fields(instance: Any, skip: tuple[str, ...] = ()) -> None:
+def check_fields(instance: object) -> None:
     """Checks a dataclass's fields, and replaces lists by tuples and mappings by dataclasses."""
     for name, hint in schema(type(instance)).items():
-        if name not in skip:
-            object.__setattr__(instance, name, convert(getattr(instance, name), hint, name))
+        object.__setattr__(instance, name, convert(getattr(instance, name), hint, name))
 
 
-def schema(cls: Any) -> dict[str, Any]:
+def schema(cls: type) -> dict[str, Hint]:
     """A dataclass's fields and their types, less the two that Flax adds to a module."""
     return _schema(cls)
 
 
 @functools.cache
-def _schema(cls: Any) -> dict[str, Any]:
-    hints: dict[str, Any] = {}
+def _schema(cls: Any) -> dict[str, Hint]:
+    hints: dict[str, Hint] = {}
     for base in reversed(cls.__mro__):
         if not base.__module__.startswith("flax."):
             own = {k: v for k, v in vars(base).get("__annotations__", {}).items() if k not in ("parent", "name")}
@@ -77,9 +77,10 @@ def _schema(cls: Any) -> dict[str, Any]:
     return {field.name: hints[field.name] for field in dataclasses.fields(cls) if field.name in hints}
 
 
-def build(cls: type[T], values: Mapping[str, Any], path: str = "", what: str = "key") -> T:
+def build(cls: type[T], values: Mapping[str, object], path: str = "", what: str = "key") -> T:
     """Makes the dataclass `cls` from a mapping. `path` is the mapping's own key, for messages."""
-    hints, prefix = schema(cls), f"{path}." if path else ""
+    hints = schema(cls)
+    prefix = f"{path}." if path else ""
     for key in values:
         if key not in hints:
             raise unknown(what, key, hints, prefix)
@@ -93,61 +94,96 @@ def build(cls: type[T], values: Mapping[str, Any], path: str = "", what: str = "
         raise RelposError(f"{path}: {error}" if path else str(error)) from None
 
 
-def convert(value: Any, hint: Any, name: str) -> Any:
+def convert(value: Any, hint: Hint, name: str) -> Any:
     """`value` as the type `hint`, or an error that calls it `name`. Unfamiliar types pass unchecked."""
-    origin, arguments = typing.get_origin(hint) or hint, typing.get_args(hint)
+    origin: Hint = typing.get_origin(hint) or hint
+    arguments = typing.get_args(hint)
     if origin is Annotated:
-        value = convert(value, arguments[0], name)
-        for rule in arguments[1:]:
-            if isinstance(rule, Rule) and not rule.holds(value):
-                raise RelposError(f"{name} must be {rule.description}, not {to_plain(value)!r}.")
-    elif origin in (typing.Union, types.UnionType):
-        others = [argument for argument in arguments if argument is not type(None)]
-        # TOML has no null, so the word stands for it.
-        if others != list(arguments) and (value is None or (isinstance(value, str) and value == "none")):
-            return None
-        if len(others) == 1:
-            return convert(value, others[0], name)
-    elif origin is Literal:
-        if value not in arguments:
-            raise unknown(name, value, arguments)
-    elif origin is tuple:
-        value = value.tolist() if hasattr(value, "tolist") else value
-        if not isinstance(value, list | tuple):
-            raise RelposError(f"{name} must be a list, such as [{value!r}], not {value!r}.")
-        item = arguments[0] if arguments[1:] == (...,) else Any
-        return tuple(convert(each, item, name) for each in value)
-    elif origin is dict:
-        if not isinstance(value, Mapping):
-            raise RelposError(f"{name} must be a table, not {value!r}.")
-        item = arguments[1] if arguments else Any
-        return {key: convert(each, item, f"{name}.{key}") for key, each in value.items()}
-    elif origin in _SCALARS:
+        return _obeying(convert(value, arguments[0], name), arguments[1:], name)
+    if origin in (typing.Union, types.UnionType):
+        return _union(value, arguments, name)
+    if origin is Literal and value not in arguments:
+        raise unknown(name, value, arguments)
+    if origin is Callable and not callable(value):
+        raise RelposError(f"{name} must be a function, not {value!r}.")
+    if origin is tuple:
+        return _tuple(value, arguments[0] if arguments[1:] == (...,) else Any, name)
+    if origin is dict:
+        return _table(value, arguments[1] if arguments else Any, name)
+    if origin in _SCALARS:
         return _scalar(value, origin, name)
-    elif isinstance(hint, type) and dataclasses.is_dataclass(hint) and not isinstance(value, hint):
+    if isinstance(hint, type) and dataclasses.is_dataclass(hint) and not isinstance(value, hint):
         if hasattr(hint, "from_plain"):
             return hint.from_plain(value, name)
-        return build(hint, convert(value, dict, name), name)
+        return build(hint, _table(value, Any, name), name)
     return value
 
 
-def _scalar(value: Any, kind: type, name: str) -> Any:
+def _obeying(value: T, rules: tuple[object, ...], name: str) -> T:
+    for rule in rules:
+        if isinstance(rule, Rule) and not rule.holds(value):
+            raise RelposError(f"{name} must be {rule.description}, not {to_plain(value)!r}.")
+    return value
+
+
+def _union(value: object, members: tuple[Hint, ...], name: str) -> object:
+    """`value` as the first member that takes it."""
+    is_none = value is None or (isinstance(value, str) and value == "none")  # TOML has no null.
+    if is_none and types.NoneType in members:
+        return None
+    members = tuple(member for member in members if member is not types.NoneType)
+    if len(members) == 1:
+        return convert(value, members[0], name)
+    refusals = []
+    for member in members:
+        try:
+            converted = convert(value, member, name)
+        except RelposError as refusal:
+            refusals.append(str(refusal))
+        else:
+            # Among several types a number stays as it was given, because 2 and 2.0 name different runs.
+            return value if type(value) in (int, float) else converted
+    raise RelposError(" Or else: ".join(refusals))
+
+
+def _tuple(value: object, item: Hint, name: str) -> tuple[object, ...]:
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if not isinstance(value, list | tuple | range):
+        raise RelposError(f"{name} must be a list, such as [{value!r}], not {value!r}.")
+    return tuple(convert(each, item, name) for each in value)
+
+
+def _table(value: object, item: Hint, name: str) -> dict[str, object]:
+    if not isinstance(value, Mapping):
+        raise RelposError(f"{name} must be a table, not {value!r}.")
+    return {key: convert(each, item, f"{name}.{key}") for key, each in value.items()}
+
+
+def _scalar(value: object, kind: type, name: str) -> object:
     accepted, description = _SCALARS[kind]
     if not isinstance(value, accepted) or (isinstance(value, bool) and kind is not bool):
         raise RelposError(f"{name} must be {description}, not {value!r}.")
-    if kind is float and not math.isfinite(value):
+    converted = kind(value)
+    if kind is float and not math.isfinite(converted):
         raise RelposError(f"{name} must be finite, not {value!r}.")
-    return kind(value)
+    return converted
 
 
-def to_plain(value: Any) -> Any:
+def to_plain(value: object) -> Any:
     """`value` in the types that JSON has."""
+    if isinstance(value, type):
+        return value
     if hasattr(value, "to_plain"):
         return value.to_plain()
     if dataclasses.is_dataclass(value):
         return {name: to_plain(getattr(value, name)) for name in schema(type(value))}
     if isinstance(value, Mapping):
         return {key: to_plain(each) for key, each in value.items()}
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple | range):
         return [to_plain(each) for each in value]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if hasattr(value, "tolist"):
+        return value.tolist()
     return value

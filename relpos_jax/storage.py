@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -56,7 +56,7 @@ def read_json(path: epath.Path | Path) -> dict[str, Any]:
         raise RelposError(f"{path} is damaged: {error}") from None
 
 
-def check_version(stored: dict[str, Any], newest: int, path: epath.PathLike) -> None:
+def check_version(stored: Mapping[str, object], newest: int, path: epath.PathLike) -> None:
     version = stored.get("format_version")
     if not isinstance(version, int):
         raise RelposError(f"{path} has no format_version, so relpos_jax did not write it.")

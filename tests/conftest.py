@@ -6,7 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from relpos_jax.cli.main import main
-from tests.runs import write_corpus
+from tests.jobs import write_corpus
 
 # Most tests compile a tiny program and run it once, so optimising it costs more than it saves.
 jax.config.update("jax_disable_most_optimizations", True)

@@ -8,23 +8,25 @@ import pytest
 
 import relpos_jax as rp
 from tests.helpers import ROOT
-from tests.runs import finish, python
+from tests.jobs import finish, python
 
 # A module may import from its own line and from later ones.
 LAYERS = [
     "__main__",
     "cli",
+    "lab",
     "bench",
     "study",
     "training",
     "evaluation",
+    "runs",
     "data",
     "mesh",
     "model",
     "schemes",
     "attention",
 ]
-LAYERS += ["runtime", "tables", "storage", "options", "arrays", "errors"]
+LAYERS += ["runtime", "tables", "storage", "bearings", "options", "arrays", "errors"]
 
 
 def test_imports_point_down():
@@ -39,7 +41,7 @@ def test_imports_point_down():
 def test_importing_loads_nothing_heavy_and_touches_no_device():
     script = """
 import sys, relpos_jax, jax
-heavy = {"matplotlib", "orbax.checkpoint", "triton", "jax.experimental.pallas", "jinja2", "tokenizers"}
+heavy = {"matplotlib", "orbax.checkpoint", "triton", "jax.experimental.pallas", "jinja2", "tokenizers", "pooch"}
 assert not heavy & set(sys.modules), heavy & set(sys.modules)
 jax.config.update("jax_num_cpu_devices", 3)  # This raises once a device has been used.
 """

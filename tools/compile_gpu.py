@@ -1,5 +1,6 @@
 """Compiles the Triton kernels for sm_90 with no device, and reports their shared memory and spills."""
 
+import dataclasses
 import functools
 import itertools
 import re
@@ -14,8 +15,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import relpos_jax as rp
-from relpos_jax.attention import gpu
+from relpos_jax.attention.backends import as_own
 from relpos_jax.attention.dropout import make_dropout
+from relpos_jax.attention.gpu import backend as gpu
+from relpos_jax.attention.operands import Operands
 from relpos_jax.bench.attention import with_gradients
 
 SHARED_BYTES = 232_448  # The most that an H100 gives one block. XLA does not check it.
@@ -42,9 +45,10 @@ def compile_kernel(report: dict[str, str], *arrays: Any, out_shape: list[Any], k
 
 
 def trace(kind: str, head_dim: int, dtype: str, rate: float, call: Any) -> Any:
-    def backend(q: Any, k: Any, v: Any, terms: Any, mask: Any, _: Any, scale: float) -> Any:
-        dropout = make_dropout(jax.random.key(0), rate, q.shape[:3]) if rate else None
-        return gpu.attend(q, k, v, terms, mask, dropout, scale, call=call)
+    @as_own
+    def backend(operands: Operands) -> jax.Array:
+        dropout = make_dropout(jax.random.key(0), rate, operands.q.shape[:3]) if rate else None
+        return gpu.attend(dataclasses.replace(operands, dropout=dropout), call=call)
 
     layer = rp.RelativeAttention(rp.make_scheme(kind), backend=backend)
     q, k = (jax.ShapeDtypeStruct((1, n, 8, head_dim), dtype) for n in (2048, 4096))

@@ -12,9 +12,11 @@ from jax.experimental import topologies
 import relpos_jax as rp
 from relpos_jax import mesh as meshes
 from relpos_jax.bench.attention import with_gradients
-from relpos_jax.training import settings
-from relpos_jax.training.config import RunConfig
-from relpos_jax.training.step import Optimizer, batch_shapes, state_shapes, train_step
+from relpos_jax.runs import reading
+from relpos_jax.runs.config import RunConfig
+from relpos_jax.training.optimizer import Optimizer
+from relpos_jax.training.state import state_shapes
+from relpos_jax.training.step import batch_shapes, train_step
 
 MIB = 2**20
 
@@ -76,7 +78,7 @@ def main() -> None:
         if arguments.what == "kernels":
             kernels()
         else:
-            step(RunConfig.from_settings(settings.read(arguments.config, arguments.set)), arguments.topology)
+            step(RunConfig.from_settings(reading.read(arguments.config, arguments.set)), arguments.topology)
     except (rp.RelposError, jax.errors.JaxRuntimeError) as error:
         parser.exit(2, f"error: {error}\n")
 

@@ -21,10 +21,10 @@ from relpos_jax import runtime
 from relpos_jax.bench.attention import make_inputs, with_gradients
 from relpos_jax.cli.main import main
 from relpos_jax.data.corpus import Split
-from relpos_jax.evaluation import text
+from relpos_jax.evaluation import protocols
 from relpos_jax.evaluation.scorer import Scorer
 from relpos_jax.mesh import MeshConfig, make_mesh
-from relpos_jax.training.metrics import read_metrics
+from relpos_jax.runs.metrics_log import read_metrics
 
 SCRATCH = tempfile.TemporaryDirectory()
 MODEL = ["model.num_layers=4", "model.d_model=256", "model.memory_length=256", "train.batch_size=8"]
@@ -113,7 +113,7 @@ def xl_evaluation(protocol: str, length: int) -> float:
     count = 4 if protocol == "sliding" else 32768
     size = length + count - 1 if protocol == "sliding" else count
     split = Split(np.random.default_rng(0).integers(0, 256, size), np.array([size]), prime=10)
-    score: Callable[..., Any] = text.score_windows if protocol == "sliding" else text.score_stream
+    score: Callable[..., Any] = protocols.score_windows if protocol == "sliding" else protocols.score_stream
     return count / seconds(lambda: score(scorer, split, length, 1 if protocol == "sliding" else 128, None))
 
 

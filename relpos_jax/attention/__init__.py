@@ -4,5 +4,6 @@
     s_ij  = scale * q_i . (k_j + keys[n]) + bias[n]
     out_i = sum_j softmax_j(s_ij) * (v_j + values[n])
 
-Every backend computes this formula, and none knows a scheme by name.
+A backend is a function from `Operands` to the output, and knows no scheme by name. Read `reference` first.
+Each faster one has a folder, and `tiled` holds what three of them share.
 """

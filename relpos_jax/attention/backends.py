@@ -1,5 +1,6 @@
 """Finds a backend by its name, and calls it."""
 
+import dataclasses
 import functools
 import importlib
 from collections.abc import Callable
@@ -7,16 +8,30 @@ from typing import Literal
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array
 
 from relpos_jax.arrays import Keys, Queries
 from relpos_jax.attention.dropout import Dropout
 from relpos_jax.attention.masks import Mask
+from relpos_jax.attention.operands import Operands
 from relpos_jax.attention.sharding import on_each_device
 from relpos_jax.attention.terms import OffsetTerms
 from relpos_jax.errors import RelposError
 
 BackendName = Literal["auto", "reference", "blockwise", "cpu", "tpu", "gpu"]
-Backend = Callable[[Queries, Keys, Keys, OffsetTerms, Mask, Dropout | None, float], Queries]
+Backend = Callable[[Operands], Queries]
+
+# What a user may pass in place of a name. It takes the fields of `Operands` one by one.
+OwnBackend = Callable[[Queries, Keys, Keys, OffsetTerms, Mask, Dropout | None, float], Queries]
+
+_MODULES = {
+    "auto": "auto",
+    "reference": "reference",
+    "blockwise": "blockwise.backend",
+    "cpu": "cpu.backend",
+    "tpu": "tpu.backend",
+    "gpu": "gpu.backend",
+}
 
 
 def check_platform(name: str, platform: str) -> None:
@@ -25,33 +40,39 @@ def check_platform(name: str, platform: str) -> None:
         raise RelposError(f"model.backend is {name!r}, but JAX's devices are of the kind {platform!r}. Try 'auto'.")
 
 
-def load(name: str) -> Backend:
-    """The backend in the file of that name. A kernel's library is imported only here, on first use."""
-    return importlib.import_module(f"relpos_jax.attention.{name}").attend
+def load(backend: str | OwnBackend) -> Backend:
+    """A kernel's library is imported only here, on first use."""
+    if isinstance(backend, str):
+        return importlib.import_module(f"relpos_jax.attention.{_MODULES[backend]}").attend
+    return lambda x: backend(x.q, x.k, x.v, x.terms, x.mask, x.dropout, x.scale)
+
+
+def as_own(backend: Backend) -> OwnBackend:
+    """A function of `Operands` in the form that `RelativeAttention` takes."""
+    return lambda *fields: backend(Operands(*fields))
 
 
 # As one jitted function, attention is traced and lowered once for all the layers of a model.
-@functools.partial(jax.jit, static_argnames=("scale", "backend"))
-def attend(
-    q: Queries,
-    k: Keys,
-    v: Keys,
-    terms: OffsetTerms,
-    mask: Mask,
-    dropout: Dropout | None,
-    *,
-    scale: float,
-    backend: str | Backend,
-) -> Queries:
-    """The formula, by the backend of that name, or by a function with a backend's signature."""
-    function: Callable[..., Queries] = load(backend) if isinstance(backend, str) else backend
+@functools.partial(jax.jit, static_argnames="backend")
+def attend(operands: Operands, backend: str | OwnBackend) -> Queries:
+    """The formula, on each device's own share of the operands."""
+    operands.assert_shapes()
+
     # A zero weight does not hide a NaN, and padding may hold anything.
-    k, v = (jnp.where(mask.keys[:, :, None, None], x, 0) for x in (k, v))
+    real = operands.mask.key_mask[:, :, None, None]
+    k = jnp.where(real, operands.k, 0)
+    v = jnp.where(real, operands.v, 0)
+
     with jax.named_scope("attention"):
-        return on_each_device(lambda *inputs: function(*inputs, scale), q, k, v, prepare(terms, mask, q), mask, dropout)
+        terms = prepare(operands.terms, operands.mask, operands.q)
+        return on_each_device(load(backend), dataclasses.replace(operands, k=k, v=v, terms=terms))
 
 
 def prepare(terms: OffsetTerms, mask: Mask, q: Queries) -> OffsetTerms:
     """The terms as backends expect them: only visible rows, a float32 bias, and tables in `q`'s dtype."""
-    wide = jnp.promote_types(q.dtype, jnp.float32)
-    return terms.within(mask.offsets).map(lambda table: table.astype(wide if table.ndim == 2 else q.dtype))
+
+    def cast(table: Array) -> Array:
+        is_bias = table.ndim == 2
+        return table.astype(jnp.promote_types(q.dtype, jnp.float32) if is_bias else q.dtype)
+
+    return terms.within(mask.offsets).map(cast)

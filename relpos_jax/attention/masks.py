@@ -4,13 +4,14 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Int
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Mask:
-    """Query t sees key j if `first[t] <= j <= last[t]` and `keys[j]`.
+    """Query t sees key j if `first[t] <= j <= last[t]` and `key_mask[j]`.
 
     Causality, a window and documents each leave a query one interval of keys, so a backend needs to
     know none of them, and finds the tiles to skip from `first` and `last`.
@@ -22,21 +23,30 @@ class Mask:
 
     first: Int[Array, "B T"]
     last: Int[Array, "B T"]
-    keys: Bool[Array, "B S"]
+    key_mask: Bool[Array, "B S"]
     offsets: range = dataclasses.field(metadata={"static": True})
     by_offset_alone: bool = dataclasses.field(metadata={"static": True})
+
+    @property
+    def key_length(self) -> int:
+        return self.key_mask.shape[1]
+
+    @property
+    def keys(self) -> Bool[Array, "B S"]:
+        """`key_mask`, by the name that users' own backends know."""
+        return self.key_mask
 
     def within(self, offsets: range) -> "Mask":
         """The mask that also hides every key whose offset is outside `offsets`."""
         offsets = range(max(offsets.start, self.offsets.start), min(offsets.stop, self.offsets.stop))
-        position = query_positions(self.first.shape[1], self.keys.shape[1])
+        position = query_positions(self.first.shape[1], self.key_length)
         first = jnp.maximum(self.first, position + offsets.start)
         last = jnp.minimum(self.last, position + offsets.stop - 1)
         return dataclasses.replace(self, first=first, last=last, offsets=offsets)
 
     def dense(self) -> Bool[Array, "B T S"]:
-        j = jnp.arange(self.keys.shape[1])
-        return (self.first[..., None] <= j) & (j <= self.last[..., None]) & self.keys[:, None]
+        j = jnp.arange(self.key_length)
+        return (self.first[..., None] <= j) & (j <= self.last[..., None]) & self.key_mask[:, None]
 
 
 def query_positions(query_length: int, key_length: int) -> Int[Array, "T"]:
@@ -55,18 +65,21 @@ def make_mask(
     causal: bool,
     window: int | None = None,
     key_mask: Bool[Array, "B S"] | None = None,
-    document_ids: Int[Array, "B n"] | None = None,
+    document_ids: Int[Array | np.ndarray, "B n"] | None = None,
 ) -> Mask:
     """`document_ids` are those of the last n >= T keys, and any earlier keys belong with the first of these."""
     first = jnp.zeros((batch, query_length), jnp.int32)
     last = first + key_length - 1
     if document_ids is not None:
-        ids, j = jnp.asarray(document_ids), query_positions(document_ids.shape[1], key_length)
+        ids = jnp.asarray(document_ids)
+        j = query_positions(ids.shape[1], key_length)
         opens = ids != jnp.concatenate([ids[:, :1], ids[:, :-1]], axis=1)
         first = jax.lax.cummax(jnp.where(opens, j, 0), axis=1)[:, -query_length:]
         if not causal:
             closes = jnp.where(jnp.roll(opens, -1, axis=1), j, key_length - 1)
             last = jax.lax.cummin(closes, axis=1, reverse=True)[:, -query_length:]
-    keys = jnp.ones((batch, key_length), bool) if key_mask is None else jnp.asarray(key_mask)
+    by_offset_alone = key_mask is None and document_ids is None
+    if key_mask is None:
+        key_mask = jnp.ones((batch, key_length), bool)
     offsets = visible_offsets(query_length, key_length, causal, window)
-    return Mask(first, last, keys, offsets, key_mask is None and document_ids is None).within(offsets)
+    return Mask(first, last, jnp.asarray(key_mask), offsets, by_offset_alone).within(offsets)

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from relpos_jax.arrays import Keys, Queries, dot
-from relpos_jax.attention.dropout import Dropout, multiplier
+from relpos_jax.attention.dropout import multiplier
 from relpos_jax.attention.masks import Mask
+from relpos_jax.attention.operands import Operands
 from relpos_jax.attention.terms import OffsetTerms
 
 Pairs = Float[Array, "B H T S"]
@@ -77,10 +78,10 @@ def scores(q: Queries, k: Keys, terms: OffsetTerms, mask: Mask, scale: float, u:
     return Scores(_softmax(jnp.where(mask.dense()[:, None], a + b + c + d, -jnp.inf)), a, b, c, d)
 
 
-def attend(
-    q: Queries, k: Keys, v: Keys, terms: OffsetTerms, mask: Mask, dropout: Dropout | None, scale: float
-) -> Queries:
-    weights = scores(q, k, terms, mask, scale).weights
+def attend(operands: Operands) -> Queries:
+    q, k, v = operands.q, operands.k, operands.v
+    terms, dropout = operands.terms, operands.dropout
+    weights = scores(q, k, terms, operands.mask, operands.scale).weights
     if dropout is not None:
         weights *= multiplier(dropout.seeds.swapaxes(1, 2)[..., None], jnp.arange(k.shape[1]), dropout.rate)
     weights = weights.astype(v.dtype)

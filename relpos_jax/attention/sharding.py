@@ -2,58 +2,74 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
-from jax.sharding import PartitionSpec
-from jaxtyping import Array
+from jax.sharding import AbstractMesh, PartitionSpec
+from jaxtyping import Array, PyTree
 
-from relpos_jax.arrays import Keys, Queries
-from relpos_jax.attention.dropout import Dropout
-from relpos_jax.attention.masks import Mask
-from relpos_jax.attention.terms import OffsetTerms
+from relpos_jax.arrays import Queries
+from relpos_jax.attention.operands import Operands
 
 BATCH_AXES = ("data", "fsdp")
 HEAD_AXIS = "tensor"
+
+MeshAxes = tuple[str, ...] | None
 
 
 def on_cpu() -> bool:
     """Whether the mesh is one of CPUs, this host's or not. With no mesh, whether the default devices are."""
     device = jax.sharding.get_abstract_mesh().abstract_device
-    return (device.device_kind if device else jax.default_backend()) == "cpu"
+    if device is None:
+        return jax.default_backend() == "cpu"
+    return device.device_kind == "cpu"
 
 
-def on_each_device(
-    function: Callable[..., Queries],
-    q: Queries,
-    k: Keys,
-    v: Keys,
-    terms: OffsetTerms,
-    mask: Mask,
-    dropout: Dropout | None,
-) -> Queries:
-    """Calls `function` through `shard_map` if the type of `q` says how it is split, or the mesh has the axes above."""
-    mesh, inputs = jax.sharding.get_abstract_mesh(), _varying_alike((q, k, v, terms, mask, dropout))
-
-    def dividing(size: int, names: tuple[str, ...]) -> tuple[str, ...] | None:
-        present = tuple(name for name in names if name in mesh.auto_axes and mesh.shape[name] > 1)
-        return present if present and size % math.prod(mesh.shape[name] for name in present) == 0 else None
-
-    lanes, heads = dividing(q.shape[0], BATCH_AXES), dividing(q.shape[2], (HEAD_AXIS,))
+def on_each_device(backend: Callable[[Operands], Queries], operands: Operands) -> Queries:
+    """Calls `backend` through `shard_map` if the type of `q` says how it is split, or the mesh has the axes above."""
+    mesh = jax.sharding.get_abstract_mesh()
     if mesh.are_all_axes_explicit:
-        lanes, _, heads, _ = jax.typeof(q).sharding.spec
+        lanes, _, heads, _ = jax.typeof(operands.q).sharding.spec
+    else:
+        lanes = _dividing(mesh, operands.q.shape[0], BATCH_AXES)
+        heads = _dividing(mesh, operands.q.shape[2], (HEAD_AXIS,))
+
+    operands = _varying_alike(operands)
     if lanes is None and heads is None:
-        return function(*inputs)
-    spec = PartitionSpec(lanes, None, heads)
-    tables = jax.tree.map(lambda table: PartitionSpec(heads if table.shape[0] > 1 else None), terms)
-    specs = (spec, spec, spec, tables, PartitionSpec(lanes), spec)
+        return backend(operands)
+
+    specs = _partition_specs(operands, lanes, heads)
     if mesh.are_all_axes_explicit:
-        inputs = jax.sharding.reshard(inputs, specs)
-    return jax.shard_map(function, in_specs=specs, out_specs=spec, check_vma=False)(*inputs)
+        operands = jax.sharding.reshard(operands, specs)
+    return jax.shard_map(backend, in_specs=(specs,), out_specs=specs.q, check_vma=False)(operands)
 
 
-def _varying_alike(inputs: Any) -> Any:
-    """Inside a caller's `shard_map`, marks each input as varying over the devices that any of them varies over.
+def _dividing(mesh: AbstractMesh, size: int, names: tuple[str, ...]) -> MeshAxes:
+    """Those of `names` that the mesh splits, if together they divide `size`."""
+    present = tuple(name for name in names if name in mesh.auto_axes and mesh.shape[name] > 1)
+    if present and size % math.prod(mesh.shape[name] for name in present) == 0:
+        return present
+    return None
+
+
+def _partition_specs(operands: Operands, lanes: MeshAxes, heads: MeshAxes) -> PyTree[PartitionSpec]:
+    def of_table(table: Array) -> PartitionSpec:
+        serves_every_head = table.shape[0] == 1
+        return PartitionSpec(None if serves_every_head else heads)
+
+    by_lane_and_head: PyTree = PartitionSpec(lanes, None, heads)
+    return Operands(
+        q=by_lane_and_head,
+        k=by_lane_and_head,
+        v=by_lane_and_head,
+        terms=jax.tree.map(of_table, operands.terms),
+        mask=jax.tree.map(lambda _: PartitionSpec(lanes), operands.mask),
+        dropout=jax.tree.map(lambda _: by_lane_and_head, operands.dropout),
+        scale=operands.scale,
+    )
+
+
+def _varying_alike(operands: Operands) -> Operands:
+    """Inside a caller's `shard_map`, marks each array as varying over the devices that any of them varies over.
 
     A hand-written backward pass gives each device its own gradient of a shared table, and this adds them up.
     """
@@ -61,5 +77,5 @@ def _varying_alike(inputs: Any) -> Any:
     def varying(x: Array) -> frozenset[str]:
         return jax.typeof(x).manual_axis_type.varying
 
-    axes = frozenset().union(*map(varying, jax.tree.leaves(inputs)))
-    return jax.tree.map(lambda x: jax.lax.pcast(x, tuple(sorted(axes - varying(x))), to="varying"), inputs)
+    axes = frozenset().union(*map(varying, jax.tree.leaves(operands)))
+    return jax.tree.map(lambda x: jax.lax.pcast(x, tuple(sorted(axes - varying(x))), to="varying"), operands)

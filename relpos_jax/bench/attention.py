@@ -2,13 +2,13 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, PyTree
 
-from relpos_jax.attention.backends import Backend
+from relpos_jax.attention.backends import BackendName, OwnBackend
 from relpos_jax.bench.timing import median_ms, temporary_mib
 from relpos_jax.model.attention import RelativeAttention
 from relpos_jax.schemes.base import make_scheme
@@ -18,49 +18,57 @@ from relpos_jax.tables import Row
 TOLERANCES = {"float32": 1e-4, "bfloat16": 3e-2}
 
 
-def with_gradients(layer: RelativeAttention, **masks: Any) -> Callable[..., Any]:
+def with_gradients(layer: RelativeAttention, **masks: np.ndarray) -> Callable[..., PyTree]:
     """(cotangent, variables, q, k, v) -> (output, every gradient)"""
 
-    def run(cotangent: Any, *inputs: Any) -> Any:
-        out, pull_back = jax.vjp(functools.partial(layer.apply, **masks), *inputs)
+    apply: Callable[..., PyTree] = layer.apply
+
+    def run(cotangent: Array, *inputs: PyTree) -> PyTree:
+        out, pull_back = jax.vjp(lambda *inputs: apply(*inputs, **masks), *inputs)
         return out, pull_back(cotangent)
 
     return run
 
 
-def make_inputs(kind: str, shape: tuple[int, ...], keys: int, dtype: str) -> tuple[Any, ...]:
+def make_inputs(kind: str, shape: tuple[int, ...], key_length: int, dtype: str) -> tuple[PyTree, ...]:
     """The arguments of `with_gradients`, with random parameters, because some start at zero."""
-    rng, key_shape = np.random.default_rng(0), (shape[0], keys, *shape[2:])
+    rng, key_shape = np.random.default_rng(0), (shape[0], key_length, *shape[2:])
     g, q, k, v = (rng.standard_normal(s, np.float32).astype(dtype) for s in (shape, shape, key_shape, key_shape))
     shapes = jax.eval_shape(RelativeAttention(make_scheme(kind), backend="reference").init, jax.random.key(0), q, k, v)
     variables = jax.tree.map(lambda x: rng.standard_normal(x.shape, np.float32) / len(x) ** 0.5, shapes)
     return jax.device_put((g, variables, q, k, v))
 
 
-def error(kind: str, backend: Any, head_dim: int, dtype: str, masked: bool) -> float:
+def error(kind: str, backend: BackendName | OwnBackend, head_dim: int, dtype: str, masked: bool) -> float:
     """The largest relative error in the output or any gradient."""
     found, expected = (jax.tree.leaves(_results(kind, b, head_dim, dtype, masked)) for b in (backend, None))
     return float(np.max([np.linalg.norm(a - e) / np.linalg.norm(e) for a, e in zip(found, expected, strict=True)]))
 
 
 @functools.lru_cache(maxsize=8)
-def _results(kind: str, backend: Any, head_dim: int, dtype: str, masked: bool) -> Any:
-    """Masked, there is memory, a window, documents and padding, and no length is a multiple of a tile."""
-    queries, keys = (530, 700) if masked else (256, 256)
-    inputs, j = make_inputs(kind, (2, queries, 2, head_dim), keys, dtype), np.arange(2 * keys).reshape(2, keys)
-    inputs = inputs if backend else jax.tree.map(lambda x: x.astype(jnp.float32), inputs)
-    layer = RelativeAttention(make_scheme(kind), window=600 if masked else None, backend=backend or "reference")
-    run = with_gradients(layer, **{"key_mask": j % 7 > 0, "document_ids": j // 1000} if masked else {})
+def _results(kind: str, backend: BackendName | OwnBackend | None, head_dim: int, dtype: str, masked: bool) -> PyTree:
+    """With no backend, the reference's in float32."""
+    query_length, key_length, window, masks = 256, 256, None, {}
+    if masked:  # Memory, a window, documents and padding, and no length that is a multiple of a tile.
+        query_length, key_length, window = 530, 700, 600
+        j = np.arange(2 * key_length).reshape(2, key_length)
+        masks = {"key_mask": j % 7 > 0, "document_ids": j // 1000}
+    inputs = make_inputs(kind, (2, query_length, 2, head_dim), key_length, dtype)
+    if backend is None:
+        backend, inputs = "reference", jax.tree.map(lambda x: x.astype(jnp.float32), inputs)
+    run = with_gradients(RelativeAttention(make_scheme(kind), window=window, backend=backend), **masks)
     return jax.tree.map(lambda x: np.asarray(x, np.float64), jax.jit(run)(*inputs))
 
 
-def time_backend(kind: str, backend: Backend | Any, shape: tuple[int, ...], keys: int, dtype: str, repeats: int) -> Row:
+def time_backend(
+    kind: str, backend: BackendName | OwnBackend, shape: tuple[int, ...], key_length: int, dtype: str, repeats: int
+) -> Row:
     """What does not fit in the device's memory is timed on a `share` of the lanes and heads, and scaled up."""
     run = jax.jit(with_gradients(RelativeAttention(make_scheme(kind), backend=backend)))
     room = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 2**33) / 2**20
     batch, queries, heads, head_dim = shape
     while True:
-        inputs = make_inputs(kind, (batch, queries, heads, head_dim), keys, dtype)
+        inputs = make_inputs(kind, (batch, queries, heads, head_dim), key_length, dtype)
         try:
             compiled = run.lower(*inputs).compile()
             if (size := temporary_mib(compiled)) > 0.9 * room:
@@ -68,6 +76,10 @@ def time_backend(kind: str, backend: Backend | Any, shape: tuple[int, ...], keys
             share, ms = batch * heads / (shape[0] * shape[2]), median_ms(functools.partial(compiled, *inputs), repeats)
             return {"ms": ms / share, "temporary_mib": size / share, "share": share}
         except (MemoryError, jax.errors.JaxRuntimeError) as failure:
-            if batch * heads == 1 or not (isinstance(failure, MemoryError) or "RESOURCE_EXHAUSTED" in str(failure)):
+            if batch * heads == 1 or not _is_out_of_memory(failure):
                 raise
             batch, heads = (1, heads) if batch > 1 else (1, max(heads // 4, 1))
+
+
+def _is_out_of_memory(failure: Exception) -> bool:
+    return isinstance(failure, MemoryError) or getattr(failure, "error_code_string", None) == "RESOURCE_EXHAUSTED"

@@ -1,41 +1,54 @@
 """What a user could run in place of our backends. All take causal attention with no memory."""
 
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from relpos_jax.arrays import Keys, Queries
-from relpos_jax.attention import vendors
-from relpos_jax.attention.masks import Mask
+from relpos_jax.arrays import Queries
+from relpos_jax.attention.backends import as_own
+from relpos_jax.attention.operands import Operands
 from relpos_jax.attention.reference import skew
-from relpos_jax.attention.terms import OffsetTerms
 from relpos_jax.bench.timing import median_ms
 from relpos_jax.schemes.alibi import paper_slopes
 from relpos_jax.schemes.t5 import buckets
 from relpos_jax.tables import Row
 
+if TYPE_CHECKING:
+    from torch import Tensor
 
-def vendor(q: Queries, k: Keys, v: Keys, terms: OffsetTerms, mask: Mask, _: Any, scale: float) -> Queries:
-    """A backend: cuDNN on a GPU, splash or flash attention on a TPU, and `jax.nn` elsewhere. A bias is made dense."""
-    platform, (batch, length, heads, _) = jax.default_backend(), q.shape
-    bias = terms.over(range(-length, length)).bias
-    bias = None if bias is None else skew(jnp.repeat(bias[:, None], length, axis=1))[None]
+
+@as_own
+def vendor(operands: Operands) -> Queries:
+    """cuDNN on a GPU, splash or flash attention on a TPU, and `jax.nn` elsewhere. A bias is made dense."""
+    q, k, v, scale = operands.q, operands.k, operands.v, operands.scale
+    batch, length, heads, _ = q.shape
+    bias = operands.terms.over(range(-length, length)).bias
+    if bias is not None:
+        bias = skew(jnp.repeat(bias[:, None], length, axis=1))[None]
+
+    platform = jax.default_backend()
     if platform != "tpu":
         bias = None if bias is None else bias.astype(q.dtype)
-        how: Any = "cudnn" if platform == "gpu" else "xla"
+        how: Literal["cudnn", "xla"] = "cudnn" if platform == "gpu" else "xla"
         return jax.nn.dot_product_attention(q, k, v, bias, scale=scale, is_causal=True, implementation=how)
-    if bias is None:
-        return vendors.splash(q, k, v, mask, scale)
+
     from jax.experimental.pallas.ops.tpu.flash_attention import flash_attention
 
+    from relpos_jax.attention.tpu import splash
+
+    if bias is None:
+        return splash.attend(operands)
     bias = jnp.broadcast_to(bias / scale, (batch, heads, length, length))  # It scales the bias with the scores.
     return flash_attention(*(x.swapaxes(1, 2) for x in (q, k, v)), bias, causal=True, sm_scale=scale).swapaxes(1, 2)
 
 
-def flex_attention(kind: str, shape: tuple[int, ...], device: str, compiled: bool = True) -> tuple[Any, Any]:
+def flex_attention(
+    kind: str, shape: tuple[int, ...], device: str, compiled: bool = True
+) -> tuple[Callable[..., "Tensor"], "Tensor"]:
     """PyTorch's FlexAttention under T5 or ALiBi, as a function of [B, H, T, D] tensors, and T5's table."""
     import torch
     from torch.nn.attention import flex_attention as flex
@@ -47,7 +60,7 @@ def flex_attention(kind: str, shape: tuple[int, ...], device: str, compiled: boo
     causal = flex.create_block_mask(lambda b, h, i, j: j <= i, None, None, length, length, device)
     attend = torch.compile(flex.flex_attention) if compiled else flex.flex_attention
 
-    def run(q: Any, k: Any, v: Any) -> Any:
+    def run(q: "Tensor", k: "Tensor", v: "Tensor") -> "Tensor":
         by_distance = table[rows].T.contiguous()
         scores = {
             "t5": lambda s, b, h, i, j: s + by_distance[h, abs(i - j)],

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import importlib.util
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Annotated, Any, Literal
 
 import jax
@@ -12,16 +12,19 @@ import numpy as np
 
 from relpos_jax import mesh as meshes
 from relpos_jax import options, runtime
+from relpos_jax.attention.backends import BackendName, OwnBackend
 from relpos_jax.bench import attention, baselines
 from relpos_jax.bench.timing import attempt, median_ms, temporary_mib
 from relpos_jax.data.batch import Batch
 from relpos_jax.model.attention import RelativeAttention
 from relpos_jax.options import DISTINCT, NOT_EMPTY, Checked, Count, Positive
+from relpos_jax.runs.config import RunConfig
+from relpos_jax.runs.settings import Settings, merge, nest
 from relpos_jax.schemes.base import make_scheme
 from relpos_jax.tables import Row
-from relpos_jax.training.config import RunConfig
-from relpos_jax.training.settings import Settings, merge, nest
-from relpos_jax.training.step import Optimizer, initial_state, train_step
+from relpos_jax.training.optimizer import Optimizer
+from relpos_jax.training.state import initial_state
+from relpos_jax.training.step import train_step
 
 FORMAT_VERSION = 1
 
@@ -54,9 +57,9 @@ class BenchConfig(Checked):
         return self.batch_size, self.length, self.num_heads, self.head_dim
 
 
-def own_backends() -> list[str]:
-    platform = jax.default_backend()
-    return [*([platform] if platform in ("cpu", "gpu", "tpu") else []), "blockwise", "reference"]
+def own_backends() -> list[BackendName]:
+    kernels: list[BackendName] = ["cpu", "gpu", "tpu"]
+    return [*(name for name in kernels if name == jax.default_backend()), "blockwise", "reference"]
 
 
 def bench(settings: Settings) -> dict[str, Any]:
@@ -84,7 +87,7 @@ def recommend(rows: list[Row]) -> dict[str, str]:
     return {row["measured"]: row["backend"] for row in sorted(usable, key=lambda row: -row["ms"])}
 
 
-def _measurements(config: BenchConfig, run: RunConfig) -> Iterator[tuple[str, str, Any]]:
+def _measurements(config: BenchConfig, run: RunConfig) -> Iterator[tuple[str, str, Callable[[], Row]]]:
     """The likeliest winner first, in case time runs out."""
     for backend in own_backends():
         yield from ((kind, backend, functools.partial(_attention, config, kind, backend)) for kind in config.schemes)
@@ -98,9 +101,12 @@ def _measurements(config: BenchConfig, run: RunConfig) -> Iterator[tuple[str, st
             yield kind, "FlexAttention", functools.partial(baselines.time_flex, kind, *sizes)
 
 
-def _attention(config: BenchConfig, kind: str, backend: Any) -> Row:
-    # Without offset terms, the plain case reaches the vendor's kernel and the masked one ours.
-    masks = [False] if callable(backend) else [True, False] if kind in ("rope", "none") else [True]
+def _attention(config: BenchConfig, kind: str, backend: BackendName | OwnBackend) -> Row:
+    masks = [True]
+    if callable(backend):
+        masks = [False]
+    elif kind in ("rope", "none"):
+        masks = [True, False]  # Without offset terms, the plain case reaches the vendor's kernel, and the masked ours.
     error = float(np.max([attention.error(kind, backend, config.head_dim, config.dtype, each) for each in masks]))
     if not error <= attention.TOLERANCES[config.dtype]:
         return {"passed": False, "note": f"FAILED: it differs from the reference by {error:.1e}."}
@@ -108,8 +114,8 @@ def _attention(config: BenchConfig, kind: str, backend: Any) -> Row:
     return {"passed": True, "error": error} | timed
 
 
-def _training_step(config: RunConfig, backend: Any, repeats: int) -> Row:
-    config = dataclasses.replace(config, model=dataclasses.replace(config.model, backend=backend))
+def _training_step(config: RunConfig, backend: BackendName, repeats: int) -> Row:
+    config = config.replaced(model={"backend": backend})
     train, mesh = config.train, meshes.make_mesh(config.mesh, config.train.batch_size, config.model.num_heads)
     ids = np.random.default_rng(0).integers(0, config.model.vocab_size, (train.batch_size, train.step_length), np.int32)
     batch = jax.device_put(Batch(ids, ids, 0 * ids, ids >= 0), meshes.by_lane(mesh))
@@ -118,7 +124,7 @@ def _training_step(config: RunConfig, backend: Any, repeats: int) -> Row:
         static = config.model, Optimizer.of(train), train.segment_length, mesh
         compiled = train_step.lower(*static, states[0], batch, 0.0).compile()
 
-    def step() -> Any:
+    def step() -> object:
         states.append(compiled(states.pop(), batch, 0.0)[0])
         return states
 

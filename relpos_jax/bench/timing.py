@@ -3,14 +3,13 @@
 import statistics
 import time
 from collections.abc import Callable
-from typing import Any
 
 import jax
 
 from relpos_jax.tables import Row
 
 
-def median_ms(call: Callable[[], Any], repeats: int) -> float:
+def median_ms(call: Callable[[], object], repeats: int) -> float:
     """After one call that is not counted."""
     seconds = []
     for _ in range(repeats + 1):
@@ -20,8 +19,10 @@ def median_ms(call: Callable[[], Any], repeats: int) -> float:
     return 1000 * statistics.median(seconds[1:])
 
 
-def temporary_mib(compiled: Any) -> float:
-    return compiled.memory_analysis().temp_size_in_bytes / 2**20
+def temporary_mib(compiled: jax.stages.Compiled) -> float:
+    analysis = compiled.memory_analysis()
+    assert analysis is not None
+    return analysis.temp_size_in_bytes / 2**20
 
 
 def attempt(measure: Callable[[], Row], deadline: float) -> Row:

@@ -6,50 +6,46 @@ from argparse import Namespace
 import jax
 
 import relpos_jax as rp
-from relpos_jax import options, runtime, storage
+from relpos_jax import lab, options, runtime, storage
 from relpos_jax.errors import RelposError
-from relpos_jax.study import summary
-from relpos_jax.training import hosts, settings
+from relpos_jax.runs import hosts, reading
+from relpos_jax.runs.settings import Settings, flatten
 
 
-def _start(arguments: Namespace, side_by_side: bool = False) -> settings.Settings:
+def _start(arguments: Namespace, side_by_side: bool = False) -> Settings:
     """Sets JAX up and reads the settings, in that order, because a user's module may touch a device."""
-    cluster = [getattr(arguments, name, None) for name in ("coordinator", "num_processes", "process_id")]
     runtime.configure(use_every_core=arguments.run is not generate, side_by_side=side_by_side)
-    hosts.join(cluster[0], cluster[1], cluster[2], getattr(arguments, "detect_cluster", False))
-    return settings.read(arguments.config, arguments.set)
-
-
-def _show(tables: list[summary.Table]) -> None:
-    if tables and hosts.is_leader():
-        print(summary.as_text(tables))
+    hosts.join(arguments.coordinator, arguments.num_processes, arguments.process_id, arguments.detect_cluster)
+    return reading.read(arguments.config, arguments.set)
 
 
 def study(arguments: Namespace) -> None:
     """Train and evaluate several variants, and write a report."""
-    from relpos_jax.study.runner import run_study
+    from relpos_jax.study import report, summary
 
-    _show(run_study(arguments.workdir, _start(arguments, side_by_side=True), arguments.shard))
+    outcomes = lab.study_outcomes(arguments.workdir, _start(arguments, side_by_side=True), arguments.shard)
+    if outcomes and hosts.is_leader():
+        print(summary.as_text(report.make_tables(outcomes)))
 
 
 def train(arguments: Namespace) -> None:
     """Train one model. Run it again to resume."""
-    from relpos_jax.training import loop
-
-    loop.train(arguments.workdir, _start(arguments), inherit=arguments.config is None)
+    lab.train_folder(arguments.workdir, _start(arguments), inherit=arguments.config is None)
 
 
 def evaluate(arguments: Namespace) -> None:
     """Score a trained model at several lengths."""
-    from relpos_jax.training import evaluate
+    from relpos_jax.study import summary
 
-    _show(summary.make_tables(evaluate.evaluate(arguments.workdir, _start(arguments))))
+    rows = lab.evaluate(arguments.workdir, _start(arguments))
+    if hosts.is_leader():
+        print(summary.as_text(summary.make_tables(rows)))
 
 
 def generate(arguments: Namespace) -> None:
     """Continue a prompt with a trained model."""
     if given := _start(arguments):
-        raise RelposError(f"generate takes --set only for imports, not for {', '.join(settings.flatten(given))}.")
+        raise RelposError(f"generate takes --set only for imports, not for {', '.join(flatten(given))}.")
     steps = options.convert(arguments.tokens, options.Count, "--tokens")
     key = jax.random.key(options.convert(arguments.seed, options.Seed, "--seed"))
     run = rp.load_run(arguments.workdir)

@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import signal
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -10,7 +11,7 @@ from absl.flags import argparse_flags
 
 from relpos_jax.cli import commands
 from relpos_jax.errors import RelposError, unknown
-from relpos_jax.training.signals import Stopped
+from relpos_jax.runs.stopping import Terminated
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -22,7 +23,8 @@ def make_parser() -> argparse.ArgumentParser:
     def command(name: str, *, config: bool = False, cluster: bool = False) -> argparse.ArgumentParser:
         function = commands.COMMANDS[name]
         sub = subparsers.add_parser(name, help=function.__doc__, description=function.__doc__, allow_abbrev=False)
-        sub.set_defaults(run=function, config=None)
+        sub.set_defaults(run=function, config=None, coordinator=None, num_processes=None, process_id=None)
+        sub.set_defaults(detect_cluster=False)
         if config:
             sub.add_argument("--config", metavar="FILE", help="a TOML file of settings")
         sub.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="one setting; repeatable")
@@ -60,12 +62,12 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
         arguments = make_parser().parse_args(argv)
         _set_up_logging()
         arguments.run(arguments)
+    except Terminated as stop:
+        _exit(128 + signal.SIGTERM, str(stop))
+    except KeyboardInterrupt as stop:
+        _exit(128 + signal.SIGINT, str(stop) or "Interrupted.")
     except (RelposError, OSError) as error:
         _exit(2, f"error: {error}")
-    except Stopped as stop:
-        _exit(128 + stop.number, str(stop))
-    except KeyboardInterrupt:
-        _exit(130, "Interrupted.")
     sys.exit(0)
 
 
@@ -88,10 +90,10 @@ def _set_up_logging() -> None:
     # Orbax logs a traceback for each failure that it also raises, and those get a message of our own.
     for name in ("absl", "asyncio"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
-    # When a save fails, Orbax closes its event loop, and TensorStore complains of that for each unfinished write.
-    sys.unraisablehook = _report_unless_loop_closed
+    sys.unraisablehook = _report_unraisable
 
 
-def _report_unless_loop_closed(unraisable: "sys.UnraisableHookArgs") -> None:
-    if str(unraisable.exc_value) != "Event loop is closed":
+def _report_unraisable(unraisable: "sys.UnraisableHookArgs") -> None:
+    # When a save fails, Orbax closes its event loop, and each of TensorStore's unfinished writes raises for that.
+    if unraisable.exc_type is not RuntimeError:
         sys.__unraisablehook__(unraisable)

@@ -3,6 +3,7 @@
 import codecs
 import dataclasses
 
+from relpos_jax.bearings import Bearing, setting
 from relpos_jax.errors import RelposError
 from relpos_jax.options import Checked, Count
 
@@ -20,11 +21,11 @@ class DataConfig(Checked):
         task_length: The largest problem in a task's training data.
     """
 
-    source: str = "stdlib"
-    encoding: str = "utf-8"
-    text_field: str = "text"
-    tokenizer: str = "bytes"
-    task_length: Count = 16
+    source: str = setting("stdlib", Bearing.DATA)
+    encoding: str = setting("utf-8", Bearing.DATA)
+    text_field: str = setting("text", Bearing.DATA)
+    tokenizer: str = setting("bytes", Bearing.DATA)
+    task_length: Count = setting(16, Bearing.DATA)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -37,6 +37,9 @@ class Split:
         ends = np.append(self.ends[: np.searchsorted(self.ends, count)], count)
         return Split(self.tokens[:count], ends, self.prime, None if self.widths is None else self.widths[:count])
 
+    def longest_document(self) -> int:
+        return int(np.diff(self.ends, prepend=0).max())
+
     def count_bytes(self) -> int:
         return len(self) if self.widths is None else int(self.widths.sum(dtype=np.int64))
 

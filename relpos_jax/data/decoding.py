@@ -15,14 +15,8 @@ from relpos_jax.errors import RelposError
 CHUNK = 1 << 20
 MAX_JSON_LINE = 32 << 20
 
-# UTF-32's marks come first, because one of them starts with one of UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF8: "utf-8",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-}
+# Python's codecs that read a byte-order mark, and drop it.
+_MARKED = ("utf-8-sig", "utf-16", "utf-32")
 _ADVICE = 'Set data.encoding to the file\'s encoding, such as "{}", or to "raw" to take its bytes as they are.'
 
 
@@ -39,24 +33,24 @@ def read_text(path: Path, encoding: str = "utf-8", advice: str = _ADVICE) -> Ite
     """A file's text in chunks. A byte-order mark overrules `encoding`, and nothing is guessed."""
     chunks = read_bytes(path)
     head = next(chunks, b"")
-    mark = next((mark for mark in _MARKS if head.startswith(mark)), b"")
-    encoding, offset = _MARKS.get(mark, codecs.lookup(encoding).name), len(mark)
-    decoder, newlines = codecs.getincrementaldecoder(encoding)(), io.IncrementalNewlineDecoder(None, translate=True)
-    for chunk in itertools.chain([head[len(mark) :]], chunks, [b""]):
-        if not mark and not encoding.startswith(("utf-16", "utf-32")) and (at := chunk.find(0)) >= 0:
-            likely = "utf-16-le" if (offset + at) % 2 else "utf-16-be"
-            problem = f"{path} has the byte 0x00 at byte {offset + at}, so it is UTF-16 with no mark, or not text."
-            raise RelposError(f"{problem} {advice.format(likely)}")
-        pending = len(decoder.getstate()[0])
+    marked = json.detect_encoding(head)
+    encoding = marked if marked in _MARKED else codecs.lookup(encoding).name
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
+    bytes_read = 0
+    for chunk in itertools.chain([head], chunks, [b""]):
+        if marked not in _MARKED and not encoding.startswith(("utf-16", "utf-32")) and 0 in chunk:
+            at = bytes_read + chunk.index(0)
+            problem = f"{path} has the byte 0x00 at byte {at}, so it is UTF-16 with no mark, or not text."
+            raise RelposError(f"{problem} {advice.format('utf-16-le' if at % 2 else 'utf-16-be')}")
+        bytes_read += len(chunk)
         try:
-            text = decoder.decode(chunk, final=not chunk)
+            yield decoder.decode(chunk, final=not chunk)
         except UnicodeError as error:
-            problem = f"{path} is not valid {encoding}"
+            problem = f"{path} is not valid {encoding.removesuffix('-sig')}"
             if isinstance(error, UnicodeDecodeError):
-                problem += f": byte {offset - pending + error.start} is {error.object[error.start]:#04x}"
+                at = bytes_read - len(error.object) + error.start
+                problem += f": byte {at} is {error.object[error.start]:#04x}"
             raise RelposError(f"{problem}. {advice.format('cp1252')}") from None
-        offset += len(chunk)
-        yield newlines.decode(text, final=not chunk)
 
 
 def read_json_lines(path: Path, encoding: str, field: str) -> Iterator[bytes]:
@@ -69,13 +63,20 @@ def read_json_lines(path: Path, encoding: str, field: str) -> Iterator[bytes]:
         except (ValueError, RecursionError) as error:
             raise RelposError(f"{path}, line {number}, is not JSON: {getattr(error, 'msg', error)}.") from None
         if not isinstance(record, dict) or not isinstance(record.get(field), str):
-            found = f"its keys are {list(record)}" if isinstance(record, dict) else "it is not an object"
-            found = f"that holds {record[field]!r:.40}" if isinstance(record, dict) and field in record else found
+            found = _in_place_of_text(record, field)
             raise RelposError(f"{path}, line {number}, has no text under {field!r}: {found}. See data.text_field.")
         try:
             yield re.sub(r"\r\n?", "\n", record[field]).encode()
         except UnicodeEncodeError:
             raise RelposError(f"{path}, line {number}, holds half of a surrogate pair, which is not text.") from None
+
+
+def _in_place_of_text(record: object, field: str) -> str:
+    if not isinstance(record, dict):
+        return "it is not an object"
+    if field in record:
+        return f"that holds {record[field]!r:.40}"
+    return f"its keys are {list(record)}"
 
 
 def _lines(path: Path, chunks: Iterable[str]) -> Iterator[tuple[int, str]]:

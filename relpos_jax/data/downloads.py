@@ -1,15 +1,8 @@
 """The corpora that can be had by name."""
 
-import hashlib
-import http.client
-import shutil
-import tempfile
-import urllib.request
 import zipfile
 from pathlib import Path
 from typing import NamedTuple
-
-from tqdm.auto import tqdm
 
 from relpos_jax import storage
 from relpos_jax.errors import RelposError
@@ -36,33 +29,24 @@ DOWNLOADS = {
 
 def fetch(name: str) -> Path:
     """The checked file of a named corpus, downloaded unless it is already in the cache."""
-    download, path = DOWNLOADS[name], storage.cache_folder("downloads") / name
+    import pooch  # It brings `requests`, which a run on local text has no use for.
+
+    url, algorithm, checksum = DOWNLOADS[name]
+    path = storage.cache_folder("downloads") / name
+
+    def download_and_unzip(url: str, draft: str, _: object) -> None:
+        pooch.HTTPDownloader(progressbar=True, timeout=60)(url, draft, None)
+        if url.endswith(".zip"):
+            with zipfile.ZipFile(draft) as archive:
+                unzipped = archive.read(name)
+            Path(draft).write_bytes(unzipped)
+
     with storage.lock(f"{path}.lock"):
-        if path.exists():
-            _verify(path, download, f"{path} (delete it to download it again)")
-            return path
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            received = Path(folder, "received")
-            try:
-                with (
-                    urllib.request.urlopen(download.url, timeout=60) as response,
-                    tqdm.wrapattr(response, "read", response.length, desc=name, disable=None) as counted,
-                    received.open("wb") as file,
-                ):
-                    shutil.copyfileobj(counted, file)
-                if download.url.endswith(".zip"):
-                    with zipfile.ZipFile(received) as archive:
-                        received = Path(archive.extract(name, folder))
-            except (OSError, http.client.HTTPException, zipfile.BadZipFile, KeyError) as error:
-                problem = f"Could not get {name} from {download.url}: {error}."
-                raise RelposError(f"{problem} You can put the unzipped file at {path} yourself.") from None
-            _verify(received, download, download.url)
-            received.replace(path)
+        try:
+            pooch.retrieve(url, f"{algorithm}:{checksum}", name, path.parent, downloader=download_and_unzip)
+        except (OSError, ValueError, KeyError, zipfile.BadZipFile) as error:
+            raise RelposError(
+                f"Could not get {name} from {url}: {str(error).rstrip('.')}. You can put the unzipped file at {path} yourself. "
+                f"The right one has the {algorithm} checksum {checksum}."
+            ) from None
     return path
-
-
-def _verify(path: Path, download: Download, origin: str) -> None:
-    with path.open("rb") as file:
-        found = hashlib.file_digest(file, lambda: hashlib.new(download.algorithm, usedforsecurity=False)).hexdigest()
-    if found != download.checksum:
-        raise RelposError(f"{origin} has the {download.algorithm} checksum {found}, not {download.checksum}.")

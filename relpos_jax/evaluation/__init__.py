@@ -1,1 +1,1 @@
-"""The length protocols. Each scores every token exactly once, at any batch size."""
+"""Measuring a run. Each protocol scores every token exactly once, at any batch size."""

@@ -2,13 +2,14 @@
 
 import dataclasses
 import functools
-from typing import Any
+from typing import TypedDict
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float, PyTree
 
-from relpos_jax.arrays import Params
+from relpos_jax.arrays import Params, Tokens
 from relpos_jax.attention.masks import make_mask
 from relpos_jax.attention.reference import unskew
 from relpos_jax.data.dataset import Dataset
@@ -17,37 +18,59 @@ from relpos_jax.model.transformer import Transformer
 from relpos_jax.runtime import RUN_ONCE
 
 
-def probe(config: ModelConfig, params: Params, dataset: Dataset, length: int, rows: int = 4) -> dict[str, Any]:
-    """Means over the pairs of tokens at each distance, in `rows` held-out passages of `length` tokens.
+class Probe(TypedDict):
+    """Means over the pairs of tokens at each distance.
 
-    Returns:
+    Attributes:
         bias: [layers x heads, distances], the score terms that depend on the offset. None if there are none.
         attention: The same shape, the attention weights.
-        flat_from: The distance from which the offset terms stay the same, if they do within `length`.
+        flat_from: The distance from which the offset terms stay the same, if they do within the probe's length.
     """
+
+    bias: list[list[float]] | None
+    attention: list[list[float]]
+    flat_from: int | None
+
+
+def probe(config: ModelConfig, params: Params, dataset: Dataset, length: int, rows: int = 4) -> Probe:
+    """Looks at `rows` held-out passages of `length` tokens."""
     batch = dataset.sample(rows, length)
-    model, length = Transformer(dataclasses.replace(config, memory_length=0)), batch.inputs.shape[1]
-    sums = [_sums(model, params, batch.inputs[[i]], batch.document_ids[[i]]) for i in range(rows)]
-    bias, attention, pairs = (np.array(each, np.float64).sum(0) for each in zip(*sums, strict=True))
-    seen = int((pairs > 0).sum())
-    positions: Any = jax.eval_shape(lambda p: model.apply({"params": p}, 1, length, method="_positions"), params)
-    offsets = positions[0][1].offsets
-    return {
-        "bias": (bias[:, :seen] / pairs[:seen]).tolist() if offsets else None,
-        "attention": (attention[:, :seen] / pairs[:seen]).tolist(),
-        "flat_from": -offsets.start if offsets and -offsets.start < length - 1 else None,
-    }
+    length = batch.inputs.shape[1]
+    model = Transformer(dataclasses.replace(config, memory_length=0))
+    by_row = [_sums(model, params, batch.inputs[[i]], batch.document_ids[[i]]) for i in range(rows)]
+    bias, attention, pairs = (np.array(each, np.float64).sum(0) for each in zip(*by_row, strict=True))
+    distances = int((pairs > 0).sum())
+
+    def mean(sums: np.ndarray) -> list[list[float]]:
+        return (sums[:, :distances] / pairs[:distances]).tolist()
+
+    offsets = _table_offsets(model, params, length)
+    if not offsets:
+        return Probe(bias=None, attention=mean(attention), flat_from=None)
+    table_end = -offsets.start
+    return Probe(bias=mean(bias), attention=mean(attention), flat_from=table_end if table_end < length - 1 else None)
+
+
+def _table_offsets(model: Transformer, params: Params, length: int) -> range:
+    def bind(params: Params) -> PyTree:
+        return model.apply({"params": params}, 1, length, method=Transformer.bind_positions)
+
+    return jax.eval_shape(bind, params)[0].terms.offsets
 
 
 @functools.partial(jax.jit, static_argnums=0, compiler_options=RUN_ONCE)
-def _sums(model: Transformer, params: Params, tokens: Any, document_ids: Any) -> tuple[Any, Any, Any]:
+def _sums(model: Transformer, params: Params, tokens: Tokens, document_ids: Tokens) -> tuple[Array, Array, Array]:
+    """At each distance in one passage: the sums of the position scores and of the weights, and the count of pairs."""
     length = tokens.shape[1]
-    seen = make_mask(1, length, length, causal=True, window=model.config.window, document_ids=document_ids).dense()[0]
+    mask = make_mask(1, length, length, causal=True, window=model.config.window, document_ids=document_ids)
+    seen = mask.dense()[0]
     _, found = model.apply({"params": params}, tokens, None, document_ids, mutable="intermediates")
     layers = [found["intermediates"][f"layer_{i}"]["scores"][0] for i in range(model.config.num_layers)]
 
-    def by_distance(pairs: Any) -> Any:
-        return unskew(jnp.where(seen, pairs, 0)).sum(-2)[..., length:0:-1]
+    def by_distance(pairs: Float[Array, "... T T"] | float) -> Float[Array, "... T"]:
+        by_offset = unskew(jnp.where(seen, pairs, 0)).sum(-2)
+        return by_offset[..., length:0:-1]  # Column `length` is offset 0, and earlier ones are further back.
 
     bias = jnp.concatenate([by_distance((each.position + each.position_bias)[0]) for each in layers])
-    return bias, jnp.concatenate([by_distance(each.weights[0]) for each in layers]), by_distance(1.0)
+    weights = jnp.concatenate([by_distance(each.weights[0]) for each in layers])
+    return bias, weights, by_distance(1.0)

@@ -1,49 +1,131 @@
-"""One measurement: a protocol at a length, on text or on a task."""
+"""Scores a split of a corpus. `length` is the most keys that a query sees.
 
-from typing import NamedTuple
+    chunked   each document in chunks of `length`, with no overlap and no memory
+    sliding   windows of `length`, recomputed every `stride` tokens, each scoring its new tokens
+    memory    streaming through the cache, with a window of `length`
 
-from relpos_jax.data.dataset import Dataset
-from relpos_jax.data.tasks import Task
-from relpos_jax.errors import RelposError
-from relpos_jax.evaluation.config import EvalConfig
-from relpos_jax.evaluation.scorer import Scorer
-from relpos_jax.evaluation.tasks import TaskScore, score_task
-from relpos_jax.evaluation.text import TextScore, fastest_segment, score_stream, score_windows
+Every chunk, window and segment is placed from the start of its own document, never from the batch.
+"""
 
+import dataclasses
+from collections.abc import Iterable
 
-class Gap(NamedTuple):
-    """Stands for a measurement that would mean nothing, and says why."""
+import numpy as np
 
-    reason: str
-
-
-def check(config: EvalConfig, dataset: Dataset, lengths: tuple[int, ...]) -> None:
-    """Refuses what `measure` cannot do, before any time is spent on training."""
-    if isinstance(dataset, Task):
-        if "sliding" in config.protocols:
-            raise RelposError("eval.protocols: a task is scored whole (chunked) or in segments (memory), not sliding.")
-    elif "memory_length" in config.model:
-        raise RelposError("On text, eval.lengths sets the memory at evaluation, so model.memory_length would not.")
-    if "sliding" in config.protocols and (config.stride or 1) > min(lengths):
-        raise RelposError(f"eval.stride ({config.stride}) is above the length {min(lengths)}, and would skip tokens.")
+from relpos_jax.arrays import ceil_div
+from relpos_jax.data.batch import Batch
+from relpos_jax.data.corpus import Split
+from relpos_jax.evaluation.metrics import ByPosition
+from relpos_jax.evaluation.scorer import TOKENS_PER_CALL, Scored, Scorer
 
 
-def measure(
-    scorer: Scorer, dataset: Dataset, config: EvalConfig, protocol: str, length: int, trained_segment: int
-) -> TextScore | TaskScore | Gap:
-    segment_length = (config.segment_length or trained_segment) if protocol == "memory" else None
-    at_once = segment_length or (dataset.longest(length) if isinstance(dataset, Task) else length)
-    limit = scorer.config.scheme.longest_segment(trained_segment)
-    if limit is not None and at_once > limit:
-        return Gap(f"It needs {at_once} positions, and the scheme has trained {limit}.")
-    if isinstance(dataset, Task):
-        return score_task(scorer, dataset, config.split, length, config.problems, segment_length, config.batch_size)
-    split = dataset.splits[config.split].head(config.max_tokens)
-    if segment_length is not None:
-        # The protocol replaces the window that the model was trained with, but not one asked for now.
-        window = min(length, scorer.config.window or length) if "window" in config.model else length
-        if config.segment_length is None and scorer.config.scheme.is_relative():
-            segment_length = max(segment_length, fastest_segment(split, window))
-        return score_stream(scorer, split, window, segment_length, config.batch_size)
-    stride = length if protocol == "chunked" else config.stride or max(length // 2, 1)
-    return score_windows(scorer, split, length, stride, config.batch_size)
+def add_up(results: Iterable[Scored], split: Split, width: int) -> ByPosition:
+    nats, counts = np.zeros(width), np.zeros(width, np.int64)
+    for result in results:
+        scored = result.batch.scored
+        nats += np.where(scored, result.nats, 0).reshape(-1, width).sum(0, dtype=np.float64)
+        counts += scored.reshape(-1, width).sum(0)
+    if counts.sum() != len(split):
+        raise AssertionError(f"Scored {counts.sum()} tokens of {len(split)}. This is a fault in relpos_jax.")
+    return ByPosition(nats, counts)
+
+
+class _Windows:
+    """The windows of `length` that cover each document of a split in steps of `stride`, by number."""
+
+    def __init__(self, split: Split, length: int, stride: int) -> None:
+        self.split, self.length, self.stride = split, length, stride
+        self.document_starts = np.append(0, split.ends[:-1])
+        past_the_first_window = np.maximum(split.ends - self.document_starts - length, 0)
+        per_document = 1 + (past_the_first_window + stride - 1) // stride
+        self.first_numbers = np.cumsum(per_document) - per_document
+        self.count = int(per_document.sum())
+
+    def read(self, numbers: np.ndarray) -> Batch:
+        """A row for each of `numbers`. One out of range gives a row of a document of its own, not scored."""
+        numbers = numbers[..., None]
+        exists = (numbers >= 0) & (numbers < self.count)
+        numbers = np.where(exists, numbers, 0)
+
+        document = np.searchsorted(self.first_numbers, numbers, side="right") - 1
+        place_in_document = numbers - self.first_numbers[document]
+        column = np.arange(self.length)
+        positions = self.document_starts[document] + place_in_document * self.stride + column
+
+        end = self.split.ends[document]
+        is_new = (place_in_document == 0) | (column >= self.length - self.stride)
+        batch = self.split.read(np.minimum(positions, end - 1))
+        return batch._replace(
+            document_ids=np.where(exists, batch.document_ids, -1), scored=exists & is_new & (positions < end)
+        )
+
+
+def score_windows(scorer: Scorer, split: Split, length: int, stride: int, batch_size: int | None) -> ByPosition:
+    """`sliding`, and `chunked` when the stride is the length."""
+    width = min(length, split.longest_document())
+    windows = _Windows(split, width, min(stride, width))
+    rows = scorer.rows(min(batch_size or TOKENS_PER_CALL // width, windows.count))
+    batches = (windows.read(np.arange(first, first + rows)) for first in range(0, windows.count, rows))
+    return add_up(scorer.changed(memory_length=0).score(batches), split, width)
+
+
+def fastest_segment(split: Split, window: int) -> int:
+    """A relative scheme scores the same in any segments. Long ones copy the cache less often, but each
+    document is padded to a whole number of them."""
+    mean_document = len(split) // len(split.ends)
+    return min(window, 512, mean_document // 8)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Lanes:
+    """How lanes share out a stream's segments. With a `warm_up` of 2 and a `share` of 3, these are scored:
+
+        lane 0   0 1 2 3 4
+        lane 1         . . 5 6 7
+        lane 2               . . 8 9 10
+
+    The dots are as many tokens as can influence a lane's first scored one. So each lane reaches
+    that token in exactly the state that a single lane would have.
+    """
+
+    count: int
+    warm_up: int
+    share: int
+
+    @property
+    def steps(self) -> int:
+        return self.warm_up + self.share
+
+    def read(self, segments: _Windows, steps: range) -> Batch:
+        """Each lane's segments at these steps, end to end."""
+        lane, step = np.arange(self.count)[:, None], np.array(steps)
+        batch = segments.read(lane * self.share + step)
+        is_warm = (lane == 0) | (step >= self.warm_up)
+        is_own = is_warm & (step < self.steps)
+        batch = batch._replace(scored=batch.scored & is_own[..., None])
+        return Batch._make(x.reshape(self.count, -1) for x in batch)
+
+
+def _share_out(scorer: Scorer, segments: _Windows, window: int, batch_size: int | None) -> _Lanes:
+    reach = scorer.config.num_layers * (window - 1)
+    warm_up = min(ceil_div(reach, segments.length), segments.count)
+
+    # Each lane costs a warm-up. That is worth more where segments are too short to make large matmuls by themselves.
+    least_share = max(warm_up * (8 if segments.length < 256 else 64), 1)
+    count = scorer.rows(min(batch_size or 8, segments.count // least_share))
+    return _Lanes(count, warm_up, share=ceil_div(segments.count - warm_up, count))
+
+
+def score_stream(scorer: Scorer, split: Split, length: int, segment_length: int, batch_size: int | None) -> ByPosition:
+    """`memory`. All positions are added up as one."""
+    window = min(length, split.longest_document())
+    segments = _Windows(split, segment_length, segment_length)
+    lanes = _share_out(scorer, segments, window, batch_size)
+
+    # Calls of one size, so that one program serves them all.
+    most_steps = max(TOKENS_PER_CALL // (lanes.count * segment_length), 1)
+    steps = ceil_div(lanes.steps, ceil_div(lanes.steps, most_steps))
+    batches = (lanes.read(segments, range(first, first + steps)) for first in range(0, lanes.steps, steps))
+
+    streamer = scorer.changed(window=window, memory_length=window)  # One slot more than is seen, for round sizes.
+    return add_up(streamer.score(batches, segment_length), split, 1)

@@ -1,21 +1,26 @@
 """Runs a model on batches, and brings each token's loss to the host."""
 
+import collections
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
+from jaxtyping import Array
 
 from relpos_jax import mesh as meshes
-from relpos_jax.arrays import Params
+from relpos_jax.arrays import Params, ceil_div
 from relpos_jax.data.batch import Batch
 from relpos_jax.model.config import ModelConfig
 from relpos_jax.model.loss import token_losses
-from relpos_jax.model.segments import fold_segments, make_segment_step
+from relpos_jax.model.segments import Apply, Step, apply_to_segments, apply_with, fold_segments
+from relpos_jax.model.state import Cache
 from relpos_jax.model.transformer import Transformer
+
+TOKENS_PER_CALL = 4096
 
 
 class Scored(NamedTuple):
@@ -35,47 +40,55 @@ class Scorer:
     mesh: Mesh
     before_batch: Callable[[], None] = lambda: None
 
-    def changed(self, **options: Any) -> "Scorer":
+    def changed(self, **options: Any) -> Self:
         return dataclasses.replace(self, config=dataclasses.replace(self.config, **options))
 
     def rows(self, wanted: int) -> int:
         """The least batch size from `wanted` up that the mesh can split."""
         lanes = meshes.lane_count(self.mesh)
-        return -(-max(wanted, 1) // lanes) * lanes
+        return ceil_div(max(wanted, 1), lanes) * lanes
 
     def score(self, batches: Iterable[Batch], segment_length: int | None = None) -> Iterator[Scored]:
         """Scores each batch in one pass or, given `segment_length`, as the next part of a stream."""
-        model, cache, pending = Transformer(self.config), None, []
+        model, cache = Transformer(self.config), None
+        pending: collections.deque[Scored] = collections.deque()
         for batch in batches:
             self.before_batch()
             with jax.set_mesh(self.mesh):
                 if segment_length is not None and cache is None:
-                    shapes = jax.eval_shape(functools.partial(model.init_cache, len(batch.inputs)))
-                    zeros = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
-                    cache = meshes.from_host(meshes.memory_shardings(self.mesh, shapes), zeros)
-                arrays = meshes.from_host((meshes.by_lane(self.mesh),) * 3, tuple(batch[:3]))
-                cache, results = _score(model, self.mesh, segment_length, self.params, cache, arrays)
-            pending.append((batch, *results))
+                    cache = self._empty_cache(model, len(batch.inputs))
+                on_devices = Batch._make(meshes.from_host(x, meshes.by_lane(self.mesh)) for x in batch)
+                cache, (nats, correct) = _score(model, self.mesh, segment_length, self.params, cache, on_devices)
+            pending.append(Scored(batch, nats, correct))
             if len(pending) > 1:  # The device works on this batch while the host reads the one before.
-                yield Scored(*jax.device_get(pending.pop(0)))
-        yield from (Scored(*jax.device_get(each)) for each in pending)
+                yield jax.device_get(pending.popleft())
+        yield from jax.device_get(list(pending))
+
+    def _empty_cache(self, model: Transformer, batch_size: int) -> Cache:
+        shapes = jax.eval_shape(lambda: model.init_cache(batch_size))
+        return meshes.zeros(meshes.placed_memory(self.mesh, shapes))
+
+
+_Results = tuple[Array, Array]
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=4)
-def _score(model: Transformer, mesh: Mesh, segment_length: int | None, params: Params, cache: Any, arrays: Any) -> Any:
-    def score_with(run: Any, cache: Any, _: Any, segment: Any) -> Any:
-        inputs, targets, document_ids = segment
-        logits, cache = run(inputs, cache, document_ids)
-        return cache, (token_losses(logits, targets), logits.argmax(-1) == targets)
+def _score(
+    model: Transformer, mesh: Mesh, segment_length: int | None, params: Params, cache: Cache | None, batch: Batch
+) -> tuple[Cache | None, _Results]:
+    def score(apply: Apply, cache: Cache | None, segment: Batch) -> tuple[Cache, _Results]:
+        logits, after = apply(segment.inputs, cache, segment.document_ids)
+        return after, (token_losses(logits, segment.targets), logits.argmax(-1) == segment.targets)
 
-    def make_step(length: int) -> Any:
-        return functools.partial(score_with, make_segment_step(model, {"params": params}, length))
+    def make_step(length: int) -> Step[Cache]:
+        apply = apply_to_segments(model, {"params": params}, length)
+        return lambda cache, _, segment: score(apply, cache, segment)
 
-    if segment_length is None:
-        _, results = score_with(functools.partial(model.apply, {"params": params}), None, 0, arrays)
+    if segment_length is None or cache is None:
+        _, results = score(apply_with(model, {"params": params}), None, batch)
     else:
-        cache, results = fold_segments(make_step, cache, arrays, segment_length)
-        cache = jax.lax.with_sharding_constraint(cache, meshes.memory_shardings(mesh, cache))
+        after, results = fold_segments(make_step, cache, batch, segment_length)
+        cache = meshes.constrain(after, meshes.placed_memory(mesh, after))
     # Every host reads every result. With one host, gathering them would only make the devices wait for each other.
     placed = meshes.replicated(mesh) if mesh.is_multi_process else meshes.by_lane(mesh)
     return cache, jax.lax.with_sharding_constraint(results, placed)

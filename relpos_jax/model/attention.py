@@ -1,6 +1,6 @@
-"""The attention layer for users' own models."""
+"""Attention under a scheme: the one path that every layer takes, and that path as a layer for users' own models."""
 
-from typing import Any
+from typing import NamedTuple, Self
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -9,14 +9,57 @@ from jaxtyping import Array, Bool, Int
 from relpos_jax import options
 from relpos_jax.arrays import Keys, Queries, check_array
 from relpos_jax.attention import backends, reference
-from relpos_jax.attention.backends import Backend, BackendName
+from relpos_jax.attention.backends import BackendName, OwnBackend
 from relpos_jax.attention.dropout import make_dropout
 from relpos_jax.attention.masks import Mask, make_mask
+from relpos_jax.attention.operands import Operands
 from relpos_jax.attention.terms import OffsetTerms
 from relpos_jax.errors import RelposError
 from relpos_jax.options import Count, Positive, Rate
 from relpos_jax.schemes.base import Context, Scheme
 from relpos_jax.schemes.binding import BoundScheme, declare, parameter_names
+
+
+class Positions(NamedTuple):
+    """One layer's scheme with the terms that it built, which serve every call at the same lengths."""
+
+    scheme: BoundScheme
+    terms: OffsetTerms
+
+    @classmethod
+    def of(cls, scheme: BoundScheme) -> Self:
+        return cls(scheme, scheme.terms())
+
+
+def attend(
+    q: Queries,
+    k: Keys,
+    v: Keys,
+    positions: Positions,
+    mask: Mask,
+    *,
+    backend: BackendName | OwnBackend,
+    dropout_rate: float,
+    dropout_key: Array | None,
+) -> Queries:
+    """The scheme's transform, and then the formula. With no key there is no dropout."""
+    dropout = None
+    if dropout_rate and dropout_key is not None:
+        dropout = make_dropout(dropout_key, dropout_rate, q.shape[:3])
+    q, k = positions.scheme.transform(q, k)
+    return backends.attend(Operands(q, k, v, positions.terms, mask, dropout, positions.scheme.context.scale), backend)
+
+
+def dense_scores(q: Queries, k: Keys, positions: Positions, mask: Mask) -> reference.Scores:
+    """The weights that `attend` applies, and the terms of their scores."""
+    scheme = positions.scheme
+    # What a scheme makes of a zero query is what it adds to every query: Transformer-XL's u.
+    u, _ = scheme.transform(jnp.zeros_like(q), k)
+    q, k = scheme.transform(q, k)
+    return reference.scores(q, k, backends.prepare(positions.terms, mask, q), mask, scheme.context.scale, u)
+
+
+_AXES = ("batch", "length", "heads", "head_dim")
 
 
 class RelativeAttention(nn.Module):
@@ -37,13 +80,11 @@ class RelativeAttention(nn.Module):
     causal: bool = True
     window: Count | None = None
     scale: Positive | None = None
-    backend: BackendName | Backend = "auto"
+    backend: BackendName | OwnBackend = "auto"
     dropout: Rate = 0.0
 
     def __post_init__(self) -> None:
         options.check_fields(self)
-        if not callable(self.backend):
-            options.convert(self.backend, BackendName, "backend")
         if self.window is not None and not self.causal:
             raise RelposError("window counts the most recent keys, so it needs causal=True.")
         if not self.scheme.is_relative():
@@ -63,14 +104,11 @@ class RelativeAttention(nn.Module):
         deterministic: bool = True,
     ) -> Queries:
         """Attends. `key_mask` is True at keys that may be seen; a document is a run of equal ids."""
-        scheme, mask = self._bind(q, k, key_mask, document_ids)
+        positions, mask = self._bind(q, k, key_mask, document_ids)
         check_array("v", v, "floating-point", **dict(zip(_AXES, k.shape, strict=True)))
-        dropout = None
-        if self.dropout and not deterministic:
-            dropout = make_dropout(self.make_rng("dropout"), self.dropout, q.shape[:3])
+        key = self.make_rng("dropout") if self.dropout and not deterministic else None
         q, k, v = nn.dtypes.promote_dtype(q, k, v)
-        q, k = scheme.transform(q, k)
-        return backends.attend(q, k, v, scheme.terms(), mask, dropout, scale=scheme.context.scale, backend=self.backend)
+        return attend(q, k, v, positions, mask, backend=self.backend, dropout_rate=self.dropout, dropout_key=key)
 
     def scores(
         self,
@@ -80,26 +118,20 @@ class RelativeAttention(nn.Module):
         document_ids: Int[Array, "B S"] | None = None,
     ) -> reference.Scores:
         """The attention weights and the separate score terms: `layer.apply(..., method="scores")`."""
-        scheme, mask = self._bind(q, k, key_mask, document_ids)
-        return dense_scores(scheme, scheme.terms(), *nn.dtypes.promote_dtype(q, k), mask=mask)
+        positions, mask = self._bind(q, k, key_mask, document_ids)
+        q, k = nn.dtypes.promote_dtype(q, k)
+        return dense_scores(q, k, positions, mask)
 
     @nn.compact
-    def _bind(self, q: Queries, k: Keys, key_mask: Any, document_ids: Any) -> tuple[BoundScheme, Mask]:
-        check_array("q", q, "floating-point", **dict.fromkeys(_AXES))
-        batch, queries, heads, head_dim = q.shape
-        check_array("k", k, "floating-point", batch=batch, length=None, heads=heads, head_dim=head_dim)
-        keys = k.shape[1]
-        if 0 in q.shape:
-            raise RelposError(f"q is empty: its shape is {list(q.shape)}.")
-        if keys < queries:
-            raise RelposError(f"k has {keys} positions and q has {queries}, but the queries are the last of the keys.")
-        if key_mask is not None:
-            check_array("key_mask", key_mask, "boolean", batch=batch, keys=keys)
-        if document_ids is not None:
-            check_array("document_ids", document_ids, "integer", batch=batch, keys=keys)
+    def _bind(
+        self, q: Queries, k: Keys, key_mask: Bool[Array, "B S"] | None, document_ids: Int[Array, "B S"] | None
+    ) -> tuple[Positions, Mask]:
+        _check_inputs(q, k, key_mask, document_ids)
+        batch, query_length, heads, head_dim = q.shape
+        key_length = k.shape[1]
         context = Context(
-            query_length=queries,
-            key_length=keys,
+            query_length=query_length,
+            key_length=key_length,
             num_heads=heads,
             head_dim=head_dim,
             d_model=heads * head_dim,
@@ -109,16 +141,31 @@ class RelativeAttention(nn.Module):
         )
         scheme = self.scheme.clone(name=None)
         once, per_layer = parameter_names(scheme, context)
+        params = declare(self, scheme, context, once + per_layer)
         mask = make_mask(
-            batch, queries, keys, causal=self.causal, window=self.window, key_mask=key_mask, document_ids=document_ids
+            batch,
+            query_length,
+            key_length,
+            causal=self.causal,
+            window=self.window,
+            key_mask=key_mask,
+            document_ids=document_ids,
         )
-        return BoundScheme(declare(self, scheme, context, once + per_layer), scheme, context), mask
+        return Positions.of(BoundScheme(params, scheme, context)), mask
 
 
-_AXES = ("batch", "length", "heads", "head_dim")
-
-
-def dense_scores(scheme: BoundScheme, terms: OffsetTerms, q: Queries, k: Keys, *, mask: Mask) -> reference.Scores:
-    # What a scheme makes of a zero query is what it adds to every query: Transformer-XL's u.
-    u, _ = scheme.transform(jnp.zeros_like(q), k)
-    return reference.scores(*scheme.transform(q, k), backends.prepare(terms, mask, q), mask, scheme.context.scale, u)
+def _check_inputs(q: Queries, k: Keys, key_mask: Array | None, document_ids: Array | None) -> None:
+    check_array("q", q, "floating-point", **dict.fromkeys(_AXES))
+    batch, query_length, heads, head_dim = q.shape
+    check_array("k", k, "floating-point", batch=batch, length=None, heads=heads, head_dim=head_dim)
+    key_length = k.shape[1]
+    if 0 in q.shape:
+        raise RelposError(f"q is empty: its shape is {list(q.shape)}.")
+    if key_length < query_length:
+        raise RelposError(
+            f"k has {key_length} positions and q has {query_length}, but the queries are the last of the keys."
+        )
+    if key_mask is not None:
+        check_array("key_mask", key_mask, "boolean", batch=batch, keys=key_length)
+    if document_ids is not None:
+        check_array("document_ids", document_ids, "integer", batch=batch, keys=key_length)

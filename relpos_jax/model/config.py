@@ -4,6 +4,7 @@ import dataclasses
 from typing import Literal
 
 from relpos_jax.attention.backends import BackendName
+from relpos_jax.bearings import Bearing, made_setting, setting
 from relpos_jax.errors import RelposError
 from relpos_jax.options import Checked, Count, Natural, Positive, Rate
 from relpos_jax.schemes.base import Context, Scheme, make_scheme
@@ -30,25 +31,25 @@ class ModelConfig(Checked):
         scan_layers: Compile one layer and loop over it. Like `remat`, it changes no parameter or result.
     """
 
-    scheme: Scheme = dataclasses.field(default_factory=lambda: make_scheme(DEFAULT_SCHEME))
-    vocab_size: Count = 256
-    num_layers: Count = 2
-    d_model: Count = 64
-    num_heads: Count = 4
-    head_dim: Count | None = None
-    d_ff: Count | None = None
-    memory_length: Natural = 0
-    window: Count | None = None
-    scale: Positive | None = None
-    norm: Literal["pre", "post"] = "pre"
-    activation: Literal["relu", "gelu"] = "relu"
-    tie_embeddings: bool = True
-    dropout: Rate = 0.0
-    attention_dropout: Rate = 0.0
-    dtype: Literal["float32", "bfloat16"] = "float32"
-    backend: BackendName = "auto"
-    remat: bool = False
-    scan_layers: bool = False
+    scheme: Scheme = made_setting(lambda: make_scheme(DEFAULT_SCHEME), Bearing.WEIGHTS_AND_USE)
+    vocab_size: Count = setting(256, Bearing.WEIGHTS)
+    num_layers: Count = setting(2, Bearing.WEIGHTS)
+    d_model: Count = setting(64, Bearing.WEIGHTS)
+    num_heads: Count = setting(4, Bearing.WEIGHTS)
+    head_dim: Count | None = setting(None, Bearing.WEIGHTS)
+    d_ff: Count | None = setting(None, Bearing.WEIGHTS)
+    memory_length: Natural = setting(0, Bearing.WEIGHTS_AND_USE)
+    window: Count | None = setting(None, Bearing.WEIGHTS_AND_USE)
+    scale: Positive | None = setting(None, Bearing.WEIGHTS_AND_USE)
+    norm: Literal["pre", "post"] = setting("pre", Bearing.WEIGHTS)
+    activation: Literal["relu", "gelu"] = setting("relu", Bearing.WEIGHTS)
+    tie_embeddings: bool = setting(True, Bearing.WEIGHTS)
+    dropout: Rate = setting(0.0, Bearing.WEIGHTS)
+    attention_dropout: Rate = setting(0.0, Bearing.WEIGHTS)
+    dtype: Literal["float32", "bfloat16"] = setting("float32", Bearing.WEIGHTS_AND_USE)
+    backend: BackendName = setting("auto", Bearing.SPEED)
+    remat: bool = setting(False, Bearing.SPEED)
+    scan_layers: bool = setting(False, Bearing.SPEED)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -2,15 +2,32 @@
 
 import dataclasses
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
+from relpos_jax.attention.backends import BackendName
 from relpos_jax.model.config import ModelConfig
 from relpos_jax.model.segments import scan_segments
+from relpos_jax.model.state import Cache, Memory
 from relpos_jax.model.transformer import Transformer
 from relpos_jax.schemes.base import Scheme
+
+
+class _Trial(NamedTuple):
+    window: int | None
+    segment_length: int
+    start: Callable[[Transformer, int], Memory | Cache]
+    backend: BackendName
+
+
+_TRIALS = (
+    _Trial(window=None, segment_length=5, start=Transformer.init_memory, backend="blockwise"),
+    _Trial(window=6, segment_length=1, start=Transformer.init_cache, backend="reference"),
+)
 
 
 def check_scheme(scheme: Scheme, *, num_heads: int = 4, head_dim: int = 16, length: int = 24, seed: int = 0) -> None:
@@ -28,13 +45,14 @@ def check_scheme(scheme: Scheme, *, num_heads: int = 4, head_dim: int = 16, leng
     variables = jax.jit(Transformer(config).init)(jax.random.key(seed), tokens)
     variables = jax.tree.map(lambda x: x + rng.normal(0, 0.1, x.shape).astype(x.dtype), jax.device_get(variables))
 
-    def require(law: str, actual: Any, expected: Any) -> None:
-        if not (error := float(np.max(np.abs(actual - expected)))) <= 1e-4:
-            fault = f"breaks {law}: logits differ by {error:.2g}" if np.isfinite(error) else "gives logits of NaN"
-            raise AssertionError(f"{type(scheme).__name__} {fault}.")
+    def require(law: str, actual: ArrayLike, expected: np.ndarray) -> None:
+        error = float(np.max(np.abs(np.asarray(actual) - expected)))
+        if not np.isfinite(error):
+            raise AssertionError(f"{type(scheme).__name__} gives logits of NaN.")
+        if error > 1e-4:
+            raise AssertionError(f"{type(scheme).__name__} breaks {law}: logits differ by {error:.2g}.")
 
-    trials: Any = ((None, 5, Transformer.init_memory, "blockwise"), (6, 1, Transformer.init_cache, "reference"))
-    for window, segment_length, start, backend in trials:
+    for window, segment_length, start, backend in _TRIALS:
         memory_length = (window or length) - 1
         model = Transformer(dataclasses.replace(config, window=window, memory_length=memory_length, backend=backend))
         whole = functools.partial(jax.jit(model.apply), variables)

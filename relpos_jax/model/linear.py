@@ -1,5 +1,7 @@
 """The model's matrix products."""
 
+import dataclasses
+
 import flax.linen as nn
 import jax
 from jaxtyping import Array, Float
@@ -7,10 +9,28 @@ from jaxtyping import Array, Float
 from relpos_jax.arrays import dot
 
 
+@dataclasses.dataclass(frozen=True)
+class Role:
+    """How training treats a parameter.
+
+    Attributes:
+        decays: Whether weight decay applies to it.
+        tensor_axis: The axis that holds the heads or the feed-forward width, which tensor parallelism splits.
+    """
+
+    decays: bool = False
+    tensor_axis: int | None = None
+
+
+SPLIT_OUTPUT = Role(decays=True, tensor_axis=1)
+SPLIT_INPUT = Role(decays=True, tensor_axis=0)
+
+
 class Linear(nn.Module):
     """`nn.Dense`, with its parameters, in the dtype of its input."""
 
     features: int
+    kernel_role: Role
     use_bias: bool = True
 
     @nn.compact

@@ -2,17 +2,18 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, Float, Int, PyTree
 
 from relpos_jax import options
-from relpos_jax.arrays import Logits, TokenMask, Tokens
+from relpos_jax.arrays import Logits, TokenMask, Tokens, Variables, pad_length
 from relpos_jax.errors import RelposError
-from relpos_jax.model.segments import make_segment_step, scan_segments
+from relpos_jax.model.segments import apply_to_segments, apply_with, scan_segments
+from relpos_jax.model.state import Cache
 from relpos_jax.model.transformer import Transformer, check_inputs
 
 
@@ -25,7 +26,7 @@ class Sample(NamedTuple):
 
 def generate(
     model: Transformer,
-    variables: Mapping[str, Any],
+    variables: Variables,
     prompt: Tokens,
     steps: int,
     *,
@@ -51,30 +52,40 @@ def generate(
     steps = options.convert(steps, options.Count, "steps")
     temperature = options.convert(temperature, options.NonNegative, "temperature")
     top_k = options.convert(top_k, options.Count | None, "top_k")
+    window = options.convert(window, options.Count | None, "window")
     total = prompt.shape[1] + steps - 1
-    window = min(options.convert(window, options.Count | None, "window") or model.config.window or total, total)
+    window = min(window or model.config.window or total, total)
     if temperature and key is None:
         raise RelposError("Sampling at a temperature above 0 needs a random key.")
     if token_mask is not None and not model.config.scheme.is_relative():
         raise RelposError("Padding would shift absolute positions. Generate from each prompt separately.")
-    keys = jax.random.split(jax.random.key(0) if key is None else key, steps)
+    step_keys = jax.random.split(jax.random.key(0) if key is None else key, steps)
     model = Transformer(dataclasses.replace(model.config, window=window, memory_length=window - 1))
-    return _generate(model, temperature, top_k, variables, prompt, token_mask, keys)
+    return _generate(model, temperature, top_k, variables, prompt, token_mask, step_keys)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _generate(
-    model: Transformer, temperature: float, top_k: int | None, variables: Any, prompt: Tokens, mask: Any, keys: Array
+    model: Transformer,
+    temperature: float,
+    top_k: int | None,
+    variables: Variables,
+    prompt: Tokens,
+    token_mask: TokenMask | None,
+    step_keys: Array,
 ) -> Sample:
-    decoder = _through_cache if model.config.scheme.is_relative() else _by_recomputing
-    state, next_logits = decoder(model, variables, prompt, mask)
+    if model.config.scheme.is_relative():
+        decoder = _through_cache(model, variables, prompt, token_mask)
+    else:
+        decoder = _by_recomputing(model, variables, prompt)
 
-    def step(carry: tuple[Any, Array], key: Array) -> tuple[Any, Sample]:
-        state, logits = next_logits(*carry)
+    def step(carry: tuple[PyTree, Array], key: Array) -> tuple[tuple[PyTree, Array], Sample]:
+        state, logits = decoder.read(*carry)
         token = _draw(logits, key, temperature, top_k)
         return (state, token), Sample(token, logits)
 
-    _, sample = jax.lax.scan(step, (state, jnp.asarray(prompt[:, -1], jnp.int32)), keys)
+    last_token = jnp.asarray(prompt[:, -1], jnp.int32)
+    _, sample = jax.lax.scan(step, (decoder.state, last_token), step_keys)
     return jax.tree.map(lambda x: x.swapaxes(0, 1), sample)
 
 
@@ -87,33 +98,40 @@ def _draw(logits: Array, key: Array, temperature: float, top_k: int | None) -> A
     return ids[jnp.arange(len(ids)), jax.random.categorical(key, logits / temperature)]
 
 
-# A decoder reads all of the prompt but its last token. It returns its state, and a function from
-# a state and a token to the next state and logits.
+class _Decoder(NamedTuple):
+    """The state after all of the prompt but its last token, and how a state reads a token to give logits."""
+
+    state: PyTree
+    read: Callable[[PyTree, Int[Array, "B"]], tuple[PyTree, Float[Array, "B V"]]]
 
 
-def _through_cache(model: Transformer, variables: Any, prompt: Tokens, mask: TokenMask | None) -> tuple[Any, Any]:
+def _through_cache(model: Transformer, variables: Variables, prompt: Tokens, token_mask: TokenMask | None) -> _Decoder:
     cache = model.init_cache(len(prompt))
     if prompt.shape[1] > 1:
-        mask = None if mask is None else mask[:, :-1]
-        _, cache = scan_segments(model, variables, prompt[:, :-1], cache, 256, token_mask=mask)
-    step = make_segment_step(model, variables, 1)
+        if token_mask is not None:
+            token_mask = token_mask[:, :-1]
+        _, cache = scan_segments(model, variables, prompt[:, :-1], cache, 256, token_mask=token_mask)
+    apply = apply_to_segments(model, variables, 1)
 
-    def next_logits(cache: Any, token: Array) -> tuple[Any, Array]:
-        logits, cache = step(token[:, None], cache)
+    def read(cache: Cache, token: Array) -> tuple[Cache, Array]:
+        logits, cache = apply(token[:, None], cache)
         return cache, logits[:, 0]
 
-    return cache, next_logits
+    return _Decoder(cache, read)
 
 
-def _by_recomputing(model: Transformer, variables: Any, prompt: Tokens, _: None) -> tuple[Any, Any]:
+def _by_recomputing(model: Transformer, variables: Variables, prompt: Tokens) -> _Decoder:
+    """The state is the last `window` tokens, from the left, and how many there are."""
     window = model.config.memory_length + 1
-    recent = prompt[:, :-1][:, -window:].astype(jnp.int32)
+    apply = apply_with(model, variables)
 
-    def next_logits(state: tuple[Array, Array], token: Array) -> tuple[Any, Array]:
+    def read(state: tuple[Array, Array], token: Array) -> tuple[tuple[Array, Array], Array]:
         text, used = state
+        text = jnp.where(used == window, jnp.roll(text, -1, axis=1), text)
         last = jnp.minimum(used, window - 1)
-        text = jnp.where(used == window, jnp.roll(text, -1, axis=1), text).at[:, last].set(token)
-        output: Any = model.apply(variables, text)
-        return (text, last + 1), output[0][:, last]
+        text = text.at[:, last].set(token)
+        logits, _ = apply(text)
+        return (text, last + 1), logits[:, last]
 
-    return (jnp.pad(recent, ((0, 0), (0, window - recent.shape[1]))), jnp.int32(recent.shape[1])), next_logits
+    recent = jnp.asarray(prompt[:, :-1][:, -window:], jnp.int32)
+    return _Decoder((pad_length(recent, window), jnp.int32(recent.shape[1])), read)

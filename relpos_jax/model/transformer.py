@@ -1,29 +1,26 @@
 """A causal Transformer language model with explicit memory."""
 
-import dataclasses
-import functools
-from typing import Any
+from typing import TypeVar
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
 from relpos_jax import options
 from relpos_jax.arrays import Activations, Logits, Params, TokenMask, Tokens, check_array
 from relpos_jax.attention.masks import Mask
-from relpos_jax.attention.terms import OffsetTerms
 from relpos_jax.errors import RelposError
-from relpos_jax.model import memory as state
+from relpos_jax.model import state
+from relpos_jax.model.attention import Positions
+from relpos_jax.model.blocks import Layer, Norm, drop, fold
 from relpos_jax.model.config import ModelConfig
-from relpos_jax.model.layers import Layer, Past, drop, layer_norm
 from relpos_jax.model.linear import matmul
-from relpos_jax.model.memory import Cache, Memory
+from relpos_jax.model.state import Cache, Memory, Past
 from relpos_jax.schemes.binding import BoundScheme, declare, parameter_names
 
-# Each layer's scheme, with the terms that it built.
-Positions = list[tuple[BoundScheme, OffsetTerms]]
+Tree = TypeVar("Tree")
 
 
 class Transformer(nn.Module):
@@ -43,13 +40,13 @@ class Transformer(nn.Module):
     def init_memory(self, batch_size: int) -> Memory:
         """An empty `Memory`, for training."""
         batch_size = options.convert(batch_size, options.Count, "batch_size")
-        return state.empty(Memory, self.config, batch_size, self.config.memory_length)
+        return state.empty_memory(self.config, batch_size, self.config.memory_length)
 
     @nn.nowrap
     def init_cache(self, batch_size: int) -> Cache:
         """An empty `Cache`, for evaluation and generation."""
         batch_size = options.convert(batch_size, options.Count, "batch_size")
-        return state.empty(Cache, self.config, batch_size, self.config.memory_length)
+        return state.empty_cache(self.config, batch_size, self.config.memory_length)
 
     @nn.compact
     def __call__(
@@ -60,8 +57,8 @@ class Transformer(nn.Module):
         token_mask: TokenMask | None = None,
         deterministic: bool = True,
         *,
-        _positions: Positions | None = None,
-    ) -> tuple[Logits, Any]:
+        _positions: list[Positions] | None = None,
+    ) -> tuple[Logits, Memory | Cache]:
         """Runs one segment.
 
         Args:
@@ -73,42 +70,39 @@ class Transformer(nn.Module):
         config = self.config
         check_inputs(config, tokens, memory, document_ids, token_mask)
         batch, length = tokens.shape
-        memory = state.empty(Memory, config, batch, 0) if memory is None else memory
-        plain = document_ids is None and token_mask is None and memory.valid.size == 0
-        token_mask = jnp.ones((batch, length), bool) if token_mask is None else token_mask
-        if document_ids is None:
-            document_ids = jnp.repeat(memory.document_id[:, None], length, axis=1)
-        document_ids = jnp.asarray(document_ids).astype(jnp.int32)
-        mask = state.segment_mask(memory, token_mask, document_ids, config.window)
-        mask = dataclasses.replace(mask, by_offset_alone=plain)
-        positions = _positions or self._positions(length, mask.keys.shape[1])
-        key = None if deterministic or not (config.dropout or config.attention_dropout) else self.make_rng("dropout")
+        if memory is None:
+            memory = state.empty_memory(config, batch, 0)
+        if document_ids is not None:
+            document_ids = jnp.asarray(document_ids).astype(jnp.int32)
+        mask = state.segment_mask(memory, length, token_mask, document_ids, config.window)
+        positions = _positions or self.bind_positions(length, mask.key_length)
+        key = None
+        if not deterministic and (config.dropout or config.attention_dropout):
+            key = self.make_rng("dropout")
 
-        shape, normal = (config.vocab_size, config.d_model), nn.initializers.normal(config.d_model**-0.5)
-        embedding = self.param("embedding", normal, shape)
-        # Under jit a bad id cannot be refused. It gives NaN, where indexing would wrap a negative one.
-        ids = jnp.where(token_mask, jnp.asarray(tokens, jnp.int32), 0)
-        x = jnp.asarray(embedding).at[ids].get(mode="fill", fill_value=jnp.nan, wrap_negative_indices=False)
-        x = positions[0][0].embed(x * config.d_model**0.5).astype(config.dtype)
+        embedding = self._embedding("embedding")
+        x = _look_up(embedding, tokens, token_mask) * config.d_model**0.5
+        x = positions[0].scheme.embed(x).astype(config.dtype)
+        x = drop(x, config.dropout, fold(key, config.num_layers))
 
-        x, past = self._layers(drop(x, config.dropout, key, config.num_layers), mask, memory[:-2], positions, key)
+        x, past = self._layers(x, memory.past, positions, mask, key)
 
-        x = layer_norm(config, "final_norm")(x) if config.norm == "pre" else x
-        x = drop(x, config.dropout, key, config.num_layers + 1)
-        unembedding = embedding if config.tie_embeddings else self.param("unembedding", normal, shape)
+        x = Norm(config, name="final_norm").before(x)
+        x = drop(x, config.dropout, fold(key, config.num_layers + 1))
+        unembedding = embedding if config.tie_embeddings else self._embedding("unembedding")
         logits = matmul(x, unembedding.T)
-        logits += self.param("logit_bias", nn.initializers.zeros, shape[:1], jnp.float32)
-        fields: Any = (*past, state.still_valid(mask, config.memory_length), document_ids[:, -1])
-        return logits, type(memory)(*fields)
+        logits += self.param("logit_bias", nn.initializers.zeros, (config.vocab_size,), jnp.float32)
+        return logits, state.advance(memory, past, mask, document_ids, config.memory_length)
 
     @nn.compact
-    def _positions(self, query_length: int, key_length: int) -> Positions:
-        config, context = self.config, self.config.context(query_length, key_length)
+    def bind_positions(self, query_length: int, key_length: int) -> list[Positions]:
+        """Each layer's scheme and offset terms. A scan builds them once, and passes them as `_positions`."""
+        config = self.config
+        context = config.context(query_length, key_length)
         once, per_layer = parameter_names(config.scheme, context)
 
-        def bind(params: Params) -> tuple[BoundScheme, OffsetTerms]:
-            scheme = BoundScheme(params, config.scheme, context)
-            return scheme, scheme.terms()
+        def bind(params: Params) -> Positions:
+            return Positions.of(BoundScheme(params, config.scheme, context))
 
         shared = _SchemeParameters(config, name="positions_shared")(once)
         if not per_layer:
@@ -117,24 +111,34 @@ class Transformer(nn.Module):
         return [bind(shared | owner(per_layer)) for owner in owners]
 
     @nn.nowrap
+    def _embedding(self, name: str) -> Float[Array, "V E"]:
+        config = self.config
+        return self.param(name, nn.initializers.normal(config.d_model**-0.5), (config.vocab_size, config.d_model))
+
+    @nn.nowrap
     def _layers(
-        self, x: Activations, mask: Mask, past: Past, positions: Positions, key: Array | None
+        self, x: Activations, past: Past, positions: list[Positions], mask: Mask, key: Array | None
     ) -> tuple[Activations, Past]:
         config = self.config
+        make_layer = nn.remat(Layer) if config.remat else Layer
         names = [f"layer_{i}" for i in range(config.num_layers)]
-        inputs = [(*each, None if key is None else jax.random.fold_in(key, i)) for i, each in enumerate(positions)]
-        layer = nn.remat(Layer) if config.remat else Layer
-        if config.scan_layers and not self.is_initializing() and not self.is_mutable_collection("intermediates"):
-            # The weights are stacked here and not in storage, so the parameter tree is the same.
-            def step(x: Activations, each: tuple[Params, Past, Any]) -> Any:
-                return layer(config, parent=None).apply({"params": each[0]}, x, mask, each[1], *each[2])
+        keys = [fold(key, i) for i in range(config.num_layers)]
 
+        if config.scan_layers and not self.is_initializing() and not self.is_mutable_collection("intermediates"):
+
+            def step(x: Activations, own: tuple[Params, Past, Positions, Array | None]) -> tuple[Activations, Past]:
+                params, past, positions, key = own
+                layer = make_layer(config, parent=None).bind({"params": params})
+                return layer(x, past, positions, mask, key)
+
+            # The weights are stacked here and not in storage, so the parameter tree is the same.
             weights: list[Params] = [self.get_variable("params", name) for name in names]
-            return jax.lax.scan(step, x, (_stack(weights), past, _stack(inputs)))
+            return jax.lax.scan(step, x, (_stack(weights), past, _stack(positions), _stack(keys)))
+
         remembered = []
         for i, name in enumerate(names):
-            x, new = layer(config, name=name)(x, mask, tuple(each[i] for each in past), *inputs[i])
-            remembered.append(new)
+            x, own_past = make_layer(config, name=name)(x, _pick(past, i), positions[i], mask, keys[i])
+            remembered.append(own_past)
         return x, _stack(remembered)
 
 
@@ -146,11 +150,29 @@ class _SchemeParameters(nn.Module):
         return declare(self, self.config.scheme, self.config.context(1, 1), names)
 
 
-def _stack(trees: list[Any]) -> Any:
+def _stack(trees: list[Tree]) -> Tree:
     return jax.tree.map(lambda *leaves: jnp.stack(leaves), *trees)
 
 
-def check_inputs(config: ModelConfig, tokens: Any, memory: Any, document_ids: Any, token_mask: Any) -> None:
+def _pick(stacked: Tree, index: int) -> Tree:
+    return jax.tree.map(lambda x: x[index], stacked)
+
+
+def _look_up(embedding: Float[Array, "V E"], tokens: Tokens, token_mask: TokenMask | None) -> Activations:
+    """Under jit a bad id cannot be refused. It gives NaN, where indexing would wrap a negative one."""
+    ids = jnp.asarray(tokens, jnp.int32)
+    if token_mask is not None:
+        ids = jnp.where(token_mask, ids, 0)
+    return jnp.asarray(embedding).at[ids].get(mode="fill", fill_value=jnp.nan, wrap_negative_indices=False)
+
+
+def check_inputs(
+    config: ModelConfig,
+    tokens: Tokens,
+    memory: Memory | Cache | None,
+    document_ids: Tokens | None,
+    token_mask: TokenMask | None,
+) -> None:
     """Refuses wrong shapes and, where their values are known, token ids outside the vocabulary."""
     check_array("tokens", tokens, "integer", batch=None, length=None)
     batch, length = tokens.shape
@@ -164,22 +186,14 @@ def check_inputs(config: ModelConfig, tokens: Any, memory: Any, document_ids: An
             raise RelposError("document_ids must fit in int32.")
     if token_mask is not None:
         check_array("token_mask", token_mask, "boolean", batch=batch, length=length)
-    if all(_readable(x) for x in (tokens, token_mask)):
-        ids = np.asarray(tokens) if token_mask is None else np.asarray(tokens)[np.asarray(token_mask)]
-        if (wrong := ids[(ids < 0) | (ids >= config.vocab_size)]).size:
+    if _is_readable(tokens) and _is_readable(token_mask):
+        ids = np.asarray(tokens)
+        if token_mask is not None:
+            ids = ids[np.asarray(token_mask)]
+        wrong = ids[(ids < 0) | (ids >= config.vocab_size)]
+        if wrong.size:
             raise RelposError(f"tokens holds the id {wrong[0]}, but vocab_size is {config.vocab_size}.")
 
 
-def _readable(x: Any) -> bool:
+def _is_readable(x: object) -> bool:
     return not isinstance(x, jax.core.Tracer) and getattr(x, "is_fully_addressable", True)
-
-
-def initial_weights(config: ModelConfig, key: Array) -> Params:
-    # No weight depends on the backend, and the reference runs anywhere.
-    model = Transformer(dataclasses.replace(config, backend="reference"))
-    return dict(model.init(key, jnp.zeros((1, 1), jnp.int32))["params"])
-
-
-@functools.lru_cache(maxsize=64)
-def weight_shapes(config: ModelConfig) -> Params:
-    return jax.eval_shape(lambda: initial_weights(config, jax.random.key(0)))

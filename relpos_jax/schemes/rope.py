@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array
 
 from relpos_jax.arrays import Keys, Queries
+from relpos_jax.bearings import always_named
 from relpos_jax.errors import RelposError
 from relpos_jax.options import Checked, Count, Even, Positive, Rule
 from relpos_jax.schemes.base import Context, Scheme, register_scheme
@@ -28,8 +29,8 @@ class Scaling(Checked):
     type: Literal["linear", "yarn"]
     factor: Positive
     original_max_position_embeddings: Count | None = None
-    beta_fast: Positive = 32.0
-    beta_slow: Positive = 1.0
+    beta_fast: Positive = always_named(32.0)
+    beta_slow: Positive = always_named(1.0)
     attention_factor: Positive | None = None
 
     def __post_init__(self) -> None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 
-from relpos_jax.data.tasks import Task
 from relpos_jax.study.outcome import Outcome
 from relpos_jax.study.statistics import outlier
 from relpos_jax.study.summary import Table
@@ -22,36 +21,14 @@ def cautions(outcomes: Sequence[Outcome], tables: Sequence[Table]) -> Iterator[s
         yield "The variants differ in eval.max_tokens or eval.problems, so they are not scored on the same tokens."
 
 
-def trained_distance(outcome: Outcome) -> int:
-    config, dataset = outcome.variant.config, outcome.variant.dataset
-    return min(config.training_keys, dataset.longest(dataset.size) if isinstance(dataset, Task) else 2**62) - 1
-
-
-def _evaluated_distance(outcome: Outcome) -> int:
-    config, dataset, model = outcome.variant.config, outcome.variant.dataset, outcome.variant.config.eval_model
-
-    def keys(protocol: str, length: int) -> int:
-        if isinstance(dataset, Task):
-            streamed = model.memory_length + (config.eval.segment_length or config.train.segment_length)
-            length = min(dataset.longest(length), streamed) if protocol == "memory" else dataset.longest(length)
-        elif protocol == "memory" and "window" not in config.eval.model:
-            return length
-        return min(length, model.window or length)
-
-    return (
-        max((keys(row["protocol"], row["length"]) for row in outcome.rows if row["value"] is not None), default=0) - 1
-    )
-
-
 def _untrained_distances(outcomes: Sequence[Outcome]) -> Iterator[str]:
     groups: dict[tuple[int, int, bool], list[str]] = {}
     for outcome in outcomes:
-        trained, reached = trained_distance(outcome), _evaluated_distance(outcome)
-        flat_from = (outcome.probe or {}).get("flat_from")
+        trained, reached = outcome.trained_distance, outcome.evaluated_distance
+        flat_from = outcome.probe["flat_from"] if outcome.probe else None
+        flat = flat_from is not None and flat_from <= trained
         if reached > trained:
-            groups.setdefault((trained, reached, flat_from is not None and flat_from <= trained), []).append(
-                outcome.name
-            )
+            groups.setdefault((trained, reached, flat), []).append(outcome.name)
     for (trained, reached, flat), names in groups.items():
         aside = " Their offset terms stop changing within the trained distances, so none is untrained." if flat else ""
         yield (

@@ -3,7 +3,7 @@
 import io
 import textwrap
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -11,9 +11,9 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, NullLocator
 
-from relpos_jax.study.cautions import trained_distance
+from relpos_jax.arrays import ceil_div
 from relpos_jax.study.outcome import Outcome
-from relpos_jax.study.summary import HEADLINES, Table
+from relpos_jax.study.summary import Table
 
 STYLE: Any = {
     "text.parse_math": False,  # A name with dollar signs in it is not a formula.
@@ -60,9 +60,9 @@ def by_length(outcomes: Sequence[Outcome], tables: Sequence[Table]) -> Figure:
         shown = [o for o in outcomes if o.name in table.values]
         _shade(axes, max(outcome.variant.config.training_length for outcome in shown))
         title = table.title.partition(", ")[2]
-        is_task = table.metric == "exact_match"
-        axes.set(title=textwrap.fill(title, 44), xlabel="problem size" if is_task else "length")
-        axes.set(ylabel=HEADLINES[table.metric], ylim=(-0.03, 1.03) if is_task else _range_of_seeds(tables, table))
+        axes.set(title=textwrap.fill(title, 44), xlabel=shown[0].variant.evaluator.length_label)
+        limits = (-0.03, 1.03) if table.metric.is_share else _range_of_seeds(tables, table)
+        axes.set(ylabel=table.metric.label, ylim=limits)
     return figure
 
 
@@ -75,18 +75,18 @@ def _range_of_seeds(tables: Sequence[Table], table: Table) -> tuple[float, float
 
 
 def by_position(outcomes: Sequence[Outcome]) -> Figure | None:
-    if not any(outcome.by_position for outcome in outcomes):
+    if not any(outcome.results.by_position for outcome in outcomes):
         return None
     figure, (axes,) = _figure(1, outcomes)
     for outcome, look in _looks(outcomes):
-        if longest := max((row["length"] for row in outcome.by_position), default=0):
-            rows = [row for row in outcome.by_position if row["length"] == longest]
+        if longest := max((row["length"] for row in outcome.results.by_position), default=0):
+            rows = [row for row in outcome.results.by_position if row["length"] == longest]
             seen, bits, tokens = (np.array([row[key] for row in rows]) for key in ("position", "value", "tokens"))
             bins = np.unique(np.ceil(2 * np.log2(seen + 1)), return_inverse=True)[1]
             x, y = (np.bincount(bins, each * tokens) / np.bincount(bins, tokens) for each in (seen + 1, bits))
             axes.plot(x, y, **look)
     _log_axis(axes)
-    _shade(axes, max(trained_distance(outcome) for outcome in outcomes) + 1)
+    _shade(axes, max(outcome.trained_distance for outcome in outcomes) + 1)
     axes.set(xlabel="position in the chunk", ylabel="bits per token")
     return figure
 
@@ -102,19 +102,19 @@ def training_curves(outcomes: Sequence[Outcome]) -> Figure:
     return figure
 
 
-def by_distance(outcomes: Sequence[Outcome], what: str, label: str) -> Figure | None:
+def by_distance(outcomes: Sequence[Outcome], what: Literal["bias", "attention"], label: str) -> Figure | None:
     """A panel for each variant whose probe has `what`, with a line for each head of each layer."""
     shown = [(o, look, o.probe[what]) for o, look in _looks(outcomes) if o.probe and o.probe[what]]
     if not shown:
         return None
     figure, panels = _figure(len(shown), columns=4, height=2.1)
-    for (outcome, look, heads), axes in zip(shown, panels, strict=True):
-        heads = np.array(heads)
+    for (outcome, look, by_head), axes in zip(shown, panels, strict=True):
+        heads = np.array(by_head)
         if what == "attention":
             heads = np.log10(np.maximum(heads, 1e-6))
         axes.plot(np.arange(heads.shape[1]) + 1, heads.T, color=look["color"], alpha=0.6, linewidth=0.9)
         _log_axis(axes)
-        _shade(axes, trained_distance(outcome) + 1)
+        _shade(axes, outcome.trained_distance + 1)
         axes.set_title(textwrap.fill(outcome.name, 28))
     figure.supxlabel("distance + 1", fontsize=9)
     figure.supylabel(label, fontsize=9)
@@ -125,9 +125,9 @@ def _figure(
     count: int, legend: Sequence[Outcome] = (), columns: int = 3, height: float = 3.3
 ) -> tuple[Figure, list[Axes]]:
     columns = min(count, 2 if count == 4 and legend else columns)
-    rows, widest = -(-count // columns), max((len(outcome.name) for outcome in legend), default=0)
+    rows, widest = ceil_div(count, columns), max((len(outcome.name) for outcome in legend), default=0)
     per_line = max(1, min(len(legend), 110 // (min(widest, 60) + 8)))
-    figure = Figure(figsize=(9, rows * height + 0.3 + 0.2 * -(-len(legend) // per_line)), layout="constrained")
+    figure = Figure(figsize=(9, rows * height + 0.3 + 0.2 * ceil_div(len(legend), per_line)), layout="constrained")
     if legend:
         handles = [Line2D([], [], **look) for _, look in _looks(legend)]
         labels = [textwrap.fill(outcome.name, 60) for outcome in legend]

@@ -2,13 +2,14 @@
 
 import dataclasses
 import statistics
-from typing import Any
 
 import jax
 
-from relpos_jax.model.transformer import weight_shapes
+from relpos_jax.evaluation.probe import Probe
+from relpos_jax.evaluation.results import Results
+from relpos_jax.model.weights import weight_shapes
+from relpos_jax.runs.metrics_log import LogRow
 from relpos_jax.study.plan import Variant
-from relpos_jax.tables import Row
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,16 +24,25 @@ class Outcome:
     """
 
     variant: Variant
-    rows: list[Row]
-    by_position: list[Row]
-    metrics: dict[int, list[dict[str, Any]]]
+    results: Results
+    metrics: dict[int, list[LogRow]]
     sweep: dict[float, float]
     failures: dict[int, str]
-    probe: dict[str, Any] | None
+    probe: Probe | None
 
     @property
     def name(self) -> str:
         return self.variant.name
+
+    @property
+    def trained_distance(self) -> int:
+        return self.variant.evaluator.keys_seen_in_training() - 1
+
+    @property
+    def evaluated_distance(self) -> int:
+        evaluator = self.variant.evaluator
+        measured = [row for row in self.results.rows if row["value"] is not None]
+        return max((evaluator.keys_seen(row["protocol"], row["length"]) for row in measured), default=0) - 1
 
     @property
     def parameters(self) -> int:

@@ -10,19 +10,25 @@ import matplotlib
 from etils import epath
 
 from relpos_jax import runtime, storage, tables
+from relpos_jax.runs.settings import flatten, spell
 from relpos_jax.study import figures, summary
 from relpos_jax.study.cautions import cautions
 from relpos_jax.study.outcome import Outcome
 from relpos_jax.study.summary import Table
-from relpos_jax.training.settings import flatten, spell
+from relpos_jax.tables import Row
 
 _LABELS = ("variant", "scheme", "seed", "split", "protocol", "length")
 _RESULTS = (*_LABELS, "metric", "value", "tokens", "changes", "learning_rate", "step", "corpus", "run", "note")
 
 
+def result_rows(outcomes: Sequence[Outcome]) -> list[Row]:
+    """The rows of results.csv."""
+    return [{column: row[column] for column in _RESULTS} for outcome in outcomes for row in outcome.results.rows]
+
+
 def make_tables(outcomes: Sequence[Outcome]) -> list[Table]:
     names = {o.variant.dataset.fingerprint[:12]: o.variant.dataset.name for o in outcomes}
-    return summary.make_tables([row for outcome in outcomes for row in outcome.rows], names)
+    return summary.make_tables(result_rows(outcomes), names)
 
 
 def write_outputs(root: epath.Path, outcomes: Sequence[Outcome]) -> None:
@@ -46,16 +52,15 @@ def write_outputs(root: epath.Path, outcomes: Sequence[Outcome]) -> None:
         datasets=list({o.variant.dataset.fingerprint: o.variant.dataset for o in outcomes}.values()),
         common={key: value for key, value in common.items() if key != "train.seed"},
         particular=[{k: v for k, v in each.items() if k not in common and v is not None} for each in settings],
-        scored=sorted({row["tokens"] for outcome in outcomes for row in outcome.rows} - {0}),
+        scored=sorted({row["tokens"] for row in result_rows(outcomes)} - {0}),
         software=runtime.describe(),
     )
     storage.write(root / "report.html", page)
 
 
 def _write_tables(root: epath.Path, outcomes: Sequence[Outcome], results: list[Table]) -> None:
-    rows = [row for outcome in outcomes for row in outcome.rows]
-    curves = [row for outcome in outcomes for row in outcome.by_position]
-    storage.write(root / "results.csv", tables.to_csv(rows, _RESULTS))
+    curves = [row for outcome in outcomes for row in outcome.results.by_position]
+    storage.write(root / "results.csv", tables.to_csv(result_rows(outcomes), _RESULTS))
     by_position = (*_LABELS, "position", "metric", "value", "tokens")
     storage.write(root / "loss_by_position.csv", tables.to_csv(curves, by_position))
     interval = ("corpus", "split", "protocol", "length", "metric", "mean", "low", "high", "seeds")

@@ -1,181 +1,211 @@
 """Runs a study: trains what is missing, measures it, and writes the results."""
 
+import functools
 import hashlib
-import itertools
 import json
 import logging
 import math
 import re
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar, cast
 
 import jax
 import numpy as np
 from etils import epath
-from tqdm.auto import tqdm
 
 from relpos_jax import options, storage
-from relpos_jax.data.corpus import Corpus
 from relpos_jax.errors import DivergedError, RelposError
-from relpos_jax.evaluation.probe import probe
+from relpos_jax.evaluation.evaluators import make_evaluator
+from relpos_jax.evaluation.metrics import Gap
+from relpos_jax.evaluation.probe import Probe, probe
+from relpos_jax.evaluation.results import Results, measure_run, to_results
 from relpos_jax.mesh import one_device
+from relpos_jax.runs import hosts
+from relpos_jax.runs.folder import RunFolder
+from relpos_jax.runs.metrics_log import read_metrics
+from relpos_jax.runs.settings import Settings
+from relpos_jax.runs.stopping import Stop, stop_on_signals
 from relpos_jax.study.outcome import Outcome
-from relpos_jax.study.plan import Plan, Variant, make_plan
-from relpos_jax.study.report import make_tables, write_outputs
-from relpos_jax.study.summary import Table
+from relpos_jax.study.plan import StudyPlan, Variant, make_plan
+from relpos_jax.study.report import write_outputs
 from relpos_jax.study.workers import side_by_side
-from relpos_jax.tables import Row
-from relpos_jax.training import hosts
-from relpos_jax.training.evaluate import at_training_length, gap_rows, measure_run
-from relpos_jax.training.folder import RunFolder
-from relpos_jax.training.loop import train_run
-from relpos_jax.training.metrics import read_metrics
-from relpos_jax.training.monitor import bar_options
-from relpos_jax.training.settings import Settings
-from relpos_jax.training.signals import stop_if_asked
+from relpos_jax.training.run import train_run
 
 log = logging.getLogger(__name__)
 
+Result = TypeVar("Result")
+Sweep = dict[float, float]  # Each learning rate's mean on validation.
 
-def run_study(workdir: epath.PathLike, settings: Settings, shard: str = "0/1") -> list[Table]:
-    """The study's results. Shard "I/N" of several does every Nth run from the Ith, and returns nothing."""
-    match = re.fullmatch(r"(\d+)/(\d+)", shard)
-    if not match or int(match[1]) >= int(match[2]):
-        raise RelposError(f"--shard must be I/N with I from 0 to N - 1, such as 0/4, not {shard!r}.")
-    root, plan = storage.resolve(workdir), make_plan(settings)
+
+def run_study(workdir: epath.PathLike, settings: Settings, shard: str = "0/1") -> list[Outcome]:
+    """Each variant's outcome. Shard "I/N" of several does every Nth run from the Ith, and returns none."""
+    index, count = _parse_shard(shard)
+    root = storage.resolve(workdir)
+    plan = make_plan(settings)
     if RunFolder(root).config.exists():
-        raise RelposError(f"{root} is the folder of a single run. Give the study a --workdir of its own.")
+        raise RelposError(f"{root} is the folder of a single run. Give the study a workdir of its own.")
     for dataset in {variant.dataset.fingerprint: variant.dataset for variant in plan.variants}.values():
         log.info("%s", dataset.describe())
-    study = _Study(root, plan)
-    if int(match[2]) > 1:
-        study.run_shard(int(match[1]), int(match[2]))
-        log.info("Shard %s is done. When all are, gather their runs/ and run the study without --shard.", shard)
-        return []
-    outcomes = study.run()
+
+    with stop_on_signals() as stop:
+        runner = _Runner(root, plan, stop)
+        if count > 1:
+            runner.run_shard(index, count)
+            log.info("Shard %s is done. When all are, gather their runs/ and run the study with no shard.", shard)
+            return []
+        outcomes = runner.run()
     hosts.on_leader(lambda: write_outputs(root, outcomes))
     log.info("Wrote results.csv and report.html in %s", root)
-    return make_tables(outcomes)
+    return outcomes
 
 
-class _Study:
-    def __init__(self, root: epath.Path, plan: Plan) -> None:
-        self.root, self.plan = root, plan
-        self._failures: dict[str, str | None] = {}
-        self._runs = [run for variant in plan.variants for each in plan.runs(variant).values() for run in each]
-        # Variants that differ only under `eval` share a folder.
-        self._locks = {run.run_name: threading.Lock() for run in self._runs}
+def _parse_shard(shard: str) -> tuple[int, int]:
+    match = re.fullmatch(r"(\d+)/(\d+)", str(shard))
+    if not match or int(match[1]) >= int(match[2]):
+        raise RelposError(f"--shard must be I/N with I from 0 to N - 1, such as 0/4, not {shard!r}.")
+    return int(match[1]), int(match[2])
+
+
+class _Runner:
+    def __init__(self, root: epath.Path, plan: StudyPlan, stop: Stop) -> None:
+        self._root, self._plan, self._stop = root, plan, stop
+        self._runs = plan.all_runs
+        self._locks = {run.run_name: threading.Lock() for run in self._runs}  # Variants may share a folder.
+        self._trained: set[str] = set()
+        self._why_diverged: dict[str, str] = {}
 
     def run_shard(self, index: int, count: int) -> None:
         own = list(self._locks)[index::count]
         runs = [run for run in self._runs if run.run_name in own]
-        self._each(runs, self._validate if self.plan.learning_rates else self._measure)
+        if self._plan.learning_rates:
+            self._train_and(self._validate, runs)
+        else:
+            self._train_and(self._measure, runs)
 
     def run(self) -> list[Outcome]:
-        """Does the work side by side, and then gathers each variant's results from its folders."""
-        if self.plan.learning_rates:
-            self._each(self._runs, self._validate)
-        chosen = [self._choose_rate(variant) for variant in self.plan.variants]
-        self._each([run for runs, _ in chosen for run in runs], self._finish)
-        return [self._gather(runs, sweep) for runs, sweep in chosen]
+        sweeps = self._sweep()
+        chosen = [self._at_best_rate(variant, sweeps[variant.name]) for variant in self._plan.variants]
+        measured = iter(self._train_and(self._measure_and_probe, [run for runs in chosen for run in runs]))
+        return [self._outcome(runs, [next(measured) for _ in runs], sweeps[runs[0].name]) for runs in chosen]
 
-    def _each(self, runs: list[Variant], then: Callable[[Variant], Any]) -> None:
+    def _train_and(self, then: Callable[[Variant], Result], runs: list[Variant]) -> list[Result]:
         """All the training goes first, so that the last jobs are short ones, and no device idles for long."""
 
-        def alone_in_its_folder(job: Any) -> None:
-            function, run = job
+        def work(run: Variant, then: Callable[[Variant], Result | None]) -> Result | None:
             with self._locks[run.run_name]:
-                stop_if_asked()
-                function(run)
+                self._stop.check()
+                self._train_once(run)
+                return then(run)
 
-        side_by_side(alone_in_its_folder, list(itertools.product((self._train, then), runs)), self.plan.devices)
+        training = [functools.partial(work, run, lambda _: None) for run in runs]
+        afterwards = [functools.partial(work, run, then) for run in runs]
+        results = side_by_side(training + afterwards, self._plan.devices, self._stop)
+        return cast(list[Result], results[len(training) :])
 
-    def _choose_rate(self, variant: Variant) -> tuple[list[Variant], dict[float, float]]:
-        """The runs at the best learning rate, and each rate's mean on validation."""
-        by_rate, sweep = self.plan.runs(variant), {}
-        if self.plan.learning_rates:
-            sweep = {rate: float(np.mean([self._validate(run) for run in runs])) for rate, runs in by_rate.items()}
-        sign = 1 if isinstance(variant.dataset, Corpus) else -1
-        rate = min(
-            by_rate, key=lambda rate: sign * sweep[rate] if math.isfinite(sweep.get(rate, math.nan)) else math.inf
-        )
-        return by_rate[rate], sweep
+    def _sweep(self) -> dict[str, Sweep]:
+        """For each variant. It is empty unless the study has `learning_rates`."""
+        scores: dict[str, dict[float, list[float]]] = {variant.name: {} for variant in self._plan.variants}
+        if self._plan.learning_rates:
+            for run, score in zip(self._runs, self._train_and(self._validate, self._runs), strict=True):
+                scores[run.name].setdefault(run.config.train.learning_rate, []).append(score)
+        return {name: {rate: float(np.mean(each)) for rate, each in rates.items()} for name, rates in scores.items()}
 
-    def _finish(self, run: Variant) -> None:
-        self._measure(run)
-        if run.config.train.seed == self.plan.seeds[0] and not self._train(run):
-            self._probe(run)
+    def _at_best_rate(self, variant: Variant, sweep: Sweep) -> list[Variant]:
+        """A run for each seed."""
+        headline = variant.evaluator.metrics[0]
 
-    def _gather(self, runs: list[Variant], sweep: dict[float, float]) -> Outcome:
-        measured = [self._measure(run, show_progress=False) for run in runs]
-        whole = [run for run in runs if not self._train(run)]
+        def cost(rate: float) -> float:
+            score = sweep.get(rate, math.nan)
+            return headline.cost(score) if math.isfinite(score) else math.inf
+
+        by_rate = self._plan.runs(variant)
+        return by_rate[min(by_rate, key=cost)]
+
+    def _outcome(self, runs: list[Variant], results: list[Results], sweep: Sweep) -> Outcome:
+        failures = {run.seed: self._why_diverged[run.run_name] for run in runs if self._diverged(run)}
+        whole = [run for run in runs if not self._diverged(run)]
         return Outcome(
             variant=runs[0],
-            rows=[row for rows, _ in measured for row in rows],
-            by_position=[row for _, curve in measured for row in curve],
-            metrics={run.config.train.seed: read_metrics(self._folder(run).metrics) for run in runs},
+            results=Results.join(results),
+            metrics={run.seed: read_metrics(self._folder(run).metrics) for run in runs},
             sweep=sweep,
-            failures={run.config.train.seed: failure for run in runs if (failure := self._train(run))},
+            failures=failures,
             probe=self._probe(whole[0]) if whole else None,
         )
 
     def _folder(self, run: Variant) -> RunFolder:
-        return RunFolder(self.root / "runs" / run.run_name)
-
-    def _train(self, run: Variant) -> str | None:
-        """Trains a run unless it is done, and says why if it diverged. It would again, so that is kept."""
-        if run.run_name not in self._failures:
-            folder, failure = self._folder(run), None
-            note = folder.path / "diverged.txt"
-            try:
-                if note.exists():
-                    failure = note.read_text()
-                else:
-                    train_run(folder, run.config, run.dataset, self._label(run))
-            except DivergedError as error:
-                failure = str(error)
-                hosts.on_leader(lambda: storage.write(note, failure))
-            if failure:
-                log.warning("%s: %s", self._label(run), failure)
-            self._failures[run.run_name] = failure
-        return self._failures[run.run_name]
+        return RunFolder(self._root / "runs" / run.run_name)
 
     def _label(self, run: Variant) -> str:
-        rate = f", rate {run.config.train.learning_rate:g}" if self.plan.learning_rates else ""
-        return f"{run.name}, seed {run.config.train.seed}{rate}"
+        label = f"{run.name}, seed {run.seed}"
+        if self._plan.learning_rates:
+            label += f", rate {run.config.train.learning_rate:g}"
+        return label
+
+    def _diverged(self, run: Variant) -> bool:
+        return run.run_name in self._why_diverged
+
+    def _train_once(self, run: Variant) -> None:
+        """Trains a run unless it is done. One that diverged would do so again, so its folder keeps the reason."""
+        if run.run_name in self._trained:
+            return
+        folder = self._folder(run)
+        note = folder.path / "diverged.txt"
+        if not note.exists():
+            try:
+                train_run(folder, run.config, run.dataset, self._label(run), self._stop)
+            except DivergedError as error:
+                hosts.on_leader(functools.partial(storage.write, note, str(error)))
+        if note.exists():
+            self._why_diverged[run.run_name] = note.read_text()
+            log.warning("%s: %s", self._label(run), self._why_diverged[run.run_name])
+        self._trained.add(run.run_name)
 
     def _validate(self, run: Variant) -> float:
         """The headline metric on validation, at the training length."""
-        if self._train(run) is not None:
+        if self._diverged(run):
             return math.nan
-        rows, _ = measure_run(self._folder(run), at_training_length(run.config), run.dataset, reuse=True)
-        return math.nan if rows[0]["value"] is None else rows[0]["value"]
+        evaluator = make_evaluator(run.config.at_training_length(), run.dataset)
+        headline = measure_run(self._folder(run), evaluator, self._label(run), self._stop, reuse=True).rows[0]
+        return math.nan if headline["value"] is None else headline["value"]
 
-    def _measure(self, run: Variant, show_progress: bool = True) -> tuple[list[Row], list[Row]]:
-        config = run.config
-        curve: list[Row] = []
-        cells = [(protocol, length) for protocol in config.eval.protocols for length in config.eval_lengths]
-        label = {"variant": run.name, "scheme": config.model.scheme.kind, "seed": config.train.seed}
-        if (failure := self._train(run)) is None:
-            shown = bar_options() if show_progress else {"disable": True}
-            with tqdm(desc=f"{self._label(run)}: evaluating", total=len(cells), leave=False, **shown) as bar:
-                rows, curve = measure_run(self._folder(run), config, run.dataset, reuse=True, done=bar.update)
+    def _measure(self, run: Variant) -> Results:
+        if self._diverged(run):
+            results = self._gaps(run)
         else:
-            label |= {"split": config.eval.split, "corpus": run.dataset.fingerprint[:12]}
-            labels = ({"protocol": protocol, "length": length} for protocol, length in cells)
-            rows = [row for each in labels for row in gap_rows(each, failure, isinstance(run.dataset, Corpus))]
-        label |= {"learning_rate": config.train.learning_rate, "run": run.run_name}
-        return [row | label for row in rows], [row | label for row in curve]
+            results = measure_run(self._folder(run), run.evaluator, self._label(run), self._stop, reuse=True)
+        label = {
+            "variant": run.name,
+            "scheme": run.config.model.scheme.kind,
+            "seed": run.seed,
+            "learning_rate": run.config.train.learning_rate,
+            "run": run.run_name,
+        }
+        return results.labelled(label)
 
-    def _probe(self, run: Variant) -> dict[str, Any] | None:
+    def _gaps(self, run: Variant) -> Results:
+        gap = Gap(self._why_diverged[run.run_name])
+        label = {"split": run.config.eval.split, "corpus": run.dataset.fingerprint[:12], "changes": "", "step": None}
+        labels = [label | {"protocol": protocol, "length": length} for protocol, length in run.evaluator.measurements]
+        return Results.join([to_results(run.evaluator, gap, each) for each in labels])
+
+    def _measure_and_probe(self, run: Variant) -> Results:
+        results = self._measure(run)
+        if run.seed == self._plan.seeds[0] and not self._diverged(run):
+            self._probe(run)  # Now, beside other work. The report reads it back.
+        return results
+
+    def _probe(self, run: Variant) -> Probe | None:
         if jax.process_count() > 1:
             return None
-        config, folder, model = run.config, self._folder(run), run.config.eval_model
+        config, folder = run.config, self._folder(run)
+        model = config.eval_model
         length = min(4 * config.training_keys, 1024)
         length = min(length, model.scheme.longest_segment(config.train.segment_length) or length)
         name = hashlib.sha256(json.dumps([options.to_plain(model), length]).encode()).hexdigest()[:10]
-        if not (path := folder.path / "probes" / f"{name}.json").exists():
+        path = folder.path / "probes" / f"{name}.json"
+        if not path.exists():
             _, params = folder.read_weights(config.model, one_device())
             storage.write(path, json.dumps(probe(model, params, run.dataset, length)))
-        return storage.read_json(path)
+        return cast(Probe, storage.read_json(path))

@@ -5,10 +5,11 @@ import itertools
 import re
 from collections.abc import Iterator, Sequence
 
+from relpos_jax.evaluation.evaluators import HEADLINES
+from relpos_jax.evaluation.metrics import Metric
 from relpos_jax.study.statistics import Estimate, estimate, paired_difference
 from relpos_jax.tables import Row
 
-HEADLINES = {"bits_per_byte": "bits per byte", "exact_match": "exact match"}
 GAP = "n/a"
 
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
@@ -20,7 +21,7 @@ _LATEX |= {character: "\\" + character for character in "&%$#_{}"}
 class Table:
     """One metric under one protocol on one corpus: for each variant and length, each seed's value."""
 
-    metric: str
+    metric: Metric
     protocol: str
     split: str
     corpus: str
@@ -40,7 +41,7 @@ class Table:
 
     def best(self, length: int) -> float | None:
         means = [each.mean for variant in self.values if (each := self.estimate(variant, length))]
-        return (max if self.metric == "exact_match" else min)(means, default=None)
+        return min(means, key=self.metric.cost, default=None)
 
     def cells(self) -> list[list[str]]:
         """The header, then a row for each variant."""
@@ -50,9 +51,9 @@ class Table:
 
 def make_tables(rows: Sequence[Row], names: dict[str, str] | None = None) -> list[Table]:
     """The tables of the headline metrics. `names` are the corpora's, by fingerprint."""
-    tables: dict[tuple[str, ...], Table] = {}
+    tables: dict[tuple[Metric, str, str, str], Table] = {}
     for row in (row for row in rows if row["metric"] in HEADLINES):
-        key = (row["metric"], row["protocol"], row["split"], row["corpus"])
+        key = (HEADLINES[row["metric"]], row["protocol"], row["split"], row["corpus"])
         table = tables.setdefault(key, Table(*key))
         by_seed = table.values.setdefault(row["variant"], {}).setdefault(row["length"], {})
         if row["value"] is None:
@@ -62,7 +63,7 @@ def make_tables(rows: Sequence[Row], names: dict[str, str] | None = None) -> lis
     several = len({table.corpus for table in tables.values()}) > 1
     for table in tables.values():
         corpus = f" of {(names or {}).get(table.corpus, table.corpus)}" if several else ""
-        table.title = f"{HEADLINES[table.metric].capitalize()} by length, {table.protocol}, {table.split} split{corpus}"
+        table.title = f"{table.metric.label.capitalize()} by length, {table.protocol}, {table.split} split{corpus}"
     return list(tables.values())
 
 
@@ -95,7 +96,7 @@ def _row(table: Table, length: int, value: Estimate | None, **names: str) -> Row
     mean, margin, count = value or (None, None, 0)
     low, high = (None, None) if mean is None or margin is None else (mean - margin, mean + margin)
     label = {"corpus": table.corpus, "split": table.split, "protocol": table.protocol, "length": length}
-    return names | label | {"metric": table.metric, "mean": mean, "low": low, "high": high, "seeds": count}
+    return names | label | {"metric": table.metric.name, "mean": mean, "low": low, "high": high, "seeds": count}
 
 
 def as_text(tables: Sequence[Table]) -> str:

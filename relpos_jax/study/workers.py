@@ -1,45 +1,53 @@
 """Works on several runs at once, each on a device of its own."""
 
 import queue
-import signal
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from typing import Any
+from typing import TypeVar
 
 import jax
 
-from relpos_jax.training.signals import Stopped, catching_signals
+from relpos_jax.runs.stopping import Cancelled, Interrupted, Stop, Terminated
+
+Result = TypeVar("Result")
 
 
-def side_by_side(function: Callable[[Any], Any], jobs: Sequence[Any], devices: Sequence[Any]) -> None:
-    """Calls `function` on each job, with a thread for each device. XLA compiles and runs without Python's lock.
+def side_by_side(jobs: Sequence[Callable[[], Result]], devices: Sequence[jax.Device], stop: Stop) -> list[Result]:
+    """The jobs' results, with a thread for each device. XLA compiles and runs without Python's lock.
 
-    After a signal or a failure, the runs in training save and stop, and no more are started.
+    The jobs must watch `stop`. A failure asks it of all, and once it is asked no more are started.
     """
     if len(devices) == 1:
-        for job in jobs:
-            function(job)
-        return
-    free: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        return [_unless_stopped(job, stop) for job in jobs]
+
+    free: queue.SimpleQueue[jax.Device] = queue.SimpleQueue()
     for device in devices:
         free.put(device)
 
-    def work(job: Any) -> None:
+    def on_a_free_device(job: Callable[[], Result]) -> Result:
         device = free.get()
         try:
-            if not signals:
-                with jax.default_device(device):
-                    function(job)
+            with jax.default_device(device):
+                return _unless_stopped(job, stop)
         except BaseException:
-            signals.append(signal.SIGTERM)
+            stop.cancel()
             raise
         finally:
             free.put(device)
 
-    with catching_signals() as signals, ThreadPoolExecutor(len(devices)) as pool:
-        futures = [pool.submit(work, job) for job in jobs]
-        wait(futures)  # A second Ctrl-C ends this wait. Leaving the pool then waits for the threads to see the first.
-    if errors := [error for future in futures if (error := future.exception())]:
-        raise min(errors, key=lambda error: isinstance(error, Stopped))  # The cause, before the stops that it caused.
-    if signals:
-        raise Stopped(signals[0])
+    with ThreadPoolExecutor(len(devices)) as pool:
+        futures = [pool.submit(on_a_free_device, job) for job in jobs]
+        # Python handles signals in this thread alone, and one that lands on another would not end an untimed wait.
+        while wait(futures, timeout=0.05).not_done:
+            pass
+
+    for future in futures:  # A failure comes before the cancellations that it caused.
+        error = future.exception()
+        if error is not None and not isinstance(error, Cancelled | Interrupted | Terminated):
+            raise error
+    return [future.result() for future in futures]
+
+
+def _unless_stopped(job: Callable[[], Result], stop: Stop) -> Result:
+    stop.check()
+    return job()

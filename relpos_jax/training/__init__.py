@@ -1,1 +1,1 @@
-"""One run: its config, its folder, the training loop, and its evaluation."""
+"""Training one run: the loop, the step and the monitor."""

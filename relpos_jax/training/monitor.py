@@ -1,58 +1,62 @@
 """Watches a run's steps go by."""
 
-import dataclasses
 import math
-import os
 import time
 from collections.abc import Callable
-from typing import Any
 
 from tqdm.auto import tqdm
 
 from relpos_jax.errors import DivergedError
-from relpos_jax.training import hosts
-from relpos_jax.training.config import TrainConfig
-from relpos_jax.training.metrics import MetricsLog
+from relpos_jax.runs.metrics_log import LogRow, MetricsLog
+from relpos_jax.runs.sections import TrainConfig
+from relpos_jax.training.step import Measured
 
 
-def bar_options() -> dict[str, Any]:
-    """A log file gets a progress bar too, but seldom, and with no codes that move the cursor."""
-    shown: dict[str, Any] = {"mininterval": 0.2} if os.isatty(2) else {"mininterval": 30, "position": 0}
-    return shown | {"disable": not hosts.is_leader(), "maxinterval": 60}
-
-
-@dataclasses.dataclass
 class Monitor:
-    """Reads each step's measurements, stops on one that is not finite, and logs some."""
+    """Reads each step's measurements, stops on one that is not finite, and logs some. Only the leader has a log."""
 
-    train: TrainConfig
-    metrics: MetricsLog | None
-    bar: tqdm
-    pending: dict[str, Any] | None = None
-    _since: float = dataclasses.field(default_factory=time.perf_counter)
-    _steps: int = 0
+    def __init__(self, train: TrainConfig, metrics: MetricsLog | None, bar: tqdm) -> None:
+        self._train, self._metrics, self._bar = train, metrics, bar
+        self._unread: tuple[int, float, Measured] | None = None
+        self._restart_clock()
 
-    def settle(self, validate: Callable[[], dict[str, float]] | None = None) -> None:
-        if self.pending is None:
+    def watch(self, step: int, rate: float, measured: Measured) -> None:
+        """Takes a step that has just been dispatched, and reads the one before, so that the device never waits."""
+        self.catch_up()
+        self._unread = step, rate, measured
+
+    def catch_up(self, validate: Callable[[], LogRow] | None = None) -> None:
+        """Waits for the newest step and reads it. With `validate`, it is logged with those scores."""
+        if self._unread is None:
             return
-        row = {name: value if name == "step" else float(value) for name, value in self.pending.items()}
-        self.pending, self._steps, step = None, self._steps + 1, row["step"]
-        for name in ("loss", "gradient_norm"):
+        step, rate, measured = self._unread
+        self._unread = None
+        row: LogRow = {"step": step, "learning_rate": rate}
+        for name, value in measured._asdict().items():
+            row[name] = float(value)
             if not math.isfinite(row[name]):
                 raise DivergedError(
                     f"Training diverged: the {name} is non-finite ({row[name]}) at step {step}. "
                     "Any checkpoints are whole. Try a lower train.learning_rate."
                 )
-        if validate or step % self.train.log_every == 0 or step == self.train.steps:
-            tokens = self._steps * self.train.batch_size * self.train.step_length
-            row["tokens_per_second"] = round(tokens / (time.perf_counter() - self._since), 1)
-            row |= validate() if validate else {}
-            if self.metrics:
-                self.metrics.add(row)
-            self.bar.set_postfix(loss=f"{row['loss']:.3f}", refresh=False)
-            self._since, self._steps = time.perf_counter(), 0
-        self.bar.update()
+        self._steps_timed += 1
+        if validate or step % self._train.log_every == 0 or step == self._train.steps:
+            self._log(row, validate)
+        self._bar.update()
 
     def flush(self) -> None:
-        if self.metrics:
-            self.metrics.flush()
+        if self._metrics:
+            self._metrics.flush()
+
+    def _log(self, row: LogRow, validate: Callable[[], LogRow] | None) -> None:
+        tokens = self._steps_timed * self._train.batch_size * self._train.step_length
+        row["tokens_per_second"] = round(tokens / (time.perf_counter() - self._clock_start), 1)
+        if validate:
+            row |= validate()
+        if self._metrics:
+            self._metrics.add(row)
+        self._bar.set_postfix(loss=f"{row['loss']:.3f}", refresh=False)
+        self._restart_clock()
+
+    def _restart_clock(self) -> None:
+        self._clock_start, self._steps_timed = time.perf_counter(), 0

@@ -9,6 +9,7 @@ import numpy as np
 import relpos_jax as rp
 from relpos_jax.attention import backends
 from relpos_jax.attention.masks import make_mask
+from relpos_jax.attention.operands import Operands
 from tests.attention import oracle
 from tests.helpers import normal
 
@@ -56,7 +57,7 @@ class Case(NamedTuple):
         def attend(q, k, v, terms):
             mask = make_mask(2, self.queries, self.keys, **self.mask_options())
             q, k, v = (x.astype(dtype) for x in (q, k, v))
-            return backends.attend(q, k, v, terms, mask, dropout, scale=0.4, backend=backend)
+            return backends.attend(Operands(q, k, v, terms, mask, dropout, 0.4), backend)
 
         return with_gradients(attend, *self.inputs())
 

@@ -2,15 +2,15 @@ import functools
 
 import pytest
 
-from relpos_jax.attention import blockwise
-from relpos_jax.attention.tiling import Tiling
+from relpos_jax.attention.backends import as_own, load
+from relpos_jax.attention.blockwise.tiling import Tiling
 from tests.attention import interpreters
 
 BACKENDS = {
     "reference": "reference",
     "blockwise": "blockwise",
     "cpu": "cpu",
-    "blockwise-small-tiles": functools.partial(blockwise.attend, tiling=Tiling(8, 12, 1)),
+    "blockwise-small-tiles": as_own(functools.partial(load("blockwise"), tiling=Tiling(8, 12, 1))),
 }
 KERNELS = {"tpu": interpreters.tpu, "gpu": interpreters.gpu}
 

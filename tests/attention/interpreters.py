@@ -9,18 +9,21 @@ import numpy as np
 import pytest
 
 from relpos_jax.attention import backends
+from relpos_jax.attention.operands import Operands
 
 _ONE_AT_A_TIME = threading.Lock()  # Triton's interpreter keeps its state in globals.
 
 
-def tpu(*inputs, interpret=True):
-    return backends.load("tpu")(*inputs, tile=8, interpret=interpret)
+def tpu(*fields, interpret=True):
+    return backends.load("tpu")(Operands(*fields), tile=8, interpret=interpret)
 
 
-def gpu(q, k, *inputs):
+@backends.as_own
+def gpu(operands):
     """Each tile takes Triton's interpreter some milliseconds, so the keys make at most four."""
     _prepare_triton()
-    return backends.load("gpu")(q, k, *inputs, tile=max(8, 1 << ((k.shape[1] - 1) // 4).bit_length()), call=_call)
+    tile = max(8, 1 << ((operands.key_length - 1) // 4).bit_length())
+    return backends.load("gpu")(operands, tile=tile, call=_call)
 
 
 class _Pointer:

@@ -8,10 +8,12 @@ import numpy as np
 import pytest
 
 import relpos_jax as rp
-from relpos_jax.attention import backends, blockwise
+from relpos_jax.attention import backends
+from relpos_jax.attention.blockwise import products, strips
+from relpos_jax.attention.blockwise.tiling import Tiling
 from relpos_jax.attention.dropout import make_dropout, multiplier
 from relpos_jax.attention.masks import make_mask
-from relpos_jax.attention.tiling import Tiling
+from relpos_jax.attention.operands import Operands
 from tests.helpers import normal
 
 
@@ -30,18 +32,19 @@ def test_temporary_memory_is_linear_in_the_length(kind):
     assert long <= 12 * short
 
 
-def count_tiles(monkeypatch, name, terms, **mask_options):
-    """How many of the 64 tiles call `blockwise.<name>` in a forward pass."""
-    calls, original = [], getattr(blockwise, name)
+def count_tiles(monkeypatch, module, name, terms, **mask_options):
+    """How many of the 64 tiles call `module.name` in a forward pass."""
+    calls, original = [], getattr(module, name)
 
     def counted(*inputs):
         jax.debug.callback(lambda _: calls.append(1), inputs[0].sum())
         return original(*inputs)
 
-    monkeypatch.setattr(blockwise, name, counted)
-    (x,), backend = normal(0, (1, 64, 1, 4)), functools.partial(blockwise.attend, tiling=Tiling(8, 8, 1))
+    monkeypatch.setattr(module, name, counted)
+    (x,) = normal(0, (1, 64, 1, 4))
+    backend = backends.as_own(functools.partial(backends.load("blockwise"), tiling=Tiling(8, 8, 1)))
     mask = make_mask(1, 64, 64, causal=True, **mask_options)
-    backends.attend(x, x, x, terms, mask, None, scale=1.0, backend=backend).block_until_ready()
+    backends.attend(Operands(x, x, x, terms, mask, None, 1.0), backend).block_until_ready()
     jax.effects_barrier()
     return len(calls)
 
@@ -50,11 +53,11 @@ def count_tiles(monkeypatch, name, terms, **mask_options):
     ("options", "tiles"), [({}, 36), ({"window": 9}, 15), ({"document_ids": np.arange(64)[None] // 16}, 12)]
 )
 def test_masked_tiles_are_skipped(monkeypatch, options, tiles):
-    assert count_tiles(monkeypatch, "_match", rp.OffsetTerms(), **options) == tiles
+    assert count_tiles(monkeypatch, strips, "match", rp.OffsetTerms(), **options) == tiles
 
 
 def test_only_tiles_within_the_table_are_skewed(monkeypatch):
-    assert count_tiles(monkeypatch, "skew", rp.OffsetTerms(keys=jnp.ones((1, 9, 4)), first_offset=-8)) == 15
+    assert count_tiles(monkeypatch, products, "skew", rp.OffsetTerms(keys=jnp.ones((1, 9, 4)), first_offset=-8)) == 15
 
 
 def test_dropout_keeps_the_mean_and_is_independent_along_both_axes():

@@ -13,7 +13,8 @@ import pytest
 
 import relpos_jax as rp
 from relpos_jax import storage
-from relpos_jax.attention import auto, cpu, native
+from relpos_jax.attention import auto, backends
+from relpos_jax.attention.cpu import build
 from relpos_jax.attention.dropout import make_dropout
 from tests.attention.cases import Case, with_gradients
 from tests.helpers import RELATIVE, assert_close, normal, random_variables
@@ -42,10 +43,10 @@ def with_dropout(case, backend):
 def use_compiler(monkeypatch):
     """Sets $CXX, and returns the backend as a new function, which no earlier trace has seen."""
 
-    def use(compiler, backend=cpu):
+    def use(compiler, backend="cpu"):
         monkeypatch.setenv("CXX", compiler)
         auto.has_cpu_kernel.cache_clear()
-        return functools.partial(backend.attend)
+        return backends.as_own(backends.load(backend))
 
     yield use
     auto.has_cpu_kernel.cache_clear()
@@ -112,14 +113,14 @@ def lowered(backend, length, platform="cpu"):
 
 
 def test_auto_uses_the_kernel_on_a_cpu_alone():
-    assert native.target() in lowered("auto", 2048)
-    assert native.target() not in lowered("auto", 2048, "tpu")
+    assert build.target() in lowered("auto", 2048)
+    assert build.target() not in lowered("auto", 2048, "tpu")
 
 
 @pytest.mark.parametrize(("compiler", "cause"), [("no-such-compiler", "no-such-compiler"), ("false", "status 1")])
 def test_with_no_compiler_auto_says_so_once_and_cpu_raises(use_compiler, caplog, monkeypatch, compiler, cause):
     monkeypatch.setattr(logging.getLogger("relpos_jax"), "propagate", True)
-    backend = use_compiler(compiler, auto)
+    backend = use_compiler(compiler, "auto")
     assert "stablehlo.while" not in lowered(backend, 64)  # Dense while that is small, and then in tiles.
     assert "stablehlo.while" in lowered(backend, 2048)
     assert [cause in record.getMessage() for record in caplog.records] == [True]
@@ -130,7 +131,7 @@ def test_with_no_compiler_auto_says_so_once_and_cpu_raises(use_compiler, caplog,
 @pytest.fixture
 def builds(use_compiler, tmp_path, monkeypatch):
     """Loads the kernel as a new process would, and counts the builds. A build copies the real library."""
-    name, real = native.target(), os.environ.get("CXX", "c++")
+    name, real = build.target(), os.environ.get("CXX", "c++")
     library, log = next(storage.cache_folder("kernels").glob(f"{name}-*.so")), tmp_path / "builds"
     copy = f'for last; do :; done; cp {shlex.quote(str(library))} "$last"; echo >> {shlex.quote(str(log))}'
     (tmp_path / "compiler").write_text(f'case "$*" in *-shared*) {copy};; *) {real} "$@";; esac')
@@ -139,8 +140,8 @@ def builds(use_compiler, tmp_path, monkeypatch):
     monkeypatch.setattr(jax.ffi, "register_ffi_target", lambda *_, **__: None)
 
     def load():
-        monkeypatch.setattr(native, "_register", functools.cache(native._register.__wrapped__))
-        native.target()
+        monkeypatch.setattr(build, "_register", functools.cache(build._register.__wrapped__))
+        build.target()
         return len(log.read_text())
 
     return load

@@ -10,8 +10,13 @@ from jax.experimental.pallas import tpu as pltpu
 
 import relpos_jax as rp
 from relpos_jax import mesh as meshes
-from relpos_jax.attention import backends, fused, vendors
+from relpos_jax.attention import backends
+from relpos_jax.attention.gpu import cudnn
 from relpos_jax.attention.masks import make_mask
+from relpos_jax.attention.operands import Operands
+from relpos_jax.attention.tiled import fused
+from relpos_jax.attention.tiled.vendors import suits_vendors
+from relpos_jax.attention.tpu import splash
 from relpos_jax.bench import baselines
 from relpos_jax.bench.attention import make_inputs, with_gradients
 from tests.attention import interpreters
@@ -57,7 +62,7 @@ def test_every_walk_visits_just_the_tiles_that_are_not_masked(options):
         return [shape and jnp.zeros(shape.shape) for shape in rest[-1]]
 
     terms = rp.OffsetTerms(bias=jnp.zeros((1, 99)), first_offset=-90)
-    jax.grad(lambda q: fused.sweep(launch, 8, 4, q, x, x, terms, mask, None, 1.0)[0].sum())(x[:, :45])
+    jax.grad(lambda q: fused.sweep(launch, 8, 4, Operands(q, x, x, terms, mask, None, 1.0))[0].sum())(x[:, :45])
     live = np.pad(mask.dense()[0], ((0, 3), (0, 0))).reshape(6, 8, 8, 8).any((1, 3))
     live, along_diagonals = list(map(tuple, np.argwhere(live).tolist())), visited.pop()
     assert visited == 3 * [live] and {j - i for i, j in along_diagonals} == {j - i for i, j in live}
@@ -88,22 +93,24 @@ def test_the_benchmarks_tpu_baseline_lowers(monkeypatch):
 @pytest.mark.parametrize("options", [{}, {"window": 50}, {"causal": False}])
 @pytest.mark.parametrize("vendor", ["splash", "cudnn"])
 def test_the_vendors_kernels_are_asked_for_the_right_attention(vendor, options):
-    call = functools.partial(
-        getattr(vendors, vendor), **{"interpret": True} if vendor == "splash" else {"implementation": "xla"}
-    )
+    calls = {
+        "splash": functools.partial(splash.attend, interpret=True),
+        "cudnn": functools.partial(cudnn.attend, implementation="xla"),
+    }
     inputs = make_inputs("rope", (1, 128, 1, 64), 256 if vendor == "splash" else 128, "float32")
-    found = run("rope", lambda q, k, v, terms, mask, _, scale: call(q, k, v, mask, scale), inputs, **options)
+    found = run("rope", backends.as_own(calls[vendor]), inputs, **options)
     assert_close(found, run("rope", "reference", inputs, **options))
 
 
 def test_the_vendors_kernels_get_nothing_that_they_would_ignore():
     x, none, everything = jnp.zeros((1, 128, 1, 64), jnp.bfloat16), rp.OffsetTerms(), np.ones((1, 128), int)
     plain = make_mask(1, 128, 128, causal=True)
-    assert vendors.cudnn_fits(x, x, none, plain, None)
-    assert not vendors.cudnn_fits(x, jnp.tile(x, (1, 2, 1, 1)), none, make_mask(1, 128, 256, causal=True), None)
-    assert not vendors.splash_fits(x, x, rp.OffsetTerms(bias=jnp.zeros((1, 2))), plain, None)
+    assert cudnn.fits(Operands(x, x, x, none, plain, None, 1.0))
+    longer = jnp.tile(x, (1, 2, 1, 1))
+    assert not cudnn.fits(Operands(x, longer, longer, none, make_mask(1, 128, 256, causal=True), None, 1.0))
+    assert not suits_vendors(Operands(x, x, x, rp.OffsetTerms(bias=jnp.zeros((1, 2))), plain, None, 1.0))
     for masks in ({"key_mask": everything > 0}, {"document_ids": everything}):
-        assert not vendors.splash_fits(x, x, none, make_mask(1, 128, 128, causal=True, **masks), None)
+        assert not suits_vendors(Operands(x, x, x, none, make_mask(1, 128, 128, causal=True, **masks), None, 1.0))
 
 
 @pytest.mark.parametrize(

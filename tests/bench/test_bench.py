@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import relpos_jax as rp
-from relpos_jax.attention import blockwise
+from relpos_jax.attention.backends import load
+from relpos_jax.attention.operands import Operands
 from relpos_jax.bench import attention, baselines, run
 from tests.helpers import assert_close, normal
 
@@ -25,7 +26,7 @@ def test_bench_checks_times_and_recommends(tmp_path, relpos):
 @pytest.mark.parametrize("factor", [1.01, np.nan])
 def test_a_slightly_wrong_backend_fails_its_check(factor):
     def wrong(q, k, v, terms, *rest):
-        return blockwise.attend(q, k, v, terms.map(lambda table: factor * table), *rest)
+        return load("blockwise")(Operands(q, k, v, terms.map(lambda table: factor * table), *rest))
 
     assert not attention.error("alibi", wrong, 4, "float32", False) <= attention.TOLERANCES["float32"]
 

@@ -170,7 +170,7 @@ def test_a_named_corpus_is_downloaded_once_and_used_byte_for_byte(tmp_path, serv
 
 
 @pytest.mark.parametrize(
-    ("file", "message"), [("a", "has the md5 checksum"), ("missing", "404.*put the unzipped file")]
+    ("file", "message"), [("a", "MD5 hash .* does not match"), ("missing", "404.*put the unzipped file")]
 )
 def test_a_failed_download_is_explained_and_not_kept(tmp_path, server, file, message):
     write(tmp_path, {"a": "cut sho"})

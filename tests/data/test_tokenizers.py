@@ -8,7 +8,7 @@ import relpos_jax as rp
 from relpos_jax.data import tokenizers as ours
 from relpos_jax.data.config import DataConfig
 from relpos_jax.data.dataset import open_dataset
-from tests.runs import flags, read_csv
+from tests.jobs import flags, read_csv
 
 TEXT = "It's  café —  東京 <|endoftext|> 🙂\n\n\tto be or not " * 40
 

@@ -10,11 +10,14 @@ from relpos_jax.data.batch import Batch
 from relpos_jax.data.corpus import Corpus, Split
 from relpos_jax.data.tasks import Task
 from relpos_jax.data.tokenizers import Tokenizer
-from relpos_jax.evaluation import protocols, text
-from relpos_jax.evaluation.config import EvalConfig
+from relpos_jax.evaluation import protocols
+from relpos_jax.evaluation.evaluators import make_evaluator
+from relpos_jax.evaluation.metrics import BITS_PER_BYTE, EXACT_MATCH, PERPLEXITY, Gap
 from relpos_jax.evaluation.probe import probe
 from relpos_jax.evaluation.scorer import Scored, Scorer
 from relpos_jax.mesh import MeshConfig, make_mesh
+from relpos_jax.runs.config import RunConfig
+from relpos_jax.runs.sections import EvalConfig, TrainConfig
 from tests.helpers import assert_close, random_tokens, tiny_model
 
 PROTOCOLS = ["chunked", "sliding", "memory"]
@@ -27,7 +30,12 @@ def corpus_of(split):
 
 def measure(model, variables, dataset, protocol, length, devices=1, **options):
     scorer = Scorer(model.config, variables["params"], make_mesh(MeshConfig(data=devices), None, 1))
-    return protocols.measure(scorer, dataset, EvalConfig(**options), protocol, length, trained_segment=4)
+    config = RunConfig(model=model.config, train=TrainConfig(segment_length=4), eval=EvalConfig(**options))
+    return make_evaluator(config, dataset).measure(scorer, protocol, length)
+
+
+def nats(score):
+    return score.loss * score.tokens
 
 
 def one_token_at_a_time(variables, protocol):
@@ -48,24 +56,24 @@ def test_every_token_is_scored_once_at_any_batch_size(protocol):
     expected = one_token_at_a_time(variables, protocol).sum()
     for batch_size, devices in ((1, 1), (4, 4), (7, 1)):
         score = measure(model, variables, corpus_of(SPLIT), protocol, 8, devices, batch_size=batch_size)
-        assert score.tokens == 103 and score.nats.sum() == pytest.approx(expected, abs=1e-3)
+        assert score.tokens == 103 and nats(score) == pytest.approx(expected, abs=1e-3)
 
 
 def test_lanes_that_share_one_long_document_add_no_cold_starts(monkeypatch):
-    monkeypatch.setattr(text, "_TOKENS_PER_CALL", 200)
+    monkeypatch.setattr(protocols, "TOKENS_PER_CALL", 200)
     (model, variables), tokens = tiny_model(rp.ALiBi(), window=8), random_tokens(1, 1001)
     logits, _ = jax.jit(model.apply)(variables, tokens[:, :-1])
     expected = -log_softmax(np.float64(logits[0]), -1)[np.arange(1000), tokens[0, 1:]].sum()
     corpus = corpus_of(Split(tokens[0, 1:], np.array([1000]), tokens[0, 0]))
-    assert measure(model, variables, corpus, "memory", 8, batch_size=7).nats.sum() == pytest.approx(expected, abs=2e-3)
+    assert nats(measure(model, variables, corpus, "memory", 8, batch_size=7)) == pytest.approx(expected, abs=2e-3)
 
 
 def test_loss_by_position_is_the_loss_at_each_place_in_a_chunk():
     model, variables = tiny_model(rp.TransformerXL(), memory_length=3)
     places = np.concatenate([np.arange(n) % 8 for n in np.diff(SPLIT.ends, prepend=0)])
     score = measure(model, variables, corpus_of(SPLIT), "chunked", 8, batch_size=7)
-    assert_close(score.nats, np.bincount(places, one_token_at_a_time(variables, "chunked")))
-    assert (score.counts == np.bincount(places)).all()
+    assert_close(score.by_position.nats, np.bincount(places, one_token_at_a_time(variables, "chunked")))
+    assert (score.by_position.counts == np.bincount(places)).all()
 
 
 @pytest.mark.parametrize("protocol", PROTOCOLS)
@@ -73,21 +81,21 @@ def test_a_uniform_model_scores_8_bits_per_byte(protocol):
     model, variables = tiny_model(rp.ALiBi(), vocab_size=256)
     split = Split(np.frombuffer("é—a".encode(), np.uint8), np.array([6]), 10)
     score = measure(model, jax.tree.map(np.zeros_like, variables), corpus_of(split), protocol, 4)
-    assert score.nats.sum() / np.log(2) == pytest.approx(48)
-    assert score.metrics() == pytest.approx({"bits_per_byte": 8, "perplexity": 256})
+    assert nats(score) / np.log(2) == pytest.approx(48)
+    assert score.values == pytest.approx({BITS_PER_BYTE: 8, PERPLEXITY: 256})
 
 
 def test_counts_and_sums_hold_past_2_to_the_31_tokens():
     ones = np.ones((64, 2**16), np.float32)
     results = itertools.repeat(Scored(Batch(None, None, None, ones > 0), ones / 2, None), 513)
     split = Split(np.broadcast_to(np.uint8(0), 513 * 2**22), np.array([513 * 2**22]), 10)
-    score = text.add_up(results, split, 2**16)
-    assert (score.tokens, score.loss) == (2**31 + 2**22, 0.5)
+    sums = protocols.add_up(results, split, 2**16)
+    assert (sums.counts.sum(), sums.nats.sum()) == (2**31 + 2**22, 2**30 + 2**21)
 
 
 def test_a_length_out_of_reach_is_an_explained_gap():
     gap = measure(*tiny_model(rp.Learned(max_length=64)), corpus_of(SPLIT), "chunked", 8)
-    assert gap == protocols.Gap("It needs 8 positions, and the scheme has trained 4.")
+    assert gap == Gap("It needs 8 positions, and the scheme has trained 4.")
 
 
 @pytest.mark.parametrize("protocol", ["chunked", "memory"])
@@ -97,8 +105,8 @@ def test_exact_match_needs_every_token_of_the_answer(protocol):
     recall = Task("recall", 4)
     asked = recall.held_out("test", 3, range(50))
     score = measure(model, variables, recall, protocol, 3, problems=50, batch_size=7)
-    assert score.exact_match == (asked.targets[asked.scored] == ord("7")).mean() > 0
-    assert measure(model, variables, Task("copy", 4), protocol, 1, problems=50).exact_match == 0  # No newline.
+    assert score.values[EXACT_MATCH] == (asked.targets[asked.scored] == ord("7")).mean() > 0
+    assert measure(model, variables, Task("copy", 4), protocol, 1, problems=50).values[EXACT_MATCH] == 0  # No newline.
 
 
 def test_the_probe_recovers_alibis_slopes():

@@ -5,7 +5,7 @@ from jax.test_util import check_grads
 
 import relpos_jax as rp
 from relpos_jax.model.linear import matmul
-from relpos_jax.model.transformer import initial_weights, weight_shapes
+from relpos_jax.model.weights import initial_weights, weight_shapes
 from tests.helpers import assert_close, load_vectors, normal, random_tokens, tiny_model
 
 

@@ -11,10 +11,11 @@ import numpy as np
 import relpos_jax as rp
 from relpos_jax.cli.main import make_parser
 from relpos_jax.mesh import one_device
+from relpos_jax.runs import reading
+from relpos_jax.runs.config import RunConfig
+from relpos_jax.runs.settings import flatten
 from relpos_jax.study.plan import make_plan
-from relpos_jax.training import settings
-from relpos_jax.training.config import RunConfig
-from relpos_jax.training.step import initial_state
+from relpos_jax.training.state import initial_state
 
 
 def released(part):
@@ -90,12 +91,12 @@ STUDIES += [["model.scheme=none", change] for change in CHANGES.split()]
 
 
 def run_names(assignments, corpus):
-    plan = make_plan(settings.read(None, [f"data.source={corpus}", *assignments]))
-    return [run.run_name for variant in plan.variants for runs in plan.runs(variant).values() for run in runs]
+    plan = make_plan(reading.read(None, [f"data.source={corpus}", *assignments]))
+    return [run.run_name for run in plan.all_runs]
 
 
 def defaults():
-    return settings.flatten(RunConfig().to_settings())
+    return flatten(RunConfig().to_settings())
 
 
 def flags():

@@ -7,8 +7,8 @@ import numpy as np
 
 import relpos_jax as rp
 from tests.helpers import ROOT, assert_close
+from tests.jobs import contents, losses, read_csv
 from tests.promises import recorded
-from tests.runs import contents, losses, read_csv
 
 FORMATS = ROOT / "tests" / "formats"
 

@@ -4,16 +4,16 @@ import re
 import pytest
 
 from relpos_jax import RelposError, tables
+from relpos_jax.runs import reading
 from relpos_jax.study import summary
 from relpos_jax.study.plan import make_plan
-from relpos_jax.training import settings
-from tests.runs import contents, flags, read_csv
+from tests.jobs import contents, flags, read_csv
 
 HOSTILE = "=1+1 <script>&$x_{1}$|%"
 
 
 def plan(*assignments):
-    return make_plan(settings.read(None, assignments))
+    return make_plan(reading.read(None, assignments))
 
 
 def test_the_default_study_has_seven_schemes_on_the_standard_library():

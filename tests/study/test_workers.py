@@ -1,5 +1,6 @@
 """Runs side by side: each gets the numbers that it would alone, and all stop together."""
 
+import functools
 import signal
 import threading
 
@@ -8,72 +9,90 @@ import pytest
 
 from relpos_jax import RelposError
 from relpos_jax.mesh import MeshConfig, make_mesh
+from relpos_jax.runs import reading
+from relpos_jax.runs.checkpoints import saved_steps
+from relpos_jax.runs.stopping import Interrupted, Stop, Terminated, stop_on_signals
+from relpos_jax.study import runner
 from relpos_jax.study.plan import make_plan
 from relpos_jax.study.workers import side_by_side
-from relpos_jax.training import settings
-from relpos_jax.training.checkpoints import saved_steps
-from relpos_jax.training.signals import Stopped, stop_if_asked
-from tests.runs import finish, flags, losses, python, read_csv, wait_for
+from relpos_jax.training.monitor import Monitor
+from tests.jobs import PATIENCE, flags, losses, read_csv, wait_until
 
 
 @pytest.mark.parametrize(("assignments", "count"), [([], 4), (["mesh.data=2"], 1), (["train.profile_steps=[1, 2]"], 1)])
 def test_runs_share_out_the_cores_unless_they_need_them_all(corpus, assignments, count):
-    assert len(make_plan(settings.read(None, [f"data.source={corpus}", *assignments])).devices) == count
+    assert len(make_plan(reading.read(None, [f"data.source={corpus}", *assignments])).devices) == count
 
 
 def test_jobs_at_the_same_time_get_different_devices():
-    together, used = threading.Barrier(4, timeout=60), []
+    together = threading.Barrier(4, timeout=PATIENCE)
 
-    def job(_):
+    def job():
         together.wait()
-        used.extend(make_mesh(MeshConfig(data=1), 4, 4).devices.flat)
+        return make_mesh(MeshConfig(data=1), 4, 4).devices.item()
 
-    side_by_side(job, range(4), jax.devices())
-    assert set(used) == set(jax.devices())
+    assert set(side_by_side([job] * 4, jax.devices(), Stop())) == set(jax.devices())
 
 
-def fail():
+def fail(stop):
     raise RelposError("The cause.")
 
 
-def press_ctrl_c(times):
-    for _ in range(times):
-        threading.Event().wait(0.1)
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-    threading.Event().wait(0.1)
+def send(number, stop):
+    """The system may give a process's signal to any thread. A worker is the one that wakes nobody."""
+    signal.pthread_kill(threading.get_ident(), number)
+    wait_until(lambda: stop.requested)
+
+
+def press_ctrl_c_twice(stop):
+    send(signal.SIGINT, stop)
+    signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
 
 @pytest.mark.parametrize(
     ("event", "error"),
-    [(fail, RelposError), (lambda: press_ctrl_c(1), Stopped), (lambda: press_ctrl_c(2), KeyboardInterrupt)],
+    [
+        (fail, RelposError),
+        (functools.partial(send, signal.SIGTERM), Terminated),
+        (functools.partial(send, signal.SIGINT), Interrupted),
+        (press_ctrl_c_twice, KeyboardInterrupt),
+    ],
 )
-def test_a_failure_or_ctrl_c_stops_every_job_and_starts_no_more(event, error):
-    started = []
+def test_a_failure_or_a_signal_stops_every_job_and_starts_no_more(event, error):
+    started, handlers = [], signal.getsignal(signal.SIGINT)
 
-    def job(number):
+    def job(number, stop):
         started.append(number)
-        event() if number == 1 else None
-        for _ in range(6000):
-            threading.Event().wait(0.01)
-            stop_if_asked()
-        started.append("never stopped")
+        if number == 1:
+            event(stop)
+        wait_until(lambda: stop.requested)
+        stop.check()
 
-    with pytest.raises(error):
-        side_by_side(job, range(5), jax.devices()[:2])
-    assert set(started) <= {0, 1}
-    stop_if_asked()  # Nothing is left over for the next job.
+    with pytest.raises(error) as raised, stop_on_signals() as stop:
+        side_by_side([functools.partial(job, number, stop) for number in range(5)], jax.devices()[:2], stop)
+    assert raised.type is error and set(started) <= {0, 1}
+    assert signal.getsignal(signal.SIGINT) is handlers
 
 
-def test_sigterm_saves_every_run_and_each_resumes_to_its_numbers_alone(tmp_path, corpus, relpos):
+def test_sigterm_saves_every_run_and_each_resumes_to_its_numbers_alone(tmp_path, corpus, relpos, monkeypatch):
     hit, calm = tmp_path / "hit", tmp_path / "calm"
-    changes = {"mesh.data": None, "model.scheme": "none", "train.steps": 30, "train.checkpoint_every": 30}
-    study = ["study", *flags(corpus, changes | {"train.validate_every": 0})]
-    with python("-m", "relpos_jax", *study, "--workdir", hit, "--set=study.seeds=[0, 1, 2]", devices=2) as job:
-        wait_for(lambda: len(list(hit.glob("runs/*/checkpoints"))) == 2, job)
-        job.terminate()
-        assert "Run again to resume" in finish(job, 128 + signal.SIGTERM)
+    study = ["study", *flags(corpus, {"mesh.data": None})]
+    stops, train_run, watch = [], runner.train_run, Monitor.watch
+    both_at_step_3 = threading.Barrier(2, lambda: send(signal.SIGTERM, stops[0]), PATIENCE)
+
+    def watch_and_wait(monitor, step, *measured):
+        watch(monitor, step, *measured)
+        if step == 3:
+            both_at_step_3.wait()
+
+    with monkeypatch.context() as patch:
+        patch.setattr(jax, "local_devices", lambda: jax.devices()[:2])
+        patch.setattr(runner, "train_run", lambda *arguments: stops.append(arguments[-1]) or train_run(*arguments))
+        patch.setattr(Monitor, "watch", watch_and_wait)
+        printed = relpos(*study, "--workdir", hit, "--set=study.seeds=[0, 1, 2]", status=128 + signal.SIGTERM)
+    assert "Run again to resume" in printed.err
     first, second = sorted(hit.glob("runs/*"))
-    assert all(saved_steps(run / "checkpoints")[0] == len(losses(run)) < 30 for run in (first, second))
+    assert all(saved_steps(run / "checkpoints")[0] == len(losses(run)) == 3 for run in (first, second))
 
     relpos(*study, "--workdir", hit, "--set=study.seeds=[0, 2, 1]", "--shard=0/2")  # A shard draws no report.
     relpos(*study, "--workdir", calm, "--set=study.seeds=[1]", "--shard=0/2")

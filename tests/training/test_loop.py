@@ -9,10 +9,10 @@ from etils import epath
 
 import relpos_jax as rp
 from relpos_jax import storage
-from relpos_jax.training import metrics
-from relpos_jax.training.checkpoints import saved_steps
-from relpos_jax.training.metrics import MetricsLog, read_metrics
-from tests.runs import contents, flags, losses, read_csv, write_corpus
+from relpos_jax.runs import metrics_log
+from relpos_jax.runs.checkpoints import saved_steps
+from relpos_jax.runs.metrics_log import MetricsLog, read_metrics
+from tests.jobs import contents, flags, losses, read_csv, write_corpus
 
 
 @pytest.fixture
@@ -120,7 +120,7 @@ def test_a_half_written_last_line_and_steps_past_the_checkpoint_are_dropped(tmp_
 
 def test_in_a_bucket_the_log_is_rewritten_and_never_appended_to(tmp_path, monkeypatch):
     monkeypatch.setattr(storage, "is_local", lambda _: False)
-    monkeypatch.setattr(metrics, "open", lambda path, _: builtins.open(path, "w"), raising=False)  # noqa: SIM115
+    monkeypatch.setattr(metrics_log, "open", lambda path, _: builtins.open(path, "w"), raising=False)  # noqa: SIM115
     log = MetricsLog(path := epath.Path(tmp_path / "metrics.jsonl"), 0, tensorboard=False)
     for step in (1, 2):
         log.add({"step": step})

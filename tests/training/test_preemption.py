@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import relpos_jax as rp
-from relpos_jax.training.checkpoints import saved_steps
-from tests.runs import finish, flags, losses, python, wait_for
+from relpos_jax.runs.checkpoints import saved_steps
+from tests.jobs import finish, flags, losses, python, wait_until
 
 NOISY = {"model.dropout": 0.1, "model.attention_dropout": 0.1, "train.segments_per_step": 2, "train.schedule_steps": 99}
 ENDLESS = {"train.steps": 10**6, "train.checkpoint_every": 5, "train.validate_every": 0}
@@ -33,12 +33,12 @@ def flip_a_bit(checkpoint):
 def test_kill_sigterm_and_a_flipped_bit_leave_the_losses_bit_for_bit(tmp_path, corpus, relpos):
     hit, calm = tmp_path / "hit", tmp_path / "calm"
     with train(hit, corpus, ENDLESS) as job:
-        wait_for(lambda: len(saved_steps(hit / "checkpoints")) >= 2, job)
+        wait_until(lambda: len(saved_steps(hit / "checkpoints")) >= 2, job)
         assert "Another job is already running" in relpos("train", "--workdir", hit, status=2).err
         job.kill()
     killed_at = len(losses(hit))
     with train(hit, corpus, ENDLESS) as job:
-        wait_for(lambda: len(losses(hit)) > killed_at + 2, job)
+        wait_until(lambda: len(losses(hit)) > killed_at + 2, job)
         job.terminate()
         message = finish(job, 128 + signal.SIGTERM)
     newest = saved_steps(hit / "checkpoints")[0]
@@ -79,7 +79,7 @@ def test_two_hosts_match_one_device_save_together_and_restore_on_one(tmp_path, c
     changes = ENDLESS | {f"mesh.{axis}": 4, "train.checkpoint_every": 10**6, "train.learning_rate": 1e-3}
     with contextlib.ExitStack() as stack:
         jobs = [stack.enter_context(train(hosts, corpus, changes, *each, devices=2)) for each in cluster_flags()]
-        wait_for(lambda: len(losses(hosts)) >= 8, jobs[0])
+        wait_until(lambda: len(losses(hosts)) >= 8, jobs[0])
         jobs[1].terminate()
         messages = [finish(job, 128 + signal.SIGTERM) for job in jobs]
     (step,) = saved_steps(hosts / "checkpoints")

@@ -8,17 +8,11 @@ import pytest
 import relpos_jax as rp
 from relpos_jax import mesh as meshes
 from relpos_jax.data.batch import Batch
-from relpos_jax.training import checksums
-from relpos_jax.training.config import TrainConfig
-from relpos_jax.training.step import (
-    Optimizer,
-    TrainState,
-    batch_shapes,
-    learning_rate,
-    loss_and_gradient,
-    state_shapes,
-    train_step,
-)
+from relpos_jax.runs import checksums
+from relpos_jax.runs.sections import TrainConfig
+from relpos_jax.training.optimizer import Optimizer, learning_rate
+from relpos_jax.training.state import TrainState, state_shapes
+from relpos_jax.training.step import batch_shapes, loss_and_gradient, train_step
 from tests.helpers import assert_close, normal, random_tokens, tiny_model
 
 

@@ -1,0 +1,77 @@
+"""Lays the operands out in groups of heads and strips of queries for `strips`, and its results back."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, UInt32
+
+from relpos_jax.arrays import Queries, ceil_div, pad_length
+from relpos_jax.attention.blockwise.strips import Geometry, Source, Strip, attend_strips
+from relpos_jax.attention.blockwise.tiling import Tiling, choose_tiling
+from relpos_jax.attention.operands import Operands
+from relpos_jax.attention.tiled.split import LogSumExp, attend_in_parts
+
+
+def attend(operands: Operands, tiling: Tiling | None = None) -> Queries:
+    """The formula. By default the tiling is chosen from the shapes."""
+    sweep = functools.partial(_sweep, tiling=tiling)
+    return attend_in_parts(sweep, operands, min_keys=tiling.columns if tiling else 512)
+
+
+def _sweep(operands: Operands, tiling: Tiling | None) -> tuple[Queries, LogSumExp]:
+    batch, query_length, heads, _ = operands.q.shape
+    key_length, mask = operands.key_length, operands.mask
+    tiling = tiling or choose_tiling(operands)
+    rows = min(tiling.rows, query_length)
+    columns = min(tiling.columns, key_length)
+    strip_count = ceil_div(query_length, rows)
+
+    def to_strips(x: Array, fill: int = 0) -> Array:
+        """[B, T, ...] as [strips, B, rows, ...]."""
+        padded = pad_length(x, strip_count * rows, fill)
+        return padded.reshape(batch, strip_count, rows, *x.shape[2:]).swapaxes(0, 1)
+
+    def to_groups(x: Array, head_axis: int, to: int) -> Array:
+        """Splits the heads into groups. The groups go first, and the heads of a group to axis `to`."""
+        x = x.reshape(*x.shape[:head_axis], heads // tiling.heads, tiling.heads, *x.shape[head_axis + 1 :])
+        return jnp.moveaxis(x, (head_axis, head_axis + 1), (0, to))
+
+    def restore(x: Float[Array, "groups strips H B rows ..."]) -> Float[Array, "B T H ..."]:
+        x = jnp.moveaxis(x, (0, 1, 2), (3, 1, 4))
+        return x.reshape(batch, strip_count * rows, heads, *x.shape[5:])[:, :query_length]
+
+    # A tile that holds a visible key has its whole band within this margin of the visible offsets.
+    margin = rows + columns
+    lowest_offset = max(mask.offsets.start - margin, -key_length - rows)
+    covered = range(lowest_offset, min(mask.offsets.stop + margin, query_length))
+    band_origin = query_length - key_length - rows - lowest_offset
+    geometry = Geometry(rows, columns, band_origin, operands.scale, operands.dropout_rate)
+
+    # A query that sees nothing, padding included, must not widen its strip's walk.
+    blind = mask.first > mask.last
+    first = to_strips(jnp.where(blind, key_length, mask.first), fill=key_length)
+    last = to_strips(jnp.where(blind, -1, mask.last), fill=-1)
+
+    def attend_group(q: Array, seeds: UInt32[Array, "n H B t"] | None, source: Source) -> tuple[Array, Array]:
+        starts = jnp.arange(strip_count, dtype=jnp.int32) * rows
+        return attend_strips(geometry, q, source, Strip(starts, first, last, seeds), mask.key_mask)
+
+    seeds = operands.dropout.seeds if operands.dropout else None
+    q, seeds = jax.tree.map(lambda x: to_groups(to_strips(x), 3, to=2), (operands.q, seeds))
+    source = jax.tree.map(lambda x: to_groups(x, 0, to=1), _source(operands, covered))
+    out, lse = lax.map(lambda group: attend_group(*group), (q, seeds, source))
+    return restore(out.mT), restore(lse)
+
+
+def _source(operands: Operands, offsets: range) -> Source:
+    """Keys, values and tables, with the heads first and the length last."""
+    heads = operands.q.shape[2]
+
+    def lay_out(table: Array) -> Array:
+        return jnp.moveaxis(jnp.broadcast_to(table, (heads, *table.shape[1:])), 1, -1)
+
+    tables = operands.terms.over(offsets).map(lay_out)
+    k, v = (x.transpose(2, 0, 3, 1) for x in (operands.k, operands.v))
+    return Source(k, v, tables.bias, tables.keys, tables.values)

@@ -1,0 +1,56 @@
+"""The products of one tile: t queries, s keys, and a band of t + s table rows.
+
+Whatever a tile adds up has its length last, because XLA's CPU matmul shares work between cores only
+along a long last axis.
+"""
+
+from typing import NamedTuple, Self
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from relpos_jax.arrays import dot
+from relpos_jax.attention.blockwise.skews import skew, unskew
+
+Tile = Float[Array, "H B t s"]
+Band = Float[Array, "H D t+s"]
+
+
+def match(x: Float[Array, "H B t D"], y: Float[Array, "H B D s"], band: Band | None) -> Tile:
+    """x_i . (y_j + band[offset]): the scores, and the gradient of the weights."""
+    pairs = dot("hbtd,hbds->hbts", x, y)
+    if band is None:
+        return pairs
+    return pairs + skew(dot("hbtd,hdn->hbtn", x, band))
+
+
+class Weights(NamedTuple):
+    """A tile by key and, if a table needs it, by offset."""
+
+    by_key: Tile
+    by_offset: Float[Array, "H B t t+s"] | None
+
+    @classmethod
+    def of(cls, tile: Tile, band: Band | None) -> Self:
+        return cls(tile, None if band is None else unskew(tile))
+
+    def mix(self, y: Float[Array, "H B D s"], band: Band | None) -> Float[Array, "H B D t"]:
+        """sum_j w_ij (y_j + band[offset]): the output, and the gradient of the queries."""
+        mixed = dot("hbds,hbts->hbdt", y, self.by_key.astype(y.dtype))
+        if band is None or self.by_offset is None:
+            return mixed
+        band_by_lane = jnp.repeat(band[:, None], y.shape[1], axis=1)
+        return mixed + dot("hbdn,hbtn->hbdt", band_by_lane, self.by_offset.astype(y.dtype))
+
+    def credit(self, x: Float[Array, "H B D t"]) -> tuple[Float[Array, "H B D s"], Band | None]:
+        """sum_i w_ij x_i for each key and for each offset: the gradients of y and of its band."""
+        d_y = dot("hbdt,hbts->hbds", x, self.by_key.astype(x.dtype))
+        if self.by_offset is None:
+            return d_y, None
+        return d_y, dot("hbdt,hbtn->hbdn", x, self.by_offset.astype(x.dtype)).sum(1)
+
+    def by_offset_total(self) -> Float[Array, "H t+s"]:
+        """The gradient of the bias."""
+        if self.by_offset is None:
+            return unskew(self.by_key.sum(1)).sum(1)
+        return self.by_offset.sum((1, 2))

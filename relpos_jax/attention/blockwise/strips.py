@@ -1,0 +1,202 @@
+"""The forward and backward passes, one strip of queries at a time.
+
+A strip walks over tiles of keys with a running softmax, from the first key that any of its queries sees
+to the last, so masked tiles cost nothing. The backward pass recomputes each tile's weights from the
+saved log-sum-exp. Here n counts strips, t a strip's queries, and heads come first.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
+from jaxtyping import Array, Bool, Float, Int, PyTree, UInt32
+
+from relpos_jax.attention.blockwise.products import Tile, Weights, match
+from relpos_jax.attention.blockwise.skews import spread
+from relpos_jax.attention.dropout import multiplier
+from relpos_jax.attention.tiled.split import EMPTY
+
+Carry = TypeVar("Carry")
+KeyMask = Bool[Array, "B S"]
+
+
+class Geometry(NamedTuple):
+    """What is static in a sweep. The band of the tile at query 0 and key 0 starts at table row `band_origin`."""
+
+    rows: int
+    columns: int
+    band_origin: int
+    scale: float
+    dropout_rate: float
+
+
+class Strip(NamedTuple):
+    """What belongs to a strip of queries. A sweep holds these stacked over its strips."""
+
+    start: Int[Array, ""]
+    first: Int[Array, "B t"]
+    last: Int[Array, "B t"]
+    seeds: UInt32[Array, "H B t"] | None
+
+
+class Source(NamedTuple):
+    """What queries read, whole or for one tile. Its gradient has the same form."""
+
+    k: Float[Array, "H B D S"]
+    v: Float[Array, "H B D S"]
+    bias: Float[Array, "H N"] | None
+    key_table: Float[Array, "H D N"] | None
+    value_table: Float[Array, "H D N"] | None
+
+
+class _Visit(NamedTuple):
+    """One tile of a walk. `starts` says where each part of `source` lies in the whole."""
+
+    source: Source
+    starts: Source
+    scores: Tile
+    keep: Tile | None
+
+    def dropped(self, x: Tile) -> Tile:
+        return x if self.keep is None else x * self.keep
+
+
+class _Softmax(NamedTuple):
+    """A softmax over the tiles so far. `total` and `out` are scaled by exp(-peak)."""
+
+    peak: Float[Array, "H B t"]
+    total: Float[Array, "H B t"]
+    out: Float[Array, "H B D t"]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Saved:
+    """What the backward pass needs. A fixed bias, such as ALiBi's, does not learn, and is spared its gradient."""
+
+    inputs: tuple[Array, Source, Strip, KeyMask]
+    results: tuple[Array, Array]
+    bias_learns: bool = dataclasses.field(metadata={"static": True})
+
+
+def _forward(
+    geometry: Geometry, q: Float[Array, "n H B t D"], source: Source, strips: Strip, key_mask: KeyMask
+) -> tuple[Float[Array, "n H B D t"], Float[Array, "n H B t"]]:
+    """The output and the log-sum-exp."""
+
+    def add_tile(so_far: _Softmax, tile: _Visit) -> _Softmax:
+        peak = jnp.maximum(so_far.peak, tile.scores.max(-1))
+        p = jnp.exp(tile.scores - peak[..., None])
+        decay = jnp.exp(so_far.peak - peak)
+        value_band = tile.source.value_table
+        mixed = Weights.of(tile.dropped(p), value_band).mix(tile.source.v, value_band)
+        return _Softmax(peak, so_far.total * decay + p.sum(-1), so_far.out * decay[:, :, None] + mixed)
+
+    def attend_strip(q: Array, strip: Strip) -> tuple[Array, Array]:
+        out = jnp.zeros_like(q.mT, jnp.promote_types(q.dtype, jnp.float32))
+        total = jnp.zeros_like(out[:, :, 0])
+        peak, total, out = _walk(geometry, q, source, strip, key_mask, add_tile, _Softmax(total + EMPTY, total, out))
+        total = jnp.where(total == 0, 1, total)
+        return out / total[:, :, None], peak + jnp.log(total)
+
+    return lax.map(lambda each: attend_strip(*each), (q, strips))
+
+
+def _forward_and_save(geometry: Geometry, *primals: PyTree) -> tuple[tuple[Array, Array], _Saved]:
+    _, source, _, _ = primals
+    bias_learns = source.bias is not None and source.bias.perturbed
+    inputs = custom_vjp_primal_tree_values(primals)
+    results = _forward(geometry, *inputs)
+    return results, _Saved(inputs, results, bias_learns)
+
+
+def _backward(geometry: Geometry, saved: _Saved, cotangents: tuple[Array, Array]) -> tuple[Array, Source, None, None]:
+    q, source, strips, key_mask = saved.inputs
+    out, lse = saved.results
+    d_out, d_lse = (jnp.zeros(x.shape, x.dtype) if isinstance(x, SymbolicZero) else x for x in cotangents)
+
+    def differentiate_strip(d_source: Source, of_strip: PyTree) -> tuple[Source, Array]:
+        q, strip, out, lse, d_out, d_lse = of_strip
+        delta = (out * d_out).sum(2) - d_lse
+        g_by_feature = d_out.astype(q.dtype)
+        q_by_feature, g = lax.optimization_barrier((q.mT, g_by_feature.mT))
+
+        def add_tile(gradients: tuple[Array, Source], tile: _Visit) -> tuple[Array, Source]:
+            d_q, d_source = gradients
+            k, v, bias, key_band, value_band = tile.source
+            p = jnp.exp(tile.scores - lse[..., None])
+            d_p = tile.dropped(match(g, v, value_band))
+            d_scores = Weights.of(p * (d_p - delta[..., None]), key_band)
+            d_k, d_key_band = d_scores.credit(q_by_feature)
+            d_v, d_value_band = Weights.of(tile.dropped(p), value_band).credit(g_by_feature)
+            d_bias = d_scores.by_offset_total() if saved.bias_learns else jax.tree.map(jnp.zeros_like, bias)
+            d_tile = Source(d_k, d_v, d_bias, d_key_band, d_value_band)
+            return d_q + d_scores.mix(k, key_band), jax.tree.map(_add_at, d_source, d_tile, tile.starts)
+
+        d_q = jnp.zeros_like(q_by_feature, out.dtype)
+        d_q, d_source = _walk(geometry, q, source, strip, key_mask, add_tile, (d_q, d_source))
+        return d_source, (geometry.scale * d_q.mT).astype(q.dtype)
+
+    zeros = jax.tree.map(lambda x: jnp.zeros_like(x, out.dtype), source)
+    d_source, d_q = lax.scan(differentiate_strip, zeros, (q, strips, out, lse, d_out, d_lse))
+    d_k, d_key_table = jax.tree.map(lambda d: geometry.scale * d, (d_source.k, d_source.key_table))
+    d_source = d_source._replace(k=d_k, key_table=d_key_table)
+    return d_q, jax.tree.map(lambda d, x: d.astype(x.dtype), d_source, source), None, None
+
+
+attend_strips = jax.custom_vjp(_forward, nondiff_argnums=(0,))
+attend_strips.defvjp(_forward_and_save, _backward, symbolic_zeros=True)
+
+
+def _walk(
+    geometry: Geometry,
+    q: Float[Array, "H B t D"],
+    source: Source,
+    strip: Strip,
+    key_mask: KeyMask,
+    add_tile: Callable[[Carry, _Visit], Carry],
+    carry: Carry,
+) -> Carry:
+    """Folds `add_tile` over the tiles that a strip sees."""
+    rows, columns = geometry.rows, geometry.columns
+    key_length = key_mask.shape[1]
+    lowest = strip.first.min()
+
+    def step(index: Array | int, carry: Carry) -> Carry:
+        wanted = lowest + index * columns
+        start = jnp.minimum(wanted, key_length - columns)  # The last tile steps back, and masks what it repeats.
+        band_start = geometry.band_origin + start - strip.start
+        tables = (source.bias, source.key_table, source.value_table)
+        bands = jax.tree.map(lambda table: _slice(table, band_start, rows + columns), tables)
+        tile = Source(_slice(source.k, start, columns), _slice(source.v, start, columns), *bands)
+        starts = Source(start, start, *jax.tree.map(lambda _: band_start, tables))
+
+        j = start + jnp.arange(columns, dtype=jnp.int32)
+        visible = (jnp.maximum(strip.first, wanted)[..., None] <= j) & (j <= strip.last[..., None])
+        visible &= _slice(key_mask, start, columns)[:, None]
+        scores = geometry.scale * match(q, tile.k, tile.key_table)
+        if tile.bias is not None:
+            scores += spread(tile.bias, rows)[:, None]
+
+        keep = None
+        if strip.seeds is not None:
+            keep = multiplier(strip.seeds[..., None], j, geometry.dropout_rate)
+        return add_tile(carry, _Visit(tile, starts, jnp.where(visible, scores, -jnp.inf), keep))
+
+    if columns == key_length:
+        return step(0, carry)
+    tile_count = (strip.last.max() - lowest) // columns + 1
+    return lax.fori_loop(0, tile_count, step, carry)
+
+
+def _slice(x: Array, start: Array, size: int) -> Array:
+    return lax.dynamic_slice_in_dim(x, start, size, -1, allow_negative_indices=False)
+
+
+def _add_at(total: Array, part: Array, start: Array) -> Array:
+    added = _slice(total, start, part.shape[-1]) + part
+    return lax.dynamic_update_slice_in_dim(total, added, start, -1, allow_negative_indices=False)

@@ -1,0 +1,99 @@
+"""Hands the operands to the kernel, in the order of calls.cc, and defines its gradient."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, PyTree, UInt32
+
+from relpos_jax.arrays import Keys, Queries
+from relpos_jax.attention.cpu import build
+from relpos_jax.attention.operands import Operands
+from relpos_jax.errors import RelposError
+
+Table = Float[Array, "1 H N D"]
+
+
+class _Static(NamedTuple):
+    first_offset: int
+    scale: float
+    dropout_rate: float
+
+
+class _Inputs(NamedTuple):
+    """What has a gradient, in float32. An absent table has no rows."""
+
+    q: Queries
+    k: Keys
+    v: Keys
+    bias: Table
+    key_table: Table
+    value_table: Table
+
+
+class _Masks(NamedTuple):
+    """With no dropout, `seeds` is empty."""
+
+    first: Int[Array, "B T"]
+    last: Int[Array, "B T"]
+    key_mask: Bool[Array, "B S"]
+    seeds: UInt32[Array, "B T H"]
+
+
+def attend(operands: Operands) -> Queries:
+    """The formula, computed in float32."""
+    q, terms, mask = operands.q, operands.terms, operands.mask
+    if q.dtype == jnp.float64:
+        raise RelposError("The backend 'cpu' computes in float32, but q is float64. Use 'blockwise' or 'reference'.")
+
+    def as_table(x: Array | None) -> Table:
+        if x is None:
+            return jnp.zeros_like(q, shape=(1, 1, 0, 1))
+        return x.reshape(1, *x.shape[:2], -1)
+
+    arrays = (q, operands.k, operands.v, as_table(terms.bias), as_table(terms.keys), as_table(terms.values))
+    inputs = _Inputs._make(x.astype(jnp.float32) for x in arrays)
+    seeds = operands.dropout.seeds if operands.dropout else jnp.zeros_like(q, jnp.uint32, shape=0)
+    masks = _Masks(mask.first.astype(jnp.int32), mask.last.astype(jnp.int32), mask.key_mask, seeds)
+    static = _Static(terms.first_offset, operands.scale, operands.dropout_rate)
+    return _attend(static, inputs, masks).astype(operands.v.dtype)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _attend(static: _Static, inputs: _Inputs, masks: _Masks) -> Queries:
+    return _call(static, jax.typeof(inputs.q), *inputs, *masks)
+
+
+def _attend_and_save(static: _Static, inputs: _Inputs, masks: _Masks) -> tuple[Queries, tuple[_Inputs, _Masks]]:
+    return _attend(static, inputs, masks), (inputs, masks)
+
+
+def _backward(static: _Static, saved: tuple[_Inputs, _Masks], d_out: Queries) -> tuple[_Inputs, None]:
+    """Each lane and head gets a gradient of its own for each table, so that no two threads add to one."""
+    inputs, masks = saved
+    q, k, v, *tables = inputs
+    batch, _, heads, _ = q.shape
+    shapes = [q.shape, k.shape, v.shape, *((batch, heads, *table.shape[2:]) for table in tables)]
+    types = [jax.typeof(d_out).update(shape=shape) for shape in shapes]
+    d_q, d_k, d_v, *d_tables = _call(static, types, *inputs, *masks, d_out)
+
+    def add_up(d_table: Array, table: Table) -> Table:
+        shared_by = 0 if table.shape[1] == heads else (0, 1)
+        return d_table.sum(shared_by, keepdims=True)
+
+    return _Inputs(d_q, d_k, d_v, *map(add_up, d_tables, tables)), None
+
+
+_attend.defvjp(_attend_and_save, _backward)
+
+
+def _call(static: _Static, result_types: PyTree, *arguments: Array) -> PyTree[Array]:
+    return jax.ffi.ffi_call(build.target(), result_types, vmap_method="sequential")(
+        *arguments,
+        first_offset=np.int64(static.first_offset),
+        scale=np.float64(static.scale),
+        dropout_rate=np.float64(static.dropout_rate),
+        devices=np.int64(max(jax.sharding.get_abstract_mesh().size, 1)),  # They share the cores.
+    )

@@ -1,0 +1,1 @@
+"""The formula on NVIDIA GPUs, as Triton kernels or by cuDNN."""

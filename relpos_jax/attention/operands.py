@@ -1,0 +1,59 @@
+"""The one value that a backend is given."""
+
+import dataclasses
+from typing import Self
+
+import chex
+import jax
+
+from relpos_jax.arrays import Keys, Queries
+from relpos_jax.attention.dropout import Dropout
+from relpos_jax.attention.masks import Mask
+from relpos_jax.attention.terms import OffsetTerms
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Operands:
+    """Everything on the right-hand side of the formula."""
+
+    q: Queries
+    k: Keys
+    v: Keys
+    terms: OffsetTerms
+    mask: Mask
+    dropout: Dropout | None
+    scale: float = dataclasses.field(metadata={"static": True})
+
+    @property
+    def query_length(self) -> int:
+        return self.q.shape[1]
+
+    @property
+    def key_length(self) -> int:
+        return self.k.shape[1]
+
+    @property
+    def head_dim(self) -> int:
+        return self.q.shape[3]
+
+    @property
+    def dropout_rate(self) -> float:
+        return self.dropout.rate if self.dropout else 0.0
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether this is attention as any library has it: no tables, no dropout, and one band of visible keys."""
+        return self.mask.by_offset_alone and not self.terms.offsets and self.dropout is None
+
+    def with_keys_within(self, offsets: range) -> Self:
+        return dataclasses.replace(self, mask=self.mask.within(offsets))
+
+    def assert_shapes(self) -> None:
+        """A kernel reads memory by these shapes, so a fault of ours must stop here."""
+        batch, query_length, heads, head_dim = self.q.shape
+        chex.assert_shape([self.k, self.v], (batch, self.key_length, heads, head_dim))
+        chex.assert_shape([self.mask.first, self.mask.last], (batch, query_length))
+        chex.assert_shape(self.mask.key_mask, (batch, self.key_length))
+        if self.dropout is not None:
+            chex.assert_shape(self.dropout.seeds, (batch, query_length, heads))

@@ -1,0 +1,1 @@
+"""What the backends that cut the scores into tiles share."""

@@ -1,0 +1,252 @@
+"""What the TPU and GPU kernels share: the layout, which tiles to visit, and the gradient's three walks.
+
+Scores are cut into square tiles of side n. Tile (i, j) lies on diagonal j - i, and needs a band of 2n table
+rows, of which the entry in row r and column c uses n + c - r. Neighbouring diagonals share half a band.
+
+One program of a kernel walks along one line of tiles, and alone writes that line's results. So nothing is
+added atomically, and gradients are deterministic:
+
+    along a row of tiles      the output; the gradient of q
+    along a column            the gradients of k and v
+    along a diagonal          the gradients of the tables
+
+A walk goes from its line's first tile that is not wholly masked to its last. Only a diagonal can have masked
+tiles between those, where it passes from one document to the next.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, PyTree, UInt32
+
+from relpos_jax.arrays import Queries, ceil_div, pad_length
+from relpos_jax.attention.operands import Operands
+from relpos_jax.attention.tiled.split import LogSumExp
+
+Direction = Literal["rows", "columns", "diagonals"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """What is static in a kernel. `rows`, `columns` and `diagonals` count tiles."""
+
+    tile: int
+    head_dim: int
+    rows: int
+    columns: int
+    diagonals: int
+    first_diagonal: int
+    scale: float
+    dropout_rate: float
+    has_bias: bool
+    has_keys: bool
+    has_values: bool
+    along: Direction = "rows"
+
+    @property
+    def lines(self) -> int:
+        return {"rows": self.rows, "columns": self.columns, "diagonals": self.diagonals}[self.along]
+
+    @property
+    def steps(self) -> int:
+        return self.columns if self.along == "rows" else self.rows
+
+    def locate(self, line: Array, step: Array) -> tuple[Array, Array]:
+        """The tile (i, j) at a step along a line."""
+        if self.along == "rows":
+            return line, step
+        if self.along == "columns":
+            return step, line
+        return step, step + line + self.first_diagonal
+
+
+class Inputs(NamedTuple):
+    """Padded to whole tiles. The tables start with the band of the first diagonal."""
+
+    q: Float[Array, "B H T D"]
+    k: Float[Array, "B H S D"]
+    v: Float[Array, "B H S D"]
+    bias: Float[Array, "H 1 N"] | None
+    key_table: Float[Array, "H N D"] | None
+    value_table: Float[Array, "H N D"] | None
+
+
+class Masks(NamedTuple):
+    first: Int[Array, "B T 1"]
+    last: Int[Array, "B T 1"]
+    key_mask: Int[Array, "B 1 S"]
+    seeds: UInt32[Array, "B H T 1"] | None
+
+
+class Upstream(NamedTuple):
+    """The gradient of the output, the log-sum-exp, and what each row of the softmax's gradient subtracts."""
+
+    g: Float[Array, "B H T D"]
+    lse: Float[Array, "B H T 1"]
+    delta: Float[Array, "B H T 1"]
+
+
+# For each lane and line, the first step whose tile is not wholly masked, and the step after the last.
+Spans = Int[Array, "B*lines*2"]
+
+# The shape [B, H, lines, ...] of each float32 result of a kernel, or None for one that is not wanted.
+ResultShapes = list[jax.ShapeDtypeStruct | None]
+
+# Runs the forward kernel or, given an Upstream, the backward one.
+Launch = Callable[[Plan, Spans, Inputs, Masks, Upstream | None, ResultShapes], Sequence[Array | None]]
+
+
+def sweep(launch: Launch, tile: int, head_dim: int, operands: Operands) -> tuple[Queries, LogSumExp]:
+    """A `Sweep`, given its first three arguments. Heads are padded with zeros to `head_dim`."""
+    plan = _make_plan(operands, tile, head_dim)
+    out, lse = _attend(launch, plan, _lay_out_inputs(operands, plan), _lay_out_masks(operands, plan))
+    out = out.swapaxes(1, 2)[:, : operands.query_length, :, : operands.head_dim]
+    return out, lse.swapaxes(1, 2)[:, : operands.query_length, :, 0]
+
+
+def _make_plan(operands: Operands, tile: int, head_dim: int) -> Plan:
+    rows = ceil_div(operands.query_length, tile)
+    columns = ceil_div(operands.key_length, tile)
+
+    # Query t stands at key position t + past, so the key at offset d is in column t + past + d.
+    past = operands.key_length - operands.query_length
+    offsets = operands.mask.offsets
+    first_diagonal = max((past + offsets[0]) // tile, 1 - rows)
+    last_diagonal = min(ceil_div(past + offsets[-1], tile), columns - 1)
+
+    return Plan(
+        tile=tile,
+        head_dim=head_dim,
+        rows=rows,
+        columns=columns,
+        diagonals=last_diagonal - first_diagonal + 1,
+        first_diagonal=first_diagonal,
+        scale=float(operands.scale),
+        dropout_rate=operands.dropout_rate,
+        has_bias=operands.terms.bias is not None,
+        has_keys=operands.terms.keys is not None,
+        has_values=operands.terms.values is not None,
+    )
+
+
+def _lay_out_inputs(operands: Operands, plan: Plan) -> Inputs:
+    heads = operands.q.shape[2]
+
+    def widen(x: Array) -> Array:
+        return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, plan.head_dim - operands.head_dim)])
+
+    def lay_out_table(table: Array) -> Array:
+        table = jnp.broadcast_to(table, (heads, *table.shape[1:]))
+        is_bias = table.ndim == 2
+        return table[:, None] if is_bias else widen(table)
+
+    # The first diagonal's band starts one tile before that diagonal, and each diagonal adds half a band.
+    past = operands.key_length - operands.query_length
+    first_offset = (plan.first_diagonal - 1) * plan.tile - past
+    offsets = range(first_offset, first_offset + (plan.diagonals + 1) * plan.tile)
+    tables = operands.terms.over(offsets).map(lay_out_table)
+
+    q, k, v = (widen(_whole_tiles(x, plan)).swapaxes(1, 2) for x in (operands.q, operands.k, operands.v))
+    return Inputs(q, k, v, tables.bias, tables.keys, tables.values)
+
+
+def _lay_out_masks(operands: Operands, plan: Plan) -> Masks:
+    seeds = None
+    if operands.dropout is not None:
+        seeds = _whole_tiles(operands.dropout.seeds, plan).swapaxes(1, 2)[..., None]
+    return Masks(
+        first=_whole_tiles(operands.mask.first, plan)[..., None],
+        last=_whole_tiles(operands.mask.last, plan, fill=-1)[..., None],
+        key_mask=_whole_tiles(operands.mask.key_mask.astype(jnp.int32), plan)[:, None],
+        seeds=seeds,
+    )
+
+
+def _whole_tiles(x: Array, plan: Plan, fill: int = 0) -> Array:
+    return pad_length(x, ceil_div(x.shape[1], plan.tile) * plan.tile, fill)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _attend(launch: Launch, plan: Plan, inputs: Inputs, masks: Masks) -> tuple[Array, Array]:
+    out, lse = _walk(launch, plan, inputs, masks, None, "rows", [(plan.tile, plan.head_dim), (plan.tile, 1)])
+    return out.reshape(inputs.q.shape), lse.reshape(*inputs.q.shape[:3], 1)
+
+
+_Saved = tuple[Inputs, Masks, Array, Array]
+
+
+def _attend_and_save(launch: Launch, plan: Plan, inputs: Inputs, masks: Masks) -> tuple[tuple[Array, Array], _Saved]:
+    out, lse = _attend(launch, plan, inputs, masks)
+    return (out, lse), (inputs, masks, out, lse)
+
+
+def _backward(launch: Launch, plan: Plan, saved: _Saved, cotangents: tuple[Array, Array]) -> tuple[Inputs, None]:
+    inputs, masks, out, lse = saved
+    d_out, d_lse = cotangents
+    delta = (out * d_out).sum(-1, keepdims=True) - d_lse
+    walk = functools.partial(_walk, launch, plan, inputs, masks, Upstream(d_out.astype(inputs.q.dtype), lse, delta))
+
+    block = (plan.tile, plan.head_dim)
+    (d_q,) = walk("rows", [block])
+    d_k, d_v = walk("columns", [block, block])
+
+    band = 2 * plan.tile
+    bands = [
+        (1, band) if plan.has_bias else None,
+        (band, plan.head_dim) if plan.has_keys else None,
+        (band, plan.head_dim) if plan.has_values else None,
+    ]
+    d_tables = [None, None, None]
+    if any(bands):  # If no table learns, as in ALiBi, the compiler drops this walk.
+        d_tables = jax.tree.map(_join_bands, walk("diagonals", bands))
+
+    gradients = Inputs(d_q, d_k, d_v, *d_tables)
+    return jax.tree.map(lambda d, x: d.reshape(x.shape).astype(x.dtype), gradients, inputs), None
+
+
+_attend.defvjp(_attend_and_save, _backward)
+
+
+def _walk(
+    launch: Launch,
+    plan: Plan,
+    inputs: Inputs,
+    masks: Masks,
+    upstream: Upstream | None,
+    along: Direction,
+    blocks: Sequence[tuple[int, int] | None],
+) -> PyTree[Array]:
+    """Launches one kernel, in which each line writes a result of the shape of each of `blocks`."""
+    plan = dataclasses.replace(plan, along=along)
+    lines = (*inputs.q.shape[:2], plan.lines)
+    shapes = [jax.ShapeDtypeStruct((*lines, *block), jnp.float32) if block else None for block in blocks]
+    return list(launch(plan, _spans(plan, masks), inputs, masks, upstream, shapes))
+
+
+def _spans(plan: Plan, masks: Masks) -> Spans:
+    # The columns of tiles that each row of tiles sees.
+    first = masks.first.reshape(-1, plan.rows, plan.tile)
+    last = masks.last.reshape(-1, plan.rows, plan.tile)
+    sees_any = first <= last
+    lowest = jnp.where(sees_any, first // plan.tile, plan.columns).min(-1)
+    highest = jnp.where(sees_any, last // plan.tile, -1).max(-1)
+
+    # Which tiles are live, as [B, lines, steps]. A tile's row is its line along rows, and otherwise its step.
+    step = jnp.arange(plan.steps, dtype=jnp.int32)
+    _, column = plan.locate(jnp.arange(plan.lines)[:, None], step)
+    other_axis = 2 if plan.along == "rows" else 1
+    live = (jnp.expand_dims(lowest, other_axis) <= column) & (column <= jnp.expand_dims(highest, other_axis))
+
+    start = jnp.where(live, step, plan.steps).min(-1)
+    stop = jnp.where(live, step + 1, 0).max(-1)
+    return jnp.stack([start, stop], -1).ravel()
+
+
+def _join_bands(bands: Float[Array, "B H diagonals ..."]) -> Float[Array, "H diagonals+1 half"]:
+    """Adds up the lanes, and the halves in which neighbouring bands overlap."""
+    lower, upper = jnp.split(bands.sum(0).reshape(*bands.shape[1:3], -1), 2, axis=-1)
+    return jnp.pad(lower, ((0, 0), (0, 1), (0, 0))) + jnp.pad(upper, ((0, 0), (1, 0), (0, 0)))

@@ -1,0 +1,1 @@
+"""The formula on TPU v5e and later, as Pallas kernels or by splash attention."""

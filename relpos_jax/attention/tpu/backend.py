@@ -1,0 +1,107 @@
+"""Chooses the tiles, says which blocks each program of the grid reads, and launches the Pallas kernels."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+from jaxtyping import Array, PyTree
+
+from relpos_jax.arrays import Queries
+from relpos_jax.attention.operands import Operands
+from relpos_jax.attention.tiled import fused
+from relpos_jax.attention.tiled.fused import Inputs, Masks, Plan, ResultShapes, Spans, Upstream
+from relpos_jax.attention.tiled.split import attend_in_parts
+from relpos_jax.attention.tiled.vendors import suits_vendors
+from relpos_jax.attention.tpu import kernels, splash
+from relpos_jax.attention.tpu.kernels import Place
+from relpos_jax.errors import RelposError
+
+Interpret = bool | pltpu.InterpretParams
+
+
+def attend(operands: Operands, tile: int | None = None, interpret: Interpret = False) -> Queries:
+    """The formula. `interpret` is passed to Pallas, and a compiled `tile` is a multiple of 128."""
+    if operands.q.dtype not in (jnp.float32, jnp.bfloat16):
+        raise RelposError(f"The tpu backend takes float32 or bfloat16, not {operands.q.dtype}.")
+    if operands.head_dim > 256:
+        raise RelposError(f"The tpu backend takes a head size of at most 256, not {operands.head_dim}.")
+    if suits_vendors(operands):
+        return splash.attend(operands, interpret=bool(interpret))
+    if tile is None:
+        tile = 256 if operands.query_length >= 512 else 128
+    sweep = functools.partial(fused.sweep, functools.partial(_launch, interpret), tile, operands.head_dim)
+    return attend_in_parts(sweep, operands, min_keys=tile)
+
+
+def _launch(
+    interpret: Interpret,
+    plan: Plan,
+    spans: Spans,
+    inputs: Inputs,
+    masks: Masks,
+    upstream: Upstream | None,
+    shapes: ResultShapes,
+) -> list[Array | None]:
+    # A band is two blocks of its table, so each table is passed twice.
+    tables = jax.tree.map(lambda table: (table, table), (inputs.bias, inputs.key_table, inputs.value_table))
+    arrays = (Inputs(inputs.q, inputs.k, inputs.v, *tables), masks, upstream)
+
+    longest_walk = plan.rows if plan.along == "diagonals" else min(plan.steps, plan.diagonals)
+    grid = pltpu.PrefetchScalarGridSpec(
+        num_scalar_prefetch=1,
+        grid=(*inputs.q.shape[:2], plan.lines, longest_walk),
+        in_specs=list(map(_of_those_present, arrays, _input_blocks(plan))),
+        out_specs=[jax.tree.map(_result_block, shapes)],
+        scratch_shapes=[] if upstream else [pltpu.VMEM((plan.tile, 1), jnp.float32)],
+    )
+    kernel = kernels.backward if upstream else kernels.forward
+    (results,) = pl.pallas_call(
+        functools.partial(kernel, plan),
+        [shapes],
+        grid_spec=grid,
+        compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel", "parallel", "parallel", "arbitrary")),
+        interpret=interpret,
+        name=f"attention_{kernel.__name__}_along_{plan.along}",
+    )(spans, *arrays)
+    return results
+
+
+def _input_blocks(plan: Plan) -> list[PyTree[pl.BlockSpec]]:
+    """The block of each field of `Inputs`, `Masks` and `Upstream` that a tile needs."""
+    n, width = plan.tile, plan.head_dim
+
+    def block(shape: tuple[int | None, ...], index: Callable[[Place], tuple[Array | int, ...]]) -> pl.BlockSpec:
+        return pl.BlockSpec(shape, lambda *program: index(kernels.place(plan, *program)))
+
+    by_query = block((None, None, n, width), lambda at: (at.lane, at.head, at.row, 0))
+    one_per_query = block((None, None, n, 1), lambda at: (at.lane, at.head, at.row, 0))
+    by_key = block((None, None, n, width), lambda at: (at.lane, at.head, at.column, 0))
+    bound = block((None, n, 1), lambda at: (at.lane, at.row, 0))
+    key_mask = block((None, 1, n), lambda at: (at.lane, 0, at.column))
+    bias_band = (
+        block((None, 1, n), lambda at: (at.head, 0, at.diagonal)),
+        block((None, 1, n), lambda at: (at.head, 0, at.diagonal + 1)),
+    )
+    table_band = (
+        block((None, n, width), lambda at: (at.head, at.diagonal, 0)),
+        block((None, n, width), lambda at: (at.head, at.diagonal + 1, 0)),
+    )
+    return [
+        (by_query, by_key, by_key, bias_band, table_band, table_band),
+        (bound, bound, key_mask, one_per_query),
+        (by_query, one_per_query, one_per_query),
+    ]
+
+
+def _of_those_present(arrays: PyTree[Array], blocks: PyTree[pl.BlockSpec]) -> PyTree[pl.BlockSpec]:
+    if arrays is None:
+        return None
+    return arrays._make(None if x is None else block for x, block in zip(arrays, blocks, strict=True))
+
+
+def _result_block(result: jax.ShapeDtypeStruct) -> pl.BlockSpec:
+    """A line's own part of a result, which stays on chip for the whole walk."""
+    return pl.BlockSpec((None, None, None, *result.shape[3:]), lambda lane, head, line, *_: (lane, head, line, 0, 0))

@@ -1,0 +1,81 @@
+"""The one interface behind which text and tasks are measured."""
+
+import abc
+import math
+from typing import ClassVar
+
+from relpos_jax.data.dataset import Dataset
+from relpos_jax.errors import RelposError
+from relpos_jax.evaluation.metrics import Gap, Metric, Score
+from relpos_jax.evaluation.scorer import Scorer
+from relpos_jax.runs.config import RunConfig
+
+
+class Evaluator(abc.ABC):
+    """What `config.eval` asks for, on one dataset.
+
+    Attributes:
+        metrics: What each measurement gives. The first is the headline, which tables show and a sweep picks by.
+        length_label: What `eval.lengths` counts.
+    """
+
+    metrics: ClassVar[tuple[Metric, ...]]
+    length_label: ClassVar[str]
+
+    def __init__(self, config: RunConfig, dataset: Dataset) -> None:
+        self.config = config
+        self.dataset = dataset
+
+    @property
+    def measurements(self) -> list[tuple[str, int]]:
+        """Each protocol at each length."""
+        return [(protocol, length) for protocol in self.config.eval.protocols for length in self.config.eval_lengths]
+
+    def check(self) -> None:
+        """Refuses what `measure` cannot do, before any time is spent on training."""
+        stride, shortest = self.config.eval.stride, min(self.config.eval_lengths)
+        if "sliding" in self.config.eval.protocols and stride and stride > shortest:
+            raise RelposError(f"eval.stride ({stride}) is above the length {shortest}, and would skip tokens.")
+        _ = self.config.eval_model
+
+    def measure(self, scorer: Scorer, protocol: str, length: int) -> Score | Gap:
+        at_once = self.segment_length if protocol == "memory" else self.tokens_at(length)
+        limit = scorer.config.scheme.longest_segment(self.config.train.segment_length)
+        if limit is not None and at_once > limit:
+            return Gap(f"It needs {at_once} positions, and the scheme has trained {limit}.")
+        score = self.score(scorer, protocol, length)
+        if not math.isfinite(score.loss):
+            return Gap("The model's loss is not finite.")
+        return score
+
+    @property
+    def segment_length(self) -> int:
+        """Of the protocol `memory`."""
+        return self.config.eval.segment_length or self.config.train.segment_length
+
+    def idle_options(self, protocol: str) -> set[str]:
+        """The options under `eval` that have no effect on this protocol's scores here."""
+        idle = set()
+        if protocol != "sliding":
+            idle.add("stride")
+        if protocol != "memory":
+            idle.add("segment_length")
+        return idle
+
+    def scope(self) -> str | None:
+        """What a user should be told about how much is scored."""
+        return None
+
+    @abc.abstractmethod
+    def score(self, scorer: Scorer, protocol: str, length: int) -> Score: ...
+
+    @abc.abstractmethod
+    def tokens_at(self, length: int) -> int:
+        """The tokens in a chunk or a problem of this length."""
+
+    @abc.abstractmethod
+    def keys_seen(self, protocol: str, length: int) -> int:
+        """The most keys that a query may see in this measurement."""
+
+    def keys_seen_in_training(self) -> int:
+        return min(self.config.training_keys, self.tokens_at(self.config.training_length))

@@ -1,0 +1,50 @@
+"""What a measurement gives."""
+
+import dataclasses
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Metric(NamedTuple):
+    """`name` is as results.csv has it. A metric that is a share lies between 0 and 1."""
+
+    name: str
+    higher_is_better: bool
+    is_share: bool = False
+
+    @property
+    def label(self) -> str:
+        return self.name.replace("_", " ")
+
+    def cost(self, value: float) -> float:
+        """`value`, or a difference of two, with the sign that makes lower better."""
+        return -value if self.higher_is_better else value
+
+
+BITS_PER_BYTE = Metric("bits_per_byte", higher_is_better=False)
+PERPLEXITY = Metric("perplexity", higher_is_better=False)
+EXACT_MATCH = Metric("exact_match", higher_is_better=True, is_share=True)
+
+
+class ByPosition(NamedTuple):
+    """Float64 sums and integer counts for each position within a window."""
+
+    nats: np.ndarray
+    counts: np.ndarray
+
+
+@dataclasses.dataclass(frozen=True)
+class Score:
+    """`loss` is in nats for each of the `tokens` that were scored."""
+
+    values: dict[Metric, float]
+    loss: float
+    tokens: int
+    by_position: ByPosition | None = None
+
+
+class Gap(NamedTuple):
+    """Stands for a measurement that would mean nothing, and says why."""
+
+    reason: str

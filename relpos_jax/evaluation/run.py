@@ -1,0 +1,46 @@
+"""Evaluates one run folder."""
+
+import dataclasses
+import logging
+
+from relpos_jax import options
+from relpos_jax.errors import RelposError
+from relpos_jax.evaluation.evaluators import make_evaluator
+from relpos_jax.evaluation.results import measure_run
+from relpos_jax.mesh import MeshConfig
+from relpos_jax.runs.config import RunConfig
+from relpos_jax.runs.folder import RunFolder
+from relpos_jax.runs.settings import Settings
+from relpos_jax.runs.stopping import Stop
+from relpos_jax.tables import Row
+
+log = logging.getLogger(__name__)
+
+
+def evaluate(folder: RunFolder, settings: Settings) -> list[Row]:
+    """Measures the run's newest checkpoint, with `settings` laid over its own."""
+    trained = folder.read_config()
+    config = _for_evaluation(trained, settings)
+    dataset = folder.open_dataset(config)
+    if "data" not in settings:
+        folder.check_corpus(config, dataset, advice="To score the run on that, set data.source yourself.")
+    evaluator = make_evaluator(config, dataset)
+    evaluator.check()
+    if scope := evaluator.scope():
+        log.info("%s", scope)
+    other_data = config.with_absolute_source().data != trained.with_absolute_source().data
+    return measure_run(folder, evaluator, config.model.scheme.kind, Stop(), reuse=False, other_data=other_data).rows
+
+
+def _for_evaluation(trained: RunConfig, settings: Settings) -> RunConfig:
+    """A changed option of the model is a change for this evaluation alone, so it moves under `eval.model`."""
+    as_trained = options.to_plain(trained.model)
+    given = options.convert(settings.get("model", {}), dict, "model")
+    changes = {key: value for key, value in given.items() if key not in as_trained or value != as_trained[key]}
+    others = {key: value for key, value in settings.items() if key != "model"}
+
+    here = dataclasses.replace(trained, mesh=MeshConfig())  # The mesh that trained it may not exist here.
+    config = here.updated(others).updated({"eval": {"model": changes}})
+    if config.train != trained.train or config.data.tokenizer != trained.data.tokenizer:
+        raise RelposError("The options under train, and data.tokenizer, cannot change at evaluation.")
+    return config

@@ -1,0 +1,109 @@
+"""The lab from Python: train, evaluate, run a study, and load a run. The commands call these.
+
+`settings` is a mapping, nested or with dotted keys, or the path of a TOML file. Nothing here exits, or
+changes how the caller's logging or JAX is set up. Imports wait for a call, because Orbax takes seconds.
+"""
+
+import contextlib
+import logging
+import os
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from relpos_jax.errors import RelposError
+
+if TYPE_CHECKING:
+    from relpos_jax.runs.loading import Run
+    from relpos_jax.runs.reading import Source
+    from relpos_jax.study.outcome import Outcome
+    from relpos_jax.tables import Row
+
+Workdir = str | os.PathLike[str]
+
+
+def train(workdir: Workdir, settings: "Source" = None) -> "Run":
+    """Trains one model in `workdir` until `train.steps`, and returns it as `load_run` does.
+
+    Calling it again resumes or extends the run, which supplies whatever a mapping leaves out.
+    An interrupt saves a checkpoint, and then raises KeyboardInterrupt.
+    """
+    from relpos_jax.runs.reading import is_file
+
+    train_folder(workdir, settings, inherit=not is_file(settings))
+    return load_run(workdir)
+
+
+def evaluate(workdir: Workdir, settings: "Source" = None) -> list["Row"]:
+    """Scores a run's newest checkpoint, with `settings` laid over its own. Returns the new rows of its results.csv."""
+    with _as_a_guest(), _explaining_files():
+        from relpos_jax.evaluation import run
+        from relpos_jax.runs import reading
+        from relpos_jax.runs.folder import RunFolder
+
+        return run.evaluate(RunFolder(workdir), reading.read(settings))
+
+
+def run_study(workdir: Workdir, settings: "Source" = None, *, shard: str = "0/1") -> list["Row"]:
+    """Trains and measures what a study still lacks, writes its report, and returns the rows of its results.csv.
+
+    An interrupt saves every run in training, and then raises KeyboardInterrupt.
+
+    Args:
+        shard: "I/N" does only part I of N, and returns no rows.
+    """
+    outcomes = study_outcomes(workdir, settings, shard)
+    from relpos_jax.study.report import result_rows
+
+    return result_rows(outcomes)
+
+
+def load_run(workdir: Workdir) -> "Run":
+    """The `model` and `variables` of a run's newest whole checkpoint, with `encode` and `decode` for its text."""
+    with _as_a_guest():
+        from relpos_jax.runs import loading
+        from relpos_jax.runs.folder import RunFolder
+
+        return loading.load(RunFolder(workdir))
+
+
+def train_folder(workdir: Workdir, settings: "Source", *, inherit: bool) -> None:
+    """`train`, without loading the result onto one device, where a sharded model may not fit."""
+    with _as_a_guest(), _explaining_files():
+        from relpos_jax.runs import reading
+        from relpos_jax.runs.folder import RunFolder
+        from relpos_jax.training import run
+
+        run.train(RunFolder(workdir), reading.read(settings), inherit=inherit)
+
+
+def study_outcomes(workdir: Workdir, settings: "Source", shard: str) -> list["Outcome"]:
+    """`run_study`, with all that was found out about each variant."""
+    with _as_a_guest(), _explaining_files():
+        from relpos_jax.runs import reading
+        from relpos_jax.study import runner
+
+        return runner.run_study(workdir, reading.read(settings), shard)
+
+
+@contextlib.contextmanager
+def _as_a_guest() -> Iterator[None]:
+    """Orbax logs through absl, which calls `logging.basicConfig` if the root logger has no handler.
+
+    That would make the caller's own later call do nothing. So the root borrows the handler that Python
+    falls back on anyway.
+    """
+    root = logging.getLogger()
+    with contextlib.ExitStack() as stack:
+        if not root.handlers:
+            fallback = logging.lastResort or logging.NullHandler()
+            root.addHandler(fallback)
+            stack.callback(root.removeHandler, fallback)
+        yield
+
+
+@contextlib.contextmanager
+def _explaining_files() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RelposError(str(error)) from error

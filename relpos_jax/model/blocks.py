@@ -1,0 +1,134 @@
+"""A Transformer layer, and its three kinds of block."""
+
+import enum
+
+import chex
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from relpos_jax.arrays import Activations, Keys
+from relpos_jax.attention.masks import Mask
+from relpos_jax.model.attention import Positions, attend, dense_scores
+from relpos_jax.model.config import ModelConfig
+from relpos_jax.model.linear import SPLIT_INPUT, SPLIT_OUTPUT, Linear
+from relpos_jax.model.state import Normalize, Past
+
+_ACTIVATIONS = {"relu": nn.relu, "gelu": nn.gelu}
+
+
+class Layer(nn.Module):
+    """Self-attention over the past and the segment, then a feed-forward network."""
+
+    config: ModelConfig
+
+    def setup(self) -> None:
+        self.attention_norm = Norm(self.config)
+        self.attention = SelfAttention(self.config)
+        self.feed_forward_norm = Norm(self.config)
+        self.feed_forward = FeedForward(self.config)
+        # Checkpoints name a weight layer_0/query, and its initial value depends on that path.
+        nn.share_scope(self, self.attention)
+        nn.share_scope(self, self.feed_forward)
+
+    def __call__(
+        self, x: Activations, past: Past, positions: Positions, mask: Mask, key: Array | None
+    ) -> tuple[Activations, Past]:
+        chex.assert_shape(x, (*mask.first.shape, self.config.d_model))
+        attended, past = self.attention(x, self.attention_norm.before, past, positions, mask, key)
+        x = self.attention_norm.after(x + attended)
+
+        h = self.feed_forward_norm.before(x)
+        x = self.feed_forward_norm.after(x + self.feed_forward(h, key))
+        return x, past
+
+
+class Norm(nn.Module):
+    """A layer norm that stands before its sublayer or after the residual sum, as `config.norm` says."""
+
+    config: ModelConfig
+
+    def setup(self) -> None:
+        self.layer_norm = nn.LayerNorm(epsilon=1e-5, dtype=self.config.dtype, use_fast_variance=False)
+        nn.share_scope(self, self.layer_norm)
+
+    def before(self, x: Activations) -> Activations:
+        return self.layer_norm(x) if self.config.norm == "pre" else x
+
+    def after(self, x: Activations) -> Activations:
+        return self.layer_norm(x) if self.config.norm == "post" else x
+
+
+class SelfAttention(nn.Module):
+    config: ModelConfig
+
+    @nn.compact
+    def __call__(
+        self, x: Activations, normalize: Normalize, past: Past, positions: Positions, mask: Mask, key: Array | None
+    ) -> tuple[Activations, Past]:
+        """It is handed `normalize`, because a `Memory` holds earlier inputs as they were before the norm."""
+        config = self.config
+
+        def to_heads(name: str, h: Activations) -> Keys:
+            projected = Linear(config.num_heads * config.head_size, SPLIT_OUTPUT, use_bias=False, name=name)(h)
+            return projected.reshape(*h.shape[:2], config.num_heads, config.head_size)
+
+        def project(h: Activations) -> tuple[Keys, Keys]:
+            return to_heads("key", h), to_heads("value", h)
+
+        # Gradients stop at what was remembered, not at the weights that read it.
+        past = jax.lax.stop_gradient(past)
+        h = normalize(x)
+        q = to_heads("query", h)
+        k, v = past.keys_and_values(h, normalize, project)
+        if self.is_mutable_collection("intermediates"):
+            self.sow("intermediates", "scores", dense_scores(q, k, positions, mask))
+
+        heads = attend(
+            q,
+            k,
+            v,
+            positions,
+            mask,
+            backend=config.backend,
+            dropout_rate=config.attention_dropout,
+            dropout_key=fold(key, _Site.ATTENTION_WEIGHTS),
+        )
+        out = Linear(config.d_model, SPLIT_INPUT, use_bias=False, name="out")(heads.reshape(*x.shape[:2], -1))
+        out = drop(out, config.dropout, fold(key, _Site.ATTENTION_OUTPUT))
+        return out, past.after(x, k, v, config.memory_length)
+
+
+class FeedForward(nn.Module):
+    config: ModelConfig
+
+    @nn.compact
+    def __call__(self, h: Activations, key: Array | None) -> Activations:
+        config = self.config
+        hidden = Linear(config.d_ff or 4 * config.d_model, SPLIT_OUTPUT, name="up")(h)
+        hidden = _ACTIVATIONS[config.activation](hidden)
+        hidden = drop(hidden, config.dropout, fold(key, _Site.HIDDEN))
+        out = Linear(config.d_model, SPLIT_INPUT, name="down")(hidden)
+        return drop(out, config.dropout, fold(key, _Site.FEED_FORWARD_OUTPUT))
+
+
+class _Site(enum.IntEnum):
+    """Where a layer applies dropout. Keys are passed by hand, so that remat and a scan draw the same masks."""
+
+    ATTENTION_WEIGHTS = 0
+    ATTENTION_OUTPUT = 1
+    HIDDEN = 2
+    FEED_FORWARD_OUTPUT = 3
+
+
+def fold(key: Array | None, number: int) -> Array | None:
+    """A key of its own for each number. None stands for no dropout."""
+    return None if key is None else jax.random.fold_in(key, int(number))
+
+
+def drop(x: Array, rate: float, key: Array | None) -> Array:
+    if key is None or rate == 0:
+        return x
+    kept = jax.random.bernoulli(key, 1 - rate, x.shape)
+    return jnp.where(kept, x / (1 - rate), 0)

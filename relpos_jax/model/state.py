@@ -1,0 +1,151 @@
+"""The state that a Transformer carries from one segment to the next."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Self, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from relpos_jax.arrays import Activations, Keys, TokenMask, Tokens, check_array
+from relpos_jax.attention.masks import Mask, make_mask
+from relpos_jax.errors import RelposError
+from relpos_jax.model.config import ModelConfig
+
+Normalize = Callable[[Activations], Activations]
+Project = Callable[[Activations], tuple[Keys, Keys]]
+
+
+class PastInputs(NamedTuple):
+    """What a layer remembers in a `Memory`."""
+
+    inputs: Float[Array, "B M E"]
+
+    @staticmethod
+    def slot_axes(config: ModelConfig) -> dict[str, int]:
+        return {"d_model": config.d_model}
+
+    def keys_and_values(self, h: Activations, normalize: Normalize, project: Project) -> tuple[Keys, Keys]:
+        """Of the past and then the segment, whose normalised inputs are `h`."""
+        return project(jnp.concatenate([normalize(self.inputs), h], axis=1))
+
+    def after(self, x: Activations, k: Keys, v: Keys, length: int) -> Self:
+        """The past of the next segment, given this one's inputs and all the keys and values."""
+        return self._replace(inputs=newest(jnp.concatenate([self.inputs, x], axis=1), length))
+
+
+class PastHeads(NamedTuple):
+    """What a layer remembers in a `Cache`. Its methods are those of `PastInputs`."""
+
+    keys: Float[Array, "B M H D"]
+    values: Float[Array, "B M H D"]
+
+    @staticmethod
+    def slot_axes(config: ModelConfig) -> dict[str, int]:
+        return {"num_heads": config.num_heads, "head_dim": config.head_size}
+
+    def keys_and_values(self, h: Activations, normalize: Normalize, project: Project) -> tuple[Keys, Keys]:
+        k, v = project(h)
+        return jnp.concatenate([self.keys, k], axis=1), jnp.concatenate([self.values, v], axis=1)
+
+    def after(self, x: Activations, k: Keys, v: Keys, length: int) -> Self:
+        return self._replace(keys=newest(k, length), values=newest(v, length))
+
+
+Past = PastInputs | PastHeads
+
+
+class Memory(NamedTuple):
+    """Each layer's last inputs, oldest first. Training uses it, so W_k and W_v learn from them.
+
+    Attributes:
+        inputs: With gradients stopped.
+        valid: Which slots hold a token of the current document, within the window. No other slot is attended to.
+        document_id: The current document's id.
+    """
+
+    inputs: Float[Array, "L B M E"]
+    valid: Bool[Array, "B M"]
+    document_id: Int[Array, "B"]
+
+    @property
+    def past(self) -> PastInputs:
+        """Every layer's, stacked."""
+        return PastInputs(self.inputs)
+
+
+class Cache(NamedTuple):
+    """Each layer's last keys and values, before any rotation, and otherwise as `Memory`.
+
+    At fixed weights it gives the same logits for less work, so evaluation and generation use it.
+    """
+
+    keys: Float[Array, "L B M H D"]
+    values: Float[Array, "L B M H D"]
+    valid: Bool[Array, "B M"]
+    document_id: Int[Array, "B"]
+
+    @property
+    def past(self) -> PastHeads:
+        """Every layer's, stacked."""
+        return PastHeads(self.keys, self.values)
+
+
+State = TypeVar("State", Memory, Cache)
+
+
+def empty_memory(config: ModelConfig, batch: int, length: int) -> Memory:
+    inputs = jnp.zeros((config.num_layers, batch, length, config.d_model), config.dtype)
+    return Memory(inputs, valid=jnp.zeros((batch, length), bool), document_id=jnp.zeros(batch, jnp.int32))
+
+
+def empty_cache(config: ModelConfig, batch: int, length: int) -> Cache:
+    shape = (config.num_layers, batch, length, config.num_heads, config.head_size)
+    keys, values = jnp.zeros(shape, config.dtype), jnp.zeros(shape, config.dtype)
+    return Cache(keys, values, valid=jnp.zeros((batch, length), bool), document_id=jnp.zeros(batch, jnp.int32))
+
+
+def check(state: Memory | Cache, config: ModelConfig, batch: int) -> None:
+    if not isinstance(state, Memory | Cache):
+        raise RelposError(f"memory must be a Memory, a Cache or None, not {type(state).__name__}.")
+    slots = {"batch": batch, "memory_length": config.memory_length}
+    axes = {"num_layers": config.num_layers} | slots | state.past.slot_axes(config)
+    for name, array in state.past._asdict().items():
+        check_array(f"memory.{name}", array, "floating-point", **axes)
+        if array.dtype != config.dtype:
+            raise RelposError(f"memory.{name} is {array.dtype}, but the model's dtype is {config.dtype}.")
+    check_array("memory.valid", state.valid, "boolean", **slots)
+    check_array("memory.document_id", state.document_id, "integer", batch=batch)
+
+
+def segment_mask(
+    state: Memory | Cache, length: int, token_mask: TokenMask | None, document_ids: Tokens | None, window: int | None
+) -> Mask:
+    """The mask over the remembered tokens followed by a segment of `length`."""
+    batch, remembered = state.valid.shape
+    key_mask = token_mask
+    if remembered:
+        real = jnp.ones((batch, length), bool) if token_mask is None else token_mask
+        key_mask = jnp.concatenate([state.valid, real], axis=1)
+    if remembered and document_ids is not None:
+        document_ids = jnp.concatenate([state.document_id[:, None], document_ids], axis=1)
+    return make_mask(
+        batch, length, remembered + length, causal=True, window=window, key_mask=key_mask, document_ids=document_ids
+    )
+
+
+def advance(state: Memory | Cache, past: Past, mask: Mask, document_ids: Tokens | None, length: int) -> Memory | Cache:
+    """The state after a segment that had this mask, with `length` slots."""
+    # A key that the last query cannot see, no later one can.
+    still_seen = mask.key_mask & (jnp.arange(mask.key_length) >= mask.first[:, -1:])
+    document_id = state.document_id if document_ids is None else document_ids[:, -1]
+    return state._replace(
+        **past._asdict(), valid=newest(still_seen, length), document_id=jnp.asarray(document_id, jnp.int32)
+    )
+
+
+def newest(x: Float[Array, "B S ..."], length: int) -> Float[Array, "B M ..."]:
+    """The last `length` positions, after empty ones if there are too few, with gradients stopped."""
+    surplus = x.shape[1] - length
+    kept = jax.lax.stop_gradient(x)[:, max(surplus, 0) :]
+    return jnp.pad(kept, [(0, 0), (max(-surplus, 0), 0)] + [(0, 0)] * (x.ndim - 2))

@@ -1,0 +1,47 @@
+"""A model's weights: their first values and, with nothing computed, their shapes and roles."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from flax.linen.module import InterceptorContext
+from flax.traverse_util import path_aware_map
+from jaxtyping import Array
+
+from relpos_jax.arrays import Params
+from relpos_jax.model.config import ModelConfig
+from relpos_jax.model.linear import Linear, Role
+from relpos_jax.model.transformer import Transformer
+
+
+def initial_weights(config: ModelConfig, key: Array) -> Params:
+    # No weight depends on the backend, and the reference runs anywhere.
+    model = Transformer(dataclasses.replace(config, backend="reference", remat=False))
+    return dict(model.init(key, jnp.zeros((1, 1), jnp.int32))["params"])
+
+
+def weight_shapes(config: ModelConfig) -> Params:
+    return _survey(config)[0]
+
+
+def weight_roles(config: ModelConfig) -> Params:
+    """Each weight's `Role`, as the module that made it declared. Any other has the plain one."""
+    return _survey(config)[1]
+
+
+@functools.lru_cache(maxsize=64)
+def _survey(config: ModelConfig) -> tuple[Params, Params]:
+    # Flax's own way, a box round each parameter, would change the tree that users get from `init`.
+    declared: dict[tuple[object, ...], Role] = {}
+
+    def note_role(call: Callable[..., object], args: tuple, kwargs: dict, context: InterceptorContext) -> object:
+        if isinstance(context.module, Linear):
+            declared[*context.module.path, "kernel"] = context.module.kernel_role
+        return call(*args, **kwargs)
+
+    with nn.intercept_methods(note_role):
+        shapes = jax.eval_shape(lambda: initial_weights(config, jax.random.key(0)))
+    return shapes, dict(path_aware_map(lambda path, _: declared.get(path, Role()), shapes))

@@ -1,0 +1,223 @@
+"""Orbax checkpoints with checksums, because Orbax restores a flipped bit without complaint.
+
+checkpoints/<step>/, format 1, holds:
+
+    weights/    an array for each parameter, named by its path: params.layer_0.query.kernel
+    training/   the same for Adam's moments, the memory, the dropout key and the step, which is
+                also the position in the data. Arrays with no elements are left out.
+    manifest/   JSON: format_version, step, each array's shape, dtype and checksum, and its own digest
+"""
+
+import contextlib
+import functools
+import hashlib
+import itertools
+import json
+import logging
+import shutil
+import threading
+from collections.abc import Iterator, Mapping
+from typing import Self, TypedDict, TypeVar
+
+import jax
+import orbax.checkpoint as ocp
+from etils import epath
+from jax.tree_util import KeyPath
+from jaxtyping import Array, PyTree
+
+from relpos_jax import mesh as meshes
+from relpos_jax import storage
+from relpos_jax.errors import DivergedError, RelposError
+from relpos_jax.runs import checksums, hosts
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+
+Tree = TypeVar("Tree")
+Leaf = TypeVar("Leaf")
+
+# About what a checkpoint's small files take on disk, beside its arrays.
+_OVERHEAD = 256 << 10
+
+# Orbax numbers its saves with one counter for the process, so those of runs in several threads must not overlap.
+_ONE_SAVE = threading.Lock()
+
+
+class _Manifest(TypedDict):
+    format_version: int
+    step: int
+    arrays: dict[str, checksums.Facts]
+
+
+class _Damaged(Exception):
+    """A checkpoint is not as it was written. The message says how."""
+
+
+def saved_steps(folder: epath.Path) -> list[int]:
+    """Newest first."""
+    names = [path.name for path in folder.iterdir()] if folder.exists() else []
+    return sorted((int(name) for name in names if name.isdecimal()), reverse=True)
+
+
+def restore_newest(folder: epath.Path, shapes: Tree, *, repair: bool) -> tuple[int, Tree] | None:
+    """The step and arrays of the newest whole checkpoint, in the form of `shapes`, a part of a `TrainState`.
+
+    With `repair`, damaged newer ones are moved aside, since they would block later saves. If several
+    exist and none is whole, the cause is unlikely to be in them, so nothing is moved.
+    """
+    found, faults = None, {}
+    for step in hosts.on_leader(lambda: saved_steps(folder)):
+        try:
+            found = step, _restore(folder / str(step), shapes)
+            break
+        except _Damaged as fault:
+            faults[step] = str(fault)
+    may_start_again = repair and len(faults) == 1
+    if faults and found is None and not may_start_again:
+        causes = "; ".join(f"step {step}: {fault}" for step, fault in faults.items())
+        raise RelposError(f"Every checkpoint in {folder} is damaged, and all were left as they are ({causes}).")
+    for step, cause in faults.items():
+        if repair:
+            cause += f". It was moved to {hosts.on_leader(functools.partial(_move_aside, folder, step))}"
+        log.warning("Checkpoint %d is damaged: %s. Going back to step %d.", step, cause, found[0] if found else 0)
+    return found
+
+
+class Writer:
+    """Saves in the background. Leaving the `with` block waits for the last save, and raises if it failed."""
+
+    def __init__(self, folder: epath.Path, keep: int) -> None:
+        self._folder = folder
+        self._bytes_needed = _OVERHEAD
+        options = ocp.CheckpointManagerOptions(max_to_keep=keep, cleanup_tmp_directories=True)
+        with self._explaining():
+            self._manager = ocp.CheckpointManager(folder, options=options)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._explaining():
+            self._manager.close()
+
+    def save(self, step: int, state: PyTree[Array]) -> None:
+        arrays = _by_name(state)
+        manifest = _Manifest(format_version=FORMAT_VERSION, step=step, arrays=checksums.describe(arrays))
+        for name, facts in manifest["arrays"].items():
+            if not facts["finite"]:
+                raise DivergedError(f"Training diverged: {name} is not finite at step {step}, and was not saved.")
+        items = {name: ocp.args.StandardSave(each) for name, each in _items(arrays).items()}
+        signed = ocp.args.JsonSave({**manifest, "digest": _digest(manifest)})
+        self._bytes_needed = sum(x.nbytes for x in arrays.values()) + _OVERHEAD
+        with self._explaining(), _ONE_SAVE:
+            self._manager.wait_until_finished()
+            self._manager.save(step, args=ocp.args.Composite(**items, manifest=signed), force=True)
+            if threading.current_thread() is not threading.main_thread():
+                self._manager.wait_until_finished()
+
+    def check(self) -> None:
+        """Raises if a save in the background has failed."""
+        with self._explaining():
+            self._manager.check_for_errors()
+
+    def reached_preemption(self, step: int) -> bool:
+        """Whether any host of a distributed job was signalled, and this is the step at which all stop."""
+        return jax.distributed.is_initialized() and self._manager.reached_preemption(step)
+
+    @contextlib.contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # Orbax and TensorStore report a failed write as any of several types.
+            # TensorStore gives no error number, so the disk is asked.
+            cause = "the disk is full (no space left on the device)" if self._is_full() else _first_line(error)
+            raise RelposError(
+                f"Could not save a checkpoint in {self._folder}: {cause}. The earlier ones are whole."
+            ) from error
+
+    def _is_full(self) -> bool:
+        return storage.is_local(self._folder) and shutil.disk_usage(self._folder.parent).free < self._bytes_needed
+
+
+def _restore(path: epath.Path, shapes: Tree) -> Tree:
+    """Raises `_Damaged` on every host if any finds damage."""
+    fault = None
+    with hosts.failing_together():
+        try:
+            manifest = _read_manifest(path)
+            arrays = _read_arrays(path, manifest, _by_name(shapes))
+        except _Damaged as damage:
+            fault = str(damage)
+    for each in hosts.gather(fault):
+        if each is not None:
+            raise _Damaged(each)
+
+    for name, facts in checksums.describe(arrays).items():
+        if facts != manifest["arrays"][name]:
+            raise _Damaged(f"{name} fails its checksum")
+
+    def pick(path: KeyPath, shape: PyTree) -> Array:
+        return arrays[_name(path)] if shape.size else meshes.zeros(shape)
+
+    return jax.tree.map_with_path(pick, shapes)
+
+
+def _read_manifest(path: epath.Path) -> _Manifest:
+    try:
+        manifest = ocp.JsonCheckpointHandler().restore(path / "manifest")
+        is_whole = manifest.pop("digest") == _digest(manifest) and manifest["step"] == int(path.name)
+    except Exception as error:
+        raise _Damaged(f"its manifest is unreadable ({_first_line(error)})") from error
+    if not is_whole:
+        raise _Damaged("its manifest fails its checksum")
+    storage.check_version(manifest, FORMAT_VERSION, path)
+    return manifest
+
+
+def _read_arrays(path: epath.Path, manifest: _Manifest, shapes: dict[str, jax.ShapeDtypeStruct]) -> dict[str, Array]:
+    """Orbax's handler is called directly. Its manager ends on a barrier that a host with a bad shard never reaches."""
+    for name, x in shapes.items():
+        stored = manifest["arrays"].get(name)
+        if stored is None or stored["shape"] != list(x.shape) or stored["dtype"] != str(x.dtype):
+            raise RelposError(f"{path} is of another model: it has no {name} of {x.dtype}{list(x.shape)}.")
+    arrays: dict[str, Array] = {}
+    try:
+        for item, wanted in _items(shapes).items():
+            arrays |= ocp.StandardCheckpointHandler().restore(path / item, args=ocp.args.StandardRestore(wanted))
+    except (MemoryError, PermissionError, jax.errors.JaxRuntimeError):
+        raise  # These say nothing about the checkpoint.
+    except Exception as error:
+        raise _Damaged(f"it is unreadable ({_first_line(error)})") from error
+    return arrays
+
+
+def _move_aside(folder: epath.Path, step: int) -> str:
+    places = (folder.parent / "damaged" / f"{step}-{attempt}" for attempt in itertools.count(1))
+    place = next(place for place in places if not place.exists())
+    place.parent.mkdir(exist_ok=True)
+    (folder / str(step)).rename(place)
+    return str(place)
+
+
+def _name(path: KeyPath) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator=".")
+
+
+def _by_name(tree: PyTree) -> dict[str, PyTree]:
+    return {_name(path): x for path, x in jax.tree.leaves_with_path(tree) if x.size}
+
+
+def _items(arrays: dict[str, Leaf]) -> dict[str, dict[str, Leaf]]:
+    items: dict[str, dict[str, Leaf]] = {}
+    for name, x in arrays.items():
+        items.setdefault("weights" if name.startswith("params.") else "training", {})[name] = x
+    return items
+
+
+def _digest(manifest: Mapping[str, object]) -> str:
+    return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
+
+
+def _first_line(error: BaseException) -> str:
+    return (str(error) or type(error).__name__).splitlines()[0][:600]

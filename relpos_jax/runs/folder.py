@@ -1,0 +1,89 @@
+"""A run's folder: what is in it, and whether a config may continue it."""
+
+import json
+
+from etils import epath
+from jax.sharding import Mesh
+
+from relpos_jax import mesh as meshes
+from relpos_jax import storage
+from relpos_jax.arrays import Params
+from relpos_jax.data.dataset import Dataset, open_dataset
+from relpos_jax.data.tokenizers import Tokenizer, load_tokenizer
+from relpos_jax.errors import RelposError
+from relpos_jax.model.config import ModelConfig
+from relpos_jax.runs import checkpoints, identity
+from relpos_jax.runs.config import RunConfig
+from relpos_jax.runs.settings import Settings
+
+FORMAT_VERSION = 1
+
+
+class RunFolder:
+    def __init__(self, workdir: epath.PathLike) -> None:
+        self.path = storage.resolve(workdir)
+        self.config = self.path / "config.json"
+        self.metrics = self.path / "metrics.jsonl"
+        self.checkpoints = self.path / "checkpoints"
+        self.results = self.path / "results.csv"
+        self.loss_by_position = self.path / "loss_by_position.csv"
+        self._tokenizer = self.path / "tokenizer.json"
+
+    def newest_step(self) -> int | None:
+        """Of the checkpoints, whole or not."""
+        return max(checkpoints.saved_steps(self.checkpoints), default=None)
+
+    def read_config(self) -> RunConfig:
+        """A section or an option that is newer than the run takes its default."""
+        stored = self._read()
+        return RunConfig.from_settings({key: stored[key] for key in stored.keys() - {"format_version", "corpus"}})
+
+    def _read(self) -> Settings:
+        if not self.config.exists():
+            raise RelposError(f"{self.path} is not a run folder: it has no config.json.")
+        stored = storage.read_json(self.config)
+        storage.check_version(stored, FORMAT_VERSION, self.config)
+        return stored
+
+    def write(self, config: RunConfig, dataset: Dataset) -> None:
+        if dataset.tokenizer.definition is not None:
+            storage.write(self._tokenizer, dataset.tokenizer.definition)
+        stored = {"format_version": FORMAT_VERSION, "corpus": dataset.fingerprint, **config.to_settings()}
+        storage.write(self.config, json.dumps(stored, indent=2) + "\n")
+
+    def tokenizer(self, name: str) -> Tokenizer:
+        """The tokenizer `name`: the run's own copy if it has that one, so that a hub's update changes nothing."""
+        if self._tokenizer.exists() and self._read()["data"]["tokenizer"] == name:
+            return load_tokenizer(name, self._tokenizer.read_text())
+        return load_tokenizer(name)
+
+    def open_dataset(self, config: RunConfig) -> Dataset:
+        return open_dataset(config.data, self.tokenizer(config.data.tokenizer))
+
+    def check_continues(self, config: RunConfig, dataset: Dataset) -> None:
+        """Refuses to write `config` over a run that it does not continue, or over somebody else's config.json."""
+        if self.newest_step() is None:
+            if self.config.exists():
+                self._read()
+            return
+        advice = "Use another workdir for a new run."
+        if difference := identity.fixed_difference(self.read_config(), config):
+            raise RelposError(f"{self.path} holds a run with {difference}. {advice}")
+        self.check_corpus(config, dataset, advice)
+
+    def check_corpus(self, config: RunConfig, dataset: Dataset, advice: str) -> None:
+        trained_on = self._read()["corpus"]
+        if trained_on != dataset.fingerprint:
+            raise RelposError(
+                f"The corpus has changed: {self.path} was trained on data with the fingerprint {trained_on[:12]}, "
+                f"and data.source = {config.data.source} now gives {dataset.fingerprint[:12]}. {advice}"
+            )
+
+    def read_weights(self, model: ModelConfig, mesh: Mesh) -> tuple[int, Params]:
+        """The step and weights of the newest whole checkpoint. It changes nothing, so a job may be running."""
+        shapes = {"params": meshes.placed_weights(mesh, model)}
+        found = checkpoints.restore_newest(self.checkpoints, shapes, repair=False)
+        if found is None:
+            raise RelposError(f"{self.path} has no checkpoint yet.")
+        step, restored = found
+        return step, restored["params"]

@@ -1,0 +1,48 @@
+"""When two configs are the same run, by what each setting declares that it bears on."""
+
+import dataclasses
+import hashlib
+import json
+import re
+from typing import Any
+
+from relpos_jax import options
+from relpos_jax.bearings import FIXED_ONCE_BEGUN, NAMES_A_RUN
+from relpos_jax.model.config import DEFAULT_SCHEME
+from relpos_jax.options import Checked
+from relpos_jax.runs.config import RunConfig
+from relpos_jax.runs.settings import Settings, spell
+
+
+def run_name(config: RunConfig, fingerprint: str) -> str:
+    """The same for any two configs that train the same model on this corpus, in any study and on any machine.
+
+    Only what differs from its default is hashed, so that a new option, at any depth, renames no run.
+    """
+    kind = config.model.scheme.kind
+    defaults = _defaults(config) | _defaults(config.model.scheme, "model.scheme.")
+    defaults["model.scheme.kind"] = DEFAULT_SCHEME
+    differences = {key: value for key, value in config.select(NAMES_A_RUN).items() if value != defaults.get(key)}
+    digest = hashlib.sha256(json.dumps([kind, differences, fingerprint], sort_keys=True).encode())
+    return f"{re.sub('[^A-Za-z0-9_]', '_', kind)}-seed{config.train.seed}-{digest.hexdigest()[:10]}"
+
+
+def _defaults(config: Any, prefix: str = "") -> Settings:
+    """By dotted key. It looks inside our own groups of options, but not inside a user's, whose defaults may move."""
+    defaults: Settings = {}
+    for field in dataclasses.fields(config):
+        value = getattr(config, field.name)
+        if isinstance(value, Checked):
+            defaults |= _defaults(value, f"{prefix}{field.name}.")
+        elif not field.metadata.get("always_named"):
+            defaults[prefix + field.name] = options.to_plain(field.default)
+    return defaults
+
+
+def fixed_difference(begun: RunConfig, wanted: RunConfig) -> str | None:
+    """The first difference that stops `wanted` from continuing a run that was `begun`, if there is one."""
+    old, new = begun.select(FIXED_ONCE_BEGUN), wanted.select(FIXED_ONCE_BEGUN)
+    for key in new | old:
+        if old.get(key) != new.get(key):
+            return f"{key} = {spell(old.get(key))}, not {spell(new.get(key))}"
+    return None

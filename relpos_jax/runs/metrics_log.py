@@ -1,0 +1,77 @@
+"""metrics.jsonl, with each step once, and its mirror for TensorBoard."""
+
+import json
+import os
+import time
+from typing import TYPE_CHECKING
+
+from etils import epath
+
+from relpos_jax import storage
+from relpos_jax.errors import RelposError
+
+if TYPE_CHECKING:
+    from tensorboardX import SummaryWriter
+
+# One line: the step, and what was measured at it.
+LogRow = dict[str, float]
+
+_BUCKET_SECONDS = 30
+
+
+def read_metrics(path: epath.Path) -> list[LogRow]:
+    """The rows, less a last line that a killed job left unfinished."""
+    lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+    try:
+        return [json.loads(line) for line in lines if line.strip()]
+    except ValueError as error:
+        raise RelposError(f"{path} is damaged: {error}") from None
+
+
+class MetricsLog:
+    """Continues a log from `step`, dropping the later rows, which the run is about to produce again."""
+
+    def __init__(self, path: epath.Path, step: int, tensorboard: bool) -> None:
+        self._path = path
+        self._board = _board(path.parent / "tensorboard", step) if tensorboard else None
+        self._lines = [json.dumps(row) + "\n" for row in read_metrics(path) if row["step"] <= step]
+        self._rewrite()
+
+    def add(self, row: LogRow) -> None:
+        self._lines.append(json.dumps(row) + "\n")
+        if storage.is_local(self._path):
+            with open(self._path, "a") as file:
+                file.write(self._lines.pop())
+        elif time.monotonic() - self._written > _BUCKET_SECONDS:
+            self._rewrite()
+        for name, value in row.items():
+            if self._board and name != "step":
+                self._board.add_scalar(name, value, row["step"])
+
+    def flush(self) -> None:
+        """Makes the rows so far outlast the machine. A checkpoint must never be ahead of them."""
+        if storage.is_local(self._path):
+            with open(self._path, "a") as file:
+                os.fsync(file.fileno())
+        else:
+            self._rewrite()
+        if self._board:
+            self._board.flush()
+
+    def close(self) -> None:
+        self.flush()
+        if self._board:
+            self._board.close()
+
+    def _rewrite(self) -> None:
+        # In a bucket, opening a file to append to it would overwrite it.
+        storage.write(self._path, "".join(self._lines))
+        self._written = time.monotonic()
+
+
+def _board(folder: epath.Path, step: int) -> "SummaryWriter":
+    try:
+        import tensorboardX
+    except ImportError:
+        raise RelposError("train.tensorboard needs relpos_jax's extra 'tensorboard'.") from None
+    return tensorboardX.SummaryWriter(os.fspath(folder), purge_step=step + 1)

@@ -1,0 +1,96 @@
+"""The door: settings from Python, from a TOML or JSON file, and from KEY=VALUE texts."""
+
+import datetime
+import importlib
+import json
+import os
+import sys
+import tomllib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from relpos_jax import options
+from relpos_jax.data.decoding import read_text
+from relpos_jax.errors import RelposError
+from relpos_jax.runs.settings import Settings, combine, merge, nest
+
+# A mapping, nested or with dotted keys, or the path of a file.
+Source = Mapping[str, object] | str | os.PathLike[str] | None
+
+
+def read(source: Source, assignments: Iterable[str] = ()) -> Settings:
+    """The settings of `source`, with KEY=VALUE texts laid over them. Their `imports` are run."""
+    assigned: Settings = {}
+    for assignment in assignments:
+        assigned = combine(assigned, _parse(assignment))
+    settings = merge(_read_source(source), assigned)
+    for name in options.convert(settings.pop("imports", ()), tuple[str, ...], "imports"):
+        _import(name)
+    return settings
+
+
+def is_file(source: Source) -> bool:
+    return isinstance(source, str | os.PathLike)
+
+
+def _read_source(source: Source) -> Settings:
+    if source is None:
+        return {}
+    if isinstance(source, Mapping):
+        return nest(options.to_plain(source))
+    if not is_file(source):
+        raise RelposError(f"settings must be a mapping or the path of a TOML file, not {source!r}.")
+    return _read_file(Path(source).expanduser())
+
+
+def _read_file(path: Path) -> Settings:
+    if not path.is_file():
+        raise RelposError(f"Cannot read the settings: there is no file {path}.")
+    text = "".join(read_text(path, advice="Save it as UTF-8."))
+    try:
+        if path.suffix != ".json":
+            return tomllib.loads(text)
+        stored = dict(json.loads(text))
+    except (ValueError, TypeError) as error:
+        raise RelposError(f"{path}: {error}") from None
+    return {key: value for key, value in stored.items() if key not in ("format_version", "corpus")}
+
+
+def _parse(assignment: str) -> Settings:
+    key, equals, text = (part.strip() for part in assignment.partition("="))
+    if not (key and equals):
+        raise RelposError(f"--set takes KEY=VALUE, such as train.steps=100, not {assignment!r}.")
+    return nest({key: _parse_value(text)})
+
+
+def _parse_value(text: str) -> object:
+    """TOML, with bare words read as text."""
+    try:
+        value = tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError as error:
+        inside = text[1:-1]
+        if text == f"[{inside}]" and not set("[]{}") & set(inside):
+            return [_parse_value(item.strip()) for item in inside.split(",")]
+        if text.startswith(("[", "{")):
+            raise RelposError(f"--set: {text} is not a TOML value: {error}") from None
+        return text
+    if isinstance(value, datetime.date | datetime.time):
+        return text  # A folder may be named like a date.
+    return value
+
+
+def _import(name: str) -> None:
+    """Imports a user's module by its name, looking in the working folder too, or by its path."""
+    path = Path(name).expanduser()
+    if name.endswith(".py") and not path.is_file():
+        raise RelposError(f"imports: there is no file {name}.")
+    folder, module = (path.parent, path.stem) if name.endswith(".py") else (Path(), name)
+    if os.path.abspath(folder) not in sys.path:
+        sys.path.append(os.path.abspath(folder))
+    importlib.invalidate_caches()
+    try:
+        found = importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise RelposError(f"imports: could not import {name}: {error}.") from None
+    if name.endswith(".py") and not (found.__file__ and path.samefile(found.__file__)):
+        raise RelposError(f"imports: {name} has the name of another module, {module}. Rename it.")

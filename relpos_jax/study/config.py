@@ -1,0 +1,125 @@
+"""A study's door: its settings, as one typed config for each variant."""
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from typing import Annotated, NamedTuple
+
+from relpos_jax import options
+from relpos_jax.errors import RelposError
+from relpos_jax.model.config import DEFAULT_SCHEME
+from relpos_jax.options import DISTINCT, NOT_EMPTY, Checked, Positive, Seed
+from relpos_jax.runs.config import RunConfig
+from relpos_jax.runs.settings import Settings, flatten, merge, nest, spell
+from relpos_jax.schemes.base import make_scheme
+
+DEFAULT_SCHEMES = ("shaw", "xl", "t5", "alibi", "rope", "sinusoidal", "none")
+DEFAULT_SCHEME_OPTIONS = {"t5": {"gain": 8.0}}
+
+_KIND = "model.scheme.kind"
+_KIND_KEYS = {"model.scheme", _KIND}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class StudyConfig(Checked):
+    """The variants are every combination of one of `schemes`, one of `variants` and one point of `grid`.
+
+    Attributes:
+        schemes: Kinds of scheme. The default is seven of them, unless the settings name a scheme or variants.
+        variants: For each name, the settings that it changes.
+        grid: For each key, the values that it takes.
+        seeds: The default is `train.seed`.
+        learning_rates: Every variant trains at each, and reports the one that is best on validation.
+        scheme_options: For each kind, options that hold unless a setting says otherwise.
+    """
+
+    schemes: Annotated[tuple[str, ...], NOT_EMPTY, DISTINCT] | None = None
+    variants: dict[str, Settings] = dataclasses.field(default_factory=dict)
+    grid: Settings = dataclasses.field(default_factory=dict)
+    seeds: Annotated[tuple[Seed, ...], NOT_EMPTY, DISTINCT] | None = None
+    learning_rates: Annotated[tuple[Positive, ...], NOT_EMPTY, DISTINCT] | None = None
+    scheme_options: dict[str, Settings] = dataclasses.field(default_factory=dict)
+
+
+class _Choice(NamedTuple):
+    """One scheme, variant or value of the grid: its part of a variant's name, and its settings by dotted key."""
+
+    name: str
+    changes: Settings
+
+
+def read_study(settings: Settings) -> tuple[StudyConfig, dict[str, RunConfig]]:
+    """The options under [study], and each variant's config by its name."""
+    study = options.convert(settings.get("study", {}), StudyConfig, "study")
+    base = {key: value for key, value in settings.items() if key != "study"}
+    for kind, values in study.scheme_options.items():
+        make_scheme(kind, **values)
+
+    configs = {}
+    for choices in itertools.product(*_axes(study, base)):
+        combined = _lay_over(base, choices)
+        kind = _kind(combined)
+        name = " ".join(choice.name for choice in choices) or kind
+        if name in configs:
+            raise RelposError("Two of the study's variants come out with the same name. Rename one.")
+        scheme_options = merge(DEFAULT_SCHEME_OPTIONS, study.scheme_options).get(kind, {})
+        with in_variant(name):
+            configs[name] = RunConfig.from_settings(merge({"model": {"scheme": scheme_options}}, combined))
+    return study, configs
+
+
+@contextlib.contextmanager
+def in_variant(name: str) -> Iterator[None]:
+    try:
+        yield
+    except RelposError as error:
+        raise RelposError(f"{error} (In the variant {name!r}.)") from None
+
+
+def _axes(study: StudyConfig, base: Settings) -> list[list[_Choice]]:
+    """A variant takes one choice from each axis."""
+    values = Annotated[tuple[object, ...], NOT_EMPTY, DISTINCT]
+    grid = {key: options.convert(each, values, f"study.grid.{key}") for key, each in flatten(study.grid).items()}
+    variants = [_Choice(name, flatten(changes)) for name, changes in study.variants.items()]
+    _check_varied(study, {*grid, *(key for variant in variants for key in variant.changes)})
+
+    schemes = study.schemes or ()
+    if not (schemes or variants or _KIND_KEYS & {*grid, *flatten(base)}):
+        schemes = DEFAULT_SCHEMES
+    axes = [[_Choice(kind, {_KIND: kind}) for kind in schemes], variants]
+    for key, each in grid.items():
+        prefix = _grid_prefix(key, list(grid))
+        axes.append([_Choice(prefix + spell(value), {key: value}) for value in each])
+    return [axis for axis in axes if axis]
+
+
+def _check_varied(study: StudyConfig, varied: set[str]) -> None:
+    if "train.seed" in varied:
+        raise RelposError("Variants are compared seed by seed, so give the seeds in study.seeds, not as train.seed.")
+    if "train.learning_rate" in varied and study.learning_rates:
+        raise RelposError("study.learning_rates would replace the train.learning_rate that the variants set.")
+    if study.schemes and _KIND_KEYS & varied:
+        raise RelposError("study.schemes and the variants or the grid both choose the scheme. Keep one of them.")
+
+
+def _grid_prefix(key: str, grid_keys: list[str]) -> str:
+    """What stands before a value in a name: the key's last word, unless another key ends in it too."""
+    if key in _KIND_KEYS:
+        return ""
+    last_words = [each.rpartition(".")[2] for each in grid_keys]
+    word = key.rpartition(".")[2]
+    return f"{word}=" if last_words.count(word) == 1 else f"{key}="
+
+
+def _lay_over(base: Settings, choices: tuple[_Choice, ...]) -> Settings:
+    # A change of kind drops the old kind's options, so it goes before any options that a grid adds.
+    changes = [nest(choice.changes) for choice in choices]
+    for change in sorted(changes, key=lambda change: _KIND not in flatten(change)):
+        base = merge(base, change)
+    return base
+
+
+def _kind(settings: Settings) -> str:
+    flat = flatten(settings)
+    return str(flat.get(_KIND, flat.get("model.scheme", DEFAULT_SCHEME)))

@@ -1,0 +1,97 @@
+"""Trains the run in a folder. Doing so again continues where it stopped."""
+
+import contextlib
+import dataclasses
+import logging
+
+import jax
+
+from relpos_jax import storage
+from relpos_jax.attention.backends import check_platform
+from relpos_jax.data.dataset import Dataset
+from relpos_jax.errors import RelposError
+from relpos_jax.evaluation.evaluators import make_evaluator
+from relpos_jax.mesh import MeshConfig, make_mesh
+from relpos_jax.runs import checkpoints, hosts
+from relpos_jax.runs.config import RunConfig
+from relpos_jax.runs.folder import RunFolder
+from relpos_jax.runs.metrics_log import MetricsLog
+from relpos_jax.runs.progress import progress_bar
+from relpos_jax.runs.settings import Settings, merge
+from relpos_jax.runs.stopping import Stop, stop_on_signals
+from relpos_jax.training.loop import Loop
+from relpos_jax.training.monitor import Monitor
+from relpos_jax.training.state import initial_state, state_shapes
+
+log = logging.getLogger(__name__)
+
+
+def train(folder: RunFolder, settings: Settings, *, inherit: bool) -> None:
+    """Trains until `train.steps`. With `inherit`, a run that has begun supplies the settings that are not given."""
+    config = _config_for(folder, settings, inherit)
+    with hosts.failing_together():
+        dataset = folder.open_dataset(config)
+    if len(set(hosts.gather(dataset.fingerprint))) > 1:
+        raise RelposError(f"The hosts have different data at data.source = {config.data.source}.")
+    log.info("%s", dataset.describe())
+    config = config.fitted_to(dataset)
+    make_evaluator(config, dataset).check()
+    with stop_on_signals() as stop:
+        train_run(folder, config, dataset, config.model.scheme.kind, stop)
+    log.info("%s is at step %d.", folder.path, config.train.steps)
+
+
+def _config_for(folder: RunFolder, settings: Settings, inherit: bool) -> RunConfig:
+    has_begun = hosts.on_leader(lambda: folder.config.exists() and folder.newest_step() is not None)
+    if not has_begun:
+        return RunConfig.from_settings(settings)
+    saved = folder.read_config()
+    if inherit:
+        return _for_these_devices(saved).updated(settings)
+    return RunConfig.from_settings(merge({"train": {"schedule_steps": saved.train.schedule_steps}}, settings))
+
+
+def _for_these_devices(saved: RunConfig) -> RunConfig:
+    """A run's config, less its mesh if that does not fit here."""
+    try:
+        make_mesh(saved.mesh, saved.train.batch_size, saved.model.num_heads)
+    except RelposError as error:
+        log.info("The run's mesh is not kept. %s", error)
+        return dataclasses.replace(saved, mesh=MeshConfig())
+    return saved
+
+
+def train_run(folder: RunFolder, config: RunConfig, dataset: Dataset, label: str, stop: Stop) -> None:
+    """Claims the folder, restores or starts the run, and trains it. If asked to stop, it saves and then raises."""
+    train = config.train
+    check_platform(config.model.backend, jax.default_backend())
+    mesh = make_mesh(config.mesh, train.batch_size, config.model.num_heads)
+    with contextlib.ExitStack() as stack:
+        with hosts.failing_together():
+            if hosts.is_leader():
+                folder.path.mkdir(parents=True, exist_ok=True)
+                refusal = f"Another job is already running in {folder.path}."
+                stack.enter_context(storage.lock(folder.path / ".lock", refusal))
+                folder.check_continues(config, dataset)
+
+        shapes = state_shapes(config.model, train.batch_size, mesh)
+        start, state = checkpoints.restore_newest(folder.checkpoints, shapes, repair=True) or (0, None)
+        if start > train.steps:
+            raise RelposError(f"train.steps is {train.steps}, but {folder.path} is already at step {start}.")
+        if start == train.steps:
+            return
+
+        metrics = None
+        with hosts.failing_together():
+            if hosts.is_leader():
+                folder.write(config, dataset)
+                metrics = MetricsLog(folder.metrics, start, train.tensorboard)
+                stack.callback(metrics.close)
+
+        writer = stack.enter_context(checkpoints.Writer(folder.checkpoints, train.keep_checkpoints))
+        bar = stack.enter_context(progress_bar(label, train.steps, initial=start))
+        loop = Loop(config, dataset, mesh, Monitor(train, metrics, bar), writer, folder.path / "profile")
+        if state is None:
+            state = initial_state(config, mesh)
+        last_step = loop.run(state, start, stop)
+    stop.check(saved_step=last_step)

@@ -1,0 +1,60 @@
+"""All that a run carries from step to step."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+from jaxtyping import Array, PyTree
+
+from relpos_jax import mesh as meshes
+from relpos_jax.arrays import Params
+from relpos_jax.model.config import ModelConfig
+from relpos_jax.model.state import Memory
+from relpos_jax.model.transformer import Transformer
+from relpos_jax.model.weights import initial_weights
+from relpos_jax.runs.config import RunConfig
+from relpos_jax.runtime import RUN_ONCE
+
+
+class TrainState(NamedTuple):
+    """Its field names are those in a checkpoint, so they owe nothing to optax."""
+
+    step: Array
+    params: Params
+    first_moment: Params
+    second_moment: Params
+    memory: Memory
+    dropout_key: Array
+
+
+def state_shapes(model: ModelConfig, batch_size: int, mesh: Mesh) -> TrainState:
+    """The state's shapes, dtypes and shardings."""
+
+    def whole(shape: tuple[int, ...], dtype: str) -> PyTree:
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=meshes.replicated(mesh))
+
+    weights = meshes.placed_weights(mesh, model)
+    memory = jax.eval_shape(lambda: Transformer(model).init_memory(batch_size))
+    return TrainState(
+        step=whole((), "int32"),
+        params=weights,
+        first_moment=weights,
+        second_moment=weights,
+        memory=meshes.placed_memory(mesh, memory),
+        dropout_key=whole((2,), "uint32"),
+    )
+
+
+def initial_state(config: RunConfig, mesh: Mesh) -> TrainState:
+    return _initial_state(config.model, config.train.batch_size, mesh, config.train.seed)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), compiler_options=RUN_ONCE)
+def _initial_state(model: ModelConfig, batch_size: int, mesh: Mesh, seed: int) -> TrainState:
+    weights_key, dropout_key = jax.random.split(jax.random.key(seed))
+    shapes = state_shapes(model, batch_size, mesh)
+    state = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
+    state = state._replace(params=initial_weights(model, weights_key), dropout_key=jax.random.key_data(dropout_key))
+    return meshes.constrain(state, shapes)

@@ -1,0 +1,81 @@
+import jax
+import pytest
+
+from relpos_jax.model.weights import weight_shapes
+from relpos_jax.runs import reading
+from relpos_jax.runs.config import RunConfig
+from tests.jobs import flags
+
+TOML = '[model.scheme]\nkind = "t5"\nnum_buckets = 8\n\n[data]\nsource = "café.txt"\n'
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_a_config_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
+    (tmp_path / "a.toml").write_text(TOML, encoding, newline=newline)
+    expected = {"model": {"scheme": {"kind": "t5", "num_buckets": 8}}, "data": {"source": "café.txt"}}
+    assert reading.read(tmp_path / "a.toml", []) == expected
+
+
+def test_imports_takes_the_path_of_a_file(tmp_path):
+    (tmp_path / "own_scheme.py").write_text(
+        "import relpos_jax as rp\n@rp.register_scheme('own')\nclass Own(rp.T5): ..."
+    )
+    given = reading.read(None, [f"imports=['{tmp_path / 'own_scheme.py'}']", "model.scheme=own"])
+    assert type(RunConfig.from_settings(given).model.scheme).__name__ == "Own"
+
+
+def test_set_takes_toml_and_bare_words_and_a_new_kind_drops_the_old_options(tmp_path):
+    (tmp_path / "a.toml").write_text(TOML, "utf-8")
+    given = [
+        "model.scheme.left=2",
+        "model.scheme.kind=shaw",
+        "eval.protocols=[chunked, memory]",
+        "train.clip_norm=none",
+    ]
+    config = RunConfig.from_settings(reading.read(tmp_path / "a.toml", given))
+    assert (config.model.scheme.left, config.eval.protocols, config.train.clip_norm) == (2, ("chunked", "memory"), None)
+    assert RunConfig.from_settings(config.to_settings()) == config
+    assert jax.tree.leaves(weight_shapes(config.model)["positions_0"])[0].shape == (19, 16)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"train.step": 5}, "Did you mean 'train.steps'"),
+        ({"trian.steps": 5}, "Did you mean 'train'"),
+        ({"train.steps": "many"}, "train.steps must be an integer"),
+        ({"train.steps": 2**31}, "train.steps must be from 1"),
+        ({"train.learning_rate": "nan"}, "must be finite"),
+        ({"model.scheme": "rop"}, "Did you mean 'rope'"),
+        ({"model.vocab_size": 100}, "the tokenizer has 256 ids"),
+        ({"eval.lengths": 64}, "must be a list"),
+        ({"eval.protocols": "[slidng]"}, "Did you mean 'sliding'"),
+        ({"mesh.data": 3}, "must be a multiple of mesh.data"),
+        ({"mesh.tensor": 3}, "must be a multiple of mesh.tensor"),
+        ({"mesh.data": 4, "mesh.tensor": 4}, "there are 4 devices"),
+        ({"train.batch_size": 4000}, "is too short"),
+        ({"data.source": "enwiki8"}, "Did you mean 'enwik8'"),
+        ({"data.source": "task:coppy"}, "Did you mean 'task:copy'"),
+        ({"data.source": "task:copy"}, "problems of up to 34 tokens"),
+        ({"imports": "[nowhere.py]"}, "there is no file nowhere.py"),
+    ],
+)
+def test_a_mistake_is_one_message_and_writes_nothing(tmp_path, corpus, relpos, change, message):
+    printed = relpos("train", "--workdir", tmp_path / "run", *flags(corpus, change), status=2).err
+    assert message in printed.splitlines()[-1] and not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["stduy"], "Did you mean 'study'"),
+        (["study", "--config", "nowhere.toml"], "there is no file nowhere.toml"),
+        (["study", "--set", "train.steps"], "KEY=VALUE"),
+        (["study", "--shard", "2/2"], "--shard must be I/N"),
+        (["study", "--num-processes", "2"], "go together"),
+        (["eval", "--workdir", "nowhere"], "not a run folder"),
+    ],
+)
+def test_a_wrong_command_line_is_refused(relpos, arguments, message):
+    assert message in relpos(*arguments, status=2).err
