@@ -5,17 +5,29 @@ ARGS ?=
 CONFIG ?= configs/enwik8_tpu.toml
 TOPOLOGY ?= v5e:4x4
 
-.PHONY: study test test-kernels lint compile compile-tpu compile-gpu compile-step peers
+PYTEST = $(VENV)/bin/pytest -n auto --dist worksteal
+# Python compiles a module when it is first imported, and most never are.
+INSTALL = install --quiet --no-compile --editable
+
+.PHONY: study test test-jobs test-kernels test-peers lint compile compile-tpu compile-gpu compile-step peers
 
 study: $(VENV)/has-base
 	$(VENV)/bin/relpos study $(ARGS)
 
 test: $(VENV)/has-dev
-	$(VENV)/bin/pytest -n auto --dist worksteal -m "not kernels" $(ARGS)
+	$(PYTEST) -m "not (jobs or kernels or peers)" $(ARGS)
+
+# Real processes: killed, signalled, out of disk, on two hosts, and in a notebook's kernel.
+test-jobs: $(VENV)/has-dev
+	$(PYTEST) -m jobs $(ARGS)
 
 # The TPU and GPU kernels, interpreted on the CPU. Triton has wheels only for Linux.
 test-kernels: $(VENV)/has-dev $(VENV)/has-gpu
-	$(VENV)/bin/pytest -n auto --dist worksteal -m kernels $(ARGS)
+	$(PYTEST) -m kernels $(ARGS)
+
+# The baselines that need PyTorch.
+test-peers: $(VENV)/has-dev $(VENV)/has-peers
+	$(VENV)/bin/pytest -m peers tests/bench $(ARGS)
 
 lint: $(VENV)/has-dev
 	$(VENV)/bin/ruff check .
@@ -39,11 +51,11 @@ compile-gpu: $(VENV)-gpu/ready
 
 $(VENV)/has-base: setup.cfg
 	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/pip install --quiet --editable .
+	$(VENV)/bin/pip $(INSTALL) .
 	touch $@
 
 $(VENV)/has-%: $(VENV)/has-base
-	$(VENV)/bin/pip install --quiet --editable ".[$*]"
+	$(VENV)/bin/pip $(INSTALL) ".[$*]"
 	touch $@
 
 # libtpu gets a venv of its own: wherever it is installed, JAX loads it, and it queries a cloud metadata address.
@@ -51,5 +63,5 @@ $(VENV)-tpu/ready: NEEDS = . "jax[tpu]"
 $(VENV)-gpu/ready: NEEDS = ".[gpu]" "jax[cuda13-local]"
 $(VENV)-tpu/ready $(VENV)-gpu/ready: setup.cfg
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet --editable $(NEEDS)
+	$(@D)/bin/pip $(INSTALL) $(NEEDS)
 	touch $@

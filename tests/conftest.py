@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 
@@ -5,12 +6,16 @@ import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
+from relpos_jax import storage
+from relpos_jax.attention.cpu import build
 from relpos_jax.cli.main import main
-from tests.jobs import write_corpus
+from tests.jobs import QUICK_COMPILER, write_corpus
 
-# Most tests compile a tiny program and run it once, so optimising it costs more than it saves.
+os.environ |= QUICK_COMPILER
 jax.config.update("jax_disable_most_optimizations", True)
+jax.config.update("jax_traceback_in_locations_limit", 0)
 jax.config.update("jax_num_cpu_devices", 4)
+gc.set_threshold(100_000)  # Tracing makes many objects and little garbage.
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -19,9 +24,20 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session", autouse=True)
-def cache_folder(tmp_path_factory):
-    """Keeps prepared corpora and compiled programs out of the user's own cache."""
-    os.environ["RELPOS_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+def caches(tmp_path_factory, pytestconfig):
+    """Every process of every test run shares the compiled programs and the C++ kernel. `--cache-clear` empties both.
+
+    Corpora and downloads last for one run, and nothing goes in the user's own cache.
+    """
+    own, kept = tmp_path_factory.mktemp("cache"), pytestconfig.cache
+    os.environ["RELPOS_CACHE"] = str(own)
+    (own / "kernels").symlink_to(kept.mkdir("kernels"))
+    with storage.lock(kept.mkdir("locks") / "kernel"):
+        build.target()
+    shared = {"jax_compilation_cache_dir": str(kept.mkdir("compiled")), "jax_persistent_cache_min_compile_time_secs": 0}
+    for name, value in shared.items():
+        jax.config.update(name, value)
+        os.environ[name.upper()] = str(value)
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -1,5 +1,6 @@
 """What several test files share."""
 
+import dataclasses
 import json
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import jax
 import numpy as np
 
 import relpos_jax as rp
+from relpos_jax.model.weights import weight_shapes
 
 ROOT = Path(__file__).parents[1]
 VECTORS = ROOT / "tests" / "reference_vectors"
@@ -34,16 +36,20 @@ def normal(seed, *shapes):
 
 def random_variables(module, *inputs, seed=0):
     """Random values for every parameter, because one that starts at zero would hide a fault."""
+    return _random_like(jax.eval_shape(lambda: module.init(jax.random.key(0), *inputs)), seed)
+
+
+def _random_like(shapes, seed=0):
     rng = np.random.default_rng(seed)
-    shapes = jax.eval_shape(lambda: module.init(jax.random.key(0), *inputs))
     return jax.tree.map(lambda x: rng.normal(0, 0.4, x.shape).astype(np.float32), shapes)
 
 
 def tiny_model(scheme, **options):
-    """A model, and random variables for it."""
+    """A model, and random variables for it. Models that differ only in what they see share one trace for the shapes."""
     sizes = {"vocab_size": 11, "num_layers": 2, "d_model": 8, "num_heads": 2}
-    model = rp.Transformer(rp.ModelConfig(scheme=scheme, **(sizes | options)))
-    return model, random_variables(model, np.zeros((1, 1), np.int32))
+    config = rp.ModelConfig(scheme=scheme, **(sizes | options))
+    shapes = weight_shapes(dataclasses.replace(config, window=None, memory_length=0, backend="auto"))
+    return rp.Transformer(config), {"params": _random_like(shapes)}
 
 
 def random_tokens(batch, length, seed=0):

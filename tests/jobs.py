@@ -12,6 +12,12 @@ import numpy as np
 from relpos_jax.runs.metrics_log import read_metrics
 from tests.helpers import ROOT
 
+# Most tests compile a tiny program and run it once, so optimising it costs more than it saves.
+QUICK_COMPILER = {
+    "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
+    "XLA_FLAGS": "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1",
+}
+
 # Seconds after which a wait is taken for a hang. No test passes or fails by how soon something comes.
 PATIENCE = 300
 
@@ -28,7 +34,7 @@ TINY = {
     "train.log_every": 1,
     "train.checkpoint_every": 2,
     "eval.lengths": [16],
-    "eval.protocols": "[chunked]",
+    "eval.protocols": ["chunked"],
     "mesh.data": 1,
 }
 
@@ -61,7 +67,7 @@ def contents(folder):
 @contextlib.contextmanager
 def python(*arguments, devices=1, launcher=()):
     """A real process on the CPU, which does not outlive the block."""
-    env = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices), "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+    env = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
     command = [*launcher, sys.executable, *map(str, arguments)]
     with subprocess.Popen(command, env=os.environ | env, cwd=ROOT, stderr=subprocess.PIPE, text=True) as process:
         try:

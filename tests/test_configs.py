@@ -18,14 +18,14 @@ from tests.helpers import ROOT
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("configs/*.toml")), ids=lambda path: path.stem)
-def test_a_recipe_steps_in_the_abstract_and_says_whether_it_was_run(path):
+def test_a_recipe_steps_in_the_abstract_and_its_header_gives_its_command(path):
     config, mesh = RunConfig.from_settings(reading.read(path, [])), meshes.one_device(jax.devices()[0])
     train, model = config.train, dataclasses.replace(config.model, scan_layers=True)
     state, batch = state_shapes(model, train.batch_size, mesh), batch_shapes(train, mesh)
     step = functools.partial(train_step, model, Optimizer.of(train), train.segment_length, mesh)
     after, measured = jax.eval_shape(step, state, batch, 0.1)
     assert after.memory.inputs.shape == state.memory.inputs.shape and measured.loss.shape == ()
-    assert f"--config configs/{path.name}" in path.read_text() and "# Not run" in path.read_text()
+    assert f"--config configs/{path.name}" in path.read_text()
 
 
 def test_the_enwik8_recipe_has_41_million_parameters_and_the_papers_evaluation():

@@ -45,8 +45,9 @@ def fetch(name: str) -> Path:
         try:
             pooch.retrieve(url, f"{algorithm}:{checksum}", name, path.parent, downloader=download_and_unzip)
         except (OSError, ValueError, KeyError, zipfile.BadZipFile) as error:
+            cause = str(error).rstrip(".")
             raise RelposError(
-                f"Could not get {name} from {url}: {str(error).rstrip('.')}. You can put the unzipped file at {path} yourself. "
+                f"Could not get {name} from {url}: {cause}. You can put the unzipped file at {path} yourself. "
                 f"The right one has the {algorithm} checksum {checksum}."
             ) from None
     return path

@@ -1,5 +1,6 @@
 """Inputs for a backend, and what the oracle makes of them."""
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -62,5 +63,10 @@ class Case(NamedTuple):
         return with_gradients(attend, *self.inputs())
 
     def expected(self):
-        seen = oracle.visible(2, self.queries, self.keys, **self.mask_options())
-        return with_gradients(lambda *inputs: oracle.attend(*inputs, seen, 0.4), *self.inputs())
+        return _by_oracle(self)
+
+
+@functools.cache
+def _by_oracle(case):
+    seen = oracle.visible(2, case.queries, case.keys, **case.mask_options())
+    return with_gradients(lambda *inputs: oracle.attend(*inputs, seen, 0.4), *case.inputs())

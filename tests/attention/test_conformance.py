@@ -1,5 +1,7 @@
 """One suite for every backend: outputs and every gradient, against an oracle and recorded vectors."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -26,7 +28,8 @@ def test_recorded_vectors(backend, name):
     extra = {"sinusoid_dim": len(z["r_proj"])} if "r_proj" in z else {}
     scheme = rp.make_scheme(meta["scheme"], **meta["options"], **extra)
     layer = rp.RelativeAttention(scheme, meta["causal"], meta["window"], meta["scale"], backend)
-    params = {key: z[key] for key in random_variables(layer, z["q"], z["k"], z["v"]).get("params", {})}
+    names = random_variables(layer.clone(backend="reference"), z["q"], z["k"], z["v"]).get("params", {})
+    params = {key: z[key] for key in names}
     assert {f"d_{key}" for key in [*params, "q", "k", "v", "out"]} == {key for key in z if key[:2] == "d_"}
 
     def attend(params, q, k, v):
@@ -76,22 +79,28 @@ def test_any_shape_mask_and_tables(backend, case):
     assert_close(case.run(backend), case.expected())
 
 
+MASKED = Case(19, 33, window=25, masked=True, documents=True)
+
+
+def masked_oracle(q, k, v, terms, mask, dropout, scale):
+    seen = oracle.visible(2, MASKED.queries, MASKED.keys, **MASKED.mask_options())
+    return oracle.attend(q, k, v, terms, seen, scale)
+
+
+@functools.cache
+def under_every_mask(kind, backend):
+    (g, q, k, v, _), masks = MASKED.inputs(), MASKED.mask_options()
+    layer = rp.RelativeAttention(RELATIVE[kind], window=MASKED.window, backend=backend)
+
+    def attend(variables, q, k, v):
+        return layer.apply(variables, q, k, v, masks["key_mask"], masks["document_ids"])
+
+    return with_gradients(attend, g, random_variables(layer.clone(backend="reference"), q, k, v), q, k, v)
+
+
 @pytest.mark.parametrize("kind", RELATIVE)
 def test_every_scheme_under_every_mask(backend, kind):
-    case = Case(19, 33, window=25, masked=True, documents=True)
-    (g, q, k, v, _), masks = case.inputs(), case.mask_options()
-
-    def run(backend):
-        layer = rp.RelativeAttention(RELATIVE[kind], window=case.window, backend=backend)
-
-        def attend(variables, q, k, v):
-            return layer.apply(variables, q, k, v, masks["key_mask"], masks["document_ids"])
-
-        return with_gradients(attend, g, random_variables(layer, q, k, v), q, k, v)
-
-    seen = oracle.visible(2, case.queries, case.keys, **masks)
-    by_oracle = lambda q, k, v, terms, mask, dropout, scale: oracle.attend(q, k, v, terms, seen, scale)  # noqa: E731
-    assert_close(run(backend), run(by_oracle))
+    assert_close(under_every_mask(kind, backend), under_every_mask(kind, masked_oracle))
 
 
 def test_bfloat16_stays_within_its_rounding(backend):
@@ -102,9 +111,13 @@ def test_bfloat16_stays_within_its_rounding(backend):
         assert np.linalg.norm(np.float32(a) - e) < 0.02 * np.linalg.norm(e)
 
 
+@functools.cache
+def with_dropout(case, backend):
+    return case.run(backend, dropout=make_dropout(jax.random.key(0), 0.3, (2, case.queries, 2)))
+
+
 def test_every_backend_drops_the_same_weights(backend):
     case = CASES["past both ends"]
-    dropout = make_dropout(jax.random.key(0), 0.3, (2, case.queries, 2))
-    actual = case.run(backend, dropout=dropout)
-    assert_close(actual, case.run("reference", dropout=dropout))
+    actual = with_dropout(case, backend)
+    assert_close(actual, with_dropout(case, "reference"))
     assert abs(actual[0] - case.expected()[0]).max() > 0.1

@@ -1,5 +1,7 @@
 """The layer inside a caller's own parallelism and transformations."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -43,11 +45,17 @@ WAYS = {
 }
 
 
+@functools.cache
+def on_one_device(kind):
+    reference = rp.RelativeAttention(RELATIVE[kind], backend="reference")
+    variables = random_variables(reference, X, X, X)
+    return variables, gradients(lambda variables, x: reference.apply(variables, x, x, x))(variables, X)
+
+
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize(("backend", "kind"), [("blockwise", "shaw"), ("auto", "t5"), ("cpu", "shaw")])
 def test_gradients_are_those_of_one_device(backend, kind, way):
-    reference, layer = (rp.RelativeAttention(RELATIVE[kind], backend=name) for name in ("reference", backend))
-    variables = random_variables(reference, X, X, X)
-    expected = gradients(lambda variables, x: reference.apply(variables, x, x, x))(variables, X)
+    variables, expected = on_one_device(kind)
+    layer = rp.RelativeAttention(RELATIVE[kind], backend=backend)
     found = WAYS[way](lambda variables, x: layer.apply(variables, x, x, x), variables)
     assert_close(jax.tree.map(np.asarray, found), expected)

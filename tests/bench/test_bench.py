@@ -42,9 +42,11 @@ def test_only_our_own_correct_and_full_size_backends_are_recommended():
     assert run.recommend([row | {"measured": "xl"} for row in rows]) == {"xl": "blockwise"}
 
 
+@pytest.mark.peers
 @pytest.mark.parametrize("kind", ["t5", "alibi"])
 def test_the_flex_attention_baseline_computes_the_same_thing(kind):
-    torch = pytest.importorskip("torch")
+    import torch
+
     inputs = normal(0, *[(1, 150, 2, 16)] * 3)
     attend, table = baselines.flex_attention(kind, inputs[0].shape, "cpu", compiled=False)
     found = attend(*(torch.tensor(x).transpose(1, 2) for x in inputs)).transpose(1, 2).numpy()

@@ -52,7 +52,8 @@ def test_memory_and_cache_give_the_same_logits(kind):
 def test_documents_do_not_leak(kind, memory_length):
     model, variables = tiny_model(RELATIVE[kind], window=4, memory_length=memory_length)
     tokens, ids = random_tokens(2, 12), np.array([[0] * 5 + [1] * 7, [3] * 4 + [8] + [3] * 7])
-    assert_close(scan(model, variables, tokens, None, 4, ids)[0][:, 5:], apply(model, variables, tokens[:, 5:])[0])
+    alone, _ = apply(tiny_model(RELATIVE[kind], window=4)[0], variables, tokens[:, 5:])
+    assert_close(scan(model, variables, tokens, None, 4, ids)[0][:, 5:], alone)
 
 
 def test_no_document_ids_continues_the_document():

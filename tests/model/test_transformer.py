@@ -1,3 +1,6 @@
+import dataclasses
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -5,8 +8,8 @@ from jax.test_util import check_grads
 
 import relpos_jax as rp
 from relpos_jax.model.linear import matmul
-from relpos_jax.model.weights import initial_weights, weight_shapes
-from tests.helpers import assert_close, load_vectors, normal, random_tokens, tiny_model
+from relpos_jax.model.weights import initial_weights
+from tests.helpers import assert_close, load_vectors, normal, random_tokens, random_variables, tiny_model
 
 
 def recorded_xl_parameters(z, meta):
@@ -51,29 +54,41 @@ def test_the_recorded_transformer_xl_across_four_segments(backend):
         assert_close(jax.nn.log_softmax(logits), np.hstack(z["log_probs"]))
 
 
+@functools.cache
 def count(**options):
-    shapes = weight_shapes(rp.ModelConfig(num_layers=3, d_model=8, num_heads=2, **options))
-    return sum(x.size for x in jax.tree.leaves(shapes))
+    model = rp.Transformer(rp.ModelConfig(num_layers=3, d_model=8, num_heads=2, backend="reference", **options))
+    variables = random_variables(model, random_tokens(1, 1))
+    return sum(x.size for x in jax.tree.leaves(variables))
 
 
-@pytest.mark.parametrize("how", [{}, {"remat": True}, {"scan_layers": True}, {"remat": True, "scan_layers": True}])
-@pytest.mark.parametrize(
-    ("scheme", "extra"),
-    [
-        (rp.T5(), 32 * 2),
-        (rp.T5(shared=()), 3 * 32 * 2),
-        (rp.TransformerXL(), 2 * 8 + 3 * 64),
-        (rp.TransformerXL(shared=("r_proj",)), 3 * 2 * 8 + 64),
-        (rp.Shaw(2, 1), 3 * 2 * 16),
-        (rp.Shaw(2, 1, per_head=True, shared=("key_table",)), 32 + 3 * 32),
-        (rp.ALiBi(), 0),
-        (rp.ALiBi(learned=True), 3 * 2),
-        (rp.ALiBi(learned=True, shared=("log_slopes",)), 2),
-        (rp.Learned(max_length=5), 5 * 8),
-    ],
-)
-def test_parameter_counts_follow_the_sharing(scheme, extra, how):
+SHARINGS = [
+    (rp.T5(), 32 * 2),
+    (rp.T5(shared=()), 3 * 32 * 2),
+    (rp.TransformerXL(), 2 * 8 + 3 * 64),
+    (rp.TransformerXL(shared=("r_proj",)), 3 * 2 * 8 + 64),
+    (rp.Shaw(2, 1), 3 * 2 * 16),
+    (rp.Shaw(2, 1, per_head=True, shared=("key_table",)), 32 + 3 * 32),
+    (rp.ALiBi(), 0),
+    (rp.ALiBi(learned=True), 3 * 2),
+    (rp.ALiBi(learned=True, shared=("log_slopes",)), 2),
+    (rp.Learned(max_length=5), 5 * 8),
+]
+
+
+@pytest.mark.parametrize("remat", [False, True])
+@pytest.mark.parametrize(("scheme", "extra"), SHARINGS)
+def test_parameter_counts_follow_the_sharing(scheme, extra, remat):
+    how = {"remat": remat, "scan_layers": remat}
     assert count(scheme=scheme, **how) - count(scheme=rp.NoPositions()) == extra
+
+
+@pytest.mark.parametrize("scheme", [scheme for scheme, _ in SHARINGS])
+def test_a_scan_over_layers_gives_each_its_own_weights_and_its_share_of_the_schemes(scheme):
+    (unrolled, variables), tokens = tiny_model(scheme, num_layers=3, backend="cpu"), random_tokens(1, 5)
+    scanned = rp.Transformer(dataclasses.replace(unrolled.config, scan_layers=True))
+    traced = jax.jit(scanned.apply).trace(variables, tokens)
+    assert [step.params["length"] for step in traced.jaxpr.eqns if step.primitive.name == "scan"] == [3]
+    assert_close(traced.lower().compile()(variables, tokens), jax.jit(unrolled.apply)(variables, tokens), 1e-5)
 
 
 def test_untied_embeddings_add_one_matrix():

@@ -13,6 +13,8 @@ import relpos_jax as rp
 from relpos_jax.runs.checkpoints import saved_steps
 from tests.jobs import finish, flags, losses, python, wait_until
 
+pytestmark = pytest.mark.jobs
+
 NOISY = {"model.dropout": 0.1, "model.attention_dropout": 0.1, "train.segments_per_step": 2, "train.schedule_steps": 99}
 ENDLESS = {"train.steps": 10**6, "train.checkpoint_every": 5, "train.validate_every": 0}
 
