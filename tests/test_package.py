@@ -8,34 +8,39 @@ import pytest
 
 import relpos_jax as rp
 from tests.helpers import ROOT
-from tests.jobs import finish, python
+from tests.jobs import TINY, finish, python, read_csv
 
-# A module may import from its own line and from later ones.
+# A module may import from its own package and from later lines.
 LAYERS = [
-    "__main__",
-    "cli",
-    "lab",
-    "bench",
-    "study",
-    "training",
-    "evaluation",
-    "runs",
-    "data",
-    "mesh",
-    "model",
-    "schemes",
-    "attention",
+    {"__main__"},
+    {"cli"},
+    {"lab"},
+    {"study", "bench"},
+    {"training"},
+    {"evaluation"},
+    {"runs"},
+    {"data"},
+    {"mesh"},
+    {"model"},
+    {"schemes"},
+    {"attention"},
+    {"runtime", "tables", "bearings"},
+    {"storage", "options", "arrays"},
+    {"errors"},
 ]
-LAYERS += ["runtime", "tables", "storage", "bearings", "options", "arrays", "errors"]
 
 
 def test_imports_point_down():
     for path in set((ROOT / "relpos_jax").rglob("*.py")) - {ROOT / "relpos_jax" / "__init__.py"}:
-        own = LAYERS.index(path.relative_to(ROOT).parts[1].removesuffix(".py"))
+        own = path.relative_to(ROOT).parts[1].removesuffix(".py")
+        (level,) = (i for i, names in enumerate(LAYERS) if own in names)
+        allowed = {own}.union(*LAYERS[level + 1 :])
         for node in ast.walk(ast.parse(path.read_text("utf-8"))):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("relpos_jax"):
-                for name in node.names:
-                    assert LAYERS.index(f"{node.module}.{name.name}".split(".")[1]) >= own, (path, node.module)
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                for package, *parts in ((prefix + name.name).split(".") for name in node.names):
+                    # The package itself gathers the public names, and only the commands stand above it.
+                    assert package != "relpos_jax" or (parts[0] in allowed if parts else own == "cli"), (path, parts)
 
 
 def test_importing_loads_nothing_heavy_and_touches_no_device():
@@ -50,22 +55,37 @@ jax.config.update("jax_num_cpu_devices", 3)  # This raises once a device has bee
 
 
 def test_every_public_name_is_documented():
-    manual = (ROOT / "docs" / "library.md").read_text("utf-8")
-    assert [name for name in rp.__all__ if not re.search(rf"\b{name}\b", manual)] == []
+    manual = "".join((ROOT / "docs" / page).read_text("utf-8") for page in ("library.md", "python.md"))
+    assert [name for name in rp.__all__ if not re.search(rf"[`.]{name}\b", manual)] == []
 
 
 def test_the_docstrings_example_runs():
     assert doctest.testmod(rp.schemes.base) == (0, 1)
 
 
-def test_the_readmes_example_runs():
-    (example,) = re.findall("```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)
-    exec(example, names := {})
+def readme_examples():
+    return re.findall("```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)
+
+
+def test_the_readmes_model_runs():
+    exec(readme_examples()[1], names := {})
     assert names["out"].shape == names["q"].shape and names["logits"].shape == (2, 200, 256)
 
 
+def test_the_readmes_lab_runs_at_a_tiny_size(tmp_path, monkeypatch, corpus):
+    def tiny(call):
+        return lambda workdir, settings: call(workdir, TINY | {"data.source": corpus} | settings)
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(rp, "train", tiny(rp.train))
+    monkeypatch.setattr(rp, "run_study", tiny(rp.run_study))
+    exec(readme_examples()[0], names := {})
+    assert [row["length"] for row in names["rows"]] == [64, 64, 1024, 1024]
+    assert {row["variant"] for row in read_csv(tmp_path / "runs/compare/results.csv")} == {"alibi", "rope"}
+
+
 @pytest.mark.parametrize(
-    "page", ["README.md", *(str(path.relative_to(ROOT)) for path in sorted(ROOT.glob("docs/*.md")))]
+    "page", ["README.md", "CONTRIBUTING.md", *(str(path.relative_to(ROOT)) for path in sorted(ROOT.glob("docs/*.md")))]
 )
 def test_links_lead_to_files(page):
     links = re.findall(r"\]\((?!https?:)([^)#]+)", (ROOT / page).read_text("utf-8"))

@@ -1,5 +1,6 @@
 """The kernels, interpreted on the CPU at small tiles."""
 
+import dataclasses
 import functools
 import os
 import threading
@@ -12,6 +13,7 @@ from relpos_jax.attention import backends
 from relpos_jax.attention.operands import Operands
 
 _ONE_AT_A_TIME = threading.Lock()  # Triton's interpreter keeps its state in globals.
+_PATCHED = {}  # In this launch, by module.
 
 
 def tpu(*fields, interpret=True):
@@ -40,6 +42,7 @@ def _call(*arrays, out_shape, kernel, grid, plan, **_):
     def run(*arrays):
         results = [np.full(each.shape, np.nan, each.dtype) for each in out_shape]
         with _ONE_AT_A_TIME:
+            _PATCHED.clear()
             kernel[grid](*map(_Pointer, [*(np.array(x, order="C") for x in arrays), *results]), plan=plan)
         return results
 
@@ -57,6 +60,16 @@ def _prepare_triton():
     interpreter.GridExecutor._restore_args_dev = lambda *_: None
     patch_tensor, builder = interpreter._patch_lang_tensor, interpreter.InterpreterBuilder
     dot, cast = builder.create_dot, builder.cast_impl
+
+    # Half of its time went on patching itself anew in each call, and on overflow checks that it then ignores.
+    def patch_once(function, patch=interpreter._patch_lang):
+        if function.__module__ not in _PATCHED:
+            _PATCHED[function.__module__] = patch(function)
+        return _PATCHED[function.__module__]
+
+    interpreter._patch_lang = patch_once
+    shared = interpreter.interpreter_builder
+    shared.options = dataclasses.replace(shared.options, sanitize_overflow=False)
 
     def with_index(tensor, scope):
         patch_tensor(tensor, scope)

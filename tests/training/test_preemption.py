@@ -79,13 +79,13 @@ def cluster_flags():
 def test_two_hosts_match_one_device_save_together_and_restore_on_one(tmp_path, corpus, relpos, axis):
     hosts, alone = tmp_path / "hosts", tmp_path / "alone"
     changes = ENDLESS | {f"mesh.{axis}": 4, "train.checkpoint_every": 10**6, "train.learning_rate": 1e-3}
+    first, second = cluster_flags()
+    second.append("--set=imports=[tests.training.preempted]")
     with contextlib.ExitStack() as stack:
-        jobs = [stack.enter_context(train(hosts, corpus, changes, *each, devices=2)) for each in cluster_flags()]
-        wait_until(lambda: len(losses(hosts)) >= 8, jobs[0])
-        jobs[1].terminate()
+        jobs = [stack.enter_context(train(hosts, corpus, changes, *each, devices=2)) for each in (first, second)]
         messages = [finish(job, 128 + signal.SIGTERM) for job in jobs]
     (step,) = saved_steps(hosts / "checkpoints")
-    assert all(f"saved at step {step}" in message for message in messages)
+    assert step >= 8 and all(f"saved at step {step}" in message for message in messages)
     on_one = NOISY | changes | {f"mesh.{axis}": 1, "train.steps": step + 3}
     for workdir in (hosts, alone):
         relpos("train", "--workdir", workdir, *flags(corpus, on_one))
