@@ -7,16 +7,16 @@ import subprocess
 import sys
 import time
 
+import jax
 import numpy as np
 
 from relpos_jax.runs.metrics_log import read_metrics
 from tests.helpers import ROOT
 
 # Most tests compile a tiny program and run it once, so optimising it costs more than it saves.
-QUICK_COMPILER = {
-    "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
-    "XLA_FLAGS": "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1",
-}
+QUICK_COMPILER = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1", "XLA_FLAGS": "--xla_cpu_parallel_codegen_split_count=1"}
+if jax.__version_info__ < (0, 11):  # XLA's older code generator is twice as quick, for as long as it is there.
+    QUICK_COMPILER["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 
 # Seconds after which a wait is taken for a hang. No test passes or fails by how soon something comes.
 PATIENCE = 300

@@ -5,7 +5,6 @@ import jax
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 
 import relpos_jax as rp
 from tests.helpers import assert_close, normal
@@ -33,6 +32,8 @@ def test_a_linen_model_gets_a_table_and_a_gradient_for_each_layer(remat):
 
 
 def test_an_nnx_model_trains_the_layer_through_the_bridge():
+    # Flax 0.12.12 cannot import its own NNX under jax 0.12.2.
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
     (x,) = normal(0, (2, 6, 2, 4))
 
     class Model(nnx.Module):
