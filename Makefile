@@ -2,6 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 ARGS ?=
+CASES ?= 300
 CONFIG ?= configs/enwik8_tpu.toml
 TOPOLOGY ?= v5e:4x4
 
@@ -9,7 +10,7 @@ PYTEST = $(VENV)/bin/pytest -n auto --dist worksteal
 # Python compiles a module when it is first imported, and most never are.
 INSTALL = install --quiet --no-compile --editable
 
-.PHONY: study test test-jobs test-kernels test-peers lint compile compile-tpu compile-gpu compile-step peers
+.PHONY: study test test-jobs test-kernels test-peers sweep lint compile compile-tpu compile-gpu compile-step peers
 
 study: $(VENV)/has-base
 	$(VENV)/bin/relpos study $(ARGS)
@@ -24,6 +25,10 @@ test-jobs: $(VENV)/has-dev
 # The TPU and GPU kernels, interpreted on the CPU. Triton has wheels only for Linux.
 test-kernels: $(VENV)/has-dev $(VENV)/has-gpu
 	$(PYTEST) -m kernels $(ARGS)
+
+# Random shapes, masks and extreme values on the backends that run here. `make test` runs the first few.
+sweep: $(VENV)/has-dev
+	SWEEP_CASES=$(CASES) $(PYTEST) tests/attention/test_sweep.py $(ARGS)
 
 # The baselines that need PyTorch.
 test-peers: $(VENV)/has-dev $(VENV)/has-peers

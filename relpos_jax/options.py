@@ -11,7 +11,7 @@ import numbers
 import os
 import types
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
@@ -29,7 +29,12 @@ class Rule(NamedTuple):
     holds: Callable[[Any], bool]
 
 
+def at_most(limit: int) -> Rule:
+    return Rule(f"at most {limit:,}", lambda x: x <= limit)
+
+
 Count = Annotated[int, Rule("at least 1", lambda x: x >= 1)]
+Width = Annotated[Count, at_most(2**24)]
 Natural = Annotated[int, Rule("at least 0", lambda x: x >= 0)]
 Even = Annotated[int, Rule("even and at least 2", lambda x: x >= 2 and x % 2 == 0)]
 Seed = Annotated[int, Rule("from 0 to 2^31 - 1", lambda x: 0 <= x < 2**31)]
@@ -38,7 +43,9 @@ NonNegative = Annotated[float, Rule("at least 0", lambda x: x >= 0)]
 Rate = Annotated[float, Rule("at least 0 and below 1", lambda x: 0 <= x < 1)]
 Share = Annotated[float, Rule("from 0 to 1", lambda x: 0 <= x <= 1)]
 NOT_EMPTY = Rule("a list of at least one item", lambda x: len(x) > 0)
-DISTINCT = Rule("free of repeats", lambda x: all(item not in x[:i] for i, item in enumerate(x)))
+DISTINCT = Rule(
+    "free of repeats", lambda x: len({item if isinstance(item, Hashable) else repr(item) for item in x}) == len(x)
+)
 
 _SCALARS: dict[type, tuple[type | tuple[type, ...], str]] = {
     bool: ((bool, np.bool_), "true or false"),

@@ -39,7 +39,9 @@ def compile_kernel(report: dict[str, str], *arrays: Any, out_shape: list[Any], k
         binary.write(compiled.asm["cubin"])
         binary.flush()
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", binary.name], text=True)
-    name = ("" if plan.has_bias or plan.has_keys else "plain ") + ("forward" if len(out_shape) == 2 else plan.along)
+    name = ("" if plan.has_bias or plan.has_keys else "plain ") + (
+        "forward" if kernel.__name__ == "forward" else plan.along
+    )
     report[name] = f"{compiled.metadata.shared // 1024}/{re.findall(r'STACK:([0-9]+)', usage)[0]}"
     return [jnp.zeros(x.shape, x.dtype) for x in out_shape]
 

@@ -38,6 +38,13 @@ def _in_pure_jax(operands: Operands) -> Queries:
     return blockwise.attend(operands)
 
 
+def describe(backend: str) -> str:
+    """What runs on this machine when `backend` is asked for."""
+    if backend != "auto":
+        return backend
+    return "cpu" if on_cpu() and has_cpu_kernel() else "blockwise or reference, by size"
+
+
 @functools.cache
 def has_cpu_kernel() -> bool:
     try:

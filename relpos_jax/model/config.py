@@ -1,12 +1,12 @@
 """The Transformer's options."""
 
 import dataclasses
-from typing import Literal
+from typing import Annotated, Literal
 
 from relpos_jax.attention.backends import BackendName
 from relpos_jax.bearings import Bearing, made_setting, setting
 from relpos_jax.errors import RelposError
-from relpos_jax.options import Checked, Count, Natural, Positive, Rate
+from relpos_jax.options import Checked, Count, Natural, Positive, Rate, Width, at_most
 from relpos_jax.schemes.base import Context, Scheme, make_scheme
 from relpos_jax.schemes.binding import parameter_names
 
@@ -33,10 +33,10 @@ class ModelConfig(Checked):
 
     scheme: Scheme = made_setting(lambda: make_scheme(DEFAULT_SCHEME), Bearing.WEIGHTS_AND_USE)
     vocab_size: Count = setting(256, Bearing.WEIGHTS)
-    num_layers: Count = setting(2, Bearing.WEIGHTS)
-    d_model: Count = setting(64, Bearing.WEIGHTS)
-    num_heads: Count = setting(4, Bearing.WEIGHTS)
-    head_dim: Count | None = setting(None, Bearing.WEIGHTS)
+    num_layers: Annotated[Count, at_most(1024)] = setting(2, Bearing.WEIGHTS)
+    d_model: Width = setting(64, Bearing.WEIGHTS)
+    num_heads: Width = setting(4, Bearing.WEIGHTS)
+    head_dim: Width | None = setting(None, Bearing.WEIGHTS)
     d_ff: Count | None = setting(None, Bearing.WEIGHTS)
     memory_length: Natural = setting(0, Bearing.WEIGHTS_AND_USE)
     window: Count | None = setting(None, Bearing.WEIGHTS_AND_USE)

@@ -16,6 +16,20 @@ from relpos_jax.model.state import Cache, Memory
 from relpos_jax.model.transformer import Transformer
 from relpos_jax.schemes.base import Scheme
 
+_FAR = 2048
+
+
+class BrokenLaw(AssertionError):
+    """A scheme's logits are not what a law requires."""
+
+
+class NotCausal(BrokenLaw):
+    pass
+
+
+class DependsOnSegments(BrokenLaw):
+    pass
+
 
 class _Trial(NamedTuple):
     window: int | None
@@ -35,7 +49,8 @@ def check_scheme(scheme: Scheme, *, num_heads: int = 4, head_dim: int = 16, leng
 
     - Causality: no logit depends on a later token.
     - The segmentation law: logits do not depend on how a stream is cut into segments, given memory
-      that covers the window, or the whole prefix. `Memory` and `Cache` are both tried.
+      that covers the window, or the whole prefix. `Memory` and `Cache` are both tried at `length`,
+      and `Cache` again at 2,048 keys.
 
     Parameters are perturbed first, because one that starts at zero would hide a fault.
     """
@@ -45,12 +60,12 @@ def check_scheme(scheme: Scheme, *, num_heads: int = 4, head_dim: int = 16, leng
     variables = jax.jit(Transformer(config).init)(jax.random.key(seed), tokens)
     variables = jax.tree.map(lambda x: x + rng.normal(0, 0.1, x.shape).astype(x.dtype), jax.device_get(variables))
 
-    def require(law: str, actual: ArrayLike, expected: np.ndarray) -> None:
+    def require(broken: type[BrokenLaw], law: str, actual: ArrayLike, expected: np.ndarray) -> None:
         error = float(np.max(np.abs(np.asarray(actual) - expected)))
         if not np.isfinite(error):
-            raise AssertionError(f"{type(scheme).__name__} gives logits of NaN.")
+            raise BrokenLaw(f"{type(scheme).__name__} gives logits of NaN.")
         if error > 1e-4:
-            raise AssertionError(f"{type(scheme).__name__} breaks {law}: logits differ by {error:.2g}.")
+            raise broken(f"{type(scheme).__name__} breaks {law}: logits differ by {error:.2g}.")
 
     for window, segment_length, start, backend in _TRIALS:
         memory_length = (window or length) - 1
@@ -59,6 +74,18 @@ def check_scheme(scheme: Scheme, *, num_heads: int = 4, head_dim: int = 16, leng
         expected = np.asarray(whole(tokens)[0])
         for cut in range(1, length):
             changed = np.where(np.arange(length) < cut, tokens, (tokens + 1) % 32)
-            require("causality", np.asarray(whole(changed)[0])[:, :cut], expected[:, :cut])
+            require(NotCausal, "causality", np.asarray(whole(changed)[0])[:, :cut], expected[:, :cut])
         actual, _ = scan_segments(model, variables, tokens, start(model, 2), segment_length)
-        require(f"the segmentation law, in segments of {segment_length} with window {window}", actual, expected)
+        law = f"the segmentation law, in segments of {segment_length} with window {window}"
+        require(DependsOnSegments, law, actual, expected)
+
+    # A scheme may behave until its input is long. The first tokens alone, and segments, meet other lengths of keys.
+    far = scheme.longest_segment(_FAR) or _FAR
+    tokens = rng.integers(0, 32, (1, far), dtype=np.int32)
+    model = Transformer(dataclasses.replace(config, memory_length=far - 1))
+    whole = functools.partial(jax.jit(model.apply), variables)
+    expected = np.asarray(whole(tokens)[0])
+    law = f"the segmentation law at {far:,} keys"
+    require(DependsOnSegments, law, whole(tokens[:, :length])[0], expected[:, :length])
+    actual, _ = scan_segments(model, variables, tokens, model.init_cache(1), max(far // 4, 1))
+    require(DependsOnSegments, law, actual, expected)

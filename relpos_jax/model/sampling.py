@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int, PyTree
 
 from relpos_jax import options
@@ -14,7 +15,7 @@ from relpos_jax.arrays import Logits, TokenMask, Tokens, Variables, pad_length
 from relpos_jax.errors import RelposError
 from relpos_jax.model.segments import apply_to_segments, apply_with, scan_segments
 from relpos_jax.model.state import Cache
-from relpos_jax.model.transformer import Transformer, check_inputs
+from relpos_jax.model.transformer import Transformer, check_inputs, is_readable
 
 
 class Sample(NamedTuple):
@@ -46,7 +47,7 @@ def generate(
         top_k: Draw from only this many of the likeliest tokens.
         window: The most keys that a token sees, which sets its cost. The default is the model's
             window or, if it has none, the whole text.
-        token_mask: False at the padding on the left of a shorter prompt.
+        token_mask: False at the padding of a shorter prompt, on either side.
     """
     check_inputs(model.config, prompt, None, None, token_mask)
     steps = options.convert(steps, options.Count, "steps")
@@ -59,6 +60,8 @@ def generate(
         raise RelposError("Sampling at a temperature above 0 needs a random key.")
     if token_mask is not None and not model.config.scheme.is_relative():
         raise RelposError("Padding would shift absolute positions. Generate from each prompt separately.")
+    if token_mask is not None and is_readable(token_mask) and not np.any(token_mask, axis=1).all():
+        raise RelposError("token_mask leaves a prompt with no token to continue from.")
     step_keys = jax.random.split(jax.random.key(0) if key is None else key, steps)
     model = Transformer(dataclasses.replace(model.config, window=window, memory_length=window - 1))
     return _generate(model, temperature, top_k, variables, prompt, token_mask, step_keys)
@@ -74,6 +77,8 @@ def _generate(
     token_mask: TokenMask | None,
     step_keys: Array,
 ) -> Sample:
+    if token_mask is not None:
+        prompt, token_mask = _pad_on_the_left(prompt, token_mask)
     if model.config.scheme.is_relative():
         decoder = _through_cache(model, variables, prompt, token_mask)
     else:
@@ -87,6 +92,12 @@ def _generate(
     last_token = jnp.asarray(prompt[:, -1], jnp.int32)
     _, sample = jax.lax.scan(step, (decoder.state, last_token), step_keys)
     return jax.tree.map(lambda x: x.swapaxes(0, 1), sample)
+
+
+def _pad_on_the_left(prompt: Tokens, token_mask: TokenMask) -> tuple[Tokens, TokenMask]:
+    """So that every row ends with its last real token, and no padding stands between that and the new ones."""
+    order = jnp.argsort(token_mask, axis=1, stable=True)
+    return jnp.take_along_axis(prompt, order, axis=1), jnp.take_along_axis(token_mask, order, axis=1)
 
 
 def _draw(logits: Array, key: Array, temperature: float, top_k: int | None) -> Array:

@@ -186,7 +186,7 @@ def check_inputs(
             raise RelposError("document_ids must fit in int32.")
     if token_mask is not None:
         check_array("token_mask", token_mask, "boolean", batch=batch, length=length)
-    if _is_readable(tokens) and _is_readable(token_mask):
+    if is_readable(tokens) and is_readable(token_mask):
         ids = np.asarray(tokens)
         if token_mask is not None:
             ids = ids[np.asarray(token_mask)]
@@ -195,5 +195,6 @@ def check_inputs(
             raise RelposError(f"tokens holds the id {wrong[0]}, but vocab_size is {config.vocab_size}.")
 
 
-def _is_readable(x: object) -> bool:
+def is_readable(x: object) -> bool:
+    """Whether its values can be checked here and now."""
     return not isinstance(x, jax.core.Tracer) and getattr(x, "is_fully_addressable", True)

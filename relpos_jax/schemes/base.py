@@ -133,6 +133,10 @@ def register_scheme(kind: str) -> Callable[[type[S]], type[S]]:
     return register
 
 
+def is_built_in(scheme: Scheme) -> bool:
+    return type(scheme).__module__.startswith("relpos_jax.")
+
+
 def make_scheme(kind: str, **scheme_options: Any) -> Scheme:
     """The registered scheme `kind` with these options.
 

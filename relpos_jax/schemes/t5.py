@@ -2,6 +2,7 @@
 
 import bisect
 import functools
+from typing import Annotated
 
 import flax.linen as nn
 import numpy as np
@@ -9,7 +10,7 @@ from jaxtyping import Int
 
 from relpos_jax.attention.terms import OffsetTerms
 from relpos_jax.errors import RelposError
-from relpos_jax.options import Count, Positive
+from relpos_jax.options import Count, Positive, at_most
 from relpos_jax.schemes.base import Context, Scheme, register_scheme
 
 
@@ -29,7 +30,7 @@ class T5(Scheme):
             a short run an unscaled table cannot grow large enough to matter.
     """
 
-    num_buckets: Count = 32
+    num_buckets: Annotated[Count, at_most(2**14)] = 32
     max_distance: Count = 128
     bidirectional: bool | None = None
     gain: Positive = 1.0

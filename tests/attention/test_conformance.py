@@ -10,10 +10,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import relpos_jax as rp
+from relpos_jax.attention import backends
 from relpos_jax.attention.dropout import make_dropout
+from relpos_jax.attention.masks import make_mask
+from relpos_jax.attention.operands import Operands
 from tests.attention import oracle
 from tests.attention.cases import Case, with_gradients
-from tests.helpers import RELATIVE, VECTORS, assert_close, load_vectors, random_variables
+from tests.helpers import RELATIVE, VECTORS, assert_close, load_vectors, normal, random_variables
 
 FILES = sorted(path.stem for path in VECTORS.glob("*.npz") if "q" in np.load(path))
 
@@ -109,6 +112,33 @@ def test_bfloat16_stays_within_its_rounding(backend):
     assert actual[0].dtype == jnp.bfloat16
     for a, e in zip(jax.tree.leaves(actual), jax.tree.leaves(case.expected()), strict=True):
         assert np.linalg.norm(np.float32(a) - e) < 0.02 * np.linalg.norm(e)
+
+
+@pytest.mark.parametrize("bias", [-1e9, 1e9, np.finfo(np.float32).min])
+@pytest.mark.parametrize("rows", [2, 40])
+def test_a_huge_bias_on_every_key_leaves_the_weights_summing_to_one(backend, bias, rows):
+    q, k, v = normal(0, *[(1, 16, 2, 4)] * 3)
+
+    def attend(v, table):
+        terms = rp.OffsetTerms(bias=table, first_offset=1 - rows)
+        return backends.attend(Operands(0 * q, k, v, terms, make_mask(1, 16, 16, causal=True), None, 0.5), backend)
+
+    out, (d_v, _) = with_gradients(attend, np.ones_like(v), v, np.full((1, rows), bias, np.float32))
+    assert d_v.sum() == pytest.approx(128, abs=1e-3)
+    assert_close(out, v.cumsum(1) / np.arange(1, 17)[:, None, None])
+
+
+def test_a_tables_end_row_gathers_its_gradient_in_float32(backend):
+    case = Case(30, 400, offsets=range(-4, 1), head_dim=16, tables=("keys", "values"))
+    (_, (*_, found)), (_, (*_, expected)) = case.run(backend, jnp.bfloat16), in_float64(case)
+    for a, e in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
+        assert np.linalg.norm(a - e) < 0.012 * np.linalg.norm(e)
+
+
+@functools.cache
+def in_float64(case):
+    with jax.enable_x64(True):
+        return jax.device_get(case.run("reference", jnp.float64))
 
 
 @functools.cache

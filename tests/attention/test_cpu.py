@@ -5,6 +5,7 @@ import logging
 import os
 import shlex
 import shutil
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +19,7 @@ from relpos_jax.attention.cpu import build
 from relpos_jax.attention.dropout import make_dropout
 from tests.attention.cases import Case, with_gradients
 from tests.helpers import RELATIVE, assert_close, normal, random_variables
+from tests.jobs import finish, python
 
 # Each runs past a strip of 48 queries, a chunk of 128 and a panel, and ends within the next.
 LARGE = {
@@ -90,6 +92,25 @@ def test_results_do_not_depend_on_which_thread_does_what():
     alone = jax.tree.leaves(with_gradients(attend, *(x[4:5, :, 1:2] for x in inputs)))
     for a, b in zip(together, alone, strict=True):
         np.testing.assert_array_equal(a[4:5, :, 1:2], b)
+
+
+RUNS_OUT = """
+import resource, jax, numpy as np, relpos_jax as rp
+attend = jax.jit(rp.RelativeAttention(rp.NoPositions(), backend="cpu").apply)
+k = jax.numpy.ones((1, 2**22, 4, 1))  # The kernel pads a head to whole vectors, so it needs far more than this.
+compiled = attend.lower({}, k[:, :1], k, k).compile()
+attend({}, k[:, :1], k[:, :9], k[:, :9]).block_until_ready()
+in_use = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (in_use + 2**28, resource.RLIM_INFINITY))
+compiled({}, k[:, :1], k, k).block_until_ready()
+"""
+
+
+@pytest.mark.jobs
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
+def test_running_out_of_memory_with_several_heads_is_an_error_and_no_crash():
+    with python("-c", RUNS_OUT) as process:
+        assert "Out of memory in attention" in finish(process, status=1)
 
 
 def test_vmap():

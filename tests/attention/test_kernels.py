@@ -62,7 +62,7 @@ def test_every_walk_visits_just_the_tiles_that_are_not_masked(options):
         return [shape and jnp.zeros(shape.shape) for shape in rest[-1]]
 
     terms = rp.OffsetTerms(bias=jnp.zeros((1, 99)), first_offset=-90)
-    jax.grad(lambda q: fused.sweep(launch, 8, 4, Operands(q, x, x, terms, mask, None, 1.0))[0].sum())(x[:, :45])
+    jax.grad(lambda q: fused.sweep(launch, 8, 4, Operands(q, x, x, terms, mask, None, 1.0)).out.sum())(x[:, :45])
     live = np.pad(mask.dense()[0], ((0, 3), (0, 0))).reshape(6, 8, 8, 8).any((1, 3))
     live, along_diagonals = list(map(tuple, np.argwhere(live).tolist())), visited.pop()
     assert visited == 3 * [live] and {j - i for i, j in along_diagonals} == {j - i for i, j in live}

@@ -33,10 +33,13 @@ def test_draws_follow_the_tempered_distribution(top_k):
     assert not shares[weights == 0].any()
 
 
-def test_a_padded_prompt_continues_as_it_would_alone():
+def test_a_prompt_padded_anywhere_continues_as_it_would_alone():
     model, variables = tiny_model(rp.TransformerXL())
-    padded = rp.generate(model, variables, np.array([[0, 0, 5, 6]]), 3, token_mask=np.arange(4)[None] > 1)
-    assert_close(padded, rp.generate(model, variables, np.array([[5, 6]]), 3))
+    prompts = np.array([[0, 0, 5, 6, 7], [5, 6, 7, 0, 0], [0, 5, 6, 7, 0], [5, 0, 6, 0, 7]])
+    padded = rp.generate(model, variables, prompts, 3, token_mask=prompts > 0)
+    assert_close(padded, rp.generate(model, variables, np.array([[5, 6, 7]] * 4), 3))
+    with pytest.raises(rp.RelposError, match="no token to continue from"):
+        rp.generate(model, variables, prompts, 3, token_mask=prompts > 7)
 
 
 def test_sampling_without_a_key_is_refused():

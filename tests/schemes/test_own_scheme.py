@@ -54,9 +54,23 @@ class StartsHarmless(rp.Scheme):
         return rp.OffsetTerms(bias=slope * context.offsets / context.key_length, first_offset=context.first_offset)
 
 
+class StretchesWhenLong(rp.Scheme):
+    above: int = 64
+
+    def terms(self, context):
+        bias = 0.1 * context.offsets / max(context.key_length / self.above, 1)
+        return rp.OffsetTerms(bias=jnp.asarray(bias)[None], first_offset=context.first_offset)
+
+
 @pytest.mark.parametrize(
     ("scheme", "law"),
-    [(Peeks(), "causality"), (CountsFromTheSegment(), "segmentation"), (StartsHarmless(), "segmentation")],
+    [
+        (Peeks(), "causality"),
+        (CountsFromTheSegment(), "segmentation"),
+        (StartsHarmless(), "segmentation"),
+        (StretchesWhenLong(above=64), "segmentation law at 2,048 keys"),
+        (StretchesWhenLong(above=2000), "segmentation law at 2,048 keys"),
+    ],
 )
 def test_the_check_names_the_broken_law(scheme, law):
     with pytest.raises(AssertionError, match=law):

@@ -8,10 +8,10 @@ from jax import lax
 from jaxtyping import Array, Float, UInt32
 
 from relpos_jax.arrays import Queries, ceil_div, pad_length
-from relpos_jax.attention.blockwise.strips import Geometry, Source, Strip, attend_strips
+from relpos_jax.attention.blockwise.strips import Geometry, Softmax, Source, Strip, attend_strips
 from relpos_jax.attention.blockwise.tiling import Tiling, choose_tiling
 from relpos_jax.attention.operands import Operands
-from relpos_jax.attention.tiled.split import LogSumExp, attend_in_parts
+from relpos_jax.attention.tiled.split import Part, attend_in_parts
 
 
 def attend(operands: Operands, tiling: Tiling | None = None) -> Queries:
@@ -20,7 +20,7 @@ def attend(operands: Operands, tiling: Tiling | None = None) -> Queries:
     return attend_in_parts(sweep, operands, min_keys=tiling.columns if tiling else 512)
 
 
-def _sweep(operands: Operands, tiling: Tiling | None) -> tuple[Queries, LogSumExp]:
+def _sweep(operands: Operands, tiling: Tiling | None) -> Part:
     batch, query_length, heads, _ = operands.q.shape
     key_length, mask = operands.key_length, operands.mask
     tiling = tiling or choose_tiling(operands)
@@ -54,15 +54,15 @@ def _sweep(operands: Operands, tiling: Tiling | None) -> tuple[Queries, LogSumEx
     first = to_strips(jnp.where(blind, key_length, mask.first), fill=key_length)
     last = to_strips(jnp.where(blind, -1, mask.last), fill=-1)
 
-    def attend_group(q: Array, seeds: UInt32[Array, "n H B t"] | None, source: Source) -> tuple[Array, Array]:
+    def attend_group(q: Array, seeds: UInt32[Array, "n H B t"] | None, source: Source) -> Softmax:
         starts = jnp.arange(strip_count, dtype=jnp.int32) * rows
         return attend_strips(geometry, q, source, Strip(starts, first, last, seeds), mask.key_mask)
 
     seeds = operands.dropout.seeds if operands.dropout else None
     q, seeds = jax.tree.map(lambda x: to_groups(to_strips(x), 3, to=2), (operands.q, seeds))
     source = jax.tree.map(lambda x: to_groups(x, 0, to=1), _source(operands, covered))
-    out, lse = lax.map(lambda group: attend_group(*group), (q, seeds, source))
-    return restore(out.mT), restore(lse)
+    found = lax.map(lambda group: attend_group(*group), (q, seeds, source))
+    return Part(restore(found.out.mT), restore(lax.stop_gradient(found.peak)), restore(found.total))
 
 
 def _source(operands: Operands, offsets: range) -> Source:

@@ -2,7 +2,7 @@
 
 A strip walks over tiles of keys with a running softmax, from the first key that any of its queries sees
 to the last, so masked tiles cost nothing. The backward pass recomputes each tile's weights from the
-saved log-sum-exp. Here n counts strips, t a strip's queries, and heads come first.
+saved peak and total. Here n counts strips, t a strip's queries, and heads come first.
 """
 
 import dataclasses
@@ -18,7 +18,7 @@ from jaxtyping import Array, Bool, Float, Int, PyTree, UInt32
 from relpos_jax.attention.blockwise.products import Tile, Weights, match
 from relpos_jax.attention.blockwise.skews import spread
 from relpos_jax.attention.dropout import multiplier
-from relpos_jax.attention.tiled.split import EMPTY
+from relpos_jax.attention.tiled.split import EMPTY, or_one
 
 Carry = TypeVar("Carry")
 KeyMask = Bool[Array, "B S"]
@@ -65,8 +65,8 @@ class _Visit(NamedTuple):
         return x if self.keep is None else x * self.keep
 
 
-class _Softmax(NamedTuple):
-    """A softmax over the tiles so far. `total` and `out` are scaled by exp(-peak)."""
+class Softmax(NamedTuple):
+    """A softmax over the tiles so far. `total` is scaled by exp(-peak), and so is `out` until the last tile."""
 
     peak: Float[Array, "H B t"]
     total: Float[Array, "H B t"]
@@ -79,34 +79,31 @@ class _Saved:
     """What the backward pass needs. A fixed bias, such as ALiBi's, does not learn, and is spared its gradient."""
 
     inputs: tuple[Array, Source, Strip, KeyMask]
-    results: tuple[Array, Array]
+    results: Softmax
     bias_learns: bool = dataclasses.field(metadata={"static": True})
 
 
 def _forward(
     geometry: Geometry, q: Float[Array, "n H B t D"], source: Source, strips: Strip, key_mask: KeyMask
-) -> tuple[Float[Array, "n H B D t"], Float[Array, "n H B t"]]:
-    """The output and the log-sum-exp."""
-
-    def add_tile(so_far: _Softmax, tile: _Visit) -> _Softmax:
+) -> Softmax:
+    def add_tile(so_far: Softmax, tile: _Visit) -> Softmax:
         peak = jnp.maximum(so_far.peak, tile.scores.max(-1))
         p = jnp.exp(tile.scores - peak[..., None])
         decay = jnp.exp(so_far.peak - peak)
         value_band = tile.source.value_table
         mixed = Weights.of(tile.dropped(p), value_band).mix(tile.source.v, value_band)
-        return _Softmax(peak, so_far.total * decay + p.sum(-1), so_far.out * decay[:, :, None] + mixed)
+        return Softmax(peak, so_far.total * decay + p.sum(-1), so_far.out * decay[:, :, None] + mixed)
 
-    def attend_strip(q: Array, strip: Strip) -> tuple[Array, Array]:
+    def attend_strip(q: Array, strip: Strip) -> Softmax:
         out = jnp.zeros_like(q.mT, jnp.promote_types(q.dtype, jnp.float32))
         total = jnp.zeros_like(out[:, :, 0])
-        peak, total, out = _walk(geometry, q, source, strip, key_mask, add_tile, _Softmax(total + EMPTY, total, out))
-        total = jnp.where(total == 0, 1, total)
-        return out / total[:, :, None], peak + jnp.log(total)
+        peak, total, out = _walk(geometry, q, source, strip, key_mask, add_tile, Softmax(total + EMPTY, total, out))
+        return Softmax(peak, total, out / or_one(total)[:, :, None])
 
     return lax.map(lambda each: attend_strip(*each), (q, strips))
 
 
-def _forward_and_save(geometry: Geometry, *primals: PyTree) -> tuple[tuple[Array, Array], _Saved]:
+def _forward_and_save(geometry: Geometry, *primals: PyTree) -> tuple[Softmax, _Saved]:
     _, source, _, _ = primals
     bias_learns = source.bias is not None and source.bias.perturbed
     inputs = custom_vjp_primal_tree_values(primals)
@@ -114,21 +111,22 @@ def _forward_and_save(geometry: Geometry, *primals: PyTree) -> tuple[tuple[Array
     return results, _Saved(inputs, results, bias_learns)
 
 
-def _backward(geometry: Geometry, saved: _Saved, cotangents: tuple[Array, Array]) -> tuple[Array, Source, None, None]:
+def _backward(geometry: Geometry, saved: _Saved, cotangents: Softmax) -> tuple[Array, Source, None, None]:
     q, source, strips, key_mask = saved.inputs
-    out, lse = saved.results
-    d_out, d_lse = (jnp.zeros(x.shape, x.dtype) if isinstance(x, SymbolicZero) else x for x in cotangents)
+    peak, total, out = saved.results
+    _, d_total, d_out = (jnp.zeros(x.shape, x.dtype) if isinstance(x, SymbolicZero) else x for x in cotangents)
 
     def differentiate_strip(d_source: Source, of_strip: PyTree) -> tuple[Source, Array]:
-        q, strip, out, lse, d_out, d_lse = of_strip
-        delta = (out * d_out).sum(2) - d_lse
+        q, strip, out, peak, total, d_out, d_total = of_strip
+        delta = (out * d_out).sum(2) - total * d_total
+        share = 1 / or_one(total)
         g_by_feature = d_out.astype(q.dtype)
         q_by_feature, g = lax.optimization_barrier((q.mT, g_by_feature.mT))
 
         def add_tile(gradients: tuple[Array, Source], tile: _Visit) -> tuple[Array, Source]:
             d_q, d_source = gradients
             k, v, bias, key_band, value_band = tile.source
-            p = jnp.exp(tile.scores - lse[..., None])
+            p = jnp.exp(tile.scores - peak[..., None]) * share[..., None]
             d_p = tile.dropped(match(g, v, value_band))
             d_scores = Weights.of(p * (d_p - delta[..., None]), key_band)
             d_k, d_key_band = d_scores.credit(q_by_feature)
@@ -142,7 +140,7 @@ def _backward(geometry: Geometry, saved: _Saved, cotangents: tuple[Array, Array]
         return d_source, (geometry.scale * d_q.mT).astype(q.dtype)
 
     zeros = jax.tree.map(lambda x: jnp.zeros_like(x, out.dtype), source)
-    d_source, d_q = lax.scan(differentiate_strip, zeros, (q, strips, out, lse, d_out, d_lse))
+    d_source, d_q = lax.scan(differentiate_strip, zeros, (q, strips, out, peak, total, d_out, d_total))
     d_k, d_key_table = jax.tree.map(lambda d: geometry.scale * d, (d_source.k, d_source.key_table))
     d_source = d_source._replace(k=d_k, key_table=d_key_table)
     return d_q, jax.tree.map(lambda d, x: d.astype(x.dtype), d_source, source), None, None

@@ -52,7 +52,11 @@ inline Matrix copy(Matrix from, Matrix to, float scale = 1) {
 class Scratch {
  public:
   float* floats(Index size) {
-    if (size > size_) data_.reset(new Line[(size_ = std::max(size, 2 * size_)) / 16 + 1]);
+    if (size > size_) {
+      size = std::max(size, 2 * size_);
+      data_.reset(new Line[size / 16 + 1]);
+      size_ = size;  // Only now, because `new` may throw, and the next head uses this again.
+    }
     return reinterpret_cast<float*>(data_.get());
   }
 

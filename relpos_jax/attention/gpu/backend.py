@@ -60,11 +60,9 @@ def _launch(
     upstream: Upstream | None,
     shapes: ResultShapes,
 ) -> list[Array | None]:
-    kernel, result_count = (kernels.backward, 3) if upstream else (kernels.forward, 2)
-
-    # A kernel's signature is fixed, so whatever is absent gets a stand-in, which the kernel never touches.
+    # A kernel has fixed arguments and three results. Whatever is absent gets a stand-in, which it never touches.
     arrays = [spans if x is None else x for x in (spans, *inputs, *masks, *(upstream or ()))]
-    slots = shapes + [None] * (result_count - len(shapes))
+    slots = shapes + [None] * (3 - len(shapes))
     out_shape = [shape or jax.ShapeDtypeStruct((1,), jnp.float32) for shape in slots]
 
     batch, heads = inputs.q.shape[:2]
@@ -72,7 +70,7 @@ def _launch(
     results = call(
         *arrays,
         out_shape=out_shape,
-        kernel=kernel,
+        kernel=kernels.backward if upstream else kernels.forward,
         grid=(plan.lines, heads, batch),
         num_warps=8 if skews or plan.head_dim > 64 else 4,
         num_stages=1 if skews and plan.head_dim > 64 else 2,

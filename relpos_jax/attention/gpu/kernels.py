@@ -19,7 +19,7 @@ _EMPTY = tl.constexpr(EMPTY)
 def forward(
     spans: Tensor, q: Tensor, k: Tensor, v: Tensor, bias: Tensor, key_table: Tensor, value_table: Tensor,
     first: Tensor, last: Tensor, key_mask: Tensor, seeds: Tensor,
-    out: Tensor, lse: Tensor, plan: tl.constexpr,
+    out: Tensor, peaks: Tensor, totals: Tensor, plan: tl.constexpr,
 ) -> None:  # fmt: skip
     n: tl.constexpr = plan.tile
     i = tl.program_id(0)
@@ -39,16 +39,16 @@ def forward(
         mixed = _mix(
             mixed * decay[:, None], kept, tl.load(_block(v, column, plan)), value_table, band, plan.has_values, plan
         )
-    total = tl.where(total == 0, 1.0, total)
-    tl.store(_block(out, _line(), plan), mixed / total[:, None])
-    tl.store(_strip(lse, _line(), plan), peak + tl.log(total))
+    tl.store(_block(out, _line(), plan), mixed / tl.where(total == 0, 1.0, total)[:, None])
+    tl.store(_strip(peaks, _line(), plan), peak)
+    tl.store(_strip(totals, _line(), plan), total)
 
 
 @triton.jit
 def backward(
     spans: Tensor, q: Tensor, k: Tensor, v: Tensor, bias: Tensor, key_table: Tensor, value_table: Tensor,
     first: Tensor, last: Tensor, key_mask: Tensor, seeds: Tensor,
-    g: Tensor, lse: Tensor, delta: Tensor,
+    g: Tensor, peaks: Tensor, shares: Tensor, delta: Tensor,
     result_0: Tensor, result_1: Tensor, result_2: Tensor, plan: tl.constexpr,
 ) -> None:  # fmt: skip
     """The results are (d_q) along rows, (d_k, d_v) along columns, and (d_bias, d_keys, d_values) along diagonals."""
@@ -64,7 +64,7 @@ def backward(
         g_tile = tl.load(_block(g, row, plan))
         s = _scores(q_tile, k_tile, bias, key_table, band, plan)
         s = tl.where(_visible(first, last, key_mask, i, j, plan), s, float("-inf"))
-        p = tl.exp(s - tl.load(_strip(lse, row, plan))[:, None])
+        p = tl.exp(s - tl.load(_strip(peaks, row, plan))[:, None]) * tl.load(_strip(shares, row, plan))[:, None]
         kept = _dropped(p, seeds, i, j, plan)
         d_p = _match(g_tile, tl.load(_block(v, column, plan)), value_table, band, plan.has_values, plan)
         d_s = kept * d_p - p * tl.load(_strip(delta, row, plan))[:, None]

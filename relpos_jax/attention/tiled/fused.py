@@ -23,9 +23,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PyTree, UInt32
 
-from relpos_jax.arrays import Queries, ceil_div, pad_length
+from relpos_jax.arrays import ceil_div, pad_length
 from relpos_jax.attention.operands import Operands
-from relpos_jax.attention.tiled.split import LogSumExp
+from relpos_jax.attention.tiled.split import Part, or_one
 
 Direction = Literal["rows", "columns", "diagonals"]
 
@@ -83,10 +83,11 @@ class Masks(NamedTuple):
 
 
 class Upstream(NamedTuple):
-    """The gradient of the output, the log-sum-exp, and what each row of the softmax's gradient subtracts."""
+    """The gradient of the output, a row's peak and 1 / its total, and what the softmax's gradient subtracts."""
 
     g: Float[Array, "B H T D"]
-    lse: Float[Array, "B H T 1"]
+    peak: Float[Array, "B H T 1"]
+    share: Float[Array, "B H T 1"]
     delta: Float[Array, "B H T 1"]
 
 
@@ -100,12 +101,13 @@ ResultShapes = list[jax.ShapeDtypeStruct | None]
 Launch = Callable[[Plan, Spans, Inputs, Masks, Upstream | None, ResultShapes], Sequence[Array | None]]
 
 
-def sweep(launch: Launch, tile: int, head_dim: int, operands: Operands) -> tuple[Queries, LogSumExp]:
+def sweep(launch: Launch, tile: int, head_dim: int, operands: Operands) -> Part:
     """A `Sweep`, given its first three arguments. Heads are padded with zeros to `head_dim`."""
     plan = _make_plan(operands, tile, head_dim)
-    out, lse = _attend(launch, plan, _lay_out_inputs(operands, plan), _lay_out_masks(operands, plan))
+    out, peak, total = _attend(launch, plan, _lay_out_inputs(operands, plan), _lay_out_masks(operands, plan))
     out = out.swapaxes(1, 2)[:, : operands.query_length, :, : operands.head_dim]
-    return out, lse.swapaxes(1, 2)[:, : operands.query_length, :, 0]
+    peak, total = (x.swapaxes(1, 2)[:, : operands.query_length, :, 0] for x in (peak, total))
+    return Part(out, jax.lax.stop_gradient(peak), total)
 
 
 def _make_plan(operands: Operands, tile: int, head_dim: int) -> Plan:
@@ -170,25 +172,29 @@ def _whole_tiles(x: Array, plan: Plan, fill: int = 0) -> Array:
     return pad_length(x, ceil_div(x.shape[1], plan.tile) * plan.tile, fill)
 
 
+_Results = tuple[Array, Array, Array]  # The output, the peak and the total.
+_Saved = tuple[Inputs, Masks, _Results]
+
+
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _attend(launch: Launch, plan: Plan, inputs: Inputs, masks: Masks) -> tuple[Array, Array]:
-    out, lse = _walk(launch, plan, inputs, masks, None, "rows", [(plan.tile, plan.head_dim), (plan.tile, 1)])
-    return out.reshape(inputs.q.shape), lse.reshape(*inputs.q.shape[:3], 1)
+def _attend(launch: Launch, plan: Plan, inputs: Inputs, masks: Masks) -> _Results:
+    blocks = [(plan.tile, plan.head_dim), (plan.tile, 1), (plan.tile, 1)]
+    by_line = _walk(launch, plan, inputs, masks, None, "rows", blocks)
+    out, peak, total = (x.reshape(*inputs.q.shape[:3], -1) for x in by_line)
+    return out, peak, total
 
 
-_Saved = tuple[Inputs, Masks, Array, Array]
+def _attend_and_save(launch: Launch, plan: Plan, inputs: Inputs, masks: Masks) -> tuple[_Results, _Saved]:
+    results = _attend(launch, plan, inputs, masks)
+    return results, (inputs, masks, results)
 
 
-def _attend_and_save(launch: Launch, plan: Plan, inputs: Inputs, masks: Masks) -> tuple[tuple[Array, Array], _Saved]:
-    out, lse = _attend(launch, plan, inputs, masks)
-    return (out, lse), (inputs, masks, out, lse)
-
-
-def _backward(launch: Launch, plan: Plan, saved: _Saved, cotangents: tuple[Array, Array]) -> tuple[Inputs, None]:
-    inputs, masks, out, lse = saved
-    d_out, d_lse = cotangents
-    delta = (out * d_out).sum(-1, keepdims=True) - d_lse
-    walk = functools.partial(_walk, launch, plan, inputs, masks, Upstream(d_out.astype(inputs.q.dtype), lse, delta))
+def _backward(launch: Launch, plan: Plan, saved: _Saved, cotangents: _Results) -> tuple[Inputs, None]:
+    inputs, masks, (out, peak, total) = saved
+    d_out, _, d_total = cotangents
+    delta = (out * d_out).sum(-1, keepdims=True) - total * d_total
+    upstream = Upstream(d_out.astype(inputs.q.dtype), peak, 1 / or_one(total), delta)
+    walk = functools.partial(_walk, launch, plan, inputs, masks, upstream)
 
     block = (plan.tile, plan.head_dim)
     (d_q,) = walk("rows", [block])

@@ -7,23 +7,35 @@ one function, a `Sweep`, and gets the rest, gradients included, from here.
 
 import dataclasses
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from relpos_jax.arrays import Queries, dot
 from relpos_jax.attention.operands import Operands
 from relpos_jax.attention.terms import OffsetTerms
 
-LogSumExp = Float[Array, "B T H"]
+# The peak of no keys. It is finite so that differences of two peaks are not NaN.
+EMPTY = float(np.finfo(np.float32).min)
 
-# The log-sum-exp of no keys. It is finite so that differences of two of them are not NaN.
-EMPTY = -1e30
 
-# Attention over the keys that the mask admits, and each query's float32 log-sum-exp of its scores.
-# Both results carry gradients. A query that sees no key gives zeros and `EMPTY`.
-Sweep = Callable[[Operands], tuple[Queries, LogSumExp]]
+class Part(NamedTuple):
+    """Attention over some of the keys. The sum of exp(score) over them is `total` x exp(`peak`).
+
+    The two stay apart, because in one log-sum-exp a peak of -1e9 would swallow the total. `peak` is
+    only a scale, and carries no gradient. A query that sees no key has zeros, `EMPTY` and 0.
+    """
+
+    out: Queries
+    peak: Float[Array, "B T H"]
+    total: Float[Array, "B T H"]
+
+
+# Attention over the keys that the mask admits, in float32.
+Sweep = Callable[[Operands], Part]
 
 
 def attend_in_parts(sweep: Sweep, operands: Operands, min_keys: int) -> Queries:
@@ -37,29 +49,47 @@ def attend_in_parts(sweep: Sweep, operands: Operands, min_keys: int) -> Queries:
     after = range(table.stop, visible.stop)
     far = [part for part in (before, after) if table and len(part) >= min_keys]
     if not far:
-        out, _ = sweep(operands)
-        return out.astype(operands.v.dtype)
+        return sweep(operands).out.astype(operands.v.dtype)
 
     near_start = table.start if before in far else visible.start
     near_stop = table.stop if after in far else visible.stop
-    out, lse = sweep(operands.with_keys_within(range(near_start, near_stop)))
+    whole = sweep(operands.with_keys_within(range(near_start, near_stop)))
     for offsets in far:
-        far_out, far_lse = _past_an_end(sweep, operands, offsets)
-        far_share = jax.nn.sigmoid(far_lse - lse)
-        out += far_share[..., None] * (far_out - out)
-        lse = jnp.logaddexp(lse, far_lse)
-    return out.astype(operands.v.dtype)
+        whole = _merge(whole, _past_an_end(sweep, operands, offsets))
+    return whole.out.astype(operands.v.dtype)
 
 
-def _past_an_end(sweep: Sweep, operands: Operands, offsets: range) -> tuple[Queries, LogSumExp]:
+def _merge(a: Part, b: Part) -> Part:
+    peak = jnp.maximum(a.peak, b.peak)
+    a_total = a.total * jnp.exp(a.peak - peak)
+    b_total = b.total * jnp.exp(b.peak - peak)
+    total = a_total + b_total
+    b_share = b_total / or_one(total)
+    return Part(a.out + b_share[..., None] * (b.out - a.out), peak, total)
+
+
+def _past_an_end(sweep: Sweep, operands: Operands, offsets: range) -> Part:
     """A sweep over `offsets`, which all use one row of the tables."""
     row = operands.terms.over(offsets[:1]).map(lambda table: table[:, 0])
     plain = dataclasses.replace(operands, terms=OffsetTerms())
     if row.values is not None:
         plain = dataclasses.replace(plain, v=operands.v + row.values)
-    out, lse = sweep(plain.with_keys_within(offsets))
+    part = sweep(plain.with_keys_within(offsets))
+
+    shift = jnp.zeros_like(part.peak)
     if row.keys is not None:
-        lse += operands.scale * dot("bthd,hd->bth", operands.q, row.keys)
+        shift += operands.scale * dot("bthd,hd->bth", operands.q, row.keys)
     if row.bias is not None:
-        lse += row.bias
-    return out, lse
+        shift += row.bias
+    hidden = (part.total == 0) | (shift == -jnp.inf)
+    shift = jnp.where(hidden, 0, shift)
+
+    # The shift's value goes into the peak, and its gradient into the total.
+    value = jax.lax.stop_gradient(shift)
+    peak = jnp.where(hidden, EMPTY, jnp.maximum(part.peak + value, EMPTY))
+    return Part(part.out, peak, jnp.where(hidden, 0, part.total * jnp.exp(shift - value)))
+
+
+def or_one(total: Array) -> Array:
+    """A total that is safe to divide by."""
+    return jnp.where(total == 0, 1, total)

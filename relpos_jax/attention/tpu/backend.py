@@ -55,7 +55,6 @@ def _launch(
         grid=(*inputs.q.shape[:2], plan.lines, longest_walk),
         in_specs=list(map(_of_those_present, arrays, _input_blocks(plan))),
         out_specs=[jax.tree.map(_result_block, shapes)],
-        scratch_shapes=[] if upstream else [pltpu.VMEM((plan.tile, 1), jnp.float32)],
     )
     kernel = kernels.backward if upstream else kernels.forward
     (results,) = pl.pallas_call(
@@ -92,7 +91,7 @@ def _input_blocks(plan: Plan) -> list[PyTree[pl.BlockSpec]]:
     return [
         (by_query, by_key, by_key, bias_band, table_band, table_band),
         (bound, bound, key_mask, one_per_query),
-        (by_query, one_per_query, one_per_query),
+        (by_query, one_per_query, one_per_query, one_per_query),
     ]
 
 

@@ -16,7 +16,7 @@ from jaxtyping import Array, Float, PyTree
 from relpos_jax.arrays import precision
 from relpos_jax.attention.dropout import multiplier
 from relpos_jax.attention.tiled.fused import Inputs, Masks, Plan, Spans, Upstream
-from relpos_jax.attention.tiled.split import EMPTY
+from relpos_jax.attention.tiled.split import EMPTY, or_one
 
 Tile = Float[Array, "n n"]
 Refs: TypeAlias = PyTree[jax.Ref]
@@ -44,8 +44,8 @@ def place(plan: Plan, lane: Array, head: Array, line: Array, count: Array, spans
     return Place(lane, head, row, column, diagonal, has_work=start + count < stop)
 
 
-def forward(plan: Plan, spans: Spans, inputs: Refs, masks: Masks, _: None, results: Refs, total: Refs) -> None:
-    out, peak = results  # The peak becomes the log-sum-exp at the end.
+def forward(plan: Plan, spans: Spans, inputs: Refs, masks: Masks, _: None, results: Refs) -> None:
+    out, peak, total = results
 
     @pl.when(pl.program_id(3) == 0)
     def _start() -> None:
@@ -65,9 +65,7 @@ def forward(plan: Plan, spans: Spans, inputs: Refs, masks: Masks, _: None, resul
 
     @pl.when(pl.program_id(3) == pl.num_programs(3) - 1)
     def _finish() -> None:
-        divisor = jnp.where(total[...] == 0, 1, total[...])
-        out[...] = out[...] / divisor
-        peak[...] = peak[...] + jnp.log(divisor)
+        out[...] = out[...] / or_one(total[...])
 
 
 def backward(plan: Plan, spans: Spans, inputs: Refs, masks: Masks, upstream: Upstream, results: Refs) -> None:
@@ -77,8 +75,8 @@ def backward(plan: Plan, spans: Spans, inputs: Refs, masks: Masks, upstream: Ups
             result[...] = jnp.zeros_like(result)
 
     def visit(x: Inputs, scores: Tile, keep: Tile | float) -> None:
-        g, lse, delta = (ref[...] for ref in upstream)
-        p = jnp.exp(scores - lse)
+        g, peak, share, delta = (ref[...] for ref in upstream)
+        p = jnp.exp(scores - peak) * share
         d_scores = p * (_match(g, x.v, x.value_table) * keep - delta)
         if plan.along == "rows":
             (d_q,) = results
