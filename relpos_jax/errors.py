@@ -1,7 +1,9 @@
 """The errors that name a user's mistake. The command line prints them with no traceback."""
 
+import contextlib
 import difflib
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
 
 
 class RelposError(ValueError):
@@ -10,6 +12,25 @@ class RelposError(ValueError):
 
 class DivergedError(RelposError):
     """Training produced a number that is not finite."""
+
+
+class DamagedError(RelposError):
+    """A stored file is not as it was written."""
+
+
+@contextlib.contextmanager
+def needs_extra(extra: str, purpose: str) -> Iterator[None]:
+    """For the imports of a library that is not always installed."""
+    try:
+        yield
+    except ImportError as error:
+        raise RelposError(f"{purpose} needs relpos_jax's extra {extra!r} ({error}).") from None
+
+
+def printable(name: str) -> str:
+    """With escapes for what a page or a figure cannot hold: control characters, and bytes that are not UTF-8."""
+    unfit = "[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]"
+    return re.sub(unfit, lambda found: ascii(found[0])[1:-1].replace("udc", "x"), name)
 
 
 def unknown(what: str, name: object, choices: Iterable[object], prefix: str = "") -> RelposError:

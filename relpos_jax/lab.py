@@ -10,6 +10,8 @@ import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+import jax
+
 from relpos_jax.errors import RelposError
 
 if TYPE_CHECKING:
@@ -35,7 +37,7 @@ def train(workdir: Workdir, settings: "Source" = None) -> "Run":
 
 def evaluate(workdir: Workdir, settings: "Source" = None) -> list["Row"]:
     """Scores a run's newest checkpoint, with `settings` laid over its own. Returns the new rows of its results.csv."""
-    with _as_a_guest(), _explaining_files():
+    with _as_a_guest(), _one_job():
         from relpos_jax.evaluation import run
         from relpos_jax.runs import reading
         from relpos_jax.runs.folder import RunFolder
@@ -68,7 +70,7 @@ def load_run(workdir: Workdir) -> "Run":
 
 def train_folder(workdir: Workdir, settings: "Source", *, inherit: bool) -> None:
     """`train`, without loading the result onto one device, where a sharded model may not fit."""
-    with _as_a_guest(), _explaining_files():
+    with _as_a_guest(), _one_job():
         from relpos_jax.runs import reading
         from relpos_jax.runs.folder import RunFolder
         from relpos_jax.training import run
@@ -78,7 +80,7 @@ def train_folder(workdir: Workdir, settings: "Source", *, inherit: bool) -> None
 
 def study_outcomes(workdir: Workdir, settings: "Source", shard: str) -> list["Outcome"]:
     """`run_study`, with all that was found out about each variant."""
-    with _as_a_guest(), _explaining_files():
+    with _as_a_guest(), _one_job():
         from relpos_jax.runs import reading
         from relpos_jax.study import runner
 
@@ -102,8 +104,17 @@ def _as_a_guest() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _explaining_files() -> Iterator[None]:
+def _one_job() -> Iterator[None]:
+    """Takes users' code as it is now, and turns a lack of room or of access into a RelposError."""
+    from relpos_jax.runs import code
+    from relpos_jax.runtime import is_out_of_memory
+
+    code.look_again()
     try:
         yield
     except OSError as error:
         raise RelposError(str(error)) from error
+    except (MemoryError, jax.errors.JaxRuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise RelposError(f"Out of memory. Try a smaller batch, length or model. {error}") from error

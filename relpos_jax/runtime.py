@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import importlib.metadata
 import importlib.util
 import os
@@ -45,10 +46,30 @@ def keep_freed_memory(side_by_side: bool = False) -> None:
             ctypes.CDLL(None).mallopt(option, value)
 
 
-def describe() -> dict[str, str]:
-    """The software and the devices, for a report."""
+def is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError) or getattr(error, "error_code_string", None) == "RESOURCE_EXHAUSTED"
+
+
+@functools.cache
+def _versions() -> dict[str, str]:
     versions = {"Python": platform.python_version()}
-    for package in ("relpos_jax", "jax", "flax", "optax", "libtpu", "triton", "jax-triton"):
+    for package in (
+        "relpos_jax",
+        "jax",
+        "flax",
+        "optax",
+        "orbax-checkpoint",
+        "numpy",
+        "tokenizers",
+        "libtpu",
+        "triton",
+        "jax-triton",
+    ):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[package] = importlib.metadata.version(package)
-    return versions | {"devices": f"{jax.device_count()} x {jax.devices()[0].device_kind}"}
+    return versions
+
+
+def describe() -> dict[str, str]:
+    """The software and the devices, for a record."""
+    return _versions() | {"devices": f"{jax.device_count()} x {jax.devices()[0].device_kind}"}

@@ -1,26 +1,39 @@
 """Files, local or in a bucket: whole rewrites, locks, versions and the cache folder."""
 
 import contextlib
+import glob
+import hashlib
 import json
 import os
 import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import filelock
 from etils import epath
+from etils.epath.gpath import PosixGPath
 
-from relpos_jax.errors import RelposError
+from relpos_jax.errors import DamagedError, RelposError
 
 
 def is_local(path: epath.PathLike) -> bool:
     return "://" not in os.fspath(path)
 
 
+@epath.register_path_cls
+class _LiteralPath(PosixGPath):
+    """A path whose own brackets are not wildcards in a glob below it. Orbax finds a checkpoint's parts by one."""
+
+    def glob(self, pattern: str) -> Iterator[Self]:
+        return (self / name for name in glob.glob(pattern, root_dir=self))
+
+
 def resolve(path: epath.PathLike) -> epath.Path:
     """An absolute path, which Orbax needs."""
-    return epath.Path(os.path.abspath(os.path.expanduser(path)) if is_local(path) else path)
+    if is_local(path):
+        return _LiteralPath(os.path.abspath(os.path.expanduser(path)))
+    return epath.Path(path)
 
 
 def cache_folder(name: str) -> Path:
@@ -31,7 +44,7 @@ def cache_folder(name: str) -> Path:
 
 def write(path: epath.Path, content: str | bytes) -> None:
     """Replaces a file whole or not at all. An object in a bucket does that by itself."""
-    data = content.encode() if isinstance(content, str) else content
+    data = content.encode(errors="backslashreplace") if isinstance(content, str) else content
     path.parent.mkdir(parents=True, exist_ok=True)
     if not is_local(path):
         path.write_bytes(data)
@@ -53,13 +66,18 @@ def read_json(path: epath.Path | Path) -> dict[str, Any]:
     try:
         return dict(json.loads(path.read_bytes()))
     except (ValueError, TypeError) as error:
-        raise RelposError(f"{path} is damaged: {error}") from None
+        raise DamagedError(f"{path} is damaged: {error}") from None
+
+
+def digest(value: object) -> str:
+    """A SHA-256 of anything that JSON can hold."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
 def check_version(stored: Mapping[str, object], newest: int, path: epath.PathLike) -> None:
     version = stored.get("format_version")
     if not isinstance(version, int):
-        raise RelposError(f"{path} has no format_version, so relpos_jax did not write it.")
+        raise DamagedError(f"{path} has no format_version, so relpos_jax did not write it.")
     if version > newest:
         raise RelposError(f"{path} has format {version}, and this release reads up to {newest}. Upgrade relpos_jax.")
 

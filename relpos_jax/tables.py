@@ -2,19 +2,24 @@
 
 import csv
 import io
+import logging
 import re
+import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from etils import epath
 
 from relpos_jax import storage
-from relpos_jax.errors import RelposError
+from relpos_jax.errors import DamagedError
+
+log = logging.getLogger(__name__)
 
 Row = dict[str, Any]
 
 _FORMULA = re.compile(r"'*\s*[=+\-@\t\r]")
-_NUMBERS = {"seed": int, "step": int, "length": int, "position": int, "tokens": int, "value": float}
+_INTEGERS = ("seed", "step", "length", "position", "tokens", "longest_distance", "protocol_version")
+_NUMBERS = dict.fromkeys(_INTEGERS, int) | {"value": float, "share_past_training": float}
 
 
 def to_csv(rows: Iterable[Mapping[str, Any]], columns: Sequence[str]) -> str:
@@ -29,28 +34,44 @@ def to_csv(rows: Iterable[Mapping[str, Any]], columns: Sequence[str]) -> str:
 
 
 def read(path: epath.Path, required: Sequence[str] = ()) -> list[Row]:
-    """The rows of a file, if it exists. An empty number is None."""
-    if not path.exists():
+    """The rows of a file, or none if it is missing or unreadable. An empty number is None."""
+    try:
+        return _read(path, required)
+    except DamagedError:
         return []
 
-    def parse(column: str, cell: str) -> Any:
-        if column in _NUMBERS:
-            return _NUMBERS[column](cell) if cell else None
-        return cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell
 
+def replace(path: epath.Path, key: Row, rows: Sequence[Row]) -> None:
+    """Puts `rows` in place of those that have the cells of `key`. All others stay, and so does an unreadable file."""
+    if not rows and not path.exists():
+        return
+    with storage.lock(path.parent / f".{path.name}.lock"):
+        try:
+            kept = [row for row in _read(path, list(key)) if not key.items() <= row.items()]
+        except DamagedError as damage:
+            kept, content = [], path.read_bytes()
+            copy = path.with_name(f"{path.stem}.damaged-{zlib.crc32(content):08x}.csv")
+            storage.write(copy, content)
+            log.warning("%s It starts afresh, and the old one is kept as %s.", damage, copy.name)
+        columns = list(dict.fromkeys(column for row in [*rows[:1], *kept[:1]] for column in row))
+        storage.write(path, to_csv([*kept, *rows], columns or list(key)))
+
+
+def _read(path: epath.Path, required: Sequence[str]) -> list[Row]:
+    """A last row that was cut short is left out."""
+    if not path.exists():
+        return []
     try:
-        reader = csv.DictReader(io.StringIO(path.read_bytes().decode("utf-8-sig"), newline=""), restval="")
+        reader = csv.DictReader(io.StringIO(path.read_bytes().decode("utf-8-sig"), newline=""))
         if missing := [column for column in required if column not in (reader.fieldnames or ())]:
             raise ValueError(f"it has no column {missing[0]!r}")
-        return [{column: parse(column, cell) for column, cell in row.items()} for row in reader]
+        whole = (row for row in reader if None not in row.values())
+        return [{column: _parse(column, cell) for column, cell in row.items()} for row in whole]
     except (ValueError, AttributeError, csv.Error) as error:
-        raise RelposError(f"{path} is not as relpos_jax wrote it ({error}). Move it away to start afresh.") from None
+        raise DamagedError(f"{path} is not as relpos_jax wrote it ({error}).") from None
 
 
-def update(path: epath.Path, rows: Sequence[Row], key: Sequence[str]) -> None:
-    """Adds `rows` to a file. They replace the rows with the same `key`, and all others stay."""
-    with storage.lock(path.parent / f".{path.name}.lock"):
-        fresh = {tuple(row[column] for column in key) for row in rows}
-        kept = [row for row in read(path, key) if tuple(row[column] for column in key) not in fresh]
-        columns = list(dict.fromkeys(column for row in [*rows[:1], *kept[:1]] for column in row))
-        storage.write(path, to_csv([*kept, *rows], columns))
+def _parse(column: str, cell: str) -> object:
+    if column in _NUMBERS:
+        return _NUMBERS[column](cell) if cell else None
+    return cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell

@@ -2,14 +2,14 @@ import gc
 import logging
 import os
 
+import hypothesis
 import jax
 import pytest
-from hypothesis import HealthCheck, settings
 
 from relpos_jax import storage
 from relpos_jax.attention.cpu import build
 from relpos_jax.cli.main import main
-from tests.jobs import QUICK_COMPILER, write_corpus
+from tests.jobs import QUICK_COMPILER, TINY, write_corpus
 
 os.environ |= QUICK_COMPILER
 jax.config.update("jax_disable_most_optimizations", True)
@@ -17,10 +17,10 @@ jax.config.update("jax_traceback_in_locations_limit", 0)
 jax.config.update("jax_num_cpu_devices", 4)
 gc.set_threshold(100_000)  # Tracing makes many objects and little garbage.
 
-settings.register_profile(
-    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(hypothesis.HealthCheck)
 )
-settings.load_profile("seeded")
+hypothesis.settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -59,7 +59,25 @@ def relpos(capsys):
         return printed
 
     yield run
-    logging.getLogger("relpos_jax").handlers.clear()
+    logger = logging.getLogger("relpos_jax")
+    logger.handlers, logger.propagate = [], True
+
+
+@pytest.fixture
+def warned(caplog):
+    """Returns the warnings that the library has logged since the last call."""
+
+    def take():
+        records = [each for each in caplog.records if each.name.startswith("relpos_jax")]
+        caplog.clear()
+        return "\n".join(each.getMessage() for each in records if each.levelno >= logging.WARNING)
+
+    return take
+
+
+@pytest.fixture
+def settings(corpus):
+    return TINY | {"data.source": corpus}
 
 
 @pytest.fixture(scope="session")

@@ -15,14 +15,9 @@ from relpos_jax.runs import reading
 from relpos_jax.runs.config import RunConfig
 from relpos_jax.training.monitor import Monitor
 from tests.helpers import assert_close
-from tests.jobs import TINY, flags, losses
+from tests.jobs import flags, losses
 
 LOGGERS = (None, "relpos_jax", "absl", "asyncio")
-
-
-@pytest.fixture
-def settings(corpus):
-    return TINY | {"data.source": corpus}
 
 
 def test_python_gives_the_numbers_of_the_commands(tmp_path, settings, corpus, relpos):

@@ -11,6 +11,7 @@ from jaxtyping import Array, PyTree
 from relpos_jax.attention.backends import BackendName, OwnBackend
 from relpos_jax.bench.timing import median_ms, temporary_mib
 from relpos_jax.model.attention import RelativeAttention
+from relpos_jax.runtime import is_out_of_memory
 from relpos_jax.schemes.base import make_scheme
 from relpos_jax.tables import Row
 
@@ -76,10 +77,6 @@ def time_backend(
             share, ms = batch * heads / (shape[0] * shape[2]), median_ms(functools.partial(compiled, *inputs), repeats)
             return {"ms": ms / share, "temporary_mib": size / share, "share": share}
         except (MemoryError, jax.errors.JaxRuntimeError) as failure:
-            if batch * heads == 1 or not _is_out_of_memory(failure):
+            if batch * heads == 1 or not is_out_of_memory(failure):
                 raise
             batch, heads = (1, heads) if batch > 1 else (1, max(heads // 4, 1))
-
-
-def _is_out_of_memory(failure: Exception) -> bool:
-    return isinstance(failure, MemoryError) or getattr(failure, "error_code_string", None) == "RESOURCE_EXHAUSTED"

@@ -7,7 +7,7 @@ import jax
 
 import relpos_jax as rp
 from relpos_jax import lab, options, runtime, storage
-from relpos_jax.errors import RelposError
+from relpos_jax.errors import RelposError, printable
 from relpos_jax.runs import hosts, reading
 from relpos_jax.runs.settings import Settings, flatten
 
@@ -53,7 +53,7 @@ def generate(arguments: Namespace) -> None:
     prompt = run.encode(arguments.prompt)[None]
     choices = {"temperature": arguments.temperature, "top_k": arguments.top_k, "key": key, "window": window}
     sample = rp.generate(run.model, run.variables, prompt, steps, **choices)
-    print(run.decode([*prompt[0, 1:].tolist(), *sample.tokens[0].tolist()]))
+    print(printable(arguments.prompt) + run.decode(sample.tokens[0]))
 
 
 def bench(arguments: Namespace) -> None:

@@ -2,10 +2,26 @@
 
 import codecs
 import dataclasses
+from typing import Literal
 
 from relpos_jax.bearings import Bearing, setting
 from relpos_jax.errors import RelposError
 from relpos_jax.options import Checked, Count
+
+SPLITS = ("train", "validation", "test")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SplitFiles(Checked):
+    """For each split, a file, folder or glob within `data.source`, or a list of them."""
+
+    train: str | tuple[str, ...]
+    validation: str | tuple[str, ...]
+    test: str | tuple[str, ...]
+
+    def patterns(self, split: str) -> tuple[str, ...]:
+        given = getattr(self, split)
+        return (given,) if isinstance(given, str) else given
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -16,9 +32,11 @@ class DataConfig(Checked):
         source: A file, folder or glob; "stdlib", "enwik8", "text8" or "tinyshakespeare"; or "task:" and
             one of copy, reverse, addition and recall.
         encoding: Of files with no byte-order mark. "raw" takes their bytes as they are.
-        text_field: The key that holds the text in JSON Lines.
+        text_field: The key that holds the text in JSON Lines, or the column in Parquet.
         tokenizer: "bytes", a Hugging Face model's name, or the path of a tokenizer.json.
         task_length: The largest problem in a task's training data.
+        splits: Each split's files, or "hash" to ignore their names. By default, names that give splits are honoured.
+        allow_changed_text: Go on where the tokenizer changes or drops characters, and record how many.
     """
 
     source: str = setting("stdlib", Bearing.DATA)
@@ -26,6 +44,8 @@ class DataConfig(Checked):
     text_field: str = setting("text", Bearing.DATA)
     tokenizer: str = setting("bytes", Bearing.DATA)
     task_length: Count = setting(16, Bearing.DATA)
+    splits: SplitFiles | Literal["hash"] | None = setting(None, Bearing.DATA)
+    allow_changed_text: bool = setting(False, Bearing.DATA)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,13 +1,12 @@
 """A prepared corpus, and the lanes in which training reads it."""
 
 import dataclasses
+import hashlib
 from pathlib import Path
 
 import numpy as np
 
-from relpos_jax import storage
 from relpos_jax.data.batch import Batch
-from relpos_jax.data.sources import SPLITS
 from relpos_jax.data.tokenizers import Tokenizer
 from relpos_jax.errors import RelposError
 
@@ -20,12 +19,14 @@ class Split:
         ends: Where each document ends.
         prime: The input from which a document's first token is predicted.
         widths: The bytes that each token stands for, unless tokens are bytes.
+        names: Of the first few documents.
     """
 
     tokens: np.ndarray
     ends: np.ndarray
     prime: int
     widths: np.ndarray | None = None
+    names: tuple[str, ...] = ()
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -35,10 +36,24 @@ class Split:
         if count is None or count >= len(self):
             return self
         ends = np.append(self.ends[: np.searchsorted(self.ends, count)], count)
-        return Split(self.tokens[:count], ends, self.prime, None if self.widths is None else self.widths[:count])
+        widths = None if self.widths is None else self.widths[:count]
+        return Split(self.tokens[:count], ends, self.prime, widths, self.names[: len(ends)])
+
+    def document_lengths(self) -> np.ndarray:
+        return np.diff(self.ends, prepend=0)
 
     def longest_document(self) -> int:
-        return int(np.diff(self.ends, prepend=0).max())
+        return int(self.document_lengths().max())
+
+    def count_copies_in(self, other: "Split") -> int:
+        """How many of its documents `other` has too."""
+        return int(np.isin(self._digests_at_lengths_of(other), other._digests_at_lengths_of(self)).sum())
+
+    def _digests_at_lengths_of(self, other: "Split") -> np.ndarray:
+        lengths = self.document_lengths()
+        wanted = np.isin(lengths, other.document_lengths())
+        documents = (self.tokens[end - n : end] for end, n in zip(self.ends[wanted], lengths[wanted], strict=True))
+        return np.fromiter((int.from_bytes(hashlib.sha256(x.data).digest()[:8]) for x in documents), np.uint64)
 
     def count_bytes(self) -> int:
         return len(self) if self.widths is None else int(self.widths.sum(dtype=np.int64))
@@ -56,24 +71,21 @@ class Split:
 
 @dataclasses.dataclass(frozen=True)
 class Corpus:
+    """
+    Attributes:
+        how: How the source was split.
+        files: Where each file really is, and its split if it is all in one by its name.
+        by_first_rules: Whether it was prepared as the first release would have.
+    """
+
     name: str
     fingerprint: str
     tokenizer: Tokenizer
     splits: dict[str, Split]
-
-    @classmethod
-    def open(cls, name: str, folder: Path, tokenizer: Tokenizer) -> "Corpus":
-        manifest = storage.read_json(folder / "manifest.json")
-
-        def mapped(file: str, dtype: str) -> np.ndarray:
-            return np.asarray(np.memmap(folder / file, dtype, "r"))
-
-        def split(name: str) -> Split:
-            widths = mapped(f"{name}.widths", "<i4") if manifest["sizes"][f"{name}.widths"] else None
-            tokens, ends = mapped(f"{name}.tokens", manifest["dtype"]), mapped(f"{name}.ends", "<i8")
-            return Split(tokens, ends, tokenizer.prime, widths)
-
-        return cls(name, manifest["fingerprint"], tokenizer, {name: split(name) for name in SPLITS})
+    how: str = ""
+    warnings: tuple[str, ...] = ()
+    files: dict[Path, str | None] = dataclasses.field(default_factory=dict)
+    by_first_rules: bool = False
 
     def check_batches(self, batch_size: int, length: int) -> None:
         if (size := len(self.splits["train"])) < batch_size * length:
@@ -94,9 +106,9 @@ class Corpus:
 
     def sample(self, rows: int, length: int) -> Batch:
         """Held-out text, to look at a trained model with."""
-        split = self.splits["validation"]
+        split = self.splits.get("validation") or self.splits["all"]
         return split.read(np.arange(rows)[:, None] * (len(split) // rows) + np.arange(length))
 
     def describe(self) -> str:
         sizes = (f"{name} {len(split):,} tokens in {len(split.ends):,}" for name, split in self.splits.items())
-        return f"{self.name}: {', '.join(sizes)} documents"
+        return f"{self.name}: {', '.join(sizes)} documents, split {self.how}"

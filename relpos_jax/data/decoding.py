@@ -1,32 +1,62 @@
 """Reads users' text, in bounded memory, as UTF-8 with LF line ends and no byte-order mark."""
 
+import bz2
 import codecs
 import gzip
+import importlib
 import io
 import itertools
 import json
-import re
-import zlib
-from collections.abc import Iterable, Iterator
+import lzma
+import os
+import sys
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from relpos_jax.errors import RelposError
+from relpos_jax.errors import RelposError, needs_extra
 
 CHUNK = 1 << 20
-MAX_JSON_LINE = 32 << 20
 
 # Python's codecs that read a byte-order mark, and drop it.
 _MARKED = ("utf-8-sig", "utf-16", "utf-32")
-_ADVICE = 'Set data.encoding to the file\'s encoding, such as "{}", or to "raw" to take its bytes as they are.'
+_ADVICE = (
+    'Set data.encoding to the file\'s encoding, such as "{}", or to "raw" to take its bytes as they are. '
+    "If it is compressed, end its name in .gz, .bz2, .xz or .zst instead."
+)
 
 
-def read_bytes(path: Path) -> Iterator[bytes]:
-    """A file's contents in chunks, unzipped if its name ends in .gz."""
-    try:
-        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
+def _open_zstd(path: Path) -> io.BufferedIOBase:
+    with needs_extra("zstd", f"Reading {path}"):
+        zstd = importlib.import_module("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
+    return zstd.ZstdFile(path)
+
+
+_COMPRESSIONS: dict[str, tuple[str, Callable[[Path], io.BufferedIOBase]]] = {
+    ".gz": ("gzip", gzip.GzipFile),
+    ".bz2": ("bzip2", bz2.BZ2File),
+    ".xz": ("xz", lzma.LZMAFile),
+    ".zst": ("zstd", _open_zstd),
+    ".zstd": ("zstd", _open_zstd),
+}
+
+
+def without_compression(name: str) -> str:
+    stem, suffix = os.path.splitext(name)
+    return stem if suffix.lower() in _COMPRESSIONS else name
+
+
+def read_bytes(path: Path, unpack: bool = True) -> Iterator[bytes]:
+    """A file's contents in chunks, unpacked if its name says that it is compressed."""
+    if not unpack or path.suffix.lower() not in _COMPRESSIONS:
+        with path.open("rb") as file:
             yield from iter(lambda: file.read(CHUNK), b"")
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise RelposError(f"{path} is not a whole gzip file: {error}") from None
+        return
+    kind, open_packed = _COMPRESSIONS[path.suffix.lower()]
+    with open_packed(path) as packed:
+        try:
+            yield from iter(lambda: packed.read(CHUNK), b"")
+        except Exception as error:  # Each library has errors of its own.
+            raise RelposError(f"{path} is not a whole {kind} file: {error}") from None
 
 
 def read_text(path: Path, encoding: str = "utf-8", advice: str = _ADVICE) -> Iterator[str]:
@@ -51,41 +81,3 @@ def read_text(path: Path, encoding: str = "utf-8", advice: str = _ADVICE) -> Ite
                 at = bytes_read - len(error.object) + error.start
                 problem += f": byte {at} is {error.object[error.start]:#04x}"
             raise RelposError(f"{problem}. {advice.format('cp1252')}") from None
-
-
-def read_json_lines(path: Path, encoding: str, field: str) -> Iterator[bytes]:
-    """The text of each line of a JSON Lines file, in UTF-8. Blank lines are passed over."""
-    for number, line in _lines(path, read_text(path, "utf-8" if encoding == "raw" else encoding)):
-        if not line.strip():
-            continue
-        try:
-            record = json.loads(line)
-        except (ValueError, RecursionError) as error:
-            raise RelposError(f"{path}, line {number}, is not JSON: {getattr(error, 'msg', error)}.") from None
-        if not isinstance(record, dict) or not isinstance(record.get(field), str):
-            found = _in_place_of_text(record, field)
-            raise RelposError(f"{path}, line {number}, has no text under {field!r}: {found}. See data.text_field.")
-        try:
-            yield re.sub(r"\r\n?", "\n", record[field]).encode()
-        except UnicodeEncodeError:
-            raise RelposError(f"{path}, line {number}, holds half of a surrogate pair, which is not text.") from None
-
-
-def _in_place_of_text(record: object, field: str) -> str:
-    if not isinstance(record, dict):
-        return "it is not an object"
-    if field in record:
-        return f"that holds {record[field]!r:.40}"
-    return f"its keys are {list(record)}"
-
-
-def _lines(path: Path, chunks: Iterable[str]) -> Iterator[tuple[int, str]]:
-    number, rest = 1, ""
-    for chunk in chunks:
-        head, *others = chunk.split("\n")
-        if len(rest) + len(head) > MAX_JSON_LINE:
-            raise RelposError(f"{path}, line {number}, is over the limit of {MAX_JSON_LINE:,} characters a line.")
-        *whole, rest = rest + head, *others
-        yield from enumerate(whole, number)
-        number += len(whole)
-    yield number, rest

@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from relpos_jax.data.batch import Batch
-from relpos_jax.data.sources import SPLITS
+from relpos_jax.data.config import SPLITS
 from relpos_jax.data.tokenizers import Tokenizer
 from relpos_jax.errors import RelposError
 
@@ -92,6 +92,8 @@ class Task:
     kind: str
     size: int
     tokenizer = Tokenizer()
+    warnings = ()
+    by_first_rules = False
 
     @property
     def name(self) -> str:

@@ -1,19 +1,38 @@
 """Tokenizers that know how many bytes each token stands for, so that bits per byte is exact."""
 
+import collections
+import difflib
 import json
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
+from relpos_jax.data import tokenizer_files
 from relpos_jax.errors import RelposError
-
-# Token ids, and each one's length in bytes. None means one byte each.
-Encoded = tuple[np.ndarray, np.ndarray | None]
 
 _PIECE = 1 << 16
 _UP_TO_LAST_SAFE_CUT = re.compile(rb".*[!-~](?= [!-~])", re.DOTALL)
+
+
+class Change(NamedTuple):
+    """How many bytes of a text do not come back from its tokens, and the first character that does not."""
+
+    bytes: int
+    character: str
+
+    def describe(self) -> str:
+        return f"{self.character!r} (U+{ord(self.character):04X} {unicodedata.name(self.character, 'with no name')})"
+
+
+class Encoded(NamedTuple):
+    """Token ids, and each one's length in bytes. No widths means one byte each."""
+
+    ids: np.ndarray
+    widths: np.ndarray | None = None
+    change: Change | None = None
 
 
 class Tokenizer:
@@ -22,65 +41,118 @@ class Tokenizer:
     Attributes:
         prime: The token that stands before each document, so that its first token is scored too.
         definition: The JSON from which a Hugging Face tokenizer can be made again.
+        joins_pieces: Whether a long document gets the tokens that it would get if it were encoded whole.
     """
 
+    name: str = "bytes"
     vocab_size: int = 256
     prime: int = ord("\n")
     definition: str | None = None
+    joins_pieces: bool = True
 
     def encode(self, chunks: Iterable[bytes]) -> Iterator[Encoded]:
         """Encodes one document, a part at a time."""
-        return ((np.frombuffer(chunk, np.uint8), None) for chunk in chunks)
+        return (Encoded(np.frombuffer(chunk, np.uint8)) for chunk in chunks)
 
     def decode(self, ids: Sequence[int]) -> str:
+        """The text that these tokens add to a document that has begun."""
         return bytes(i for i in ids if i < 256).decode(errors="replace")
 
 
 class HuggingFaceTokenizer(Tokenizer):
     def __init__(self, name: str, definition: str | None = None) -> None:
-        try:
-            import tokenizers
-        except ImportError:
-            raise RelposError(f"data.tokenizer = {name!r} needs relpos_jax's extra 'tokenizers'.") from None
-        try:
-            if definition is None and name.endswith(".json"):
-                definition = Path(name).expanduser().read_text("utf-8-sig")
-            library = tokenizers.Tokenizer
-            loaded = library.from_pretrained(name) if definition is None else library.from_str(definition)
-            loaded.truncation = loaded.padding = None
-            self._compiled = loaded.compile()
-        except Exception as error:  # The library raises plain Exceptions.
-            raise RelposError(f"data.tokenizer: could not load {name}: {error}") from None
-        self.name, self.definition = name, json.dumps(json.loads(loaded.to_str()), sort_keys=True)
-        vocabulary = self._compiled.get_vocab()
+        self.name = name
+        self.definition, self._library = tokenizer_files.load(name, definition)
+        parts = json.loads(self.definition)
+        self._special = {each["id"]: each["content"] for each in parts.get("added_tokens", ()) if each["special"]}
+
+        vocabulary = self._library.get_vocab()
         self.vocab_size = max(vocabulary.values()) + 1
-        byte_level = "ByteLevel" in json.dumps(json.loads(self.definition)["decoder"])
+        byte_level = "ByteLevel" in json.dumps(parts.get("decoder"))
         self._widths = np.zeros(self.vocab_size, np.int32)
         for token, i in vocabulary.items():
             spelt = re.sub("^<0x..>$", "?", token).replace("\N{LOWER ONE EIGHTH BLOCK}", " ")
             self._widths[i] = len(token) if byte_level else len(spelt.encode())
-        self.prime = int(self._encode(b"\n")[0][-1])
+
+        self._newline = self._ids("\n")
+        if "\n" not in self._text(self._newline):
+            raise RelposError(
+                f"The tokenizer {name} cannot spell a newline, so its bits per byte would be too low. "
+                "Use one that can spell any text, such as openai-community/gpt2."
+            )
+        self.prime = self._newline[-1]
 
     def encode(self, chunks: Iterable[bytes]) -> Iterator[Encoded]:
-        return (self._encode(piece) for piece in _pieces(chunks))
+        for number, piece in enumerate(_pieces(chunks)):
+            try:
+                text = piece.decode()
+            except UnicodeDecodeError:
+                raise RelposError(f"The tokenizer {self.name} needs text, and these raw bytes are not UTF-8.") from None
+            ids = self._continuing(text) if number and self.joins_pieces else self._ids(text)
+            widths = self._exact_widths(text, ids)
+            if widths is None:
+                widths = _stretched(self._widths[ids], len(piece))
+                yield Encoded(np.array(ids, np.int64), widths, self._change(text, ids))
+            else:
+                yield Encoded(np.array(ids, np.int64), widths)
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self._compiled.decode([i for i in ids if i < self.vocab_size], skip_special_tokens=False)
+        # After a newline, because some tokenizers drop a space from the start of a text.
+        text = self._text([*self._newline, *(i for i in ids if i < self.vocab_size)])
+        return text.partition("\n")[2]
 
-    def _encode(self, piece: bytes) -> Encoded:
-        try:
-            text = piece.decode()
-        except UnicodeDecodeError:
-            raise RelposError(f"The tokenizer {self.name} needs text, and these raw bytes are not UTF-8.") from None
-        ids = self._compiled.encode(text, add_special_tokens=False).ids
-        if not ids or self.decode(ids).lstrip(" ") != text.lstrip(" "):
-            raise RelposError(
-                f"The tokenizer {self.name} loses part of the text that starts {text[:30]!r}, so its bits per byte "
-                "would be too low. Use one that can spell any text, such as openai-community/gpt2."
-            )
+    def _ids(self, text: str) -> list[int]:
+        return list(self._library.encode(text, add_special_tokens=False).ids)
+
+    def _text(self, ids: list[int]) -> str:
+        return self._library.decode(ids, skip_special_tokens=False)
+
+    def _continuing(self, text: str) -> list[int]:
+        """Some tokenizers add a space at the start of a text. It goes to a lead, whose tokens are dropped."""
+        for lead in ("\n", "a"):
+            of_lead, ids = self._ids(lead), self._ids(lead + text)
+            if ids[: len(of_lead)] == of_lead:
+                return ids[len(of_lead) :]
+        return self._ids(text)
+
+    def _exact_widths(self, text: str, ids: list[int]) -> np.ndarray | None:
+        """None unless the tokens spell the text, apart from spaces added at its start and after special tokens."""
         widths = self._widths[ids]
-        widths[0] += len(piece) - widths.sum()  # Some tokenizers add a space at the start.
-        return np.array(ids), widths
+
+        def fits(run: slice, part: str) -> bool:
+            if not ids[run]:
+                return not part
+            widths[run.start] += len(part.encode()) - widths[run].sum()
+            return self._text(ids[run]).lstrip(" ") == part.lstrip(" ")
+
+        if fits(slice(0, None), text):
+            return widths
+        start = 0
+        for i in np.flatnonzero(np.isin(ids, list(self._special))).tolist():
+            before, special, text = text.partition(self._special[ids[i]])
+            if not (special and fits(slice(start, i), before) and fits(slice(i, i + 1), special)):
+                return None
+            start = i + 1
+        return widths if fits(slice(start, None), text) else None
+
+    def _change(self, text: str, ids: list[int]) -> Change:
+        """Compares word by word, because comparing the whole takes quadratic time."""
+        changed: list[tuple[str, int]] = []
+        for word, count in collections.Counter(re.findall(r"\s{1,64}\S{0,64}|\S{1,64}", text)).items():
+            back = self.decode(self._continuing(word))
+            if back != word:
+                edits = difflib.SequenceMatcher(None, word, back, autojunk=False).get_opcodes()
+                changed += [(word[i:j], count) for edit, i, j, _, _ in edits if edit != "equal" and i < j]
+        if not changed:
+            pairs = zip(text.lstrip(" "), self._text(ids).lstrip(" "), strict=False)
+            changed = [(next((given for given, back in pairs if given != back), text[-1]), 1)]
+        return Change(sum(len(part.encode()) * count for part, count in changed), changed[0][0][0])
+
+
+def _stretched(widths: np.ndarray, total: int) -> np.ndarray:
+    """Widths in these proportions that add up to `total`."""
+    ends = np.cumsum(widths, dtype=np.int64) * total // max(int(widths.sum()), 1)
+    return np.diff(ends, prepend=0)
 
 
 def _pieces(chunks: Iterable[bytes]) -> Iterator[bytes]:

@@ -2,7 +2,7 @@
 
 import abc
 import math
-from typing import ClassVar
+from typing import ClassVar, Self
 
 from relpos_jax.data.dataset import Dataset
 from relpos_jax.errors import RelposError
@@ -43,6 +43,8 @@ class Evaluator(abc.ABC):
         limit = scorer.config.scheme.longest_segment(self.config.train.segment_length)
         if limit is not None and at_once > limit:
             return Gap(f"It needs {at_once} positions, and the scheme has trained {limit}.")
+        if reason := self.why_unreached(length):
+            return Gap(reason)
         score = self.score(scorer, protocol, length)
         if not math.isfinite(score.loss):
             return Gap("The model's loss is not finite.")
@@ -62,6 +64,14 @@ class Evaluator(abc.ABC):
             idle.add("segment_length")
         return idle
 
+    def why_unreached(self, length: int) -> str | None:
+        """Why no query would have this much before it, if that is so."""
+        return None
+
+    def within_reach(self) -> Self:
+        """With the lengths cut to what the data reaches, which changes no score, so that validation has one."""
+        return self
+
     def scope(self) -> str | None:
         """What a user should be told about how much is scored."""
         return None
@@ -74,8 +84,9 @@ class Evaluator(abc.ABC):
         """The tokens in a chunk or a problem of this length."""
 
     @abc.abstractmethod
-    def keys_seen(self, protocol: str, length: int) -> int:
-        """The most keys that a query may see in this measurement."""
+    def describe(self) -> str:
+        """What is scored, for a report."""
 
-    def keys_seen_in_training(self) -> int:
-        return min(self.config.training_keys, self.tokens_at(self.config.training_length))
+    @abc.abstractmethod
+    def most_keys_in_training(self) -> int:
+        """If this dataset is the one that was trained on."""

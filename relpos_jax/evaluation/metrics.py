@@ -36,12 +36,24 @@ class ByPosition(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Score:
-    """`loss` is in nats for each of the `tokens` that were scored."""
+    """`loss` is in nats for each token. `by_reach[d]` counts the scored tokens whose furthest key was d back."""
 
     values: dict[Metric, float]
     loss: float
-    tokens: int
+    by_reach: np.ndarray
     by_position: ByPosition | None = None
+
+    @property
+    def tokens(self) -> int:
+        return int(self.by_reach.sum())
+
+    @property
+    def longest_distance(self) -> int:
+        return int(np.flatnonzero(self.by_reach)[-1])
+
+    def share_past(self, keys: int) -> float:
+        """Of the scored tokens, those that saw more than this many keys."""
+        return float(self.by_reach[keys:].sum() / self.tokens)
 
 
 class Gap(NamedTuple):

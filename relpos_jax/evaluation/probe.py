@@ -15,7 +15,11 @@ from relpos_jax.attention.reference import unskew
 from relpos_jax.data.dataset import Dataset
 from relpos_jax.model.config import ModelConfig
 from relpos_jax.model.transformer import Transformer
+from relpos_jax.model.weights import weight_shapes
 from relpos_jax.runtime import RUN_ONCE
+
+# The probe holds every score of a passage, so it cannot go on for ever.
+MOST_TOKENS = 1024
 
 
 class Probe(TypedDict):
@@ -24,16 +28,15 @@ class Probe(TypedDict):
     Attributes:
         bias: [layers x heads, distances], the score terms that depend on the offset. None if there are none.
         attention: The same shape, the attention weights.
-        flat_from: The distance from which the offset terms stay the same, if they do within the probe's length.
     """
 
     bias: list[list[float]] | None
     attention: list[list[float]]
-    flat_from: int | None
 
 
-def probe(config: ModelConfig, params: Params, dataset: Dataset, length: int, rows: int = 4) -> Probe:
-    """Looks at `rows` held-out passages of `length` tokens."""
+def probe(config: ModelConfig, params: Params, dataset: Dataset, length: int) -> Probe:
+    """Looks at up to four held-out passages of `length` tokens."""
+    rows = min(max(MOST_TOKENS // length, 1), 4)
     batch = dataset.sample(rows, length)
     length = batch.inputs.shape[1]
     model = Transformer(dataclasses.replace(config, memory_length=0))
@@ -44,18 +47,23 @@ def probe(config: ModelConfig, params: Params, dataset: Dataset, length: int, ro
     def mean(sums: np.ndarray) -> list[list[float]]:
         return (sums[:, :distances] / pairs[:distances]).tolist()
 
-    offsets = _table_offsets(model, params, length)
-    if not offsets:
-        return Probe(bias=None, attention=mean(attention), flat_from=None)
-    table_end = -offsets.start
-    return Probe(bias=mean(bias), attention=mean(attention), flat_from=table_end if table_end < length - 1 else None)
+    has_terms = bool(_table_offsets(config, length))
+    return Probe(bias=mean(bias) if has_terms else None, attention=mean(attention))
 
 
-def _table_offsets(model: Transformer, params: Params, length: int) -> range:
+def flat_from(config: ModelConfig, reach: int) -> int | None:
+    """The distance from which the offset terms stay the same, if they stop changing short of `reach`."""
+    offsets = _table_offsets(config, reach + 1)
+    return max(-offsets.start, 0) if offsets and -offsets.start < reach else None
+
+
+def _table_offsets(config: ModelConfig, length: int) -> range:
+    model = Transformer(config)
+
     def bind(params: Params) -> PyTree:
         return model.apply({"params": params}, 1, length, method=Transformer.bind_positions)
 
-    return jax.eval_shape(bind, params)[0].terms.offsets
+    return jax.eval_shape(bind, weight_shapes(config))[0].terms.offsets
 
 
 @functools.partial(jax.jit, static_argnums=0, compiler_options=RUN_ONCE)

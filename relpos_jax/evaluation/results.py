@@ -1,26 +1,35 @@
 """A run's results: rows of measurements, each kept under a key that holds all that bears on it."""
 
-import contextlib
+import dataclasses
 import functools
+import logging
 import math
 from typing import NamedTuple, Self
 
 import jax
 
-from relpos_jax import bearings, options, tables
+from relpos_jax import bearings, options, storage, tables
 from relpos_jax.attention.backends import check_platform
 from relpos_jax.bearings import Bearing
+from relpos_jax.errors import printable
 from relpos_jax.evaluation.evaluator import Evaluator
 from relpos_jax.evaluation.metrics import ByPosition, Gap, Score
 from relpos_jax.evaluation.scorer import Scorer
 from relpos_jax.mesh import make_mesh
-from relpos_jax.runs import hosts
+from relpos_jax.runs import code, hosts
 from relpos_jax.runs.config import RunConfig
 from relpos_jax.runs.folder import RunFolder
 from relpos_jax.runs.progress import progress_bar
 from relpos_jax.runs.settings import Settings, flatten, spell
 from relpos_jax.runs.stopping import Stop
 from relpos_jax.tables import Row
+
+log = logging.getLogger(__name__)
+
+# Raise it whenever the same key would give another number. Stored results are then measured again.
+PROTOCOL_VERSION = 2
+
+_CHECKED = ("step", "position", "metric", "value", "tokens", "note", "longest_distance", "share_past_training")
 
 # The options under `eval` that a key holds in columns of their own, or under `model.`.
 _SPELT_APART = {"split", "protocols", "lengths", "model"}
@@ -36,11 +45,13 @@ class Key(NamedTuple):
     corpus: str
 
 
-class Results(NamedTuple):
-    """Rows of results.csv, and of loss_by_position.csv."""
+@dataclasses.dataclass(frozen=True)
+class Results:
+    """Rows of results.csv and of loss_by_position.csv, and a sentence on each stored result that proved wrong."""
 
     rows: list[Row]
     by_position: list[Row]
+    corrections: list[str] = dataclasses.field(default_factory=list)
 
     @classmethod
     def read(cls, folder: RunFolder) -> Self:
@@ -48,35 +59,55 @@ class Results(NamedTuple):
 
     @classmethod
     def join(cls, parts: list[Self]) -> Self:
-        return cls([row for part in parts for row in part.rows], [row for part in parts for row in part.by_position])
+        return cls(
+            [row for part in parts for row in part.rows],
+            [row for part in parts for row in part.by_position],
+            [each for part in parts for each in part.corrections],
+        )
 
     def save(self, folder: RunFolder) -> None:
-        # The curve goes first, because a row in results.csv says that the measurement is done.
-        if self.by_position:
-            tables.update(folder.loss_by_position, self.by_position, Key._fields)
-        tables.update(folder.results, self.rows, Key._fields)
+        key = {column: self.rows[0][column] for column in Key._fields}
+        tables.replace(folder.loss_by_position, key, self.by_position)
+        tables.replace(folder.results, key, self.rows)
 
     def where(self, wanted: Row) -> "Results":
-        return Results(*([row for row in table if wanted.items() <= row.items()] for table in self))
+        def matching(rows: list[Row]) -> list[Row]:
+            return [row for row in rows if wanted.items() <= row.items()]
+
+        return Results(matching(self.rows), matching(self.by_position))
 
     def labelled(self, label: Row) -> "Results":
-        return Results(*([row | label for row in table] for table in self))
+        return Results([row | label for row in self.rows], [row | label for row in self.by_position], self.corrections)
+
+    def checksum(self, scheme_code: str) -> str:
+        """Of one measurement's rows, and of the code and the protocols that they are good for."""
+        rows = [[row.get(column) for column in _CHECKED] for row in self.rows + self.by_position]
+        return "sum-" + storage.digest([PROTOCOL_VERSION, scheme_code, rows])[:12]  # So that it stays text.
+
+    def signed(self, scheme_code: str) -> "Results":
+        signature = {"protocol_version": PROTOCOL_VERSION, "checksum": self.checksum(scheme_code)}
+        return Results([row | signature for row in self.rows], self.by_position)
+
+    def is_trusted(self, scheme_code: str) -> bool:
+        return {row.get("checksum") for row in self.rows} == {self.checksum(scheme_code)}
 
 
 def measure_run(
-    folder: RunFolder, evaluator: Evaluator, label: str, stop: Stop, *, reuse: bool, other_data: bool = False
+    folder: RunFolder, evaluator: Evaluator, label: str, stop: Stop, *, reuse: bool, changes: Settings | None = None
 ) -> Results:
     """Makes the evaluator's measurements of the run's newest checkpoint, and saves each as it is made.
 
     Args:
-        reuse: Take a measurement from the run's files, if it is there.
-        other_data: Whether the options under `data` differ from those of training.
+        reuse: Take a measurement from the run's files, if it is there as it was written.
+        changes: What differs from training outside `config.eval`.
     """
     config, model = evaluator.config, evaluator.config.eval_model
+    scheme_code = code.digest(model.scheme)
     stored = Results.read(folder).where({"step": folder.newest_step()})
-    keys = [_key(evaluator, protocol, length, other_data) for protocol, length in evaluator.measurements]
+    keys = [_key(evaluator, protocol, length, changes or {}) for protocol, length in evaluator.measurements]
     results = {key: stored.where(key._asdict()) for key in keys}
-    missing = [key for key in keys if not (reuse and results[key].rows)]
+    missing = [key for key in keys if not (reuse and results[key].is_trusted(scheme_code))]
+    missing = [Key(*key) for key in hosts.gather(missing)[0]]  # The leader may be rewriting the files by now.
     if not missing:
         return Results.join(list(results.values()))
 
@@ -85,22 +116,45 @@ def measure_run(
     step, params = folder.read_weights(config.model, mesh)
     scorer = Scorer(model, params, mesh, before_batch=stop.check)
     run = {"variant": model.scheme.kind, "scheme": model.scheme.kind, "seed": config.train.seed, "step": step}
-    with contextlib.closing(progress_bar(f"{label}: evaluating", len(missing), leave=False)) as bar:
+    with progress_bar(f"{label}: evaluating", len(missing), leave=False) as bar:
         for key in missing:
             score = evaluator.measure(scorer, key.protocol, key.length)
-            results[key] = to_results(evaluator, score, run | key._asdict())
-            hosts.on_leader(functools.partial(results[key].save, folder))
+            new = to_results(evaluator, score, run | key._asdict()).signed(scheme_code)
+            if not results[key].is_trusted(scheme_code):
+                new.corrections.extend(_corrections(label, results[key].where({"step": step}), new))
+            hosts.on_leader(functools.partial(new.save, folder))
+            results[key] = new
             bar.update()
     return Results.join(list(results.values()))
 
 
-def to_results(evaluator: Evaluator, score: Score | Gap, label: Row) -> Results:
-    def row(metric: str, value: float | None, tokens: int, note: str = "") -> Row:
-        return label | {"metric": metric, "value": value, "tokens": tokens, "note": note}
+def _corrections(label: str, old: Results, new: Results) -> list[str]:
+    if not old.rows or old.rows[0].get("value") is None:
+        return []
+    before, row = old.rows[0]["value"], new.rows[0]
+    if row["value"] is not None and math.isclose(before, row["value"], abs_tol=1e-4):
+        return []
+    cause = "had been altered since it was written"
+    if old.rows[0].get("protocol_version") != PROTOCOL_VERSION:
+        cause = "came from an earlier version of the protocol"
+    now = "a gap" if row["value"] is None else f"{row['value']:.4f}"
+    where = f"{label}, {row['protocol']} at {row['length']}"
+    correction = f"Corrected: {where} is {now}. The stored {before:.4f} {cause}."
+    log.warning("%s", correction)
+    return [correction]
 
+
+def to_results(evaluator: Evaluator, score: Score | Gap, label: Row) -> Results:
     if isinstance(score, Gap):
-        return Results([row(metric.name, None, 0, score.reason) for metric in evaluator.metrics], [])
-    rows = [row(metric.name, value, score.tokens) for metric, value in score.values.items()]
+        facts: Row = {"tokens": 0, "note": score.reason, "longest_distance": None, "share_past_training": None}
+        return Results([label | {"metric": metric.name, "value": None} | facts for metric in evaluator.metrics], [])
+    facts = {
+        "tokens": score.tokens,
+        "note": "",
+        "longest_distance": score.longest_distance,
+        "share_past_training": score.share_past(evaluator.config.most_keys_in_training),
+    }
+    rows = [label | {"metric": metric.name, "value": value} | facts for metric, value in score.values.items()]
     return Results(rows, _curve(score.by_position, label))
 
 
@@ -114,24 +168,19 @@ def _curve(sums: ByPosition | None, label: Row) -> list[Row]:
     ]
 
 
-def _key(evaluator: Evaluator, protocol: str, length: int, other_data: bool) -> Key:
+def _key(evaluator: Evaluator, protocol: str, length: int, elsewhere: Settings) -> Key:
     """An option that is unset or has no effect is left out, so a new one that is off by default changes no key."""
     config = evaluator.config
-    changes = _model_changes(config)
+    changes = elsewhere | _model_changes(config)
     left_out = _SPELT_APART | evaluator.idle_options(protocol)
     for name, value in bearings.select(config.eval, {Bearing.MEASUREMENT}).items():
         if value and name not in left_out:
             changes[f"eval.{name}"] = value
-    if other_data:
-        changes["data.source"] = config.data.source
     spelt = " ".join(f"{key}={spell(value)}" for key, value in sorted(changes.items()))
-    return Key(config.eval.split, protocol, length, spelt, evaluator.dataset.fingerprint[:12])
+    return Key(config.eval.split, protocol, length, printable(spelt), evaluator.dataset.fingerprint[:12])
 
 
 def _model_changes(config: RunConfig) -> Settings:
     trained = flatten(options.to_plain(config.model), "model.")
     measured = flatten(options.to_plain(config.eval_model), "model.")
-    changes = {key: value for key, value in measured.items() if value != trained.get(key)}
-    if "window" in config.eval.model:  # Under `memory`, asking for the trained window is a change too.
-        changes["model.window"] = measured["model.window"]
-    return changes
+    return {key: value for key, value in measured.items() if value != trained.get(key)}

@@ -4,10 +4,13 @@ import dataclasses
 import logging
 
 from relpos_jax import options
+from relpos_jax.data.dataset import Dataset, announce
 from relpos_jax.errors import RelposError
+from relpos_jax.evaluation import corpora
 from relpos_jax.evaluation.evaluators import make_evaluator
 from relpos_jax.evaluation.results import measure_run
 from relpos_jax.mesh import MeshConfig
+from relpos_jax.runs import code
 from relpos_jax.runs.config import RunConfig
 from relpos_jax.runs.folder import RunFolder
 from relpos_jax.runs.settings import Settings
@@ -21,15 +24,37 @@ def evaluate(folder: RunFolder, settings: Settings) -> list[Row]:
     """Measures the run's newest checkpoint, with `settings` laid over its own."""
     trained = folder.read_config()
     config = _for_evaluation(trained, settings)
-    dataset = folder.open_dataset(config)
-    if "data" not in settings:
-        folder.check_corpus(config, dataset, advice="To score the run on that, set data.source yourself.")
+    if corpora.is_apart(config):
+        dataset = corpora.open_apart(config, folder.tokenizer(config.data.tokenizer))
+    else:
+        dataset = folder.open_dataset(config)
+        if "data" not in settings:
+            folder.check_corpus(config, dataset, advice="To score the run on that, set data.source yourself.")
     evaluator = make_evaluator(config, dataset)
     evaluator.check()
+
+    announce(dataset)
+    if dataset.fingerprint != folder.fingerprint():
+        for warning in corpora.warnings_for(dataset, config.eval.split, _training_data(folder, trained)):
+            log.warning("%s", warning)
     if scope := evaluator.scope():
         log.info("%s", scope)
-    other_data = config.with_absolute_source().data != trained.with_absolute_source().data
-    return measure_run(folder, evaluator, config.model.scheme.kind, Stop(), reuse=False, other_data=other_data).rows
+
+    changes = {}
+    if config.with_absolute_source().data != trained.with_absolute_source().data:
+        changes["data.source"] = config.data.source
+    if folder.has_other_code(config):
+        log.warning("The scheme's code has changed since %s trained. The rows' `changes` say so.", folder.path)
+        changes["code"] = code.digest(config.model.scheme)
+    return measure_run(folder, evaluator, config.model.scheme.kind, Stop(), reuse=False, changes=changes).rows
+
+
+def _training_data(folder: RunFolder, trained: RunConfig) -> Dataset | None:
+    try:
+        dataset = folder.open_dataset(trained)
+    except RelposError:
+        return None
+    return dataset if dataset.fingerprint == folder.fingerprint() else None
 
 
 def _for_evaluation(trained: RunConfig, settings: Settings) -> RunConfig:

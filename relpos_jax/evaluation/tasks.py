@@ -11,6 +11,9 @@ from relpos_jax.errors import RelposError
 from relpos_jax.evaluation.evaluator import Evaluator
 from relpos_jax.evaluation.metrics import EXACT_MATCH, Score
 from relpos_jax.evaluation.scorer import TOKENS_PER_CALL, Scorer
+from relpos_jax.model.config import ModelConfig
+
+MOST_TOKENS = 2**24
 
 
 class TaskEvaluator(Evaluator):
@@ -21,6 +24,11 @@ class TaskEvaluator(Evaluator):
     def check(self) -> None:
         if "sliding" in self.config.eval.protocols:
             raise RelposError("eval.protocols: a task is scored whole (chunked) or in segments (memory), not sliding.")
+        longest = max(self.config.eval_lengths)
+        if self.tokens_at(longest) > MOST_TOKENS:
+            raise RelposError(
+                f"eval.lengths: a problem of size {longest:,} is over the limit of {MOST_TOKENS:,} tokens."
+            )
         super().check()
 
     def idle_options(self, protocol: str) -> set[str]:
@@ -29,11 +37,11 @@ class TaskEvaluator(Evaluator):
     def tokens_at(self, length: int) -> int:
         return self.dataset.longest(length)
 
-    def keys_seen(self, protocol: str, length: int) -> int:
-        model, seen = self.config.eval_model, self.tokens_at(length)
-        if protocol == "memory":
-            seen = min(seen, model.memory_length + self.segment_length)
-        return min(seen, model.window or seen)
+    def describe(self) -> str:
+        return f"{self.config.eval.problems:,} problems of each size from {self.dataset.name}"
+
+    def most_keys_in_training(self) -> int:
+        return self.config.most_keys_in_training
 
     def score(self, scorer: Scorer, protocol: str, length: int) -> Score:
         """Runs each problem in one pass or, under `memory`, in segments through the model's memory.
@@ -48,7 +56,8 @@ class TaskEvaluator(Evaluator):
             scorer = scorer.changed(memory_length=0)
         rows = scorer.rows(min(options.batch_size or TOKENS_PER_CALL // self.tokens_at(length), options.problems))
 
-        matches, nats, tokens = 0, 0.0, 0
+        matches, nats = 0, 0.0
+        by_reach = np.zeros(self.tokens_at(length), np.int64)
         for first in range(0, options.problems, rows):
             batch = self.dataset.held_out(options.split, length, range(first, first + rows), segment_length or 1)
             (result,) = scorer.score([batch], segment_length)
@@ -56,5 +65,16 @@ class TaskEvaluator(Evaluator):
             scored = batch.scored[wanted]
             matches += int((result.correct[wanted] | ~scored).all(axis=1).sum())
             nats += float(result.nats[wanted][scored].sum(dtype=np.float64))
-            tokens += int(scored.sum())
-        return Score({EXACT_MATCH: matches / options.problems}, nats / tokens, tokens)
+            reach = _reach(batch.document_ids[wanted], scorer.config, segment_length)
+            by_reach += np.bincount(reach[scored], minlength=len(by_reach))
+        return Score({EXACT_MATCH: matches / options.problems}, nats / int(by_reach.sum()), by_reach)
+
+
+def _reach(document_ids: np.ndarray, model: ModelConfig, segment_length: int | None) -> np.ndarray:
+    """How far back each token sees: to the start of its problem, of the memory, or of the window."""
+    column = np.arange(document_ids.shape[1])
+    opens = np.diff(document_ids, axis=1, prepend=document_ids[:, :1]) != 0
+    reach = column - np.maximum.accumulate(np.where(opens, column, 0), axis=1)
+    if segment_length is not None:
+        reach = np.minimum(reach, model.memory_length + column % segment_length)
+    return reach if model.window is None else np.minimum(reach, model.window - 1)

@@ -1,6 +1,9 @@
 """Measures a corpus in bits per byte."""
 
 import math
+from typing import Self
+
+import numpy as np
 
 from relpos_jax.data.corpus import Corpus, Split
 from relpos_jax.errors import RelposError
@@ -8,6 +11,7 @@ from relpos_jax.evaluation import protocols
 from relpos_jax.evaluation.evaluator import Evaluator
 from relpos_jax.evaluation.metrics import BITS_PER_BYTE, PERPLEXITY, ByPosition, Score
 from relpos_jax.evaluation.scorer import Scorer
+from relpos_jax.schemes.base import is_built_in
 
 
 class TextEvaluator(Evaluator):
@@ -47,11 +51,28 @@ class TextEvaluator(Evaluator):
     def tokens_at(self, length: int) -> int:
         return length
 
-    def keys_seen(self, protocol: str, length: int) -> int:
-        # `memory` replaces the window that the model was trained with, but not one asked for now.
-        if protocol == "memory" and "window" not in self.config.eval.model:
-            return length
-        return min(length, self.config.eval_model.window or length)
+    def why_unreached(self, length: int) -> str | None:
+        longest = self._split.longest_document()
+        if length <= longest:
+            return None
+        within = f" within eval.max_tokens = {self.config.eval.max_tokens}" if self._is_capped else ""
+        return f"No query reached this length: the longest document{within} has {longest:,} tokens."
+
+    def within_reach(self) -> Self:
+        lengths = {min(length, self._split.longest_document()) for length in self.config.eval_lengths}
+        return type(self)(self.config.replaced(eval={"lengths": sorted(lengths)}), self.dataset)
+
+    def describe(self) -> str:
+        split, whole = self._split, self._whole_split
+        amount = f"the first {len(split):,} of {len(whole):,}" if self._is_capped else f"all {len(whole):,}"
+        part = "" if self.config.eval.split == "all" else f"the {self.config.eval.split} split of "
+        names = "; ".join(split.names)
+        if len(split.names) < len(split.ends):
+            names += f"; and {len(split.ends) - len(split.names):,} more"
+        return f"{amount} tokens of {part}{self.dataset.name}. The documents: {names.removeprefix('; and ')}"
+
+    def most_keys_in_training(self) -> int:
+        return min(self.config.training_keys, self.dataset.splits["train"].longest_document())
 
     def score(self, scorer: Scorer, protocol: str, length: int) -> Score:
         sums = self._add_up(scorer, protocol, length)
@@ -61,7 +82,16 @@ class TextEvaluator(Evaluator):
             BITS_PER_BYTE: nats / math.log(2) / self._split.count_bytes(),
             PERPLEXITY: math.inf if loss > 700 else math.exp(loss),
         }
-        return Score(values, loss, tokens, by_position=sums if protocol == "chunked" else None)
+        by_reach = self._by_reach(sums, protocol, _window(scorer, length))
+        return Score(values, loss, by_reach, by_position=sums if protocol == "chunked" else None)
+
+    def _by_reach(self, sums: ByPosition, protocol: str, window: int) -> np.ndarray:
+        """A token sees back to the start of its chunk or, in a stream, of its document, but only within the window."""
+        by_place = sums.counts[: window - 1]
+        if protocol == "memory":
+            lengths = np.sort(self._split.document_lengths())
+            by_place = len(lengths) - np.searchsorted(lengths, np.arange(window - 1), side="right")
+        return np.append(by_place, len(self._split) - by_place.sum())
 
     def _add_up(self, scorer: Scorer, protocol: str, length: int) -> ByPosition:
         split, options = self._split, self.config.eval
@@ -70,8 +100,14 @@ class TextEvaluator(Evaluator):
         if protocol == "sliding":
             stride = options.stride or max(length // 2, 1)
             return protocols.score_windows(scorer, split, length, stride, options.batch_size)
-        window = self.keys_seen(protocol, length)
+        window = _window(scorer, length)
         segment_length = self.segment_length
-        if options.segment_length is None and scorer.config.scheme.is_relative():
+        scheme = scorer.config.scheme
+        # Only our own relative schemes are known to score the same in any segments.
+        if options.segment_length is None and scheme.is_relative() and is_built_in(scheme):
             segment_length = max(segment_length, protocols.fastest_segment(split, window))
         return protocols.score_stream(scorer, split, window, segment_length, options.batch_size)
+
+
+def _window(scorer: Scorer, length: int) -> int:
+    return min(length, scorer.config.window or length)

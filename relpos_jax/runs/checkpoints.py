@@ -10,13 +10,11 @@ checkpoints/<step>/, format 1, holds:
 
 import contextlib
 import functools
-import hashlib
 import itertools
-import json
 import logging
 import shutil
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Self, TypedDict, TypeVar
 
 import jax
@@ -29,6 +27,7 @@ from relpos_jax import mesh as meshes
 from relpos_jax import storage
 from relpos_jax.errors import DivergedError, RelposError
 from relpos_jax.runs import checksums, hosts
+from relpos_jax.runtime import is_out_of_memory
 
 log = logging.getLogger(__name__)
 
@@ -90,6 +89,7 @@ class Writer:
     def __init__(self, folder: epath.Path, keep: int) -> None:
         self._folder = folder
         self._bytes_needed = _OVERHEAD
+        self._has_read_back = bool(hosts.on_leader(lambda: saved_steps(folder)))
         options = ocp.CheckpointManagerOptions(max_to_keep=keep, cleanup_tmp_directories=True)
         with self._explaining():
             self._manager = ocp.CheckpointManager(folder, options=options)
@@ -108,13 +108,33 @@ class Writer:
             if not facts["finite"]:
                 raise DivergedError(f"Training diverged: {name} is not finite at step {step}, and was not saved.")
         items = {name: ocp.args.StandardSave(each) for name, each in _items(arrays).items()}
-        signed = ocp.args.JsonSave({**manifest, "digest": _digest(manifest)})
+        signed = ocp.args.JsonSave({**manifest, "digest": storage.digest(manifest)})
         self._bytes_needed = sum(x.nbytes for x in arrays.values()) + _OVERHEAD
         with self._explaining(), _ONE_SAVE:
             self._manager.wait_until_finished()
             self._manager.save(step, args=ocp.args.Composite(**items, manifest=signed), force=True)
             if threading.current_thread() is not threading.main_thread():
                 self._manager.wait_until_finished()
+        if not self._has_read_back:
+            self._read_back(step, state)
+
+    def _read_back(self, step: int, state: PyTree[Array]) -> None:
+        """Of a run's first checkpoint, so that a place where none can be read is found out now, not at the end."""
+        self._has_read_back = True
+        with self._explaining():
+            self._manager.wait_until_finished()
+        shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), state)
+        try:
+            _restore(self._folder / str(step), shapes)
+        except _Damaged as fault:
+            raise RelposError(
+                f"The first checkpoint, in {self._folder}, was saved but does not read back: {fault}. "
+                "No later one would, so training stops. Try a workdir with a plainer name, or on another disk."
+            ) from None
+        except jax.errors.JaxRuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            log.warning("The first checkpoint was not read back, because the devices have no room for a copy.")
 
     def check(self) -> None:
         """Raises if a save in the background has failed."""
@@ -166,7 +186,7 @@ def _restore(path: epath.Path, shapes: Tree) -> Tree:
 def _read_manifest(path: epath.Path) -> _Manifest:
     try:
         manifest = ocp.JsonCheckpointHandler().restore(path / "manifest")
-        is_whole = manifest.pop("digest") == _digest(manifest) and manifest["step"] == int(path.name)
+        is_whole = manifest.pop("digest") == storage.digest(manifest) and manifest["step"] == int(path.name)
     except Exception as error:
         raise _Damaged(f"its manifest is unreadable ({_first_line(error)})") from error
     if not is_whole:
@@ -213,10 +233,6 @@ def _items(arrays: dict[str, Leaf]) -> dict[str, dict[str, Leaf]]:
     for name, x in arrays.items():
         items.setdefault("weights" if name.startswith("params.") else "training", {})[name] = x
     return items
-
-
-def _digest(manifest: Mapping[str, object]) -> str:
-    return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
 
 
 def _first_line(error: BaseException) -> str:

@@ -11,6 +11,7 @@ from relpos_jax.bearings import FREE_AT_EVALUATION, Bearing
 from relpos_jax.data.config import DataConfig
 from relpos_jax.data.dataset import Dataset
 from relpos_jax.data.sources import NAMED
+from relpos_jax.data.tasks import TASKS
 from relpos_jax.errors import RelposError, unknown
 from relpos_jax.mesh import MeshConfig
 from relpos_jax.model.config import DEFAULT_SCHEME, ModelConfig
@@ -62,6 +63,13 @@ class RunConfig(Checked):
         return min(available, self.model.window or available)
 
     @property
+    def most_keys_in_training(self) -> int:
+        """`training_keys`, unless a task's problems are all shorter."""
+        if self.data.task not in TASKS:
+            return self.training_keys
+        return min(self.training_keys, TASKS[self.data.task].longest(self.data.task_length))
+
+    @property
     def training_length(self) -> int:
         """In the units of `eval.lengths`."""
         return self.data.task_length if self.data.task else self.training_keys
@@ -95,6 +103,7 @@ class RunConfig(Checked):
             "protocols": ("memory" if self.model.memory_length or cuts_problems else "chunked",),
             "lengths": (self.training_length,),
             "split": "validation",
+            "source": None,
             "segment_length": None,
             "model": {},
         }
@@ -116,6 +125,11 @@ class RunConfig(Checked):
         )
 
     def with_absolute_source(self) -> Self:
-        if self.data.task or self.data.source in NAMED:
-            return self
-        return self.replaced(data={"source": os.path.abspath(os.path.expanduser(self.data.source))})
+        measured = self.eval.source and _absolute(self.eval.source)
+        return self.replaced(data={"source": _absolute(self.data.source)}, eval={"source": measured})
+
+
+def _absolute(source: str) -> str:
+    if source in NAMED or source.startswith("task:") or "://" in source:
+        return source
+    return os.path.abspath(os.path.expanduser(source))

@@ -4,26 +4,29 @@ import dataclasses
 import hashlib
 import json
 import re
+from collections.abc import Collection
 from typing import Any
 
 from relpos_jax import options
-from relpos_jax.bearings import FIXED_ONCE_BEGUN, NAMES_A_RUN
+from relpos_jax.bearings import FIXED_ONCE_BEGUN, NAMES_A_RUN, Bearing
 from relpos_jax.model.config import DEFAULT_SCHEME
 from relpos_jax.options import Checked
 from relpos_jax.runs.config import RunConfig
 from relpos_jax.runs.settings import Settings, spell
 
 
-def run_name(config: RunConfig, fingerprint: str) -> str:
+def run_name(config: RunConfig, fingerprint: str, also: Collection[str] = ()) -> str:
     """The same for any two configs that train the same model on this corpus, in any study and on any machine.
 
     Only what differs from its default is hashed, so that a new option, at any depth, renames no run.
+    `also` are settings of speed that a study compares, and that must tell its runs apart.
     """
     kind = config.model.scheme.kind
     defaults = _defaults(config) | _defaults(config.model.scheme, "model.scheme.")
     defaults["model.scheme.kind"] = DEFAULT_SCHEME
-    differences = {key: value for key, value in config.select(NAMES_A_RUN).items() if value != defaults.get(key)}
-    digest = hashlib.sha256(json.dumps([kind, differences, fingerprint], sort_keys=True).encode())
+    named = config.select(NAMES_A_RUN) | {key: config.select({Bearing.SPEED})[key] for key in also}
+    changed = {key: value for key, value in named.items() if value != defaults.get(key)}
+    digest = hashlib.sha256(json.dumps([kind, changed, fingerprint], sort_keys=True).encode())
     return f"{re.sub('[^A-Za-z0-9_]', '_', kind)}-seed{config.train.seed}-{digest.hexdigest()[:10]}"
 
 
@@ -39,10 +42,13 @@ def _defaults(config: Any, prefix: str = "") -> Settings:
     return defaults
 
 
+def differences(begun: RunConfig, wanted: RunConfig, bearings: Collection[Bearing]) -> dict[str, str]:
+    """For each setting with one of these bearings that differs, a text that gives both values."""
+    old, new = begun.select(bearings), wanted.select(bearings)
+    differing = [key for key in new | old if old.get(key) != new.get(key)]
+    return {key: f"{key} = {spell(old.get(key))}, not {spell(new.get(key))}" for key in differing}
+
+
 def fixed_difference(begun: RunConfig, wanted: RunConfig) -> str | None:
     """The first difference that stops `wanted` from continuing a run that was `begun`, if there is one."""
-    old, new = begun.select(FIXED_ONCE_BEGUN), wanted.select(FIXED_ONCE_BEGUN)
-    for key in new | old:
-        if old.get(key) != new.get(key):
-            return f"{key} = {spell(old.get(key))}, not {spell(new.get(key))}"
-    return None
+    return next(iter(differences(begun, wanted, FIXED_ONCE_BEGUN).values()), None)

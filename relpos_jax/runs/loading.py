@@ -38,9 +38,10 @@ class Run:
     def encode(self, text: str) -> np.ndarray:
         """The tokens of a document that starts with `text`, after the token that primes every document."""
         parts = self._tokenizer.encode([text.encode(errors="surrogateescape")])
-        return np.concatenate([[self._tokenizer.prime], *(ids for ids, _ in parts)]).astype(np.int32)
+        return np.concatenate([[self._tokenizer.prime], *(part.ids for part in parts)]).astype(np.int32)
 
     def decode(self, tokens: Sequence[int] | np.ndarray | jax.Array) -> str:
+        """The text that `tokens` add to a document, with any space that they start with."""
         return self._tokenizer.decode(np.asarray(tokens).tolist())
 
 

@@ -1,6 +1,7 @@
 """metrics.jsonl, with each step once, and its mirror for TensorBoard."""
 
 import json
+import logging
 import os
 import time
 from typing import TYPE_CHECKING
@@ -8,10 +9,12 @@ from typing import TYPE_CHECKING
 from etils import epath
 
 from relpos_jax import storage
-from relpos_jax.errors import RelposError
+from relpos_jax.errors import needs_extra
 
 if TYPE_CHECKING:
     from tensorboardX import SummaryWriter
+
+log = logging.getLogger(__name__)
 
 # One line: the step, and what was measured at it.
 LogRow = dict[str, float]
@@ -20,12 +23,20 @@ _BUCKET_SECONDS = 30
 
 
 def read_metrics(path: epath.Path) -> list[LogRow]:
-    """The rows, less a last line that a killed job left unfinished."""
-    lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+    """The rows, less a last line that a killed job left unfinished, and any that a power cut has damaged."""
+    lines = path.read_bytes().replace(b"\0", b"").split(b"\n")[:-1] if path.exists() else []
+    rows = [_parse(line) for line in lines if line.strip()]
+    if damaged := rows.count(None):
+        log.warning("%s has %d damaged lines, which are left out. No checkpoint depends on them.", path, damaged)
+    return [row for row in rows if row is not None]
+
+
+def _parse(line: bytes) -> LogRow | None:
     try:
-        return [json.loads(line) for line in lines if line.strip()]
-    except ValueError as error:
-        raise RelposError(f"{path} is damaged: {error}") from None
+        row = json.loads(line.decode("utf-8-sig"))
+    except ValueError:
+        return None
+    return row if isinstance(row, dict) and isinstance(row.get("step"), int) else None
 
 
 class MetricsLog:
@@ -70,8 +81,6 @@ class MetricsLog:
 
 
 def _board(folder: epath.Path, step: int) -> "SummaryWriter":
-    try:
+    with needs_extra("tensorboard", "train.tensorboard"):
         import tensorboardX
-    except ImportError:
-        raise RelposError("train.tensorboard needs relpos_jax's extra 'tensorboard'.") from None
     return tensorboardX.SummaryWriter(os.fspath(folder), purge_step=step + 1)

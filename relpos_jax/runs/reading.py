@@ -6,6 +6,7 @@ import json
 import os
 import sys
 import tomllib
+import types
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
@@ -17,16 +18,32 @@ from relpos_jax.runs.settings import Settings, combine, merge, nest
 # A mapping, nested or with dotted keys, or the path of a file.
 Source = Mapping[str, object] | str | os.PathLike[str] | None
 
+MOST_DEPTH = 32
+
+_imported: dict[str, bytes] = {}  # The text of each user's module when it last ran, by its file.
+
 
 def read(source: Source, assignments: Iterable[str] = ()) -> Settings:
     """The settings of `source`, with KEY=VALUE texts laid over them. Their `imports` are run."""
-    assigned: Settings = {}
-    for assignment in assignments:
-        assigned = combine(assigned, _parse(assignment))
-    settings = merge(_read_source(source), assigned)
+    try:
+        assigned: Settings = {}
+        for assignment in assignments:
+            assigned = combine(assigned, _parse(assignment))
+        settings = merge(_read_source(source), assigned)
+        is_too_deep = _depth(settings) > MOST_DEPTH
+    except RecursionError:
+        is_too_deep = True
+    if is_too_deep:
+        raise RelposError(f"The settings are nested too deeply. The limit is {MOST_DEPTH} levels.")
     for name in options.convert(settings.pop("imports", ()), tuple[str, ...], "imports"):
         _import(name)
     return settings
+
+
+def _depth(value: object) -> int:
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    return 1 + max(map(_depth, value), default=0) if isinstance(value, list) else 0
 
 
 def is_file(source: Source) -> bool:
@@ -94,3 +111,14 @@ def _import(name: str) -> None:
         raise RelposError(f"imports: could not import {name}: {error}.") from None
     if name.endswith(".py") and not (found.__file__ and path.samefile(found.__file__)):
         raise RelposError(f"imports: {name} has the name of another module, {module}. Rename it.")
+    _run_again_if_edited(found)
+
+
+def _run_again_if_edited(module: types.ModuleType) -> None:
+    """A second call in one process gets the file as it is now, as a new process would."""
+    file = module.__file__ or ""
+    if file.endswith(".py"):
+        text = Path(file).read_bytes()
+        if _imported.get(file, text) != text:
+            exec(compile(text, file, "exec"), vars(module))  # Python's own reload can miss an edit within a second.
+        _imported[file] = text

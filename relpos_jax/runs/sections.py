@@ -78,6 +78,8 @@ class EvalConfig(Checked):
     Attributes:
         lengths: The most keys that a query sees or, in a task, the size of the problems. The default
             is 1, 4 and 16 times the training length.
+        split: "all" is the whole source, with nothing cut.
+        source: Another corpus or task to measure on, read with the options under `data`.
         max_tokens: Score only this many tokens from the start of the split. "none" scores them all.
         problems: How many problems of each size a task is scored on.
         batch_size: It changes only the speed.
@@ -89,10 +91,11 @@ class EvalConfig(Checked):
 
     protocols: Protocols = setting(("chunked", "memory"), Bearing.MEASUREMENT)
     lengths: Lengths | None = setting(None, Bearing.MEASUREMENT)
-    split: Literal["train", "validation", "test"] = setting("test", Bearing.MEASUREMENT)
+    split: Literal["train", "validation", "test", "all"] = setting("test", Bearing.MEASUREMENT)
     max_tokens: Count | None = setting(32768, Bearing.MEASUREMENT)
     problems: Count = setting(256, Bearing.MEASUREMENT)
     batch_size: Count | None = setting(None, Bearing.SPEED)
     stride: Count | None = setting(None, Bearing.MEASUREMENT)
     segment_length: Count | None = setting(None, Bearing.MEASUREMENT)
+    source: str | None = setting(None, Bearing.MEASUREMENT)
     model: Settings = made_setting(dict, Bearing.MEASUREMENT)

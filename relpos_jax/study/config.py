@@ -3,11 +3,12 @@
 import contextlib
 import dataclasses
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Annotated, NamedTuple
 
 from relpos_jax import options
-from relpos_jax.errors import RelposError
+from relpos_jax.errors import RelposError, printable
 from relpos_jax.model.config import DEFAULT_SCHEME
 from relpos_jax.options import DISTINCT, NOT_EMPTY, Checked, Positive, Seed
 from relpos_jax.runs.config import RunConfig
@@ -16,6 +17,7 @@ from relpos_jax.schemes.base import make_scheme
 
 DEFAULT_SCHEMES = ("shaw", "xl", "t5", "alibi", "rope", "sinusoidal", "none")
 DEFAULT_SCHEME_OPTIONS = {"t5": {"gain": 8.0}}
+MOST_RUNS = 10_000
 
 _KIND = "model.scheme.kind"
 _KIND_KEYS = {"model.scheme", _KIND}
@@ -56,11 +58,16 @@ def read_study(settings: Settings) -> tuple[StudyConfig, dict[str, RunConfig]]:
     for kind, values in study.scheme_options.items():
         make_scheme(kind, **values)
 
+    axes = _axes(study, base)
+    count = math.prod(map(len, axes)) * len(study.seeds or [0]) * len(study.learning_rates or [0])
+    if count > MOST_RUNS:
+        raise RelposError(f"The study has {count:,} runs (variants x seeds x rates), and the limit is {MOST_RUNS:,}.")
+
     configs = {}
-    for choices in itertools.product(*_axes(study, base)):
+    for choices in itertools.product(*axes):
         combined = _lay_over(base, choices)
         kind = _kind(combined)
-        name = " ".join(choice.name for choice in choices) or kind
+        name = printable(" ".join(choice.name for choice in choices) or kind)
         if name in configs:
             raise RelposError("Two of the study's variants come out with the same name. Rename one.")
         scheme_options = merge(DEFAULT_SCHEME_OPTIONS, study.scheme_options).get(kind, {})

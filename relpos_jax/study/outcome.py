@@ -9,7 +9,9 @@ from relpos_jax.evaluation.probe import Probe
 from relpos_jax.evaluation.results import Results
 from relpos_jax.model.weights import weight_shapes
 from relpos_jax.runs.metrics_log import LogRow
+from relpos_jax.runs.provenance import Provenance
 from relpos_jax.study.plan import Variant
+from relpos_jax.tables import Row
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,6 +23,7 @@ class Outcome:
         sweep: Each learning rate's mean score on validation, NaN if a seed diverged.
         failures: Why each diverged seed did.
         probe: What `evaluation.probe` saw in the first seed that trained.
+        records: What made each seed's run.
     """
 
     variant: Variant
@@ -29,20 +32,24 @@ class Outcome:
     sweep: dict[float, float]
     failures: dict[int, str]
     probe: Probe | None
+    records: dict[int, Provenance | None]
 
     @property
     def name(self) -> str:
         return self.variant.name
 
     @property
+    def measured(self) -> list[Row]:
+        """The rows that are not gaps."""
+        return [row for row in self.results.rows if row["value"] is not None]
+
+    @property
     def trained_distance(self) -> int:
-        return self.variant.evaluator.keys_seen_in_training() - 1
+        return self.variant.validator.most_keys_in_training() - 1
 
     @property
     def evaluated_distance(self) -> int:
-        evaluator = self.variant.evaluator
-        measured = [row for row in self.results.rows if row["value"] is not None]
-        return max((evaluator.keys_seen(row["protocol"], row["length"]) for row in measured), default=0) - 1
+        return max((row["longest_distance"] for row in self.measured), default=0)
 
     @property
     def parameters(self) -> int:
@@ -51,5 +58,7 @@ class Outcome:
     @property
     def tokens_per_second(self) -> float | None:
         """The median in training. A log's first row is left out, because it includes compiling."""
-        speeds = [row["tokens_per_second"] for log in self.metrics.values() for row in log[1:]]
+        speeds = [
+            row["tokens_per_second"] for log in self.metrics.values() for row in log[1:] if "tokens_per_second" in row
+        ]
         return statistics.median(speeds) if speeds else None

@@ -5,33 +5,42 @@ import functools
 from typing import Self
 
 import jax
+from etils import epath
 
-from relpos_jax.data.config import DataConfig
-from relpos_jax.data.dataset import Dataset, open_dataset
+from relpos_jax.attention.backends import check_platform
+from relpos_jax.bearings import Bearing
+from relpos_jax.data.dataset import Dataset
 from relpos_jax.errors import RelposError
+from relpos_jax.evaluation import corpora
 from relpos_jax.evaluation.evaluator import Evaluator
 from relpos_jax.evaluation.evaluators import make_evaluator
 from relpos_jax.mesh import MeshConfig, make_mesh
 from relpos_jax.runs import identity
 from relpos_jax.runs.config import RunConfig
-from relpos_jax.runs.settings import Settings
+from relpos_jax.runs.settings import Settings, spell
 from relpos_jax.study.config import in_variant, read_study
+from relpos_jax.study.reuse import Corpora
+from relpos_jax.training.limits import check_size
 
 _ONE_DEVICE = MeshConfig(data=1)
 
 
 @dataclasses.dataclass(frozen=True)
 class Variant:
+    """`compared` are the settings of speed in which the study's variants differ. Each value gets runs of its own."""
+
     name: str
     config: RunConfig
     dataset: Dataset
+    measured_on: Dataset
+    compared: tuple[str, ...] = ()
 
     def replaced(self, **sections: Settings) -> Self:
         return dataclasses.replace(self, config=self.config.replaced(**sections))
 
     @functools.cached_property
     def run_name(self) -> str:
-        return identity.run_name(self.config, self.dataset.fingerprint)
+        return identity.run_name(self.config, self.dataset.fingerprint, self.compared)
 
     @property
     def seed(self) -> int:
@@ -39,7 +48,12 @@ class Variant:
 
     @property
     def evaluator(self) -> Evaluator:
-        return make_evaluator(self.config, self.dataset)
+        return make_evaluator(self.config, self.measured_on)
+
+    @property
+    def validator(self) -> Evaluator:
+        """Measures the training corpus's validation split, the way that the model was trained."""
+        return make_evaluator(self.config.at_training_length(), self.dataset).within_reach()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +61,7 @@ class StudyPlan:
     variants: list[Variant]
     seeds: tuple[int, ...]
     learning_rates: tuple[float, ...] | None
+    warnings: list[str]
 
     def runs(self, variant: Variant) -> dict[float, list[Variant]]:
         """For each learning rate, a run for each seed."""
@@ -68,31 +83,67 @@ class StudyPlan:
         return jax.local_devices()[:1]
 
 
-def make_plan(settings: Settings) -> StudyPlan:
-    """Checks every variant, so that a mistake in the last does not wait for the first to train."""
+def make_plan(settings: Settings, root: epath.Path | None = None) -> StudyPlan:
+    """Checks every variant, so that a mistake in the last does not wait for the first to train.
+
+    Args:
+        root: The study's folder, whose runs may have begun on an earlier release's split.
+    """
     study, configs = read_study(settings)
-    if study.learning_rates and any(config.eval.split == "validation" for config in configs.values()):
-        raise RelposError("study.learning_rates picks on validation, so eval.split must be another split.")
+    for config in configs.values():
+        if study.learning_rates and config.eval.source is None and config.eval.split in ("validation", "all"):
+            raise RelposError("study.learning_rates picks on validation, so eval.split must be another split.")
 
     # Variants may train at different lengths, and must still be measured at the same ones.
-    lengths = min(configs.values(), key=lambda config: config.training_length).eval_lengths
+    shortest = min(configs, key=lambda name: configs[name].training_length)
+    lengths = configs[shortest].eval_lengths
+    warnings = []
+    if any(not each.eval.lengths and each.eval_lengths != lengths for each in configs.values()):
+        warnings.append(
+            f"Where eval.lengths is not set, the lengths are {spell(lengths)}, from the variant that trains shortest, "
+            f"{shortest}. Others train at up to {max(each.training_length for each in configs.values()):,}."
+        )
 
-    datasets: dict[DataConfig, Dataset] = {}
-    variants = []
+    opened, variants = Corpora(root), []
     for name, config in configs.items():
         with in_variant(name):
-            if config.data not in datasets:
-                datasets[config.data] = open_dataset(config.data)
             config = config.replaced(eval={"lengths": config.eval.lengths or lengths})
-            variants.append(_make_variant(name, config, datasets[config.data]))
-    return StudyPlan(variants, study.seeds or (variants[0].seed,), study.learning_rates)
+            variants.append(_make_variant(name, config, opened))
+    warnings += [*opened.warnings, *_about_the_data(variants)]
+    return StudyPlan(_told_apart(variants), study.seeds or (variants[0].seed,), study.learning_rates, warnings)
 
 
-def _make_variant(name: str, config: RunConfig, dataset: Dataset) -> Variant:
+def _make_variant(name: str, config: RunConfig, opened: Corpora) -> Variant:
     if config.mesh == MeshConfig() and jax.default_backend() == "cpu" and jax.process_count() == 1:
         # A run on each core is faster than a share of each run: compiling overlaps, and no core waits.
         config = dataclasses.replace(config, mesh=_ONE_DEVICE)
-    make_mesh(config.mesh, config.train.batch_size, config.model.num_heads)
-    variant = Variant(name, config.fitted_to(dataset), dataset)
+    dataset = opened.open(config.data)
+    variant = Variant(name, config.fitted_to(dataset), dataset, opened.measured_by(config))
     variant.evaluator.check()
+    for model in (config.model, config.eval_model):
+        check_platform(model.backend, jax.default_backend())
+    check_size(variant.config, make_mesh(config.mesh, config.train.batch_size, config.model.num_heads))
     return variant
+
+
+def _told_apart(variants: list[Variant]) -> list[Variant]:
+    """Variants that differ only in how they compute, as by a backend, would otherwise be one run reported twice."""
+    values: dict[tuple[str, str], set[object]] = {}
+    for variant in variants:
+        for key, value in variant.config.select({Bearing.SPEED}).items():
+            if key.startswith(("model.", "mesh.")):
+                values.setdefault((variant.run_name, key), set()).add(value)
+
+    def compared(variant: Variant) -> tuple[str, ...]:
+        return tuple(key for (name, key), found in values.items() if name == variant.run_name and len(found) > 1)
+
+    return [dataclasses.replace(variant, compared=compared(variant)) for variant in variants]
+
+
+def _about_the_data(variants: list[Variant]) -> list[str]:
+    warnings: list[str] = []
+    by_data = {(v.dataset.fingerprint, v.measured_on.fingerprint, v.config.eval.split): v for v in variants}
+    for (*_, split), variant in by_data.items():
+        warnings += [*variant.dataset.warnings, *variant.measured_on.warnings]
+        warnings += corpora.warnings_for(variant.measured_on, split, variant.dataset)
+    return list(dict.fromkeys(warnings))

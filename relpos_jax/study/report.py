@@ -10,15 +10,29 @@ import matplotlib
 from etils import epath
 
 from relpos_jax import runtime, storage, tables
+from relpos_jax.errors import printable
 from relpos_jax.runs.settings import flatten, spell
 from relpos_jax.study import figures, summary
 from relpos_jax.study.cautions import cautions
 from relpos_jax.study.outcome import Outcome
+from relpos_jax.study.rerun import Rerun
 from relpos_jax.study.summary import Table
 from relpos_jax.tables import Row
 
 _LABELS = ("variant", "scheme", "seed", "split", "protocol", "length")
-_RESULTS = (*_LABELS, "metric", "value", "tokens", "changes", "learning_rate", "step", "corpus", "run", "note")
+_RESULTS: tuple[str, ...] = (
+    *_LABELS,
+    "metric",
+    "value",
+    "tokens",
+    "changes",
+    "learning_rate",
+    "step",
+    "corpus",
+    "run",
+    "note",
+)
+_RESULTS += ("longest_distance", "share_past_training")
 
 
 def result_rows(outcomes: Sequence[Outcome]) -> list[Row]:
@@ -27,11 +41,13 @@ def result_rows(outcomes: Sequence[Outcome]) -> list[Row]:
 
 
 def make_tables(outcomes: Sequence[Outcome]) -> list[Table]:
-    names = {o.variant.dataset.fingerprint[:12]: o.variant.dataset.name for o in outcomes}
+    names = {o.variant.measured_on.fingerprint[:12]: o.variant.measured_on.name for o in outcomes}
     return summary.make_tables(result_rows(outcomes), names)
 
 
-def write_outputs(root: epath.Path, outcomes: Sequence[Outcome]) -> None:
+def write_outputs(root: epath.Path, outcomes: Sequence[Outcome], notices: Sequence[str], rerun: Rerun) -> None:
+    """`notices` are the warnings that were given on the way, which the page repeats."""
+    storage.write(root / "rerun.json", rerun.settings)
     results = make_tables(outcomes)
     _write_tables(root, outcomes, results)
     with matplotlib.rc_context(figures.STYLE), warnings.catch_warnings():
@@ -42,20 +58,40 @@ def write_outputs(root: epath.Path, outcomes: Sequence[Outcome]) -> None:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__ or "", ""), autoescape=True, undefined=jinja2.StrictUndefined
     )
-    environment.globals |= {"show": summary.show, "verdict": summary.verdict, "spell": spell, "isnan": math.isnan}
+    environment.globals |= {
+        "show": summary.show,
+        "verdict": summary.verdict,
+        "spell": lambda value: printable(spell(value)),
+        "isnan": math.isnan,
+    }
     page = environment.get_template("report.html.jinja").render(
         outcomes=outcomes,
         seeds=list(outcomes[0].metrics),
         tables=results,
         images=images,
-        cautions=list(cautions(outcomes, results)),
-        datasets=list({o.variant.dataset.fingerprint: o.variant.dataset for o in outcomes}.values()),
+        cautions=[*notices, *cautions(outcomes, results)],
+        rerun=rerun,
+        trained_by=_trained_by(outcomes),
+        datasets=list(
+            {d.fingerprint: d for o in outcomes for d in (o.variant.dataset, o.variant.measured_on)}.values()
+        ),
         common={key: value for key, value in common.items() if key != "train.seed"},
         particular=[{k: v for k, v in each.items() if k not in common and v is not None} for each in settings],
-        scored=sorted({row["tokens"] for row in result_rows(outcomes)} - {0}),
+        scored=list(dict.fromkeys(outcome.variant.evaluator.describe() for outcome in outcomes)),
         software=runtime.describe(),
     )
     storage.write(root / "report.html", page)
+
+
+def _trained_by(outcomes: Sequence[Outcome]) -> dict[str, list[str]]:
+    """The runs, under each set of versions, devices and backend that trained any of their steps."""
+    runs: dict[str, list[str]] = {}
+    for outcome in outcomes:
+        for seed, record in outcome.records.items():
+            for software in [stretch.software for stretch in record.stretches] if record else [None]:
+                described = ", ".join(f"{name} {value}" for name, value in (software or {}).items())
+                runs.setdefault(described or "no record", []).append(f"{outcome.name} {seed}")
+    return runs
 
 
 def _write_tables(root: epath.Path, outcomes: Sequence[Outcome], results: list[Table]) -> None:

@@ -1,7 +1,7 @@
 """Runs a study: trains what is missing, measures it, and writes the results."""
 
+import contextlib
 import functools
-import hashlib
 import json
 import logging
 import math
@@ -15,10 +15,9 @@ import numpy as np
 from etils import epath
 
 from relpos_jax import options, storage
-from relpos_jax.errors import DivergedError, RelposError
-from relpos_jax.evaluation.evaluators import make_evaluator
+from relpos_jax.errors import DamagedError, DivergedError, RelposError
 from relpos_jax.evaluation.metrics import Gap
-from relpos_jax.evaluation.probe import Probe, probe
+from relpos_jax.evaluation.probe import MOST_TOKENS, Probe, probe
 from relpos_jax.evaluation.results import Results, measure_run, to_results
 from relpos_jax.mesh import one_device
 from relpos_jax.runs import hosts
@@ -26,10 +25,14 @@ from relpos_jax.runs.folder import RunFolder
 from relpos_jax.runs.metrics_log import read_metrics
 from relpos_jax.runs.settings import Settings
 from relpos_jax.runs.stopping import Stop, stop_on_signals
+from relpos_jax.study.checks import check_users_schemes
 from relpos_jax.study.outcome import Outcome
 from relpos_jax.study.plan import StudyPlan, Variant, make_plan
 from relpos_jax.study.report import write_outputs
+from relpos_jax.study.rerun import make_rerun
+from relpos_jax.study.reuse import set_aside_if_outdated
 from relpos_jax.study.workers import side_by_side
+from relpos_jax.tables import Row
 from relpos_jax.training.run import train_run
 
 log = logging.getLogger(__name__)
@@ -42,11 +45,14 @@ def run_study(workdir: epath.PathLike, settings: Settings, shard: str = "0/1") -
     """Each variant's outcome. Shard "I/N" of several does every Nth run from the Ith, and returns none."""
     index, count = _parse_shard(shard)
     root = storage.resolve(workdir)
-    plan = make_plan(settings)
+    plan = make_plan(settings, root)
     if RunFolder(root).config.exists():
         raise RelposError(f"{root} is the folder of a single run. Give the study a workdir of its own.")
-    for dataset in {variant.dataset.fingerprint: variant.dataset for variant in plan.variants}.values():
-        log.info("%s", dataset.describe())
+    for description in dict.fromkeys(each.describe() for v in plan.variants for each in (v.dataset, v.measured_on)):
+        log.info("%s", description)
+    warnings = [*plan.warnings, *check_users_schemes(plan.variants)]
+    for warning in warnings:
+        log.warning("%s", warning)
 
     with stop_on_signals() as stop:
         runner = _Runner(root, plan, stop)
@@ -55,9 +61,22 @@ def run_study(workdir: epath.PathLike, settings: Settings, shard: str = "0/1") -
             log.info("Shard %s is done. When all are, gather their runs/ and run the study with no shard.", shard)
             return []
         outcomes = runner.run()
-    hosts.on_leader(lambda: write_outputs(root, outcomes))
+    for warning in _without_records(outcomes):
+        log.warning("%s", warning)
+        warnings.append(warning)
+    hosts.on_leader(lambda: write_outputs(root, outcomes, warnings, make_rerun(settings, outcomes)))
     log.info("Wrote results.csv and report.html in %s", root)
     return outcomes
+
+
+def _without_records(outcomes: list[Outcome]) -> list[str]:
+    names = [each.name for each in outcomes if not all(r and r.is_complete for r in each.records.values())]
+    if not names:
+        return []
+    return [
+        f"Runs of {'; '.join(names)} were stored with no record of their code, versions or devices, and are reused. "
+        "If a scheme of your own has changed since they trained, delete its runs."
+    ]
 
 
 def _parse_shard(shard: str) -> tuple[int, int]:
@@ -124,14 +143,15 @@ class _Runner:
 
     def _outcome(self, runs: list[Variant], results: list[Results], sweep: Sweep) -> Outcome:
         failures = {run.seed: self._why_diverged[run.run_name] for run in runs if self._diverged(run)}
-        whole = [run for run in runs if not self._diverged(run)]
+        whole = [(run, own) for run, own in zip(runs, results, strict=True) if not self._diverged(run)]
         return Outcome(
             variant=runs[0],
             results=Results.join(results),
             metrics={run.seed: read_metrics(self._folder(run).metrics) for run in runs},
             sweep=sweep,
             failures=failures,
-            probe=self._probe(whole[0]) if whole else None,
+            probe=self._probe(*whole[0]) if whole else None,
+            records={run.seed: self._folder(run).read_provenance() for run in runs},
         )
 
     def _folder(self, run: Variant) -> RunFolder:
@@ -151,6 +171,8 @@ class _Runner:
         if run.run_name in self._trained:
             return
         folder = self._folder(run)
+        if moved := hosts.on_leader(functools.partial(set_aside_if_outdated, folder, run.config)):
+            log.warning("%s: %s", self._label(run), moved)
         note = folder.path / "diverged.txt"
         if not note.exists():
             try:
@@ -166,8 +188,7 @@ class _Runner:
         """The headline metric on validation, at the training length."""
         if self._diverged(run):
             return math.nan
-        evaluator = make_evaluator(run.config.at_training_length(), run.dataset)
-        headline = measure_run(self._folder(run), evaluator, self._label(run), self._stop, reuse=True).rows[0]
+        headline = measure_run(self._folder(run), run.validator, self._label(run), self._stop, reuse=True).rows[0]
         return math.nan if headline["value"] is None else headline["value"]
 
     def _measure(self, run: Variant) -> Results:
@@ -186,26 +207,33 @@ class _Runner:
 
     def _gaps(self, run: Variant) -> Results:
         gap = Gap(self._why_diverged[run.run_name])
-        label = {"split": run.config.eval.split, "corpus": run.dataset.fingerprint[:12], "changes": "", "step": None}
+        label: Row = {"split": run.config.eval.split, "corpus": run.measured_on.fingerprint[:12]}
+        label |= {"changes": "", "step": None}
         labels = [label | {"protocol": protocol, "length": length} for protocol, length in run.evaluator.measurements]
         return Results.join([to_results(run.evaluator, gap, each) for each in labels])
 
     def _measure_and_probe(self, run: Variant) -> Results:
         results = self._measure(run)
         if run.seed == self._plan.seeds[0] and not self._diverged(run):
-            self._probe(run)  # Now, beside other work. The report reads it back.
+            self._probe(run, results)  # Now, beside other work. The report reads it back.
         return results
 
-    def _probe(self, run: Variant) -> Probe | None:
+    def _probe(self, run: Variant, results: Results) -> Probe | None:
+        """It looks as far as the evaluation reached, up to its own limit."""
         if jax.process_count() > 1:
             return None
         config, folder = run.config, self._folder(run)
         model = config.eval_model
-        length = min(4 * config.training_keys, 1024)
+        reached = max(row["longest_distance"] or 0 for row in results.rows) + 1
+        length = min(max(reached, config.training_keys), MOST_TOKENS)
         length = min(length, model.scheme.longest_segment(config.train.segment_length) or length)
-        name = hashlib.sha256(json.dumps([options.to_plain(model), length]).encode()).hexdigest()[:10]
+        name = storage.digest([options.to_plain(model), length, run.measured_on.fingerprint])[:10]
         path = folder.path / "probes" / f"{name}.json"
-        if not path.exists():
-            _, params = folder.read_weights(config.model, one_device())
-            storage.write(path, json.dumps(probe(model, params, run.dataset, length)))
-        return cast(Probe, storage.read_json(path))
+        with contextlib.suppress(FileNotFoundError, DamagedError):
+            stored = storage.read_json(path)
+            if stored.pop("digest", None) == storage.digest(stored):
+                return cast(Probe, stored)
+        _, params = folder.read_weights(config.model, one_device())
+        found = probe(model, params, run.measured_on, length)
+        storage.write(path, json.dumps({**found, "digest": storage.digest(found)}))
+        return found

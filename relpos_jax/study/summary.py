@@ -28,6 +28,17 @@ class Table:
     title: str = ""
     values: dict[str, dict[int, dict[int, float]]] = dataclasses.field(default_factory=dict)
     notes: dict[str, None] = dataclasses.field(default_factory=dict)
+    seeds: dict[int, None] = dataclasses.field(default_factory=dict)
+    caps: dict[str, None] = dataclasses.field(default_factory=dict)
+
+    @property
+    def method(self) -> str:
+        """What the cells are, for a table that is copied out of the report."""
+        seeds = ", ".join(map(str, self.seeds))
+        method = f"Means over the seeds {seeds}, with 95% Student-t intervals."
+        if len(self.seeds) == 1:
+            method = f"One seed ({seeds}), so there is no interval."
+        return f"{method} Scored: {' or '.join(self.caps) or 'nothing'}."
 
     @property
     def lengths(self) -> list[int]:
@@ -56,15 +67,26 @@ def make_tables(rows: Sequence[Row], names: dict[str, str] | None = None) -> lis
         key = (HEADLINES[row["metric"]], row["protocol"], row["split"], row["corpus"])
         table = tables.setdefault(key, Table(*key))
         by_seed = table.values.setdefault(row["variant"], {}).setdefault(row["length"], {})
+        table.seeds[row["seed"]] = None
         if row["value"] is None:
             table.notes[f"{row['variant']}, length {row['length']}: {row['note']}"] = None
         else:
             by_seed[row["seed"]] = row["value"]
+            table.caps[_cap(row)] = None
     several = len({table.corpus for table in tables.values()}) > 1
     for table in tables.values():
         corpus = f" of {(names or {}).get(table.corpus, table.corpus)}" if several else ""
-        table.title = f"{table.metric.label.capitalize()} by length, {table.protocol}, {table.split} split{corpus}"
+        part = "the whole source" if table.split == "all" else f"{table.split} split"
+        table.title = f"{table.metric.label.capitalize()} by length, {table.protocol}, {part}{corpus}"
     return list(tables.values())
+
+
+def _cap(row: Row) -> str:
+    if found := re.search(r"eval\.max_tokens=(\d+)", row["changes"]):
+        return f"the first {int(found[1]):,} tokens (eval.max_tokens)"
+    if found := re.search(r"eval\.problems=(\d+)", row["changes"]):
+        return f"{int(found[1]):,} problems of each size"
+    return "every token"
 
 
 def show(value: Estimate | None, sign: str = "") -> str:
@@ -118,6 +140,7 @@ def as_markdown(tables: Sequence[Table]) -> str:
     def lines(table: Table) -> Iterator[str]:
         header, *rows = (f"| {' | '.join(map(escape, row))} |" for row in table.cells())
         yield from (f"**{escape(table.title)}**", "", header, "|---" + "|--:" * len(table.lengths) + "|", *rows, "")
+        yield from (escape(table.method), "")
         yield from (f"- {GAP}, {escape(note)}" for note in table.notes)
 
     return "\n".join("\n".join(lines(table)) + "\n" for table in tables)
@@ -132,7 +155,7 @@ def as_latex(tables: Sequence[Table]) -> str:
         yield from (
             r"\begin{table}",
             r"\centering",
-            rf"\caption{{{escape(' '.join([table.title + '.', *table.notes]))}}}",
+            rf"\caption{{{escape(' '.join([table.title + '.', table.method, *table.notes]))}}}",
         )
         yield rf"\begin{{tabular}}{{l{'r' * len(table.lengths)}}}"
         yield from (r"\toprule", header, r"\midrule", *rows, r"\bottomrule", r"\end{tabular}", r"\end{table}")

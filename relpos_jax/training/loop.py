@@ -81,7 +81,7 @@ class Loop:
 
     def _validate(self, params: Params) -> LogRow:
         config = self.config.at_training_length().replaced(eval={"max_tokens": self.config.train.validate_tokens})
-        evaluator = make_evaluator(config, self.dataset)
+        evaluator = make_evaluator(config, self.dataset).within_reach()
         ((protocol, length),) = evaluator.measurements
         score = evaluator.measure(Scorer(config.model, params, self.mesh), protocol, length)
         if isinstance(score, Gap):

@@ -6,19 +6,22 @@ import logging
 
 import jax
 
-from relpos_jax import storage
 from relpos_jax.attention.backends import check_platform
-from relpos_jax.data.dataset import Dataset
+from relpos_jax.bearings import Bearing
+from relpos_jax.data.dataset import Dataset, announce
 from relpos_jax.errors import RelposError
+from relpos_jax.evaluation import corpora
 from relpos_jax.evaluation.evaluators import make_evaluator
 from relpos_jax.mesh import MeshConfig, make_mesh
-from relpos_jax.runs import checkpoints, hosts
+from relpos_jax.model.config import ModelConfig
+from relpos_jax.runs import checkpoints, code, hosts, identity
 from relpos_jax.runs.config import RunConfig
 from relpos_jax.runs.folder import RunFolder
 from relpos_jax.runs.metrics_log import MetricsLog
 from relpos_jax.runs.progress import progress_bar
-from relpos_jax.runs.settings import Settings, merge
+from relpos_jax.runs.settings import Settings, flatten, merge
 from relpos_jax.runs.stopping import Stop, stop_on_signals
+from relpos_jax.training.limits import check_size
 from relpos_jax.training.loop import Loop
 from relpos_jax.training.monitor import Monitor
 from relpos_jax.training.state import initial_state, state_shapes
@@ -27,28 +30,38 @@ log = logging.getLogger(__name__)
 
 
 def train(folder: RunFolder, settings: Settings, *, inherit: bool) -> None:
-    """Trains until `train.steps`. With `inherit`, a run that has begun supplies the settings that are not given."""
+    """Trains until `train.steps`. With `inherit`, the folder supplies the settings that are not given."""
     config = _config_for(folder, settings, inherit)
     with hosts.failing_together():
         dataset = folder.open_dataset(config)
     if len(set(hosts.gather(dataset.fingerprint))) > 1:
         raise RelposError(f"The hosts have different data at data.source = {config.data.source}.")
-    log.info("%s", dataset.describe())
+    announce(dataset)
     config = config.fitted_to(dataset)
-    make_evaluator(config, dataset).check()
+    measured_on = corpora.open_apart(config, dataset.tokenizer) if corpora.is_apart(config) else dataset
+    make_evaluator(config, measured_on).check()
     with stop_on_signals() as stop:
         train_run(folder, config, dataset, config.model.scheme.kind, stop)
     log.info("%s is at step %d.", folder.path, config.train.steps)
 
 
 def _config_for(folder: RunFolder, settings: Settings, inherit: bool) -> RunConfig:
-    has_begun = hosts.on_leader(lambda: folder.config.exists() and folder.newest_step() is not None)
-    if not has_begun:
-        return RunConfig.from_settings(settings)
-    saved = folder.read_config()
-    if inherit:
-        return _for_these_devices(saved).updated(settings)
-    return RunConfig.from_settings(merge({"train": {"schedule_steps": saved.train.schedule_steps}}, settings))
+    is_saved, has_begun = hosts.on_leader(lambda: (folder.config.exists(), folder.newest_step() is not None))
+    if is_saved and inherit:
+        saved = _for_these_devices(folder.read_config())
+        return (saved if has_begun else _as_given(saved, settings)).updated(settings)
+    if is_saved and has_begun:
+        settings = merge({"train": {"schedule_steps": folder.read_config().train.schedule_steps}}, settings)
+    return RunConfig.from_settings(settings)
+
+
+def _as_given(saved: RunConfig, settings: Settings) -> RunConfig:
+    """Of a run with no checkpoint, which starts afresh: what was only derived from other settings follows them."""
+    if saved.train.schedule_steps == saved.train.steps:
+        saved = saved.replaced(train={"schedule_steps": None})
+    if flatten(settings).get("data.tokenizer", saved.data.tokenizer) != saved.data.tokenizer:
+        saved = saved.replaced(model={"vocab_size": ModelConfig.vocab_size})
+    return saved
 
 
 def _for_these_devices(saved: RunConfig) -> RunConfig:
@@ -66,25 +79,28 @@ def train_run(folder: RunFolder, config: RunConfig, dataset: Dataset, label: str
     train = config.train
     check_platform(config.model.backend, jax.default_backend())
     mesh = make_mesh(config.mesh, train.batch_size, config.model.num_heads)
+    check_size(config, mesh)
+    code.digest(config.model.scheme)  # Before anything is compiled, so that no program of older code is used.
     with contextlib.ExitStack() as stack:
         with hosts.failing_together():
             if hosts.is_leader():
                 folder.path.mkdir(parents=True, exist_ok=True)
-                refusal = f"Another job is already running in {folder.path}."
-                stack.enter_context(storage.lock(folder.path / ".lock", refusal))
+                stack.enter_context(folder.lock())
                 folder.check_continues(config, dataset)
 
         shapes = state_shapes(config.model, train.batch_size, mesh)
         start, state = checkpoints.restore_newest(folder.checkpoints, shapes, repair=True) or (0, None)
         if start > train.steps:
             raise RelposError(f"train.steps is {train.steps}, but {folder.path} is already at step {start}.")
+        if start and hosts.is_leader():
+            _warn_of_changes(folder, config, start)
         if start == train.steps:
             return
 
         metrics = None
         with hosts.failing_together():
             if hosts.is_leader():
-                folder.write(config, dataset)
+                folder.write(config, dataset, start)
                 metrics = MetricsLog(folder.metrics, start, train.tensorboard)
                 stack.callback(metrics.close)
 
@@ -95,3 +111,15 @@ def train_run(folder: RunFolder, config: RunConfig, dataset: Dataset, label: str
             state = initial_state(config, mesh)
         last_step = loop.run(state, start, stop)
     stop.check(saved_step=last_step)
+
+
+def _warn_of_changes(folder: RunFolder, config: RunConfig, step: int) -> None:
+    changes = identity.differences(folder.read_config(), config, {Bearing.LATER_STEPS})
+    changes.pop("train.steps", None)
+    if folder.has_other_code(config):
+        changes["code"] = "other code for its scheme"
+    effect = "The new holds from here on, and provenance.json keeps both."
+    if step == config.train.steps:
+        effect = "It has no step left to take, so nothing changes."
+    for change in changes.values():
+        log.warning("%s was trained to step %d with %s. %s", folder.path, step, change, effect)

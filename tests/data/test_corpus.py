@@ -1,42 +1,39 @@
+import bz2
 import collections
 import functools
 import gzip
 import hashlib
 import http.server
 import json
+import lzma
 import shutil
+import sys
 import threading
 import zipfile
 
 import numpy as np
+import pyarrow
+import pyarrow.parquet
 import pytest
+from backports import zstd
 from hypothesis import given
 from hypothesis import strategies as st
 
 from relpos_jax import RelposError
-from relpos_jax.data import decoding, downloads
-from relpos_jax.data.config import DataConfig
+from relpos_jax.data import decoding, downloads, prepared
+from relpos_jax.data.config import SPLITS
 from relpos_jax.data.corpus import Corpus, Split
-from relpos_jax.data.dataset import open_dataset
 from relpos_jax.data.tokenizers import Tokenizer
+from tests.data.files import documents, load, write
 from tests.helpers import ROOT
 
 TEXT = "".join(f"Line {i}: café — 東京\n" for i in range(200))
 
 
-def load(source, **options):
-    return open_dataset(DataConfig(source=str(source), **options))
-
-
-def documents(corpus):
-    return {name: [x.tobytes() for x in np.split(s.tokens, s.ends[:-1])] for name, s in corpus.splits.items()}
-
-
-def write(folder, files):
-    for name, content in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return folder
+def parquet(**columns):
+    out = pyarrow.BufferOutputStream()
+    pyarrow.parquet.write_table(pyarrow.table({name: list(column) for name, column in columns.items()}), out)
+    return out.getvalue().to_pybytes()
 
 
 def test_one_file_splits_90_5_5(tmp_path):
@@ -79,9 +76,57 @@ def test_json_lines_are_documents(tmp_path):
     assert sorted(text.decode() for each in found.values() for text in each) == sorted(texts)
 
 
-def test_ready_made_splits_are_kept(tmp_path):
-    write(tmp_path, {"wiki.train.tokens": "a", "wiki.valid.tokens": "b", "wiki.test.tokens": "c", "README": "d"})
-    assert documents(load(tmp_path)) == {"train": [b"a"], "validation": [b"b"], "test": [b"c"]}
+@pytest.mark.parametrize("encoding", ["utf-8", "raw"])
+@pytest.mark.parametrize(("suffix", "library"), [(".gz", gzip), (".bz2", bz2), (".xz", lzma), (".zst", zstd)])
+def test_a_compressed_file_is_its_contents(tmp_path, suffix, library, encoding):
+    halves = (TEXT[:999].encode(), TEXT[999:].encode())  # Two frames, as joining two files gives.
+    write(tmp_path, {"a.txt": TEXT, f"a.txt{suffix}": b"".join(map(library.compress, halves))})
+    assert load(tmp_path / f"a.txt{suffix}", encoding=encoding).fingerprint == load(tmp_path / "a.txt").fingerprint
+
+
+def test_parquet_and_compressed_json_lines_give_the_documents_of_plain_ones(tmp_path):
+    texts = [f"document {i}\r\né" for i in range(600)]
+    lines = "".join(json.dumps({"text": text}) + "\n" for text in texts).encode()
+    write(
+        tmp_path,
+        {"a.jsonl": lines, "a.jsonl.zst": zstd.compress(lines), "a.parquet": parquet(id=range(600), text=texts)},
+    )
+    assert len({load(path).fingerprint for path in tmp_path.iterdir()}) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "module", "extra"), [("a.zst", "backports.zstd", "zstd"), ("a.parquet", "pyarrow.parquet", "parquet")]
+)
+def test_a_format_whose_library_is_missing_names_the_extra(tmp_path, monkeypatch, name, module, extra):
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(RelposError, match=f"{name} needs relpos_jax's extra '{extra}'"):
+        load(write(tmp_path, {name: "a"}), encoding="raw")
+
+
+def zero_a_kilobyte(path):
+    with path.open("r+b") as file:
+        file.write(bytes(1024))
+
+
+@pytest.mark.parametrize(
+    ("file", "damage"),
+    [
+        ("train.tokens", zero_a_kilobyte),
+        ("test.ends", lambda path: path.write_bytes((5).to_bytes(8, "little"))),
+        ("validation.tokens", lambda path: path.unlink()),
+        ("manifest.json", lambda path: path.write_text("")),
+        ("manifest.json", lambda path: path.write_text("{}")),
+        ("manifest.json", lambda path: path.write_text(path.read_text().replace("by bytes", "by magic"))),
+    ],
+)
+def test_a_damaged_prepared_corpus_is_prepared_again(tmp_path, monkeypatch, warned, file, damage):
+    monkeypatch.setenv("RELPOS_CACHE", str(tmp_path / "cache"))
+    source = write(tmp_path, {"a.txt": TEXT}) / "a.txt"
+    first = load(source)
+    expected = (first.fingerprint, first.how, documents(first))
+    damage(next(tmp_path.glob(f"cache/corpora/*/{file}")))
+    again = load(source)
+    assert (again.fingerprint, again.how, documents(again)) == expected and "is made again" in warned()
 
 
 def test_a_corpus_is_prepared_once_and_again_when_it_changes(tmp_path, monkeypatch):
@@ -95,7 +140,7 @@ def test_a_corpus_is_prepared_once_and_again_when_it_changes(tmp_path, monkeypat
 
 def test_a_corpus_prepared_in_format_1_still_opens():
     fixture = ROOT / "tests" / "formats" / "1"
-    stored, fresh = Corpus.open("old", fixture / "prepared", Tokenizer()), load(fixture / "corpus.txt")
+    stored, fresh = prepared.open_corpus("old", fixture / "prepared", SPLITS, Tokenizer()), load(fixture / "corpus.txt")
     assert (stored.fingerprint, documents(stored)) == (fresh.fingerprint, documents(fresh))
 
 
@@ -111,11 +156,20 @@ def test_a_corpus_prepared_in_format_1_still_opens():
         ({"a.jsonl": '{"body": "a"}'}, r"line 1, has no text under 'text': its keys are \['body'\]"),
         ({"a.jsonl": '{"text": null}'}, "has no text under 'text': that holds None"),
         ({"a.jsonl": '{"text": "' + "a" * 9999}, "line 1, is over the limit"),
-        ({"train.txt": "a", "test.txt": "b"}, "none for validation"),
+        ({"a.json": '[{"text": "a"}, {"text": "b"}]'}, "a.json, line 1, starts a JSON array"),
+        ({"a.json": '[\n  {"text": "a"}\n]'}, "a.json, line 1, starts a JSON array"),
+        ({"a.json": '{\n  "text": "a"\n}'}, "one whole object on each line"),
+        ({"a.xz": lzma.compress(TEXT.encode())[:-20]}, "a.xz is not a whole xz file"),
+        ({"a.zst": zstd.compress(TEXT.encode())[:-9]}, "a.zst is not a whole zstd file"),
+        ({"a.parquet": parquet(text=["a"])[:-9]}, "a.parquet is not a whole Parquet file"),
+        ({"a.parquet": parquet(body=["a"])}, r"row 1, has no text under 'text': its keys are \['body'\]"),
+        ({"a.parquet": parquet(text=["a", None])}, "row 2, has no text under 'text': that holds None"),
+        ({"a.tar.gz": gzip.compress(b"a")}, "a.tar.gz is a .tar file. Unpack it"),
+        ({"a.txt": zstd.compress(TEXT.encode())}, "If it is compressed, end its name in"),
     ],
 )
 def test_a_bad_corpus_is_refused_by_name(tmp_path, monkeypatch, files, message):
-    monkeypatch.setattr(decoding, "MAX_JSON_LINE", 9000)
+    monkeypatch.setattr("relpos_jax.data.documents.MAX_JSON_LINE", 9000)
     with pytest.raises(RelposError, match=message):
         load(write(tmp_path, files))
 

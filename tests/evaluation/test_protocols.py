@@ -13,7 +13,7 @@ from relpos_jax.data.tokenizers import Tokenizer
 from relpos_jax.evaluation import protocols
 from relpos_jax.evaluation.evaluators import make_evaluator
 from relpos_jax.evaluation.metrics import BITS_PER_BYTE, EXACT_MATCH, PERPLEXITY, Gap
-from relpos_jax.evaluation.probe import probe
+from relpos_jax.evaluation.probe import flat_from, probe
 from relpos_jax.evaluation.scorer import Scored, Scorer
 from relpos_jax.mesh import MeshConfig, make_mesh
 from relpos_jax.runs.config import RunConfig
@@ -113,4 +113,26 @@ def test_the_probe_recovers_alibis_slopes():
     model, variables = tiny_model(rp.ALiBi(slopes=(0.5, 0.25), clamp_len=3), num_layers=1)
     found = probe(model.config, variables["params"], corpus_of(SPLIT), 6)
     assert_close(np.array(found["bias"]), -np.outer([0.5, 0.25], [0, 1, 2, 3, 3, 3]))
-    assert found["flat_from"] == 3
+    assert flat_from(model.config, reach=500) == 3
+
+
+@pytest.mark.parametrize("window", [None, 16])
+def test_a_bias_that_is_only_cut_off_by_the_window_or_the_length_is_not_flat(window):
+    assert flat_from(rp.ModelConfig(scheme=rp.ALiBi(), window=window), reach=(window or 5000) - 1) is None
+
+
+@pytest.mark.parametrize("window", [None, 5])
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+def test_each_tokens_reach_is_the_furthest_key_that_its_protocol_and_window_allow(protocol, window):
+    places = np.concatenate([np.arange(n) for n in SPLIT.document_lengths()])
+    starts = {"chunked": places // 8 * 8, "sliding": np.maximum(places // 4 * 4 - 4, 0), "memory": 0}[protocol]
+    expected = np.minimum(places - starts, (window or 8) - 1)
+    score = measure(*tiny_model(rp.ALiBi(), window=window, num_layers=1), corpus_of(SPLIT), protocol, 8)
+    assert score.by_reach.tolist() == np.bincount(expected).tolist()
+    assert (score.longest_distance, score.share_past(4)) == (expected.max(), pytest.approx((expected >= 4).mean()))
+
+
+@pytest.mark.parametrize(("protocol", "longest"), [("chunked", 21), ("memory", 7)])
+def test_a_task_reaches_to_the_start_of_a_problem_or_of_the_memory(protocol, longest):
+    model, variables = tiny_model(rp.NoPositions(), vocab_size=256, num_layers=1, memory_length=4)
+    assert measure(model, variables, Task("copy", 4), protocol, 10, problems=4).longest_distance == longest

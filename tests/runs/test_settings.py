@@ -6,6 +6,7 @@ from relpos_jax.runs import reading
 from relpos_jax.runs.config import RunConfig
 from tests.jobs import flags
 
+COPY = {"data.source": "task:copy", "data.task_length": 2}
 TOML = '[model.scheme]\nkind = "t5"\nnum_buckets = 8\n\n[data]\nsource = "café.txt"\n'
 
 
@@ -58,6 +59,18 @@ def test_set_takes_toml_and_bare_words_and_a_new_kind_drops_the_old_options(tmp_
         ({"data.source": "enwiki8"}, "Did you mean 'enwik8'"),
         ({"data.source": "task:coppy"}, "Did you mean 'task:copy'"),
         ({"data.source": "task:copy"}, "problems of up to 34 tokens"),
+        ({"model.d_model": 10**6}, "The model is too large"),
+        ({"model.memory_length": 10**13}, "The model is too large"),
+        ({"model.d_model": 10**9}, "d_model must be at most 16,777,216"),
+        ({"model.num_layers": 10**6}, "num_layers must be at most 1,024"),
+        ({"model.scheme.num_buckets": 10**6}, "num_buckets must be at most 16,384"),
+        (COPY | {"train.batch_size": 10**9}, "and the limit is 268,435,456"),
+        (COPY | {"eval.lengths": [10**9]}, "over the limit of 16,777,216 tokens"),
+        (COPY | {"eval.split": "all"}, "task:copy never ends"),
+        ({"eval.source": "nowhere.txt"}, "there is no file or folder"),
+        ({"eval.lengths": "[" * 5000 + "]" * 5000}, "nested too deeply"),
+        ({"eval.model" + ".a" * 5000: 1}, "nested too deeply"),
+        ({"eval.model" + ".a" * 40: 1}, "The limit is 32 levels"),
         ({"imports": "[nowhere.py]"}, "there is no file nowhere.py"),
     ],
 )

@@ -44,6 +44,12 @@ def test_a_runs_name_never_changes(corpus):
         (["study.seeds=[1, 1]"], "free of repeats"),
         (["study.schemes=[shaw, t5]", "study.grid.model.scheme.left=[1]"], "t5 option.*In the variant 't5 left=1'"),
         (["study.grid.train.seed=[1, 2]"], "give the seeds in study.seeds"),
+        ([f"study.grid.train.{key}={list(range(1, 101))}" for key in ("steps", "beta1", "beta2")], "7,000,000 runs"),
+        (
+            ["study.grid.model.backend=[reference, cpu, tpu]"],
+            "model.backend is 'tpu'.*In the variant 'shaw backend=tpu'",
+        ),
+        (["study.learning_rates=[0.1]", "eval.split=all"], "picks on validation"),
         (["study.learning_rates=[0.1]", "eval.split=validation"], "picks on validation"),
     ],
 )
@@ -94,6 +100,7 @@ def test_a_sweep_picks_on_validation_and_reports_on_test(tmp_path, corpus, relpo
 
 def test_a_gap_is_shown_with_its_reason_and_never_as_a_number():
     row = {"metric": "bits_per_byte", "protocol": "chunked", "split": "test", "corpus": "", "variant": "a", "seed": 0}
+    row |= {"changes": ""}
     rows = [row | {"length": 8, "value": 2.5}, row | {"length": 16, "value": None, "note": "Too long."}]
     lines = summary.as_text(summary.make_tables(rows)).splitlines()
     assert lines[2].split() == ["a", "2.500", "n/a"] and lines[3] == "n/a: a, length 16: Too long."

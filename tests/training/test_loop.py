@@ -1,5 +1,6 @@
 import builtins
 import json
+import os
 import shutil
 
 import jax
@@ -74,6 +75,54 @@ def test_an_emptied_checkpoint_is_moved_aside_and_made_again(run, relpos, part):
     assert rp.load_run(run).step == (6 if part == "training" else 4) and not (run / "damaged").exists()
     assert "Going back to step 4" in relpos("train", "--workdir", run).err
     assert losses(run) == before and saved_steps(run / "checkpoints") == [6, 4, 2]
+
+
+@pytest.mark.parametrize("name", ["lr[0.01]", "[a]/run", "a*b?", "50% #1 {x}|é"])
+def test_a_workdir_may_have_any_name(tmp_path, settings, name):
+    assert rp.train(tmp_path / name, settings | {"train.steps": 2}).step == 2
+    assert rp.train(tmp_path / name, {"train.steps": 3}).step == 3 and not (tmp_path / name / "damaged").exists()
+
+
+def test_a_workdir_that_is_not_utf_8_is_refused_before_training(tmp_path, settings):
+    with pytest.raises(rp.RelposError, match=r"UTF-8, and .*caf\\xe9 is not"):
+        rp.train(tmp_path / os.fsdecode(b"caf\xe9"), settings)
+
+
+def test_a_first_checkpoint_that_cannot_be_read_back_stops_the_run_there(tmp_path, settings, monkeypatch):
+    monkeypatch.setattr(type(storage.resolve(".")), "glob", lambda *_: iter(()))
+    with pytest.raises(rp.RelposError, match=r"first checkpoint.* does not read back"):
+        rp.train(tmp_path, settings)
+    assert [step for step, _ in losses(tmp_path)] == [1, 2]
+
+
+def test_a_run_killed_before_its_first_checkpoint_keeps_its_settings(run, relpos):
+    config, before = (run / "config.json").read_text(), losses(run)
+    shutil.rmtree(run / "checkpoints")
+    relpos("train", "--workdir", run)
+    assert ((run / "config.json").read_text(), losses(run)) == (config, before)
+    shutil.rmtree(run / "checkpoints")
+    relpos("train", "--workdir", run, "--set=train.steps=4", "--set=train.seed=1")
+    assert json.loads((run / "config.json").read_text())["train"]["schedule_steps"] == 4
+
+
+def test_another_learning_rate_is_warned_of_and_each_stays_on_record(run, relpos):
+    change = ["train", "--workdir", run, "--set=train.learning_rate=0.5"]
+    assert "train.learning_rate = 0.01, not 0.5. It has no step left" in relpos(*change).err
+    assert "step 6 with train.learning_rate = 0.01, not 0.5" in relpos(*change, "--set=train.steps=8").err
+    stretches = json.loads((run / "provenance.json").read_text())["stretches"]
+    assert [(each["first_step"], each["settings"]["train.learning_rate"]) for each in stretches] == [
+        (1, 0.01),
+        (7, 0.5),
+    ]
+    assert {"jax": jax.__version__, "devices": "4 x cpu", "backend": "cpu"}.items() <= stretches[0]["software"].items()
+
+
+@pytest.mark.parametrize("tail", [bytes(300), bytes(300) + b"\n", b'{"step": 7, "lo\0\0\0ss\n', b"\xff\xfe\n[1]\n"])
+def test_a_log_that_a_power_cut_has_damaged_does_not_stop_a_resume(run, relpos, tail):
+    with (run / "metrics.jsonl").open("ab") as file:
+        file.write(tail)
+    relpos("train", "--workdir", run, "--set=train.steps=8")
+    assert [step for step, _ in losses(run)] == list(range(1, 9))
 
 
 def test_a_newer_format_is_refused(run):

@@ -1,0 +1,102 @@
+"""The documents in a source's files: plain text, JSON Lines or Parquet."""
+
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from relpos_jax.data import decoding
+from relpos_jax.data.config import DataConfig
+from relpos_jax.data.sources import NAMED, File
+from relpos_jax.errors import RelposError, needs_extra
+
+MAX_JSON_LINE = 32 << 20
+
+JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_UNREAD_SUFFIXES = (".zip", ".tar", ".tgz", ".7z", ".rar", ".lz4", ".arrow", ".feather")
+
+
+class Document(NamedTuple):
+    """`identity` decides the split: a file's name, or a record's text, so that copies stay together."""
+
+    name: str
+    identity: bytes
+    split: str | None
+    chunks: Iterable[bytes]
+
+
+def read_documents(file: File, config: DataConfig) -> Iterator[Document]:
+    inner_name = decoding.without_compression(file.name)
+    suffix = Path(inner_name).suffix.lower()
+    if suffix in _UNREAD_SUFFIXES:
+        raise RelposError(f"{file.path} is a {suffix} file. Unpack it, or save it as text, JSON Lines or Parquet.")
+    if suffix in JSON_SUFFIXES:
+        yield from _records(file, "line", _json_lines(file.path, config.encoding), config.text_field)
+    elif suffix == ".parquet":
+        yield from _records(file, "row", _parquet_rows(file.path, config.text_field), config.text_field)
+    elif config.source in NAMED or config.encoding == "raw":
+        yield Document(file.name, os.fsencode(inner_name), file.split, decoding.read_bytes(file.path))
+    else:
+        chunks = (text.encode() for text in decoding.read_text(file.path, config.encoding))
+        yield Document(file.name, os.fsencode(inner_name), file.split, chunks)
+
+
+def _records(file: File, unit: str, records: Iterable[tuple[int, object]], field: str) -> Iterator[Document]:
+    for number, record in records:
+        where = f"{file.path}, {unit} {number},"
+        if not isinstance(record, dict) or not isinstance(record.get(field), str):
+            raise RelposError(f"{where} has no text under {field!r}: {_instead(record, field)}. See data.text_field.")
+        try:
+            text = re.sub(r"\r\n?", "\n", record[field]).encode()
+        except UnicodeEncodeError:
+            raise RelposError(f"{where} holds half of a surrogate pair, which is not text.") from None
+        yield Document(f"{file.name}, {unit} {number}", text, file.split, [text])
+
+
+def _instead(record: object, field: str) -> str:
+    if not isinstance(record, dict):
+        return "it is not an object"
+    if field in record:
+        return f"that holds {record[field]!r:.40}"
+    return f"its keys are {list(record)}"
+
+
+def _json_lines(path: Path, encoding: str) -> Iterator[tuple[int, object]]:
+    """Blank lines are passed over."""
+    one_per_line = "It must be JSON Lines, with one whole object on each line."
+    for number, line in _lines(path, decoding.read_text(path, "utf-8" if encoding == "raw" else encoding)):
+        if line.lstrip().startswith("["):
+            raise RelposError(f"{path}, line {number}, starts a JSON array. {one_per_line}")
+        if line.strip():
+            try:
+                yield number, json.loads(line)
+            except (ValueError, RecursionError) as error:
+                cause = getattr(error, "msg", error)
+                raise RelposError(f"{path}, line {number}, is not JSON: {cause}. {one_per_line}") from None
+
+
+def _lines(path: Path, chunks: Iterable[str]) -> Iterator[tuple[int, str]]:
+    number, rest = 1, ""
+    for chunk in chunks:
+        head, *others = chunk.split("\n")
+        if len(rest) + len(head) > MAX_JSON_LINE:
+            raise RelposError(f"{path}, line {number}, is over the limit of {MAX_JSON_LINE:,} characters a line.")
+        *whole, rest = rest + head, *others
+        yield from enumerate(whole, number)
+        number += len(whole)
+    yield number, rest
+
+
+def _parquet_rows(path: Path, field: str) -> Iterator[tuple[int, object]]:
+    with needs_extra("parquet", f"Reading {path}"):
+        import pyarrow.parquet
+
+    try:
+        with path.open("rb") as file, pyarrow.parquet.ParquetFile(file) as table:
+            columns = [field] if field in table.schema_arrow.names else None  # The error will list them.
+            batches = table.iter_batches(batch_size=256, columns=columns)
+            yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
+    except (pyarrow.ArrowException, OSError, UnicodeError) as error:
+        raise RelposError(f"{path} is not a whole Parquet file: {error}") from None

@@ -1,0 +1,108 @@
+"""Reads splits from the names of files and folders, such as wiki.train.tokens or validation/part-1.jsonl."""
+
+import posixpath
+import re
+from collections.abc import Sequence
+from pathlib import PurePosixPath
+from typing import NamedTuple
+
+from relpos_jax.data.config import SPLITS
+from relpos_jax.data.listing import Listed
+from relpos_jax.errors import RelposError
+
+NOTES = re.compile(r"(readme|licen[cs]e)(\.\w+)?", re.IGNORECASE)
+
+# People use these for validation and for test, so one stands for whichever the other names leave.
+_HELD_OUT = "held out"
+_WORDS = {
+    **dict.fromkeys(("train", "training", "trainset"), "train"),
+    **dict.fromkeys(("validation", "validate", "valid", "val", "dev", "devel", "development", "devset"), "validation"),
+    **dict.fromkeys(("test", "testing", "testset"), "test"),
+    **dict.fromkeys(("eval", "evaluation", "heldout", "holdout"), _HELD_OUT),
+}
+_ADVICE = 'Name each split\'s files under data.splits, or set data.splits = "hash" to ignore the names.'
+
+
+class _Label(NamedTuple):
+    """`is_whole_name` tells train.txt from the-great-train-robbery.txt."""
+
+    split: str
+    is_whole_name: bool
+
+
+class Naming(NamedTuple):
+    """Each file's split, by its first name, if the names say. Otherwise it is empty, and there may be a warning."""
+
+    splits: dict[str, str]
+    warning: str | None = None
+
+
+def read_names(source: str, files: Sequence[Listed]) -> Naming:
+    """Names that split the files are honoured, and names that seem meant to, but do not, are refused."""
+    files = [file for file in files if not NOTES.fullmatch(file.path.name)]
+    # A folder that holds everything, such as test_corpus/, says nothing of any one file.
+    common = posixpath.commonpath([posixpath.dirname(name) for file in files for name in file.names] or [""])
+    found = {file.names[0]: _label(source, file, skip=len(PurePosixPath(common).parts)) for file in files}
+    labels = _settle_held_out({name: label for name, label in found.items() if label})
+    named = {label.split for label in labels.values()}
+    strays = [name for name in found if name not in labels]
+
+    if len(named) == len(SPLITS) and not strays:
+        return Naming({name: label.split for name, label in labels.items()})
+    if len(named) == 2 and not strays:
+        (missing,) = set(SPLITS) - named
+        raise RelposError(f"data.source: the files of {source} are named for splits, but none for {missing}. {_ADVICE}")
+    outright = {label.split for label in labels.values() if label.is_whole_name}
+    if (len(named) > 1 and len(strays) <= len(found) / 2) or (len(outright) > 1 and "train" in outright):
+        raise RelposError(
+            f"data.source: {source} has files named for splits, but {strays[0]} is for none, or for two. "
+            f"Move it away. Or else: {_ADVICE}"
+        )
+
+    held_out = [name for name, label in found.items() if label and label.split != "train"]
+    if not held_out:
+        return Naming({})
+    return Naming(
+        {},
+        f"In {source}, {held_out[0]} is named like held-out data, but the names do not give three splits. "
+        f"They are ignored, so it may go to the train split. {_ADVICE}",
+    )
+
+
+def _label(source: str, file: Listed, skip: int) -> _Label | None:
+    labels = {label.split: label for name in file.names if (label := _label_of_name(name.split("/")[skip:]))}
+    if len(labels) > 1:
+        raise RelposError(
+            f"data.source: in {source}, {' and '.join(file.names[:4])} are one file, named for different splits."
+        )
+    return next(iter(labels.values()), None)
+
+
+def _label_of_name(parts: list[str]) -> _Label | None:
+    """The outermost part that names one split decides, so train/the-acid-test.txt is training data."""
+    for part in parts:
+        splits = {_WORDS[word] for word in _words(part) if word in _WORDS}
+        if len(splits) > 1:
+            splits.discard(_HELD_OUT)
+        if len(splits) == 1:
+            stem = [word for word in _words(part.partition(".")[0]) if word != "of"]  # As in train-0-of-2.
+            return _Label(splits.pop(), is_whole_name=len(stem) == 1 and stem[0] in _WORDS)
+    return None
+
+
+def _words(name: str) -> list[str]:
+    spaced = re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower()
+    return re.findall("[a-z]+", re.sub("(h[eo]ld)[-_ ]out", r"\1out", spaced))
+
+
+def _settle_held_out(labels: dict[str, _Label]) -> dict[str, _Label]:
+    """If validation and test are both named already, a file called eval is left with no split."""
+    named = {label.split for label in labels.values()}
+    free = [split for split in ("validation", "test") if split not in named]
+    settled = {}
+    for name, label in labels.items():
+        if label.split != _HELD_OUT:
+            settled[name] = label
+        elif free:
+            settled[name] = label._replace(split=free[0])
+    return settled

@@ -1,0 +1,70 @@
+"""Loads a tokenizer.json under any version of the `tokenizers` library.
+
+transformers needs the library below 1.0, which cannot read the files that 1.0 writes. Runs of the first
+release keep such a file, so it is turned back into the older form.
+"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from relpos_jax.errors import RelposError, needs_extra
+
+Json = dict[str, Any]
+
+
+def load(name: str, definition: str | None) -> tuple[str, Any]:
+    """The definition, which is read from the file or the hub unless it is given, and the library's tokenizer.
+
+    It is the file's own JSON and not the library's rewriting of it, so an upgrade changes no fingerprint.
+    """
+    with needs_extra("tokenizers", f"data.tokenizer = {name!r}"):
+        import huggingface_hub
+        import tokenizers
+
+    try:
+        if definition is None:
+            path = name if name.endswith(".json") else huggingface_hub.hf_hub_download(name, "tokenizer.json")
+            definition = json.dumps(json.loads(Path(path).expanduser().read_bytes()), sort_keys=True)
+        parts = json.loads(definition) | {"truncation": None, "padding": None}
+        if hasattr(tokenizers.Tokenizer, "compile"):
+            return definition, tokenizers.Tokenizer.from_str(json.dumps(parts)).compile()
+        if parts.get("version") == "2.0":
+            parts = in_the_older_form(parts)
+        return definition, tokenizers.Tokenizer.from_str(json.dumps(parts))
+    except Exception as error:  # The libraries raise plain Exceptions.
+        raise RelposError(f"data.tokenizer: could not load {name}: {error}") from None
+
+
+def in_the_older_form(new: Json) -> Json:
+    """Version 2.0 of the file as version 1.0, where the marking of spaces and bytes were pre-tokenizers."""
+    model, marking = dict(new["model"]), new.get("piece_normalizer") or {}
+    steps = [_older_step(new["pre_tokenizer"])] if new.get("pre_tokenizer") else []
+    if marking.get("type") == "Metaspace":
+        spaces = {"replacement": marking["replacement"], "prepend_scheme": marking["prepend"], "split": False}
+        steps.insert(0, {"type": "Metaspace", **spaces})
+    if model.pop("byte_level", False):
+        byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": False}
+        steps.append(byte_level)
+        if marking.get("type") == "PrefixSpace":  # It came only from a ByteLevel that stood alone.
+            steps = [byte_level | {"add_prefix_space": True, "use_regex": len(steps) > 1}]
+    return {
+        "version": "1.0",
+        "added_tokens": [{k: v for k, v in each.items() if k != "control"} for each in new["added_tokens"]],
+        "normalizer": _older_step(new.get("normalizer")),
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
+        "decoder": _older_step(new.get("decoder")),
+        "model": model,
+    }
+
+
+def _older_step(step: object) -> object:
+    """A pattern has no syntax, and a `Split` always says what it does with a match."""
+    if isinstance(step, list):
+        return [_older_step(each) for each in step]
+    if not isinstance(step, dict):
+        return step
+    if isinstance(step.get("Regex"), dict):
+        return {"Regex": step["Regex"]["pattern"]}
+    defaults = {"behavior": "Isolated", "invert": False} if step.get("type") == "Split" else {}
+    return defaults | {key: _older_step(value) for key, value in step.items()}

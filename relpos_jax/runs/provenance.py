@@ -1,0 +1,85 @@
+"""provenance.json: what made each step of a run."""
+
+import dataclasses
+import json
+import logging
+from typing import Self
+
+from etils import epath
+
+from relpos_jax import runtime, storage
+from relpos_jax.attention import auto
+from relpos_jax.bearings import NAMES_A_RUN
+from relpos_jax.errors import DamagedError
+from relpos_jax.runs import code
+from relpos_jax.runs.config import RunConfig
+from relpos_jax.runs.settings import Settings
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Stretch:
+    """What held from `first_step` until the next stretch.
+
+    Attributes:
+        settings: Those that bear on the weights, by dotted key.
+        code: The digest of the user's scheme.
+        software: The versions, the devices and the backend. A stretch that was found with no record
+            has none, and its `code` is that of the program that found it.
+    """
+
+    first_step: int
+    settings: Settings
+    code: str
+    software: dict[str, str] | None
+
+    @classmethod
+    def now(cls, config: RunConfig, first_step: int) -> Self:
+        software = runtime.describe() | {"backend": auto.describe(config.model.backend)}
+        return cls(first_step, config.select(NAMES_A_RUN), code.digest(config.model.scheme), software)
+
+    @classmethod
+    def assumed(cls, config: RunConfig) -> Self:
+        return cls(1, config.select(NAMES_A_RUN), code.digest(config.model.scheme), None)
+
+
+@dataclasses.dataclass(frozen=True)
+class Provenance:
+    """`data` says how the corpus was split, with any warnings."""
+
+    stretches: list[Stretch]
+    data: list[str]
+    by_first_rules: bool
+
+    @classmethod
+    def read(cls, path: epath.Path) -> Self | None:
+        if not path.exists():
+            return None
+        try:
+            stored = storage.read_json(path)
+            storage.check_version(stored, FORMAT_VERSION, path)
+            return cls([Stretch(**each) for each in stored["stretches"]], stored["data"], stored["by_first_rules"])
+        except (DamagedError, KeyError, TypeError):
+            log.warning("%s is damaged, so the run counts as having no record.", path)
+            return None
+
+    def write(self, path: epath.Path) -> None:
+        storage.write(path, json.dumps({"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}, indent=2) + "\n")
+
+    @property
+    def is_complete(self) -> bool:
+        return all(stretch.software for stretch in self.stretches)
+
+    def is_all_by(self, scheme_code: str) -> bool:
+        return all(stretch.code == scheme_code for stretch in self.stretches)
+
+
+def followed_by(stretches: list[Stretch], new: Stretch) -> list[Stretch]:
+    """Stretches whose steps were never saved are dropped, and one that changes nothing is not added."""
+    kept = [each for each in stretches if each.first_step < new.first_step]
+    if kept and dataclasses.replace(kept[-1], first_step=new.first_step) == new:
+        return kept
+    return [*kept, new]

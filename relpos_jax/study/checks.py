@@ -1,0 +1,36 @@
+"""Checks users' schemes against the laws, and says what a failure means for a study's numbers."""
+
+from collections.abc import Iterator, Sequence
+
+from relpos_jax.model.config import ModelConfig
+from relpos_jax.model.laws import DependsOnSegments, NotCausal, check_scheme
+from relpos_jax.runs import code
+from relpos_jax.schemes.base import is_built_in
+from relpos_jax.study.plan import Variant
+
+
+def check_users_schemes(variants: Sequence[Variant]) -> Iterator[str]:
+    """A warning for each that fails. An absolute scheme makes no claim to the segmentation law."""
+    models = [variant.config.eval_model for variant in variants]
+    distinct = {(model.scheme, model.num_heads, model.head_size): model for model in models}
+    for model in distinct.values():
+        if not is_built_in(model.scheme) and (warning := _check(model)):
+            yield warning
+
+
+def _check(model: ModelConfig) -> str | None:
+    scheme = model.scheme
+    code.digest(scheme)  # Before anything is compiled, so that no program of older code is used.
+    try:
+        check_scheme(scheme, num_heads=model.num_heads, head_dim=model.head_size)
+    except NotCausal as failure:
+        return f"{failure} So {scheme.kind} can see the tokens that it predicts, and none of its scores can be trusted."
+    except DependsOnSegments as failure:
+        if scheme.is_relative():
+            return (
+                f"{failure} So the scores of {scheme.kind} under `memory` depend on eval.segment_length, and a token's "
+                "loss under any protocol may depend on how long its chunk is."
+            )
+    except Exception as error:  # The scheme may still suit the study's own sizes.
+        return f"The scheme {scheme.kind} could not be checked against the laws: {error}"
+    return None

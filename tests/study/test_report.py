@@ -1,0 +1,108 @@
+"""Every sentence of the report is true of the data beside it, and a reader could run the study again."""
+
+import base64
+import html
+import os
+import re
+from xml.etree import ElementTree
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import relpos_jax as rp
+from relpos_jax.runs import reading
+from relpos_jax.study import checks
+from relpos_jax.study.plan import make_plan
+from tests.jobs import TINY, write_corpus
+
+
+@pytest.fixture(scope="module")
+def study(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("report")
+    variants = {
+        "sinusoidal": {"model.scheme": "sinusoidal"},
+        "longer\x01": {"model.scheme": "kerple", "train.steps": 8},
+        "clamped": {"model.scheme": "kerple", "eval.model.scheme.clamp_len": 3, "train.steps": 8},
+        "narrow": {"model.scheme": "t5", "model.window": 12},
+    }
+    settings = {key: value for key, value in TINY.items() if key not in ("eval.lengths", "model.scheme")}
+    settings |= {"data.source": write_corpus(folder / os.fsdecode(b"caf\xe9.txt")), "imports": ["examples.kerple"]}
+    settings |= {"study.variants": variants, "train.steps": 2, "eval.protocols": ["memory"], "eval.max_tokens": 100}
+    return folder, rp.run_study(folder, settings)
+
+
+def page(folder):
+    return html.unescape((folder / "report.html").read_text("utf-8"))
+
+
+def test_the_cautions_are_those_that_the_rows_call_for(study):
+    folder, _ = study
+    (listed,) = re.findall('<ul class="cautions".*?</ul>', page(folder), re.DOTALL)
+    assert re.findall("<li>(.*?)</li>", listed) == [
+        "Where eval.lengths is not set, the lengths are [12, 48, 192], from the variant that trains shortest, narrow. "
+        "Others train at up to 16.",
+        "There is one seed, so there are no intervals, and no difference counts as separated. Set study.seeds.",
+        r"Untrained distances: evaluation reaches 47, and training never went past 15, for sinusoidal; longer\x01.",
+        "Untrained distances: evaluation reaches 47, and training never went past 15, for clamped. "
+        "Their offset terms stop changing within the trained distances.",
+        "Few scored tokens see past the training length, so these scores say little about extrapolation, "
+        "for narrow: 0% at memory 48.",
+        "sinusoidal has absolute positions, which under `memory` start again every 8 tokens. "
+        "Its scores there depend on that segment.",
+        r"The variants are trained on different numbers of tokens: "
+        r"64 for sinusoidal, narrow; 256 for longer\x01, clamped.",
+    ]
+
+
+def test_the_page_names_what_was_scored_and_the_tables_their_method(study):
+    folder, _ = study
+    assert re.search(r"Scored: the first 100 of \d+ tokens of the test split .* caf\\xe9.txt from byte", page(folder))
+    assert "split by bytes, 90 / 5 / 5" in page(folder) and "No query reached this length" in page(folder)
+    assert (
+        "One seed (0), so there is no interval. Scored: the first 100 tokens"
+        in (folder / "tables/summary.tex").read_text()
+    )
+
+
+def test_every_figure_is_valid_svg_whatever_the_names(study):
+    images = re.findall('base64,([^"]+)', page(study[0]))
+    assert len(images) == 4 and all(ElementTree.fromstring(base64.b64decode(x)).tag.endswith("svg") for x in images)
+
+
+def test_the_page_has_the_code_and_the_versions_and_its_settings_give_the_same_rows(study):
+    folder, rows = study
+    assert "class Kerple(rp.Scheme)" in page(folder) and f"jax {jax.__version__}" in page(folder)
+    assert "devices 4 x cpu, backend cpu" in page(folder) and '"examples.kerple"' in (folder / "rerun.json").read_text()
+    assert rp.run_study(folder / "again", folder / "rerun.json") == rows
+
+
+@rp.register_scheme("peeks")
+class Peeks(rp.Scheme):
+    def transform(self, q, k, context):
+        return q, k + k[:, -1:] * k
+
+
+@rp.register_scheme("stretches")
+class Stretches(rp.Scheme):
+    def terms(self, context):
+        bias = 0.1 * context.offsets / max(context.key_length / 64, 1)
+        return rp.OffsetTerms(bias=jnp.asarray(bias)[None], first_offset=context.first_offset)
+
+
+@pytest.mark.parametrize(
+    ("kind", "meaning"),
+    [("peeks", "none of its scores can be trusted"), ("stretches", "depend on eval.segment_length")],
+)
+def test_a_study_says_what_it_means_that_a_users_scheme_breaks_a_law(settings, kind, meaning):
+    (warning,) = checks.check_users_schemes(make_plan(reading.read(settings | {"model.scheme": kind})).variants)
+    assert meaning in warning
+
+
+def test_a_study_measures_on_another_corpus_and_still_picks_its_rate_on_its_own(tmp_path, settings):
+    other = write_corpus(tmp_path / "other.txt", seed=1)
+    settings |= {"eval.source": other, "eval.split": "all", "study.learning_rates": [0.01]}
+    row, _ = rp.run_study(tmp_path, settings)
+    assert (row["split"], row["tokens"]) == ("all", other.stat().st_size)
+    assert f"tokens of {other}. The documents: other.txt" in page(tmp_path)
+    assert ",validation," in (tmp_path / "runs" / row["run"] / "results.csv").read_text()
