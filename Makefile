@@ -26,9 +26,9 @@ test-jobs: $(VENV)/has-dev
 test-kernels: $(VENV)/has-dev $(VENV)/has-gpu
 	$(PYTEST) -m kernels $(ARGS)
 
-# Random shapes, masks and extreme values on the backends that run here. `make test` runs the first few.
+# Random shapes, masks and extreme values on the backends, and random edits to a study. CI runs the first few of each.
 sweep: $(VENV)/has-dev
-	SWEEP_CASES=$(CASES) $(PYTEST) tests/attention/test_sweep.py $(ARGS)
+	SWEEP_CASES=$(CASES) SWEEP_STUDIES=6 $(PYTEST) tests/attention/test_sweep.py tests/study/test_reuse.py $(ARGS)
 
 # The baselines that need PyTorch.
 test-peers: $(VENV)/has-dev $(VENV)/has-peers

@@ -32,7 +32,7 @@ def train(workdir: Workdir, settings: "Source" = None) -> "Run":
     from relpos_jax.runs.reading import is_file
 
     train_folder(workdir, settings, inherit=not is_file(settings))
-    return load_run(workdir)
+    return _load(workdir)
 
 
 def evaluate(workdir: Workdir, settings: "Source" = None) -> list["Row"]:
@@ -61,6 +61,13 @@ def run_study(workdir: Workdir, settings: "Source" = None, *, shard: str = "0/1"
 
 def load_run(workdir: Workdir) -> "Run":
     """The `model` and `variables` of a run's newest whole checkpoint, with `encode` and `decode` for its text."""
+    from relpos_jax.runs import code
+
+    code.look_again()
+    return _load(workdir)
+
+
+def _load(workdir: Workdir) -> "Run":
     with _as_a_guest():
         from relpos_jax.runs import loading
         from relpos_jax.runs.folder import RunFolder

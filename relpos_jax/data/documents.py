@@ -15,7 +15,7 @@ from relpos_jax.errors import RelposError, needs_extra
 MAX_JSON_LINE = 32 << 20
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-_UNREAD_SUFFIXES = (".zip", ".tar", ".tgz", ".7z", ".rar", ".lz4", ".arrow", ".feather")
+_UNREAD_SUFFIXES = (".zip", ".tgz", ".7z", ".rar", ".lz4", ".arrow", ".feather")
 
 
 class Document(NamedTuple):
@@ -30,7 +30,7 @@ class Document(NamedTuple):
 def read_documents(file: File, config: DataConfig) -> Iterator[Document]:
     inner_name = decoding.without_compression(file.name)
     suffix = Path(inner_name).suffix.lower()
-    if suffix in _UNREAD_SUFFIXES:
+    if suffix in _UNREAD_SUFFIXES or (suffix == ".tar" and config.encoding != "raw"):
         raise RelposError(f"{file.path} is a {suffix} file. Unpack it, or save it as text, JSON Lines or Parquet.")
     if suffix in JSON_SUFFIXES:
         yield from _records(file, "line", _json_lines(file.path, config.encoding), config.text_field)

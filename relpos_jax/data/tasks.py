@@ -144,7 +144,7 @@ class Task:
         return self.held_out("validation", size, range(rows))
 
     def describe(self) -> str:
-        return f"{self.name}, trained on sizes 1 to {self.size}"
+        return f"{self.name}, trained on sizes 1 to {self.size}. Splits are drawn apart, so small problems recur"
 
 
 def _to_batch(rows: list[list[Problem]], length: int) -> Batch:

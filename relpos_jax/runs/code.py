@@ -11,12 +11,14 @@ import enum
 import functools
 import hashlib
 import inspect
+import io
+import logging
 import os
 import site
 import sys
 import sysconfig
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import jax
 import numpy as np
@@ -87,7 +89,7 @@ class _Reader:
     def _read_once(self, value: object) -> object:
         if isinstance(value, list):
             return self.read(tuple(value))
-        if isinstance(value, dict):
+        if isinstance(value, Mapping) and value is not os.environ:
             return self.read(tuple(value.items()))
         if isinstance(value, types.ModuleType):
             return value.__name__
@@ -99,11 +101,15 @@ class _Reader:
             return self.read((value.__func__, value.__self__))
         if isinstance(value, types.SimpleNamespace) or self._is_users(type(value).__module__):
             return self.read((type(value), tuple(_state(value))))
-        return [self.read(type(value)), getattr(value, "__name__", None), self._read_wrapped(value)]
+        return [self.read(type(value)), self._read_a_librarys(value)]
 
-    def _read_wrapped(self, value: object) -> object:
-        is_descriptor = hasattr(type(value), "__get__")
-        return [self.read(getattr(value, name, None)) for name in _WRAPPED if callable(value) or is_descriptor]
+    def _read_a_librarys(self, value: object) -> object:
+        if callable(value) or hasattr(type(value), "__get__"):
+            return [self.read(getattr(value, name, None)) for name in ("__name__", *_WRAPPED)]
+        if hasattr(value, "__array__"):
+            return self.read(np.asarray(value).tolist())
+        is_steady = " at 0x" not in repr(value) and not isinstance(value, logging.Logger | io.IOBase | Mapping)
+        return repr(value) if is_steady else None
 
     def _read_class(self, cls: type) -> object:
         if not self._is_users(cls.__module__):

@@ -1,6 +1,7 @@
 """A trained model, as users get it."""
 
 import dataclasses
+import logging
 from collections.abc import Sequence
 
 import jax
@@ -12,6 +13,8 @@ from relpos_jax.data.tokenizers import Tokenizer
 from relpos_jax.mesh import one_device
 from relpos_jax.model.transformer import Transformer
 from relpos_jax.runs.folder import RunFolder
+
+log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +50,8 @@ class Run:
 
 def load(folder: RunFolder) -> Run:
     config = folder.read_config()
+    if folder.has_other_code(config):
+        log.warning("The scheme's code has changed since %s trained. Its weights are used with the new.", folder.path)
     step, params = folder.read_weights(config.model, one_device(jax.local_devices()[0]))
     params = jax.tree.map(lambda x: jnp.asarray(np.array(x)), params)  # Free of our mesh, to be used under any.
     model = Transformer(dataclasses.replace(config.model, backend="auto"))  # It may have trained on other hardware.

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 import time
 from typing import TYPE_CHECKING
 
@@ -24,7 +25,8 @@ _BUCKET_SECONDS = 30
 
 def read_metrics(path: epath.Path) -> list[LogRow]:
     """The rows, less a last line that a killed job left unfinished, and any that a power cut has damaged."""
-    lines = path.read_bytes().replace(b"\0", b"").split(b"\n")[:-1] if path.exists() else []
+    # Zeros end a line, or the halves on either side of them might join into a row that was never logged.
+    lines = re.split(b"[\n\0]", path.read_bytes())[:-1] if path.exists() else []
     rows = [_parse(line) for line in lines if line.strip()]
     if damaged := rows.count(None):
         log.warning("%s has %d damaged lines, which are left out. No checkpoint depends on them.", path, damaged)

@@ -11,8 +11,8 @@ from tests.jobs import finish, python
 
 HELPERS = "def shape(x):\n    return x * 2\n\ndef unused():\n    return 1\n"
 SOURCE = '''
-import dataclasses, functools
-import flax.linen as nn, jax, jax.numpy as jnp, numpy as np
+import dataclasses, fractions, functools, logging
+import flax.linen as nn, jax, jax.numpy as jnp, numpy as np, pandas
 import relpos_jax as rp
 import own_helpers
 
@@ -25,6 +25,7 @@ class Knobs:
         return self.width / 2
 
 KNOBS = Knobs(width=6)
+OTHERS = fractions.Fraction(31, 101), pandas.Series([32]), nn.FrozenDict(a=33), logging.getLogger()
 
 def scaled(by):
     return lambda x: x * by
@@ -64,7 +65,7 @@ class Mine(Base):
     @nn.compact
     def terms(self, context):
         # A comment.
-        uses = [jitted, cached, recursive, closure, partial, START, TABLE, KNOBS, NAMES]
+        uses = [jitted, cached, recursive, closure, partial, START, TABLE, KNOBS, NAMES, OTHERS]
         return rp.OffsetTerms(bias=-own_helpers.shape(GAIN) * sum(20 for _ in uses))
 
 class Other(rp.Scheme):
@@ -90,7 +91,7 @@ def digest(tmp_path, monkeypatch):
 
 
 EDITS = [("bias=-own", "bias=+own"), ("= 3,", "= 4,"), ("4.0", "5.0"), ("0.5", "0.6"), ("=6", "=7"), ("/ 2", "/ 3")]
-EDITS += [("power=1", "power=2"), ("x * 2", "x * 3"), *((str(n), "99") for n in (*range(11, 19), 20, 21))]
+EDITS += [("power=1", "power=2"), ("x * 2", "x * 3"), *((str(n), "99") for n in (*range(11, 19), 20, 21, 31, 32, 33))]
 
 
 @pytest.mark.parametrize("edit", EDITS, ids=str)
@@ -141,5 +142,6 @@ def test_a_constant_changed_in_another_cell_is_used_and_warned_of(tmp_path, sett
     monkeypatch.setitem(CELL, "SLOPE", -1.0)
     after, _ = rp.evaluate(tmp_path)
     assert "code has changed" in warned() and after["changes"].startswith("code=") and after["value"] != before["value"]
+    assert rp.load_run(tmp_path).step == 2 and "code has changed" in warned()
     rp.train(tmp_path, {"train.steps": 3})
     assert "with other code for its scheme" in warned()

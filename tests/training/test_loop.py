@@ -167,6 +167,12 @@ def test_a_half_written_last_line_and_steps_past_the_checkpoint_are_dropped(tmp_
     assert read_metrics(path) == [{"step": 1}, {"step": 2, "loss": 0.5}]
 
 
+def test_the_halves_of_two_lines_around_zeros_make_no_row(tmp_path):
+    path = epath.Path(tmp_path / "metrics.jsonl")
+    path.write_bytes(b'{"step": 1, "loss": 2.' + bytes(99) + b'7}\n{"step": 5, "loss": 1.5}\n')
+    assert read_metrics(path) == [{"step": 5, "loss": 1.5}]
+
+
 def test_in_a_bucket_the_log_is_rewritten_and_never_appended_to(tmp_path, monkeypatch):
     monkeypatch.setattr(storage, "is_local", lambda _: False)
     monkeypatch.setattr(metrics_log, "open", lambda path, _: builtins.open(path, "w"), raising=False)  # noqa: SIM115
