@@ -12,12 +12,14 @@ asks for that value. Only answers are scored, with the newline where it ends one
 import dataclasses
 import hashlib
 from collections.abc import Callable
-from typing import NamedTuple
+from pathlib import Path
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
 from relpos_jax.data.batch import Batch
 from relpos_jax.data.config import SPLITS
+from relpos_jax.data.corpus import Split
 from relpos_jax.data.tokenizers import Tokenizer
 from relpos_jax.errors import RelposError
 
@@ -92,6 +94,10 @@ class Task:
     kind: str
     size: int
     tokenizer = Tokenizer()
+
+    # As a `Corpus` has them. A task stores nothing.
+    splits: ClassVar[dict[str, Split]] = {}
+    files: ClassVar[dict[Path, str | None]] = {}
     warnings = ()
     by_first_rules = False
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 
-from relpos_jax.data.corpus import Corpus
 from relpos_jax.data.dataset import Dataset, open_dataset
 from relpos_jax.data.tokenizers import Tokenizer
 from relpos_jax.runs.config import RunConfig
@@ -24,7 +23,8 @@ def open_apart(config: RunConfig, tokenizer: Tokenizer) -> Dataset:
 
 def warnings_for(measured_on: Dataset, split: str, trained_on: Dataset | None) -> list[str]:
     """What a user could mistake about scoring this split of another corpus. `trained_on` is None if it is gone."""
-    if not isinstance(measured_on, Corpus) or (trained_on and trained_on.fingerprint == measured_on.fingerprint):
+    is_the_same = trained_on is not None and trained_on.fingerprint == measured_on.fingerprint
+    if is_the_same or not measured_on.files:  # A task has none.
         return []
     name, scored = measured_on.name, measured_on.splits[split]
     warnings = []
@@ -34,10 +34,8 @@ def warnings_for(measured_on: Dataset, split: str, trained_on: Dataset | None) -
 
     if trained_on is None:
         warnings.append(f"The training corpus is not at hand, so {name} was not checked for text that was trained on.")
-    elif isinstance(trained_on, Corpus):
-        shared = [path for path in measured_on.files if trained_on.files.get(path, "absent") in (None, "train")]
-        if copies := scored.count_copies_in(trained_on.splits["train"]):
-            warnings.append(f"{copies:,} of the {len(scored.ends):,} documents scored in {name} were trained on.")
-        elif shared:
-            warnings.append(f"{name} shares {len(shared):,} files with the training source, so may hold trained text.")
+    elif shared := [path for path in measured_on.files if trained_on.files.get(path, "absent") in (None, "train")]:
+        warnings.append(f"{name} shares {len(shared):,} files with the training source, so may hold trained text.")
+    if trained_on is not None and trained_on.files and (copies := scored.count_copies_in(trained_on.splits["train"])):
+        warnings.append(f"{copies:,} of the {len(scored.ends):,} documents scored in {name} were trained on.")
     return warnings

@@ -81,7 +81,7 @@ class Results:
 
     def checksum(self, scheme_code: str) -> str:
         """Of one measurement's rows, and of the code and the protocols that they are good for."""
-        rows = [[row.get(column) for column in _CHECKED] for row in self.rows + self.by_position]
+        rows = [[row.get(column) for column in (*Key._fields, *_CHECKED)] for row in self.rows + self.by_position]
         return "sum-" + storage.digest([PROTOCOL_VERSION, scheme_code, rows])[:12]  # So that it stays text.
 
     def signed(self, scheme_code: str) -> "Results":
@@ -107,7 +107,7 @@ def measure_run(
     keys = [_key(evaluator, protocol, length, changes or {}) for protocol, length in evaluator.measurements]
     results = {key: stored.where(key._asdict()) for key in keys}
     missing = [key for key in keys if not (reuse and results[key].is_trusted(scheme_code))]
-    missing = [Key(*key) for key in hosts.gather(missing)[0]]  # The leader may be rewriting the files by now.
+    missing = [Key(*key) for key in hosts.gather(missing)[0]]  # So that every host does the same work.
     if not missing:
         return Results.join(list(results.values()))
 

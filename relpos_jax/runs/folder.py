@@ -49,7 +49,10 @@ class RunFolder:
     def read_config(self) -> RunConfig:
         """A section or an option that is newer than the run takes its default."""
         stored = self._read()
-        return RunConfig.from_settings({key: stored[key] for key in stored.keys() - {"format_version", "corpus"}})
+        try:
+            return RunConfig.from_settings({key: stored[key] for key in stored.keys() - {"format_version", "corpus"}})
+        except RelposError as error:
+            raise RelposError(f"{error} (In the saved settings, {self.config}.)") from None
 
     def _read(self) -> Settings:
         if not self.config.exists():
