@@ -64,7 +64,8 @@ $(VENV)/has-%: $(VENV)/has-base
 	touch $@
 
 # libtpu gets a venv of its own: wherever it is installed, JAX loads it, and it queries a cloud metadata address.
-$(VENV)-tpu/ready: NEEDS = . "jax[tpu]"
+# With no device to ask, jax 0.12.2 writes kernels in a newer format than its own libtpu reads.
+$(VENV)-tpu/ready: NEEDS = . "jax[tpu]!=0.12.2"
 $(VENV)-gpu/ready: NEEDS = ".[gpu]" "jax[cuda13-local]"
 $(VENV)-tpu/ready $(VENV)-gpu/ready: setup.cfg
 	$(PYTHON) -m venv $(@D)
