@@ -18,7 +18,7 @@ study: $(VENV)/has-base
 test: $(VENV)/has-dev
 	$(PYTEST) -m "not (jobs or kernels or peers)" $(ARGS)
 
-# Real processes: killed, signalled, out of disk, on two hosts, and in a notebook's kernel.
+# Whole studies, and real processes: killed, signalled, out of disk, on two hosts, and in a notebook's kernel.
 test-jobs: $(VENV)/has-dev
 	$(PYTEST) -m jobs $(ARGS)
 

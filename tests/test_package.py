@@ -72,6 +72,7 @@ def test_the_readmes_model_runs():
     assert names["out"].shape == names["q"].shape and names["logits"].shape == (2, 200, 256)
 
 
+@pytest.mark.jobs
 def test_the_readmes_lab_runs_at_a_tiny_size(tmp_path, monkeypatch, corpus):
     def tiny(call):
         return lambda workdir, settings: call(workdir, TINY | {"data.source": corpus} | settings)

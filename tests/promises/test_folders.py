@@ -29,6 +29,7 @@ def test_a_run_of_format_1_still_opens_and_continues(tmp_path, relpos):
     np.testing.assert_allclose(losses(fixture / "run"), expected["losses"], rtol=0, atol=1e-4)
 
 
+@pytest.mark.jobs
 def test_a_study_of_format_1_is_reused_with_no_retraining_and_the_same_results(tmp_path, relpos, monkeypatch):
     monkeypatch.chdir(study := shutil.copytree(FORMATS / "1-study", tmp_path / "study"))
     trained = {path: data for path, data in contents(study / "runs").items() if path.suffix != ".csv"}
@@ -63,6 +64,7 @@ def test_a_run_resumes_on_the_tokens_that_it_began_with(old, warned, name):
 
 
 @pytest.mark.parametrize("name", ["leaky", "nested", "pieces"])
+@pytest.mark.jobs
 def test_an_old_study_keeps_its_split_unless_that_leaked(old, warned, name):
     (run,) = (old / name / "runs").iterdir()
     row, *_ = rp.run_study(name, old / f"{name}.toml")
@@ -72,6 +74,7 @@ def test_an_old_study_keeps_its_split_unless_that_leaked(old, warned, name):
         assert row["run"] == run.name and "is prepared as when this study began" in warned()
 
 
+@pytest.mark.jobs
 def test_a_result_that_dropped_the_window_is_measured_again_and_said_to_be(old, warned):
     (run,) = (old / "nested" / "runs").iterdir()
     wrong = float(read_csv(run / "results.csv")[0]["value"])

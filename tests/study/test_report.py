@@ -16,6 +16,8 @@ from relpos_jax.study import checks
 from relpos_jax.study.plan import make_plan
 from tests.jobs import TINY, write_corpus
 
+pytestmark = pytest.mark.jobs
+
 
 @pytest.fixture(scope="module")
 def study(tmp_path_factory):

@@ -12,6 +12,8 @@ import relpos_jax as rp
 from relpos_jax.study import checks, report
 from tests.jobs import contents, read_csv, write_corpus
 
+pytestmark = pytest.mark.jobs
+
 SCHEME = """
 import jax.numpy as jnp
 import relpos_jax as rp
@@ -136,7 +138,6 @@ def edits(inputs, rng):
     ]
 
 
-@pytest.mark.jobs
 @pytest.mark.parametrize("seed", range(int(os.environ.get("SWEEP_STUDIES", 1))))
 def test_any_edits_to_a_studys_inputs_give_the_results_of_a_fresh_folder(inputs, tmp_path, seed):
     rng, used, fresh = np.random.default_rng(seed), tmp_path / "used", tmp_path / "fresh"

@@ -58,6 +58,7 @@ def test_a_wrong_study_is_refused_before_any_training(assignments, message):
         plan(*assignments)
 
 
+@pytest.mark.jobs
 def test_a_study_shards_resumes_grows_and_outlives_a_diverged_run(tmp_path, corpus, relpos):
     (config := tmp_path / "study.toml").write_text(
         f"imports = ['examples.kerple']\n[study.variants]\n'{HOSTILE}' = {{}}\n"
@@ -90,6 +91,7 @@ def test_a_study_shards_resumes_grows_and_outlives_a_diverged_run(tmp_path, corp
     )
 
 
+@pytest.mark.jobs
 def test_a_sweep_picks_on_validation_and_reports_on_test(tmp_path, corpus, relpos):
     changes = {"study.learning_rates": [1e-5, 0.05, 1e38], "train.checkpoint_every": 6}
     relpos("study", "--workdir", tmp_path, *flags(corpus, changes))
