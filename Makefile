@@ -8,6 +8,7 @@ TOPOLOGY ?= v5e:4x4
 
 PYTEST = $(VENV)/bin/pytest -n auto --dist worksteal
 # Python compiles a module when it is first imported, and most never are.
+unexport PYTHONDONTWRITEBYTECODE
 INSTALL = install --quiet --no-compile --editable
 
 .PHONY: study test test-jobs test-kernels test-peers sweep lint compile compile-tpu compile-gpu compile-step peers

@@ -132,7 +132,9 @@ def test_absolute_positions_tell_equal_tokens_apart_and_restart_in_each_segment(
 
 
 def test_the_products_own_gradient_matches_finite_differences():
-    check_grads(matmul, tuple(map(jax.numpy.asarray, normal(0, (2, 3, 4), (4, 5)))), order=1, modes=["rev"])
+    # A central difference of a product is exact at any step, and a long one keeps float32's rounding out of it.
+    inputs = tuple(map(jax.numpy.asarray, normal(0, (2, 3, 4), (4, 5))))
+    check_grads(matmul, inputs, order=1, modes=["rev"], eps=0.5, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("token", [11, -100])
