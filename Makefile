@@ -11,13 +11,13 @@ PYTEST = $(VENV)/bin/pytest -n auto --dist worksteal
 unexport PYTHONDONTWRITEBYTECODE
 INSTALL = install --quiet --no-compile --editable
 
-.PHONY: study test test-jobs test-kernels test-peers sweep lint compile compile-tpu compile-gpu compile-step peers
+.PHONY: study test test-jobs test-kernels test-buckets test-peers check-device sweep lint compile compile-tpu compile-gpu compile-step peers
 
 study: $(VENV)/has-base
 	$(VENV)/bin/relpos study $(ARGS)
 
 test: $(VENV)/has-dev
-	$(PYTEST) -m "not (jobs or kernels or peers)" $(ARGS)
+	$(PYTEST) -m "not (jobs or kernels or peers or buckets)" $(ARGS)
 
 # Whole studies, and real processes: killed, signalled, out of disk, on two hosts, and in a notebook's kernel.
 test-jobs: $(VENV)/has-dev
@@ -26,6 +26,14 @@ test-jobs: $(VENV)/has-dev
 # The TPU and GPU kernels, interpreted on the CPU. Triton has wheels only for Linux.
 test-kernels: $(VENV)/has-dev $(VENV)/has-gpu
 	$(PYTEST) -m kernels $(ARGS)
+
+# The real gcsfs and Orbax against a mock bucket. The tests skip where they cannot have an empty network namespace.
+test-buckets: $(VENV)/has-dev $(VENV)/has-gcs
+	tools/loopback_only.sh $(PYTEST) tests/buckets $(ARGS)
+
+# With the Python at hand, which on a GPU or TPU machine already has its JAX. Nothing is installed or downloaded.
+check-device:
+	$(PYTHON) -m tools.check_device $(ARGS)
 
 # Random shapes, masks and extreme values on the backends, and random edits to a study. CI runs the first few of each.
 sweep: $(VENV)/has-dev
@@ -43,16 +51,18 @@ lint: $(VENV)/has-dev
 peers: $(VENV)/has-peers
 	$(VENV)/bin/python experiments/peers/run.py $(ARGS)
 
-# These need Linux and no device.
+# These need Linux, Python 3.12 or later, and no device.
 compile: compile-tpu compile-step compile-gpu
 
 compile-tpu: $(VENV)-tpu/ready
+	tools/offline.sh $(VENV)-tpu/bin/python tools/compile_tpu.py meshes
 	tools/offline.sh $(VENV)-tpu/bin/python tools/compile_tpu.py kernels
 
 compile-step: $(VENV)-tpu/ready
 	tools/offline.sh $(VENV)-tpu/bin/python tools/compile_tpu.py step --config $(CONFIG) --topology $(TOPOLOGY) $(ARGS)
 
-compile-gpu: $(VENV)-gpu/ready
+compile-gpu: $(VENV)-gpu/ready $(VENV)-old-gpu/ready
+	tools/offline.sh $(VENV)-old-gpu/bin/python tools/compile_gpu.py
 	tools/offline.sh $(VENV)-gpu/bin/python tools/compile_gpu.py
 
 $(VENV)/has-base: setup.cfg
@@ -68,7 +78,8 @@ $(VENV)/has-%: $(VENV)/has-base
 # With no device to ask, jax 0.12.2 writes kernels in a newer format than its own libtpu reads.
 $(VENV)-tpu/ready: NEEDS = . "jax[tpu]!=0.12.2"
 $(VENV)-gpu/ready: NEEDS = ".[gpu]" "jax[cuda13-local]"
-$(VENV)-tpu/ready $(VENV)-gpu/ready: setup.cfg
+$(VENV)-old-gpu/ready: NEEDS = . triton==3.6.0 "jax[cuda13-local]==0.11.2"
+$(VENV)-tpu/ready $(VENV)-gpu/ready $(VENV)-old-gpu/ready: setup.cfg
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip $(INSTALL) $(NEEDS)
 	touch $@

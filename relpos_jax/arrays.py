@@ -13,7 +13,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from relpos_jax.errors import RelposError
@@ -55,15 +54,16 @@ def pad_length(x: Array, length: int, fill: int = 0) -> Array:
 
 
 def dot(subscripts: str, a: Array, b: Array) -> Array:
-    """An einsum that accumulates in float32, and that a TPU or GPU may not round to fewer bits."""
+    """An einsum that accumulates in float32. Float32 means float32 on every device, unless the user has chosen less."""
     wide = jnp.promote_types(a.dtype, jnp.float32)
-    product = functools.partial(jnp.einsum, subscripts, precision=precision(a.dtype), preferred_element_type=wide)
+    precision = jax.lax.Precision.HIGHEST if a.dtype == wide and chosen_precision() is None else None
+    product = functools.partial(jnp.einsum, subscripts, precision=precision, preferred_element_type=wide)
     if a.dtype == wide:
         return product(a, b)
     # XLA's CPU runtime lacks some layouts of a 16-bit product with a 32-bit result.
     return jax.lax.platform_dependent(a, b, cpu=lambda a, b: product(a.astype(wide), b.astype(wide)), default=product)
 
 
-def precision(dtype: DTypeLike) -> jax.lax.Precision | None:
-    """The matmul precision at which float32 means float32 on every device."""
-    return jax.lax.Precision.HIGHEST if jnp.dtype(dtype).itemsize >= 4 else None
+def chosen_precision() -> str | None:
+    """What the user has set as JAX's default for matrix products."""
+    return jax.config.values["jax_default_matmul_precision"]

@@ -8,10 +8,11 @@ import contextlib
 import logging
 import os
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import jax
 
+from relpos_jax import options, storage
 from relpos_jax.errors import RelposError
 
 if TYPE_CHECKING:
@@ -36,7 +37,7 @@ def train(workdir: Workdir, settings: "Source" = None) -> "Run":
 
 
 def evaluate(workdir: Workdir, settings: "Source" = None) -> list["Row"]:
-    """Scores a run's newest checkpoint, with `settings` laid over its own. Returns the new rows of its results.csv."""
+    """Scores a run's checkpoint, with `settings` laid over its own. Returns the new rows of its results.csv."""
     with _as_a_guest(), _one_job():
         from relpos_jax.evaluation import run
         from relpos_jax.runs import reading
@@ -59,38 +60,45 @@ def run_study(workdir: Workdir, settings: "Source" = None, *, shard: str = "0/1"
     return result_rows(outcomes)
 
 
-def load_run(workdir: Workdir) -> "Run":
-    """The `model` and `variables` of a run's newest whole checkpoint, with `encode` and `decode` for its text."""
+def load_run(workdir: Workdir, *, checkpoint: Literal["newest", "best"] = "newest") -> "Run":
+    """The `model` and `variables` of a run's newest whole checkpoint, with `encode` and `decode` for its text.
+
+    Args:
+        checkpoint: "best" is the one with the lowest validation loss, of a run that kept it.
+    """
     from relpos_jax.runs import code
+    from relpos_jax.runs.sections import Checkpoint
 
     code.look_again()
-    return _load(workdir)
+    return _load(workdir, options.convert(checkpoint, Checkpoint, "checkpoint"))
 
 
-def _load(workdir: Workdir) -> "Run":
+def _load(workdir: Workdir, checkpoint: Literal["newest", "best"] = "newest") -> "Run":
     with _as_a_guest():
         from relpos_jax.runs import loading
         from relpos_jax.runs.folder import RunFolder
 
-        return loading.load(RunFolder(workdir))
+        return loading.load(RunFolder(workdir), checkpoint)
 
 
 def train_folder(workdir: Workdir, settings: "Source", *, inherit: bool) -> None:
     """`train`, without loading the result onto one device, where a sharded model may not fit."""
     with _as_a_guest(), _one_job():
-        from relpos_jax.runs import reading
+        from relpos_jax.runs import kernel_checks, reading
         from relpos_jax.runs.folder import RunFolder
         from relpos_jax.training import run
 
+        kernel_checks.check_accelerator()
         run.train(RunFolder(workdir), reading.read(settings), inherit=inherit)
 
 
 def study_outcomes(workdir: Workdir, settings: "Source", shard: str) -> list["Outcome"]:
     """`run_study`, with all that was found out about each variant."""
     with _as_a_guest(), _one_job():
-        from relpos_jax.runs import reading
+        from relpos_jax.runs import kernel_checks, reading
         from relpos_jax.study import runner
 
+        kernel_checks.check_accelerator()
         return runner.run_study(workdir, reading.read(settings), shard)
 
 
@@ -118,7 +126,8 @@ def _one_job() -> Iterator[None]:
 
     code.look_again()
     try:
-        yield
+        with storage.as_os_errors():
+            yield
     except OSError as error:
         raise RelposError(str(error)) from error
     except (MemoryError, jax.errors.JaxRuntimeError) as error:

@@ -1,5 +1,6 @@
 """The device mesh, and where each array lives on it."""
 
+import collections
 import dataclasses
 import logging
 import math
@@ -8,6 +9,7 @@ from typing import TypeVar
 
 import jax
 import numpy as np
+from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 from jaxtyping import Array, PyTree
 
@@ -71,9 +73,28 @@ def make_mesh(
         return one_device()
     if devices[0].platform != "cpu":
         if used == len(devices):
-            return jax.make_mesh(shape, _AXIS_NAMES, _AXIS_TYPES, devices=devices)
+            return Mesh(arrange(devices, shape), _AXIS_NAMES, _AXIS_TYPES)
         log.warning("Using %d of %d devices: %s at batch size %s.", used, len(devices), sizes, batch_size)
     return Mesh(np.reshape(devices[:used], shape), _AXIS_NAMES, _AXIS_TYPES)
+
+
+def arrange(devices: Sequence[jax.Device], shape: tuple[int, ...]) -> np.ndarray:
+    """Accelerators in a grid that follows their wiring.
+
+    The links between TPU slices, or GPU nodes, are the slowest. They go to the first axes, which talk the least.
+    """
+    by_slice = collections.Counter(getattr(device, "slice_index", 0) for device in devices)
+    if len(set(by_slice.values())) > 1:
+        log.warning("The slices or nodes differ in size, so the mesh takes the devices in their plain order.")
+        return np.reshape(devices, shape)
+    if len(by_slice) == 1:
+        return mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
+
+    across: list[int] = []
+    for size in shape:
+        across.append(math.gcd(size, len(by_slice) // math.prod(across)))
+    within = [size // slices for size, slices in zip(shape, across, strict=True)]
+    return mesh_utils.create_hybrid_device_mesh(within, across, devices, allow_split_physical_axes=True)
 
 
 def one_device(device: jax.Device | None = None) -> Mesh:

@@ -11,24 +11,51 @@ import platform
 import jax
 
 from relpos_jax import storage
+from relpos_jax.arrays import chosen_precision
 
 # Compiler options for a program that runs about once, where optimising it would take longer than running it.
 RUN_ONCE = {"xla_backend_optimization_level": 0}
 
+# Those whose versions can change what a kernel computes, and the others that a record names.
+KERNEL_PACKAGES = ("jax", "jaxlib", "libtpu", "triton", "jax-triton", "nvidia-cudnn-cu12", "nvidia-cudnn-cu13")
+_OTHER_PACKAGES = ("relpos_jax", "flax", "optax", "orbax-checkpoint", "numpy", "tokenizers")
 
-def configure(use_every_core: bool, side_by_side: bool = False) -> None:
-    """Turns on the persistent compilation cache, and makes each CPU core a device."""
+
+def configure(use_every_core: bool, side_by_side: bool = False, shared_folder: str | None = None) -> None:
+    """Turns on the persistent compilation cache, and makes each CPU core a device.
+
+    Args:
+        shared_folder: One that every host of a job can reach. Only the first host writes compiled programs,
+            so the others would never find any in a cache of their own.
+    """
     if jax.config.values["jax_compilation_cache_dir"] is None:
-        jax.config.update("jax_compilation_cache_dir", os.fspath(storage.cache_folder("compiled")))
+        folder = storage.resolve(shared_folder) / "compiled" if shared_folder else storage.cache_folder("compiled")
+        jax.config.update("jax_compilation_cache_dir", os.fspath(folder))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+
+    cores = usable_cores()
+    if "NPROC" not in os.environ and cores < (os.cpu_count() or 1):
+        os.environ.setdefault("PJRT_NPROC", str(cores))  # The size of XLA's pool of threads.
     if use_every_core:
         keep_freed_memory(side_by_side)
     chosen = jax.config.values["jax_num_cpu_devices"] > 0 or "platform_device_count" in os.environ.get("XLA_FLAGS", "")
     if use_every_core and not chosen:
         # XLA shares one small operation among cores poorly, and a share of the batch on each core well.
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         with contextlib.suppress(RuntimeError):  # Too late: this process has already used a device.
             jax.config.update("jax_num_cpu_devices", min(cores, 8))
+
+
+def usable_cores() -> int:
+    """Within the process's affinity, and a container's CPU quota."""
+    import joblib
+
+    return joblib.cpu_count()
+
+
+def may_have_an_accelerator() -> bool:
+    """By what is installed and asked for. No device is opened."""
+    is_installed = importlib.util.find_spec("libtpu") or importlib.metadata.entry_points(group="jax_plugins")
+    return bool(is_installed) and jax.config.values["jax_platforms"] != "cpu"
 
 
 def keep_freed_memory(side_by_side: bool = False) -> None:
@@ -38,8 +65,8 @@ def keep_freed_memory(side_by_side: bool = False) -> None:
     it each time, and the page faults can take a third of a training step. Only the first arena
     keeps blocks above 64 MiB, but runs that compile `side_by_side` in one arena take half as long again.
     """
-    accelerated = importlib.util.find_spec("libtpu") or importlib.metadata.entry_points(group="jax_plugins")
-    if platform.libc_ver()[0] == "glibc" and not accelerated and not any(k.startswith("MALLOC_") for k in os.environ):
+    is_tuned = any(key.startswith("MALLOC_") for key in os.environ)
+    if platform.libc_ver()[0] == "glibc" and not may_have_an_accelerator() and not is_tuned:
         trim_threshold, mmap_max, arena_max = -1, -4, -8
         chosen = {trim_threshold: 2**31 - 1, mmap_max: 0} | ({} if side_by_side else {arena_max: 1})
         for option, value in chosen.items():
@@ -51,25 +78,22 @@ def is_out_of_memory(error: Exception) -> bool:
 
 
 @functools.cache
-def _versions() -> dict[str, str]:
-    versions = {"Python": platform.python_version()}
-    for package in (
-        "relpos_jax",
-        "jax",
-        "flax",
-        "optax",
-        "orbax-checkpoint",
-        "numpy",
-        "tokenizers",
-        "libtpu",
-        "triton",
-        "jax-triton",
-    ):
+def versions(packages: tuple[str, ...]) -> dict[str, str]:
+    """Of those that are installed."""
+    found = {}
+    for package in packages:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            versions[package] = importlib.metadata.version(package)
-    return versions
+            found[package] = importlib.metadata.version(package)
+    return found
+
+
+def software() -> dict[str, str]:
+    return {"Python": platform.python_version()} | versions(_OTHER_PACKAGES + KERNEL_PACKAGES)
 
 
 def describe() -> dict[str, str]:
     """The software and the devices, for a record."""
-    return _versions() | {"devices": f"{jax.device_count()} x {jax.devices()[0].device_kind}"}
+    record = software() | {"devices": f"{jax.device_count()} x {jax.devices()[0].device_kind}"}
+    if precision := chosen_precision():
+        record["matmul precision"] = precision
+    return record

@@ -1,8 +1,10 @@
 """Files, local or in a bucket: whole rewrites, locks, versions and the cache folder."""
 
 import contextlib
+import fnmatch
 import glob
 import hashlib
+import itertools
 import json
 import os
 import uuid
@@ -33,7 +35,15 @@ def resolve(path: epath.PathLike) -> epath.Path:
     """An absolute path, which Orbax needs."""
     if is_local(path):
         return _LiteralPath(os.path.abspath(os.path.expanduser(path)))
-    return epath.Path(path)
+    forget_listings(in_a_bucket := epath.Path(path))
+    return in_a_bucket
+
+
+def forget_listings(path: epath.Path) -> None:
+    """gcsfs remembers what a folder held, and so would miss what another job, or another host, has written since."""
+    backend = getattr(path, "_backend", None)
+    if backend is not None and hasattr(backend, "fs"):
+        backend.fs(path).invalidate_cache()
 
 
 def cache_folder(name: str) -> Path:
@@ -60,6 +70,45 @@ def write(path: epath.Path, content: str | bytes) -> None:
         raise OSError(error.errno, error.strerror, os.fspath(path)) from error
     finally:
         draft.unlink(missing_ok=True)
+
+
+def move_aside(folder: epath.Path, into: epath.Path, last: str = "") -> epath.Path:
+    """Moves a folder to the first free `into`/NAME-N.
+
+    A bucket moves one file at a time, and those at the top that match the pattern `last` go after all others.
+    """
+    places = (into / f"{folder.name}-{n}" for n in itertools.count(1))
+    place = next(place for place in places if not place.exists())
+    if is_local(folder):
+        into.mkdir(exist_ok=True)
+        folder.rename(place)
+        return place
+    write(place / "moved_from.txt", f"{folder}\n")  # In a flat bucket, a folder exists only if it holds a file.
+    for part in sorted(folder.iterdir(), key=lambda part: fnmatch.fnmatch(part.name, last)):
+        part.rename(place / part.name)
+    return place
+
+
+def check_access(folder: epath.Path) -> None:
+    """Raises OSError unless every file below `folder` can be opened."""
+    with as_os_errors(), contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        for path in folder.iterdir():
+            if path.stat().is_directory:
+                check_access(path)
+            else:
+                with path.open("rb") as file:
+                    file.read(1)
+
+
+@contextlib.contextmanager
+def as_os_errors() -> Iterator[None]:
+    """The libraries that reach a bucket raise types of their own, as for a 401 or a 503."""
+    try:
+        yield
+    except Exception as error:
+        if type(error).__module__.partition(".")[0] not in ("gcsfs", "aiohttp", "google", "botocore"):
+            raise
+        raise OSError(f"The bucket could not be reached: {error}") from error
 
 
 def read_json(path: epath.Path | Path) -> dict[str, Any]:

@@ -25,13 +25,14 @@ hypothesis.settings.load_profile("seeded")
 
 @pytest.fixture(scope="session", autouse=True)
 def caches(tmp_path_factory, pytestconfig):
-    """Every process of every test run shares the compiled programs and the C++ kernel. `--cache-clear` empties both.
+    """All test runs share the compiled programs, the C++ kernel and its verdict, until `--cache-clear`.
 
     Corpora and downloads last for one run, and nothing goes in the user's own cache.
     """
     own, kept = tmp_path_factory.mktemp("cache"), pytestconfig.cache
     os.environ["RELPOS_CACHE"] = str(own)
-    (own / "kernels").symlink_to(kept.mkdir("kernels"))
+    for name in ("kernels", "verdicts"):
+        (own / name).symlink_to(kept.mkdir(name))
     with storage.lock(kept.mkdir("locks") / "kernel"):
         build.target()
     shared = {"jax_compilation_cache_dir": str(kept.mkdir("compiled")), "jax_persistent_cache_min_compile_time_secs": 0}

@@ -3,6 +3,7 @@
 import contextlib
 import csv
 import os
+import socket
 import subprocess
 import sys
 import time
@@ -74,6 +75,13 @@ def python(*arguments, devices=1, launcher=()):
             yield process
         finally:
             process.kill()
+
+
+def cluster_flags():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    return [[f"--coordinator={address}", "--num-processes=2", f"--process-id={i}"] for i in range(2)]
 
 
 def finish(process, status=0):

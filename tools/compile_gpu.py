@@ -1,76 +1,93 @@
-"""Compiles the Triton kernels for sm_90 with no device, and reports their shared memory and spills."""
+"""Compiles and lowers the Triton kernels for sm_90 with no device, and reports their shared memory and spills."""
 
-import dataclasses
 import functools
+import importlib.util
 import itertools
 import re
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import triton
-from triton.backends.compiler import GPUTarget
 
 import relpos_jax as rp
+from relpos_jax import runtime
 from relpos_jax.attention.backends import as_own
-from relpos_jax.attention.dropout import make_dropout
+from relpos_jax.attention.conformance import CASES
 from relpos_jax.attention.gpu import backend as gpu
-from relpos_jax.attention.operands import Operands
+from relpos_jax.attention.gpu import launch
 from relpos_jax.bench.attention import with_gradients
 
-SHARED_BYTES = 232_448  # The most that an H100 gives one block. XLA does not check it.
-TYPES = {"bfloat16": "*bf16", "float32": "*fp32", "int32": "*i32", "uint32": "*u32"}
+CAPABILITY = 90
+SHARED_BYTES = 232_448  # The most that an H100 gives one block. XLA does not check it before the launch.
 
 
-def compile_kernel(report: dict[str, str], *arrays: Any, out_shape: list[Any], kernel: Any, **options: Any) -> Any:
-    """Stands in for `triton_call`."""
-    plan, _ = options.pop("plan"), options.pop("grid")
-    pointers = [TYPES[str(x.dtype)] for x in (*arrays, *out_shape)]
-    signature = dict(zip(kernel.arg_names, [*pointers, "constexpr"], strict=True))
-    aligned = {(i,): [["tt.divisibility", 16]] for i in range(len(pointers))}
-    source = triton.compiler.ASTSource(kernel, signature, {"plan": plan}, aligned)
-    compiled = triton.compile(source, target=GPUTarget("cuda", 90, 32), options=options)
-    if compiled.metadata.shared > SHARED_BYTES:
-        sys.exit(f"{kernel.__name__} needs {compiled.metadata.shared} bytes of shared memory for {plan}.")
+def measure_and_launch(report: dict[str, str], *arrays: Any, out_shape: list[Any], grid: Any, **options: Any) -> Any:
+    kernel, plan = options.pop("kernel"), options.pop("plan")
+    dtypes = tuple(str(x.dtype) for x in (*arrays, *out_shape))
+    compiled = launch.compile_kernel(kernel, dtypes, plan, CAPABILITY, **options)
+    if compiled.metadata.shared > SHARED_BYTES or compiled.metadata.global_scratch_size:
+        sys.exit(f"{kernel.__name__} needs global scratch, or {compiled.metadata.shared} shared bytes, for {plan}.")
     with tempfile.NamedTemporaryFile() as binary:
         binary.write(compiled.asm["cubin"])
         binary.flush()
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", binary.name], text=True)
-    name = ("" if plan.has_bias or plan.has_keys else "plain ") + (
-        "forward" if kernel.__name__ == "forward" else plan.along
-    )
+
+    name = "forward" if kernel.__name__ == "forward" else plan.along
+    if not (plan.has_bias or plan.has_keys):
+        name = f"plain {name}"
     report[name] = f"{compiled.metadata.shared // 1024}/{re.findall(r'STACK:([0-9]+)', usage)[0]}"
-    return [jnp.zeros(x.shape, x.dtype) for x in out_shape]
+    return launch.through_jaxlib(
+        *arrays, out_shape=out_shape, kernel=kernel, grid=grid, plan=plan, compute_capability=CAPABILITY, **options
+    )
 
 
-def trace(kind: str, head_dim: int, dtype: str, rate: float, call: Any) -> Any:
-    @as_own
-    def backend(operands: Operands) -> jax.Array:
-        dropout = make_dropout(jax.random.key(0), rate, operands.q.shape[:3]) if rate else None
-        return gpu.attend(dataclasses.replace(operands, dropout=dropout), call=call)
+def count_calls(function: Callable[..., Any], *arguments: Any) -> int:
+    lowered = jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",))
+    return lowered.as_text().count("custom_call @triton_kernel_call")
 
-    layer = rp.RelativeAttention(rp.make_scheme(kind), backend=backend)
+
+def lower_scheme(kind: str, head_dim: int, dtype: str, call: launch.TritonCall, vmap: bool = False) -> int:
+    layer = rp.RelativeAttention(rp.make_scheme(kind), backend=as_own(functools.partial(gpu.by_triton, call=call)))
     q, k = (jax.ShapeDtypeStruct((1, n, 8, head_dim), dtype) for n in (2048, 4096))
     variables = jax.eval_shape(layer.clone(backend="blockwise").init, jax.random.key(0), q, k, k)
-    return jax.jit(with_gradients(layer)).trace(q, variables, q, k, k)
+    if not vmap:
+        return count_calls(with_gradients(layer), q, variables, q, k, k)
+    stacked = q.update(shape=(3, *q.shape))
+    return count_calls(jax.vmap(with_gradients(layer), (0, None, 0, None, None)), stacked, variables, stacked, k, k)
+
+
+def show(name: str, lower: Callable[[launch.TritonCall], int]) -> None:
+    report: dict[str, str] = {}
+    calls = lower(functools.partial(measure_and_launch, report))
+    print(f"{name:34}{calls} calls ", *(f"{kernel} {needs} " for kernel, needs in report.items()), flush=True)
+    if calls < 4:
+        sys.exit("A walk is missing from the program.")
 
 
 def main() -> None:
+    print(runtime.versions(runtime.KERNEL_PACKAGES))
     print("For each kernel: KiB of shared memory / bytes spilled by a thread.")
-    cases = [(*case, "bfloat16", 0.0) for case in itertools.product(("t5", "xl", "shaw"), (64, 128))]
-    for kind, head_dim, dtype, rate in [*cases, ("shaw", 128, "float32", 0.1), ("xl", 64, "bfloat16", 0.1)]:
-        report: dict[str, str] = {}
-        trace(kind, head_dim, dtype, rate, functools.partial(compile_kernel, report))
-        print(
-            f"{kind:5} D={head_dim:<4}{dtype:9}dropout={rate} ", *(f"{k} {v} " for k, v in report.items()), flush=True
-        )
-    traced = trace("xl", 64, "bfloat16", 0.0, functools.partial(gpu.triton_call, compute_capability=90))
-    calls = traced.lower(lowering_platforms=("cuda",)).as_text().count("custom_call @triton_kernel_call")
-    print(f"Through jax-triton, Transformer-XL lowers to {calls} kernel calls.")
-    sys.exit(calls != 4)
+    for kind, head_dim in itertools.product(("t5", "xl", "shaw"), (64, 128)):
+        show(f"{kind} D={head_dim} bfloat16", functools.partial(lower_scheme, kind, head_dim, "bfloat16"))
+    show("xl under vmap", functools.partial(lower_scheme, "xl", 64, "bfloat16", vmap=True))
+    with jax.default_matmul_precision("tensorfloat32"):
+        show("shaw D=128 tensorfloat32", functools.partial(lower_scheme, "shaw", 128, "float32"))
+
+    for case in CASES["triton"]:
+
+        def lower_case(call: launch.TritonCall, case: Any = case) -> int:
+            backend = functools.partial(gpu.by_triton, call=call)
+            return count_calls(case.with_gradients(backend, case.dtype), *case.inputs())
+
+        show(f"the check, D={case.head_dim} {case.dtype}", lower_case)
+
+    if importlib.util.find_spec("jax_triton"):
+        second_route = functools.partial(launch.through_jax_triton, compute_capability=CAPABILITY)
+        print(f"Through jax-triton, xl lowers to {lower_scheme('xl', 64, 'bfloat16', second_route)} calls.")
 
 
 if __name__ == "__main__":

@@ -11,6 +11,9 @@ from jax.experimental import topologies
 
 import relpos_jax as rp
 from relpos_jax import mesh as meshes
+from relpos_jax.attention import backends
+from relpos_jax.attention.conformance import CASES
+from relpos_jax.attention.kernels import KERNELS
 from relpos_jax.bench.attention import with_gradients
 from relpos_jax.runs import reading
 from relpos_jax.runs.config import RunConfig
@@ -39,6 +42,27 @@ def temporary_mib(
     return size
 
 
+def the_check(device: Any) -> None:
+    """The conformance check must compile, or no TPU could pass it. So must a user's own precision."""
+    on_device = meshes.replicated(meshes.one_device(device))
+    trials = [(KERNELS[name].attend, case, None) for name in ("pallas", "splash") for case in CASES[name]]
+    for precision in ("highest", "tensorfloat32"):
+        trials += [(backends.load("tpu"), case, precision) for case in (*CASES["pallas"][:2], CASES["splash"][0])]
+    for attend, case, precision in trials:
+        with jax.default_matmul_precision(precision):
+            run = jax.jit(case.with_gradients(attend, case.dtype), in_shardings=on_device)
+            run.lower(*case.inputs()).compile()
+    print(f"{device.device_kind:12} compiles the conformance check.", flush=True)
+
+
+def slices() -> None:
+    """Meshes that need a physical axis to be split."""
+    for topology, config in [("v6e:4x4", {"tensor": 2}), ("v6e:8x8", {"fsdp": 4}), ("v5p:4x4x4", {"fsdp": 8})]:
+        devices = topologies.get_topology_desc(topology, "tpu").devices
+        mesh = meshes.make_mesh(meshes.MeshConfig(**config), None, 8, devices)
+        print(f"{topology:12} makes the mesh {dict(mesh.shape)}.")
+
+
 def kernels() -> None:
     for topology in ("v5e:2x2", "v5p:2x2x1", "v6e:2x2"):
         device = topologies.get_topology_desc(topology, "tpu").devices[0]
@@ -46,6 +70,8 @@ def kernels() -> None:
             temporary_mib(device, kind, 8192)
         temporary_mib(device, "shaw", 1000, 128, jnp.float32)
         temporary_mib(device, "xl", 300, 128)
+        if topology == "v5e:2x2":  # It has the least room on the chip.
+            the_check(device)
         short, long = (temporary_mib(device, "xl", queries, all_in_hbm=True) for queries in (8192, 16384))
         if short > 700 or long > 2.1 * short:
             sys.exit("Transformer-XL must need at most 700 MiB, and about twice as much at twice the length.")
@@ -55,6 +81,8 @@ def step(config: RunConfig, topology: str) -> None:
     devices, train = topologies.get_topology_desc(topology, "tpu").devices, config.train
     if config.data.tokenizer != "bytes" and config.model.vocab_size == rp.ModelConfig.vocab_size:
         raise rp.RelposError("The tokenizer is not loaded here, so set model.vocab_size to its size.")
+    if config.model.backend == "auto":
+        config = config.replaced(model={"backend": "tpu"})  # As it will be once the kernels have passed.
     mesh = meshes.make_mesh(config.mesh, train.batch_size, config.model.num_heads, devices)
     state, batch = state_shapes(config.model, train.batch_size, mesh), batch_shapes(train, mesh)
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
@@ -67,7 +95,7 @@ def step(config: RunConfig, topology: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["kernels", "step"])
+    parser.add_argument("what", choices=["kernels", "meshes", "step"])
     parser.add_argument("--config")
     parser.add_argument("--set", action="append", default=[])
     parser.add_argument("--topology", default="v5e:4x4")
@@ -77,6 +105,8 @@ def main() -> None:
     try:
         if arguments.what == "kernels":
             kernels()
+        elif arguments.what == "meshes":
+            slices()
         else:
             step(RunConfig.from_settings(reading.read(arguments.config, arguments.set)), arguments.topology)
     except (rp.RelposError, jax.errors.JaxRuntimeError) as error:

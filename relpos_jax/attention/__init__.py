@@ -5,5 +5,6 @@
     out_i = sum_j softmax_j(s_ij) * (v_j + values[n])
 
 A backend is a function from `Operands` to the output, and knows no scheme by name. Read `reference` first.
-Each faster one has a folder, and `tiled` holds what three of them share.
+Each faster one has a folder, and `tiled` holds what three of them share. `auto` takes one of the `kernels` once
+its verdict says that it has passed the `conformance` check on the device.
 """

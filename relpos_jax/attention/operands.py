@@ -41,11 +41,6 @@ class Operands:
     def dropout_rate(self) -> float:
         return self.dropout.rate if self.dropout else 0.0
 
-    @property
-    def is_plain(self) -> bool:
-        """Whether this is attention as any library has it: no tables, no dropout, and one band of visible keys."""
-        return self.mask.by_offset_alone and not self.terms.offsets and self.dropout is None
-
     def with_keys_within(self, offsets: range) -> Self:
         return dataclasses.replace(self, mask=self.mask.within(offsets))
 

@@ -8,6 +8,7 @@ from jaxtyping import Array, Float
 
 from relpos_jax.arrays import Keys, Queries, dot
 from relpos_jax.attention.dropout import multiplier
+from relpos_jax.attention.labels import label
 from relpos_jax.attention.masks import Mask
 from relpos_jax.attention.operands import Operands
 from relpos_jax.attention.terms import OffsetTerms
@@ -78,6 +79,7 @@ def scores(q: Queries, k: Keys, terms: OffsetTerms, mask: Mask, scale: float, u:
     return Scores(_softmax(jnp.where(mask.dense()[:, None], a + b + c + d, -jnp.inf)), a, b, c, d)
 
 
+@label("reference")
 def attend(operands: Operands) -> Queries:
     q, k, v = operands.q, operands.k, operands.v
     terms, dropout = operands.terms, operands.dropout

@@ -16,12 +16,10 @@ HEAD_AXIS = "tensor"
 MeshAxes = tuple[str, ...] | None
 
 
-def on_cpu() -> bool:
-    """Whether the mesh is one of CPUs, this host's or not. With no mesh, whether the default devices are."""
+def platform() -> str:
+    """Of the mesh's devices, this host's or not: "cpu", "gpu" or "tpu". With no mesh, of the default devices."""
     device = jax.sharding.get_abstract_mesh().abstract_device
-    if device is None:
-        return jax.default_backend() == "cpu"
-    return device.device_kind == "cpu"
+    return jax.default_backend() if device is None else device.platform
 
 
 def on_each_device(backend: Callable[[Operands], Queries], operands: Operands) -> Queries:

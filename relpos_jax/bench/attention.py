@@ -9,14 +9,12 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from relpos_jax.attention.backends import BackendName, OwnBackend
+from relpos_jax.attention.conformance import relative_error
 from relpos_jax.bench.timing import median_ms, temporary_mib
 from relpos_jax.model.attention import RelativeAttention
 from relpos_jax.runtime import is_out_of_memory
 from relpos_jax.schemes.base import make_scheme
 from relpos_jax.tables import Row
-
-# Of the norm of the difference from the float32 reference, over the reference's norm.
-TOLERANCES = {"float32": 1e-4, "bfloat16": 3e-2}
 
 
 def with_gradients(layer: RelativeAttention, **masks: np.ndarray) -> Callable[..., PyTree]:
@@ -42,8 +40,7 @@ def make_inputs(kind: str, shape: tuple[int, ...], key_length: int, dtype: str) 
 
 def error(kind: str, backend: BackendName | OwnBackend, head_dim: int, dtype: str, masked: bool) -> float:
     """The largest relative error in the output or any gradient."""
-    found, expected = (jax.tree.leaves(_results(kind, b, head_dim, dtype, masked)) for b in (backend, None))
-    return float(np.max([np.linalg.norm(a - e) / np.linalg.norm(e) for a, e in zip(found, expected, strict=True)]))
+    return relative_error(*(_results(kind, each, head_dim, dtype, masked) for each in (backend, None)))
 
 
 @functools.lru_cache(maxsize=8)
@@ -58,7 +55,8 @@ def _results(kind: str, backend: BackendName | OwnBackend | None, head_dim: int,
     if backend is None:
         backend, inputs = "reference", jax.tree.map(lambda x: x.astype(jnp.float32), inputs)
     run = with_gradients(RelativeAttention(make_scheme(kind), window=window, backend=backend), **masks)
-    return jax.tree.map(lambda x: np.asarray(x, np.float64), jax.jit(run)(*inputs))
+    with jax.default_matmul_precision(None):  # A user's lower one would read as a fault.
+        return jax.device_get(jax.jit(run)(*inputs))
 
 
 def time_backend(

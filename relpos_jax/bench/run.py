@@ -13,11 +13,13 @@ import numpy as np
 from relpos_jax import mesh as meshes
 from relpos_jax import options, runtime
 from relpos_jax.attention.backends import BackendName, OwnBackend
+from relpos_jax.attention.conformance import TOLERANCES
 from relpos_jax.bench import attention, baselines
 from relpos_jax.bench.timing import attempt, median_ms, temporary_mib
 from relpos_jax.data.batch import Batch
 from relpos_jax.model.attention import RelativeAttention
 from relpos_jax.options import DISTINCT, NOT_EMPTY, Checked, Count, Positive
+from relpos_jax.runs import kernel_checks
 from relpos_jax.runs.config import RunConfig
 from relpos_jax.runs.settings import Settings, merge, nest
 from relpos_jax.schemes.base import make_scheme
@@ -25,14 +27,18 @@ from relpos_jax.tables import Row
 from relpos_jax.training.optimizer import Optimizer
 from relpos_jax.training.state import initial_state
 from relpos_jax.training.step import train_step
+from relpos_jax.training.usage import Usage
 
 FORMAT_VERSION = 1
+
+_Measurement = tuple[str, str, Callable[[], Row]]  # What is measured, on which backend, and how.
 
 _ON_CPU = {"bench.batch_size": 1, "bench.num_heads": 8, "bench.length": 1024, "bench.dtype": "float32"}
 _ON_CPU |= {"model.num_layers": 4, "model.d_model": 256, "model.memory_length": 256}
 _ON_CPU |= {"train.batch_size": 8, "train.segment_length": 256}
 _ELSEWHERE = {"model.num_layers": 12, "model.d_model": 512, "model.num_heads": 8, "model.memory_length": 2048}
-_ELSEWHERE |= {"train.batch_size": 4, "train.segment_length": 2048}
+_ELSEWHERE |= {"train.segment_length": 2048}
+_LANES_FOR_AN_ACCELERATOR = 4
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -62,23 +68,29 @@ def own_backends() -> list[BackendName]:
     return [*(name for name in kernels if name == jax.default_backend()), "blockwise", "reference"]
 
 
-def bench(settings: Settings) -> dict[str, Any]:
-    """Prints each measurement as it is made, and returns them all."""
+def default_settings() -> Settings:
+    if jax.default_backend() == "cpu":
+        return nest(_ON_CPU)
+    return nest(_ELSEWHERE | {"train.batch_size": _LANES_FOR_AN_ACCELERATOR * jax.device_count()})
+
+
+def bench(settings: Settings) -> Iterator[dict[str, Any]]:
+    """Prints each measurement as it is made, and gives the report so far."""
     on_cpu = jax.default_backend() == "cpu"
-    settings = merge(nest(_ON_CPU if on_cpu else _ELSEWHERE), settings)
+    settings = merge(default_settings(), settings)
     config = options.convert(settings.pop("bench", {}), BenchConfig, "bench")
     run = RunConfig.from_settings(merge({"model": {"dtype": config.dtype, "scan_layers": not on_cpu}}, settings))
     for kind in config.schemes:
         RelativeAttention(make_scheme(kind))  # Refuses an unknown or an absolute one now.
+    kernel_checks.settle(check=True)
     print(f"{jax.devices()[0].device_kind}, {config.dtype}, [batch, length, heads, head size] = {list(config.shape)}")
+    report = {"format_version": FORMAT_VERSION, "software": runtime.describe(), "bench": options.to_plain(config)}
     rows, deadline = [], time.monotonic() + config.seconds
     for name, backend, measure in _measurements(config, run):
         rows.append({"measured": name, "backend": backend} | attempt(measure, deadline))
         print(_line(rows[-1]), flush=True)
-    advice = recommend(rows)
-    print(*(f"For {kind}, set model.backend={backend}." for kind, backend in advice.items()), sep="\n")
-    report = {"format_version": FORMAT_VERSION, "software": runtime.describe(), "bench": options.to_plain(config)}
-    return report | {"training_step": run.to_settings(), "results": rows, "recommended": advice}
+        yield report | {"training_step": run.to_settings(), "results": rows, "recommended": recommend(rows)}
+    print(*(f"For {kind}, set model.backend={backend}." for kind, backend in recommend(rows).items()), sep="\n")
 
 
 def recommend(rows: list[Row]) -> dict[str, str]:
@@ -87,18 +99,25 @@ def recommend(rows: list[Row]) -> dict[str, str]:
     return {row["measured"]: row["backend"] for row in sorted(usable, key=lambda row: -row["ms"])}
 
 
-def _measurements(config: BenchConfig, run: RunConfig) -> Iterator[tuple[str, str, Callable[[], Row]]]:
-    """The likeliest winner first, in case time runs out."""
-    for backend in own_backends():
-        yield from ((kind, backend, functools.partial(_attention, config, kind, backend)) for kind in config.schemes)
-        if backend != "reference":
-            yield "training step", backend, functools.partial(_training_step, run, backend, config.repeats)
+def _measurements(config: BenchConfig, run: RunConfig) -> Iterator[_Measurement]:
+    """The kernel and what it is compared with go first, in case time runs out."""
+    kernel, *in_pure_jax = own_backends()
+    yield from _of_our_own(config, run, kernel)
     for kind in (kind for kind in config.schemes if kind in ("none", "t5", "alibi")):
         name = "vendor" if kind == "none" else "vendor, dense bias"
         yield kind, name, functools.partial(_attention, config, kind, baselines.vendor)
         if kind != "none" and importlib.util.find_spec("torch"):
             sizes = config.shape, config.dtype, config.repeats
             yield kind, "FlexAttention", functools.partial(baselines.time_flex, kind, *sizes)
+    for backend in in_pure_jax:
+        yield from _of_our_own(config, run, backend)
+
+
+def _of_our_own(config: BenchConfig, run: RunConfig, backend: BackendName) -> Iterator[_Measurement]:
+    for kind in config.schemes:
+        yield kind, backend, functools.partial(_attention, config, kind, backend)
+    if backend != "reference":
+        yield "training step", backend, functools.partial(_training_step, run, backend, config.repeats)
 
 
 def _attention(config: BenchConfig, kind: str, backend: BackendName | OwnBackend) -> Row:
@@ -108,7 +127,7 @@ def _attention(config: BenchConfig, kind: str, backend: BackendName | OwnBackend
     elif kind in ("rope", "none"):
         masks = [True, False]  # Without offset terms, the plain case reaches the vendor's kernel, and the masked ours.
     error = float(np.max([attention.error(kind, backend, config.head_dim, config.dtype, each) for each in masks]))
-    if not error <= attention.TOLERANCES[config.dtype]:
+    if not error <= TOLERANCES[config.dtype]:
         return {"passed": False, "note": f"FAILED: it differs from the reference by {error:.1e}."}
     timed = attention.time_backend(kind, backend, config.shape, config.length, config.dtype, config.repeats)
     return {"passed": True, "error": error} | timed
@@ -129,12 +148,12 @@ def _training_step(config: RunConfig, backend: BackendName, repeats: int) -> Row
         return states
 
     ms = median_ms(step, repeats)
-    return {"ms": ms, "temporary_mib": temporary_mib(compiled), "tokens_per_second": 1000 * ids.size / ms}
+    return {"ms": ms, "temporary_mib": temporary_mib(compiled)} | Usage(config, mesh).speed(1000 * ids.size / ms)
 
 
 def _line(row: Row) -> str:
     forms = {"ms": "{:9.1f} ms", "temporary_mib": "{:7,.0f} MiB", "error": "error {:.0e}", "note": "{}"}
-    forms |= {"tokens_per_second": "{:,.0f} tokens/s"}
+    forms |= {"tokens_per_second": "{:,.0f} tokens/s", "share_of_peak_flops": "{:.0%} of peak FLOP/s"}
     cells = [form.format(row[key]) for key, form in forms.items() if key in row]
     cells += [f"(scaled up from {row['share']:.0%} of the work)"] if row.get("share", 1) < 1 else []
     return f"{row['measured']:14}{row['backend']:19}" + "  ".join(cells)

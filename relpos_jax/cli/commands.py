@@ -1,5 +1,6 @@
 """Each command as a call to the library. Imports wait until a command needs them."""
 
+import contextlib
 import json
 from argparse import Namespace
 
@@ -8,14 +9,27 @@ import jax
 import relpos_jax as rp
 from relpos_jax import lab, options, runtime, storage
 from relpos_jax.errors import RelposError, printable
-from relpos_jax.runs import hosts, reading
+from relpos_jax.runs import hosts, kernel_checks, reading
 from relpos_jax.runs.settings import Settings, flatten
+from relpos_jax.runs.stopping import holding_sigterm
 
 
-def _start(arguments: Namespace, side_by_side: bool = False) -> Settings:
+def _start(arguments: Namespace) -> Settings:
     """Sets JAX up and reads the settings, in that order, because a user's module may touch a device."""
-    runtime.configure(use_every_core=arguments.run is not generate, side_by_side=side_by_side)
-    hosts.join(arguments.coordinator, arguments.num_processes, arguments.process_id, arguments.detect_cluster)
+    cluster = (arguments.coordinator, arguments.num_processes, arguments.process_id)
+    if not arguments.detect_cluster:
+        hosts.check_flags(*cluster)
+    is_distributed = arguments.detect_cluster or arguments.coordinator is not None
+
+    with holding_sigterm() if is_distributed else contextlib.nullcontext():
+        runtime.configure(
+            use_every_core=arguments.run is not generate,
+            side_by_side=arguments.run is study,
+            shared_folder=arguments.workdir if is_distributed else None,
+        )
+        if arguments.run in (train, study, bench):
+            kernel_checks.check_accelerator()
+        hosts.join(*cluster, arguments.detect_cluster)
     return reading.read(arguments.config, arguments.set)
 
 
@@ -23,7 +37,7 @@ def study(arguments: Namespace) -> None:
     """Train and evaluate several variants, and write a report."""
     from relpos_jax.study import report, summary
 
-    outcomes = lab.study_outcomes(arguments.workdir, _start(arguments, side_by_side=True), arguments.shard)
+    outcomes = lab.study_outcomes(arguments.workdir, _start(arguments), arguments.shard)
     if outcomes and hosts.is_leader():
         print(summary.as_text(report.make_tables(outcomes)))
 
@@ -61,8 +75,8 @@ def bench(arguments: Namespace) -> None:
     from relpos_jax.bench import run
 
     output = storage.resolve(arguments.output)
-    report = run.bench(_start(arguments))
-    storage.write(output, json.dumps(report, indent=2) + "\n")
+    for report in run.bench(_start(arguments)):  # What was measured is kept, even if a later kernel crashes.
+        storage.write(output, json.dumps(report, indent=2) + "\n")
     print(f"Wrote {output}")
     if any(row.get("passed") is False and row["backend"] in run.own_backends() for row in report["results"]):
         raise SystemExit("relpos: a backend gave wrong results on this device. Do not use it, and please report this.")

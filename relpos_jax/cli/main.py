@@ -87,8 +87,8 @@ def _set_up_logging() -> None:
     logger = logging.getLogger("relpos_jax")
     logger.handlers, logger.propagate = [handler], False
     logger.setLevel(logging.INFO)
-    # Orbax logs a traceback for each failure that it also raises, and those get a message of our own.
-    for name in ("absl", "asyncio"):
+    # These log a traceback for each failure that they also raise, and those get a message of our own.
+    for name in ("absl", "asyncio", "fsspec", "gcsfs"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
     sys.unraisablehook = _report_unraisable
 

@@ -36,6 +36,8 @@ class Evaluator(abc.ABC):
         stride, shortest = self.config.eval.stride, min(self.config.eval_lengths)
         if "sliding" in self.config.eval.protocols and stride and stride > shortest:
             raise RelposError(f"eval.stride ({stride}) is above the length {shortest}, and would skip tokens.")
+        if self.config.eval.checkpoint == "best" and not self.config.train.validate_every:
+            raise RelposError("eval.checkpoint = best picks by validation, but train.validate_every is 0.")
         _ = self.config.eval_model
 
     def measure(self, scorer: Scorer, protocol: str, length: int) -> Score | Gap:
@@ -62,6 +64,8 @@ class Evaluator(abc.ABC):
             idle.add("stride")
         if protocol != "memory":
             idle.add("segment_length")
+        if self.config.eval.checkpoint == "newest":
+            idle.add("checkpoint")
         return idle
 
     def why_unreached(self, length: int) -> str | None:

@@ -16,7 +16,7 @@ from relpos_jax.arrays import ceil_div
 from relpos_jax.data.batch import Batch
 from relpos_jax.data.corpus import Split
 from relpos_jax.evaluation.metrics import ByPosition
-from relpos_jax.evaluation.scorer import TOKENS_PER_CALL, Scored, Scorer
+from relpos_jax.evaluation.scorer import Scored, Scorer
 
 
 def add_up(results: Iterable[Scored], split: Split, width: int) -> ByPosition:
@@ -64,7 +64,7 @@ def score_windows(scorer: Scorer, split: Split, length: int, stride: int, batch_
     """`sliding`, and `chunked` when the stride is the length."""
     width = min(length, split.longest_document())
     windows = _Windows(split, width, min(stride, width))
-    rows = scorer.rows(min(batch_size or TOKENS_PER_CALL // width, windows.count))
+    rows = scorer.rows(min(batch_size or scorer.tokens_per_call // width, windows.count))
     batches = (windows.read(np.arange(first, first + rows)) for first in range(0, windows.count, rows))
     return add_up(scorer.changed(memory_length=0).score(batches), split, width)
 
@@ -111,8 +111,12 @@ def _share_out(scorer: Scorer, segments: _Windows, window: int, batch_size: int 
     warm_up = min(ceil_div(reach, segments.length), segments.count)
 
     # Each lane costs a warm-up. That is worth more where segments are too short to make large matmuls by themselves.
-    least_share = max(warm_up * (8 if segments.length < 256 else 64), 1)
-    count = scorer.rows(min(batch_size or 8, segments.count // least_share))
+    # An accelerator runs more lanes in nearly the same time, so there a lane need only score as much as it wastes.
+    scored_for_each_wasted = 1
+    if scorer.is_on_cpu:
+        scored_for_each_wasted = 8 if segments.length < 256 else 64
+    least_share = max(warm_up * scored_for_each_wasted, 1)
+    count = scorer.rows(min(batch_size or scorer.most_lanes(window), segments.count // least_share))
     return _Lanes(count, warm_up, share=ceil_div(segments.count - warm_up, count))
 
 
@@ -123,7 +127,7 @@ def score_stream(scorer: Scorer, split: Split, length: int, segment_length: int,
     lanes = _share_out(scorer, segments, window, batch_size)
 
     # Calls of one size, so that one program serves them all.
-    most_steps = max(TOKENS_PER_CALL // (lanes.count * segment_length), 1)
+    most_steps = max(scorer.tokens_per_call // (lanes.count * segment_length), 1)
     steps = ceil_div(lanes.steps, ceil_div(lanes.steps, most_steps))
     batches = (lanes.read(segments, range(first, first + steps)) for first in range(0, lanes.steps, steps))
 

@@ -95,7 +95,7 @@ class Results:
 def measure_run(
     folder: RunFolder, evaluator: Evaluator, label: str, stop: Stop, *, reuse: bool, changes: Settings | None = None
 ) -> Results:
-    """Makes the evaluator's measurements of the run's newest checkpoint, and saves each as it is made.
+    """Makes the evaluator's measurements of the run's checkpoint, and saves each as it is made.
 
     Args:
         reuse: Take a measurement from the run's files, if it is there as it was written.
@@ -103,7 +103,8 @@ def measure_run(
     """
     config, model = evaluator.config, evaluator.config.eval_model
     scheme_code = code.digest(model.scheme)
-    stored = Results.read(folder).where({"step": folder.newest_step()})
+    wanted = hosts.on_leader(folder.best_step if config.eval.checkpoint == "best" else folder.newest_step)
+    stored = Results.read(folder).where({"step": wanted})
     keys = [_key(evaluator, protocol, length, changes or {}) for protocol, length in evaluator.measurements]
     results = {key: stored.where(key._asdict()) for key in keys}
     missing = [key for key in keys if not (reuse and results[key].is_trusted(scheme_code))]
@@ -113,7 +114,7 @@ def measure_run(
 
     check_platform(model.backend, jax.default_backend())
     mesh = make_mesh(config.mesh, None, model.num_heads)
-    step, params = folder.read_weights(config.model, mesh)
+    step, params = folder.read_weights(config.model, mesh, config.eval.checkpoint)
     scorer = Scorer(model, params, mesh, before_batch=stop.check)
     run = {"variant": model.scheme.kind, "scheme": model.scheme.kind, "seed": config.train.seed, "step": step}
     with progress_bar(f"{label}: evaluating", len(missing), leave=False) as bar:

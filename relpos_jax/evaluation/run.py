@@ -10,7 +10,7 @@ from relpos_jax.evaluation import corpora
 from relpos_jax.evaluation.evaluators import make_evaluator
 from relpos_jax.evaluation.results import measure_run
 from relpos_jax.mesh import MeshConfig
-from relpos_jax.runs import code
+from relpos_jax.runs import code, kernel_checks
 from relpos_jax.runs.config import RunConfig
 from relpos_jax.runs.folder import RunFolder
 from relpos_jax.runs.settings import Settings
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 
 def evaluate(folder: RunFolder, settings: Settings) -> list[Row]:
-    """Measures the run's newest checkpoint, with `settings` laid over its own."""
+    """Measures the run's checkpoint, with `settings` laid over its own."""
     trained = folder.read_config()
     config = _for_evaluation(trained, settings)
     if corpora.is_apart(config):
@@ -34,6 +34,7 @@ def evaluate(folder: RunFolder, settings: Settings) -> list[Row]:
     evaluator.check()
 
     announce(dataset)
+    kernel_checks.settle(check=False)
     if dataset.fingerprint != folder.fingerprint():
         for warning in corpora.warnings_for(dataset, config.eval.split, _training_data(folder, trained)):
             log.warning("%s", warning)

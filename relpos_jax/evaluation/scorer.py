@@ -17,10 +17,18 @@ from relpos_jax.data.batch import Batch
 from relpos_jax.model.config import ModelConfig
 from relpos_jax.model.loss import token_losses
 from relpos_jax.model.segments import Apply, Step, apply_to_segments, apply_with, fold_segments
-from relpos_jax.model.state import Cache
+from relpos_jax.model.state import Cache, empty_cache
 from relpos_jax.model.transformer import Transformer
 
+# On a CPU, for all devices together. More only spills out of the cache.
 TOKENS_PER_CALL = 4096
+_LANES = 8
+
+# For each accelerator. These have not been tuned.
+_TOKENS_FOR_AN_ACCELERATOR = 32_768
+_LOGITS_FOR_AN_ACCELERATOR = 1 << 28
+_LANES_FOR_AN_ACCELERATOR = 64
+_CACHE_BYTES_FOR_AN_ACCELERATOR = 1 << 30
 
 
 class Scored(NamedTuple):
@@ -42,6 +50,26 @@ class Scorer:
 
     def changed(self, **options: Any) -> Self:
         return dataclasses.replace(self, config=dataclasses.replace(self.config, **options))
+
+    @property
+    def is_on_cpu(self) -> bool:
+        return self.mesh.devices.flat[0].platform == "cpu"
+
+    @property
+    def tokens_per_call(self) -> int:
+        """Enough to keep the devices busy."""
+        if self.is_on_cpu:
+            return TOKENS_PER_CALL
+        each = min(_TOKENS_FOR_AN_ACCELERATOR, _LOGITS_FOR_AN_ACCELERATOR // self.config.vocab_size)
+        return each * meshes.lane_count(self.mesh)
+
+    def most_lanes(self, window: int) -> int:
+        """For a stream, in which each lane has a cache of `window` slots."""
+        if self.is_on_cpu:
+            return _LANES
+        one_lane = jax.eval_shape(lambda: empty_cache(self.config, 1, window))
+        fit = _CACHE_BYTES_FOR_AN_ACCELERATOR // sum(x.size * x.dtype.itemsize for x in one_lane)
+        return min(max(fit, 1), _LANES_FOR_AN_ACCELERATOR) * meshes.lane_count(self.mesh)
 
     def rows(self, wanted: int) -> int:
         """The least batch size from `wanted` up that the mesh can split."""

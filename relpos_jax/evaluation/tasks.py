@@ -10,7 +10,7 @@ from relpos_jax.data.tasks import Task
 from relpos_jax.errors import RelposError
 from relpos_jax.evaluation.evaluator import Evaluator
 from relpos_jax.evaluation.metrics import EXACT_MATCH, Score
-from relpos_jax.evaluation.scorer import TOKENS_PER_CALL, Scorer
+from relpos_jax.evaluation.scorer import Scorer
 from relpos_jax.model.config import ModelConfig
 
 MOST_TOKENS = 2**24
@@ -54,7 +54,8 @@ class TaskEvaluator(Evaluator):
             segment_length = self.segment_length
         else:
             scorer = scorer.changed(memory_length=0)
-        rows = scorer.rows(min(options.batch_size or TOKENS_PER_CALL // self.tokens_at(length), options.problems))
+        per_call = options.batch_size or scorer.tokens_per_call // self.tokens_at(length)
+        rows = scorer.rows(min(per_call, options.problems))
 
         matches, nats = 0, 0.0
         by_reach = np.zeros(self.tokens_at(length), np.int64)

@@ -10,12 +10,12 @@ checkpoints/<step>/, format 1, holds:
 
 import contextlib
 import functools
-import itertools
 import logging
+import re
 import shutil
 import threading
-from collections.abc import Iterator
-from typing import Self, TypedDict, TypeVar
+from collections.abc import Iterator, Sequence
+from typing import Any, Self, TypedDict, TypeVar
 
 import jax
 import orbax.checkpoint as ocp
@@ -39,6 +39,9 @@ Leaf = TypeVar("Leaf")
 # About what a checkpoint's small files take on disk, beside its arrays.
 _OVERHEAD = 256 << 10
 
+# TensorStore, which reads the arrays, has its own credentials and connections. It names a failure by one of these.
+_NO_ACCESS = re.compile("PERMISSION_DENIED|UNAUTHENTICATED|UNAVAILABLE|DEADLINE_EXCEEDED|RESOURCE_EXHAUSTED|ABORTED")
+
 # Orbax numbers its saves with one counter for the process, so those of runs in several threads must not overlap.
 _ONE_SAVE = threading.Lock()
 
@@ -54,9 +57,21 @@ class _Damaged(Exception):
 
 
 def saved_steps(folder: epath.Path) -> list[int]:
-    """Newest first."""
-    names = [path.name for path in folder.iterdir()] if folder.exists() else []
-    return sorted((int(name) for name in names if name.isdecimal()), reverse=True)
+    """Of the saves that were finished, newest first."""
+    paths = list(folder.iterdir()) if folder.exists() else []
+    return sorted((int(path.name) for path in paths if path.name.isdecimal() and _is_finished(path)), reverse=True)
+
+
+def _is_finished(path: epath.Path) -> bool:
+    """On a disk a save gets its name when it is done. In a bucket Orbax writes in place, and marks it last."""
+    return storage.is_local(path) or any(each.name == "commit_success.txt" for each in path.iterdir())
+
+
+def restore(folder: epath.Path, step: int, shapes: Tree) -> Tree:
+    try:
+        return _restore(folder / str(step), shapes)
+    except _Damaged as fault:
+        raise RelposError(f"Checkpoint {step} in {folder} is damaged: {fault}.") from None
 
 
 def restore_newest(folder: epath.Path, shapes: Tree, *, repair: bool) -> tuple[int, Tree] | None:
@@ -78,9 +93,19 @@ def restore_newest(folder: epath.Path, shapes: Tree, *, repair: bool) -> tuple[i
         raise RelposError(f"Every checkpoint in {folder} is damaged, and all were left as they are ({causes}).")
     for step, cause in faults.items():
         if repair:
-            cause += f". It was moved to {hosts.on_leader(functools.partial(_move_aside, folder, step))}"
+            cause += f". It was moved to {hosts.on_leader(functools.partial(_move_aside, folder / str(step)))}"
         log.warning("Checkpoint %d is damaged: %s. Going back to step %d.", step, cause, found[0] if found else 0)
     return found
+
+
+class _NewestAndOneMore(ocp.checkpoint_managers.PreservationPolicy):
+    def __init__(self, count: int) -> None:
+        self._count = count
+        self.also: int | None = None
+
+    def should_preserve(self, checkpoints: Sequence[Any], *, context: object) -> list[bool]:
+        steps = [each.step for each in checkpoints]
+        return [step == self.also or step in sorted(steps)[-self._count :] for step in steps]
 
 
 class Writer:
@@ -90,7 +115,8 @@ class Writer:
         self._folder = folder
         self._bytes_needed = _OVERHEAD
         self._has_read_back = bool(hosts.on_leader(lambda: saved_steps(folder)))
-        options = ocp.CheckpointManagerOptions(max_to_keep=keep, cleanup_tmp_directories=True)
+        self._keep = _NewestAndOneMore(keep)
+        options = ocp.CheckpointManagerOptions(preservation_policy=self._keep, cleanup_tmp_directories=True)
         with self._explaining():
             self._manager = ocp.CheckpointManager(folder, options=options)
 
@@ -101,7 +127,9 @@ class Writer:
         with self._explaining():
             self._manager.close()
 
-    def save(self, step: int, state: PyTree[Array]) -> None:
+    def save(self, step: int, state: PyTree[Array], also_keep: int | None = None) -> None:
+        """Older checkpoints are deleted once this one is whole, but not the step `also_keep`."""
+        self._keep.also = also_keep
         arrays = _by_name(state)
         manifest = _Manifest(format_version=FORMAT_VERSION, step=step, arrays=checksums.describe(arrays))
         for name, facts in manifest["arrays"].items():
@@ -141,10 +169,6 @@ class Writer:
         with self._explaining():
             self._manager.check_for_errors()
 
-    def reached_preemption(self, step: int) -> bool:
-        """Whether any host of a distributed job was signalled, and this is the step at which all stop."""
-        return jax.distributed.is_initialized() and self._manager.reached_preemption(step)
-
     @contextlib.contextmanager
     def _explaining(self) -> Iterator[None]:
         try:
@@ -165,8 +189,7 @@ def _restore(path: epath.Path, shapes: Tree) -> Tree:
     fault = None
     with hosts.failing_together():
         try:
-            manifest = _read_manifest(path)
-            arrays = _read_arrays(path, manifest, _by_name(shapes))
+            manifest, arrays = _read_or_blame_the_storage(path, _by_name(shapes))
         except _Damaged as damage:
             fault = str(damage)
     for each in hosts.gather(fault):
@@ -181,6 +204,34 @@ def _restore(path: epath.Path, shapes: Tree) -> Tree:
         return arrays[_name(path)] if shape.size else meshes.zeros(shape)
 
     return jax.tree.map_with_path(pick, shapes)
+
+
+def _read_or_blame_the_storage(
+    path: epath.Path, shapes: dict[str, jax.ShapeDtypeStruct]
+) -> tuple[_Manifest, dict[str, Array]]:
+    """A refusal or an outage must not pass for damage, or an older step would silently be used.
+
+    Orbax reports both in many ways, and some as a missing file. So a checkpoint counts as damaged only if each of
+    its files can be opened, and it then fails a second time.
+    """
+
+    def read() -> tuple[_Manifest, dict[str, Array]]:
+        storage.forget_listings(path)
+        manifest = _read_manifest(path)
+        return manifest, _read_arrays(path, manifest, shapes)
+
+    with contextlib.suppress(_Damaged):
+        return read()
+    try:
+        storage.check_access(path)
+        return read()
+    except OSError as error:
+        cause = _first_line(error)
+    except _Damaged as damage:
+        if not _NO_ACCESS.search(_messages(damage)):
+            raise
+        cause = str(damage)
+    raise RelposError(f"The storage did not let {path} be read. Nothing was moved, and no older step was used: {cause}")
 
 
 def _read_manifest(path: epath.Path) -> _Manifest:
@@ -205,19 +256,15 @@ def _read_arrays(path: epath.Path, manifest: _Manifest, shapes: dict[str, jax.Sh
     try:
         for item, wanted in _items(shapes).items():
             arrays |= ocp.StandardCheckpointHandler().restore(path / item, args=ocp.args.StandardRestore(wanted))
-    except (MemoryError, PermissionError, jax.errors.JaxRuntimeError):
+    except (MemoryError, jax.errors.JaxRuntimeError):
         raise  # These say nothing about the checkpoint.
     except Exception as error:
         raise _Damaged(f"it is unreadable ({_first_line(error)})") from error
     return arrays
 
 
-def _move_aside(folder: epath.Path, step: int) -> str:
-    places = (folder.parent / "damaged" / f"{step}-{attempt}" for attempt in itertools.count(1))
-    place = next(place for place in places if not place.exists())
-    place.parent.mkdir(exist_ok=True)
-    (folder / str(step)).rename(place)
-    return str(place)
+def _move_aside(path: epath.Path) -> str:
+    return str(storage.move_aside(path, path.parent.parent / "damaged"))
 
 
 def _name(path: KeyPath) -> str:
@@ -233,6 +280,11 @@ def _items(arrays: dict[str, Leaf]) -> dict[str, dict[str, Leaf]]:
     for name, x in arrays.items():
         items.setdefault("weights" if name.startswith("params.") else "training", {})[name] = x
     return items
+
+
+def _messages(error: BaseException | None) -> str:
+    """Of an error and all that led to it."""
+    return "" if error is None else f"{error}\n{_messages(error.__cause__ or error.__context__)}"
 
 
 def _first_line(error: BaseException) -> str:

@@ -18,9 +18,11 @@ from relpos_jax.data.prepare import prepare
 from relpos_jax.data.tokenizers import Tokenizer, load_tokenizer
 from relpos_jax.errors import DamagedError, RelposError, printable
 from relpos_jax.model.config import ModelConfig
-from relpos_jax.runs import checkpoints, code, identity
+from relpos_jax.runs import checkpoints, code, hosts, identity
 from relpos_jax.runs.config import RunConfig
+from relpos_jax.runs.metrics_log import best_validation, read_metrics
 from relpos_jax.runs.provenance import Provenance, Stretch, followed_by
+from relpos_jax.runs.sections import Checkpoint
 from relpos_jax.runs.settings import Settings
 
 FORMAT_VERSION = 1
@@ -84,13 +86,13 @@ class RunFolder:
         if code.digest(saved.model.scheme) != code.BUILT_IN:
             Provenance([Stretch.assumed(saved)], [], by_first_rules=True).write(self._provenance)
 
-    def write(self, config: RunConfig, dataset: Dataset, step: int) -> None:
+    def write(self, config: RunConfig, dataset: Dataset, step: int, backend: str) -> None:
         """Records what the steps after `step` are made with."""
         stretches = []
         if step:
             record = self.read_provenance()
             stretches = record.stretches if record else [Stretch.assumed(self.read_config())]
-        stretches = followed_by(stretches, Stretch.now(config, step + 1))
+        stretches = followed_by(stretches, Stretch.now(config, step + 1, backend))
         Provenance(stretches, [dataset.describe(), *dataset.warnings], dataset.by_first_rules).write(self._provenance)
 
         if dataset.tokenizer.definition is not None:
@@ -134,9 +136,26 @@ class RunFolder:
                 f"and data.source = {config.data.source} now gives {dataset.fingerprint[:12]}. {advice}"
             )
 
-    def read_weights(self, model: ModelConfig, mesh: Mesh) -> tuple[int, Params]:
-        """The step and weights of the newest whole checkpoint. It changes nothing, so a job may be running."""
+    def best_step(self) -> int:
+        """Of the lowest validation loss, up to the newest checkpoint."""
+        steps = checkpoints.saved_steps(self.checkpoints)
+        rows = [row for row in read_metrics(self.metrics) if row["step"] <= max(steps, default=0)]
+        best = best_validation(rows)
+        if best is None:
+            raise RelposError(f"{self.path} has no validation loss yet, so no checkpoint is the best.")
+        if best["step"] not in steps:
+            raise RelposError(
+                f"{self.path} was best at step {best['step']}, which has no checkpoint. "
+                "To keep the best one, train with eval.checkpoint = best from the start."
+            )
+        return int(best["step"])
+
+    def read_weights(self, model: ModelConfig, mesh: Mesh, checkpoint: Checkpoint = "newest") -> tuple[int, Params]:
+        """The step and weights of a whole checkpoint. It changes nothing, so a job may be running."""
         shapes = {"params": meshes.placed_weights(mesh, model)}
+        if checkpoint == "best":
+            step = hosts.on_leader(self.best_step)
+            return step, checkpoints.restore(self.checkpoints, step, shapes)["params"]
         found = checkpoints.restore_newest(self.checkpoints, shapes, repair=False)
         if found is None:
             raise RelposError(f"{self.path} has no checkpoint yet.")

@@ -9,26 +9,38 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+from relpos_jax import storage
 from relpos_jax.errors import RelposError
 
 Plain = TypeVar("Plain")  # Anything that JSON can hold.
 
+# Long enough for a host that must first check its kernels.
+_SECONDS_TO_JOIN = 900
+
 
 def join(coordinator: str | None, count: int | None, index: int | None, detect: bool) -> None:
     """Starts `jax.distributed` if asked to. Only `detect` lets JAX look for a TPU pod or Slurm."""
-    given = [each is not None for each in (coordinator, count, index)]
     if detect:
-        jax.distributed.initialize(coordinator, count, index)
-    elif coordinator is not None and count is not None and index is not None:
-        if not 0 <= index < count:
-            raise RelposError(f"--process-id must be from 0 to {count - 1}, not {index}.")
-        if not coordinator.rpartition(":")[2].isdigit():
-            raise RelposError(f"--coordinator must be HOST:PORT, not {coordinator!r}.")
+        jax.distributed.initialize(coordinator, count, index, initialization_timeout=_SECONDS_TO_JOIN)
+    elif coordinator is not None:
         jax.distributed.initialize(
-            coordinator, count, index, cluster_detection_method="deactivate", coordinator_bind_address=coordinator
+            coordinator,
+            count,
+            index,
+            cluster_detection_method="deactivate",
+            coordinator_bind_address=coordinator,
+            initialization_timeout=_SECONDS_TO_JOIN,
         )
-    elif any(given):
-        raise RelposError("--coordinator, --num-processes and --process-id go together.")
+
+
+def check_flags(coordinator: str | None, count: int | None, index: int | None) -> None:
+    if coordinator is None or count is None or index is None:
+        if (coordinator, count, index) != (None, None, None):
+            raise RelposError("--coordinator, --num-processes and --process-id go together.")
+    elif not 0 <= index < count:
+        raise RelposError(f"--process-id must be from 0 to {count - 1}, not {index}.")
+    elif not coordinator.rpartition(":")[2].isdigit():
+        raise RelposError(f"--coordinator must be HOST:PORT, not {coordinator!r}.")
 
 
 def is_leader() -> bool:
@@ -51,7 +63,8 @@ def failing_together() -> Iterator[None]:
     """If the block fails in one process, it raises in all, so that none waits for ever."""
     problem = None
     try:
-        yield
+        with storage.as_os_errors():
+            yield
     except (RelposError, OSError) as error:
         if jax.process_count() == 1:
             raise

@@ -13,6 +13,7 @@ from relpos_jax.data.tokenizers import Tokenizer
 from relpos_jax.mesh import one_device
 from relpos_jax.model.transformer import Transformer
 from relpos_jax.runs.folder import RunFolder
+from relpos_jax.runs.sections import Checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -48,11 +49,11 @@ class Run:
         return self._tokenizer.decode(np.asarray(tokens).tolist())
 
 
-def load(folder: RunFolder) -> Run:
+def load(folder: RunFolder, checkpoint: Checkpoint) -> Run:
     config = folder.read_config()
     if folder.has_other_code(config):
         log.warning("The scheme's code has changed since %s trained. Its weights are used with the new.", folder.path)
-    step, params = folder.read_weights(config.model, one_device(jax.local_devices()[0]))
+    step, params = folder.read_weights(config.model, one_device(jax.local_devices()[0]), checkpoint)
     params = jax.tree.map(lambda x: jnp.asarray(np.array(x)), params)  # Free of our mesh, to be used under any.
     model = Transformer(dataclasses.replace(config.model, backend="auto"))  # It may have trained on other hardware.
     return Run(model, {"params": params}, step, config.training_keys, folder.tokenizer(config.data.tokenizer))

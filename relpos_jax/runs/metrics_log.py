@@ -41,6 +41,13 @@ def _parse(line: bytes) -> LogRow | None:
     return row if isinstance(row, dict) and isinstance(row.get("step"), int) else None
 
 
+def best_validation(rows: list[LogRow]) -> LogRow | None:
+    """The first row with the lowest validation loss, among those that scored as many tokens as the last did."""
+    validated = [row for row in rows if "validation_loss" in row]
+    alike = [row for row in validated if row.get("validation_tokens") == validated[-1].get("validation_tokens")]
+    return min(alike, key=lambda row: row["validation_loss"], default=None)
+
+
 class MetricsLog:
     """Continues a log from `step`, dropping the later rows, which the run is about to produce again."""
 
@@ -57,9 +64,20 @@ class MetricsLog:
                 file.write(self._lines.pop())
         elif time.monotonic() - self._written > _BUCKET_SECONDS:
             self._rewrite()
-        for name, value in row.items():
+        self._mirror(row["step"], row)
+
+    def amend(self, step: int, values: LogRow) -> None:
+        """Adds values to the row of an earlier step."""
+        self.flush()
+        rows = [row | values if row["step"] == step else row for row in read_metrics(self._path)]
+        self._lines = [json.dumps(row) + "\n" for row in rows]
+        self._rewrite()
+        self._mirror(step, values)
+
+    def _mirror(self, step: float, values: LogRow) -> None:
+        for name, value in values.items():
             if self._board and name != "step":
-                self._board.add_scalar(name, value, row["step"])
+                self._board.add_scalar(name, value, step)
 
     def flush(self) -> None:
         """Makes the rows so far outlast the machine. A checkpoint must never be ahead of them."""

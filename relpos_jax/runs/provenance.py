@@ -8,7 +8,6 @@ from typing import Self
 from etils import epath
 
 from relpos_jax import runtime, storage
-from relpos_jax.attention import auto
 from relpos_jax.bearings import NAMES_A_RUN
 from relpos_jax.errors import DamagedError
 from relpos_jax.runs import code
@@ -37,8 +36,8 @@ class Stretch:
     software: dict[str, str] | None
 
     @classmethod
-    def now(cls, config: RunConfig, first_step: int) -> Self:
-        software = runtime.describe() | {"backend": auto.describe(config.model.backend)}
+    def now(cls, config: RunConfig, first_step: int, backend: str) -> Self:
+        software = runtime.describe() | {"backend": backend}
         return cls(first_step, config.select(NAMES_A_RUN), code.digest(config.model.scheme), software)
 
     @classmethod

@@ -20,6 +20,7 @@ from relpos_jax.options import (
 from relpos_jax.runs.settings import Settings
 
 Protocol = Literal["chunked", "sliding", "memory"]
+Checkpoint = Literal["newest", "best"]
 Protocols = Annotated[tuple[Protocol, ...], NOT_EMPTY, DISTINCT]
 Lengths = Annotated[tuple[Count, ...], NOT_EMPTY, DISTINCT]
 Steps = Annotated[int, Rule("from 1 to 2^31 - 1", lambda x: 0 < x < 2**31)]
@@ -41,6 +42,7 @@ class TrainConfig(Checked):
         clip_norm: The largest global norm of the gradient.
         validate_every: Steps between scores on the first `validate_tokens` of the validation split. 0 is never.
         profile_steps: The first and the last step of a profiler trace.
+        deterministic: Compile the step in XLA's deterministic mode, so that on a GPU too a run repeats bit for bit.
     """
 
     steps: Steps = setting(500, Bearing.LATER_STEPS)
@@ -64,6 +66,7 @@ class TrainConfig(Checked):
     keep_checkpoints: TwoOrMore = setting(3, Bearing.SPEED)
     tensorboard: bool = setting(False, Bearing.SPEED)
     profile_steps: FirstAndLast | None = setting(None, Bearing.SPEED)
+    deterministic: bool = setting(False, Bearing.SPEED)
 
     @property
     def step_length(self) -> int:
@@ -87,6 +90,7 @@ class EvalConfig(Checked):
         segment_length: The segment of `memory`. The default is the training segment, or a longer one
             where that changes only the speed.
         model: Options of the model that are changed for the evaluation, such as `scheme.clamp_len`.
+        checkpoint: "best" is the one with the lowest validation loss. Training then keeps it.
     """
 
     protocols: Protocols = setting(("chunked", "memory"), Bearing.MEASUREMENT)
@@ -99,3 +103,4 @@ class EvalConfig(Checked):
     segment_length: Count | None = setting(None, Bearing.MEASUREMENT)
     source: str | None = setting(None, Bearing.MEASUREMENT)
     model: Settings = made_setting(dict, Bearing.MEASUREMENT)
+    checkpoint: Checkpoint = setting("newest", Bearing.MEASUREMENT)

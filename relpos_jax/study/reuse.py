@@ -1,12 +1,12 @@
 """What a study's folder already holds, and whether it may be used again."""
 
 import functools
-import itertools
 import logging
 
 import numpy as np
 from etils import epath
 
+from relpos_jax import storage
 from relpos_jax.bearings import NAMES_A_RUN
 from relpos_jax.data import first_rules
 from relpos_jax.data.config import DataConfig
@@ -28,11 +28,9 @@ def set_aside_if_outdated(folder: RunFolder, config: RunConfig) -> str | None:
     reason = _why_outdated(folder, config)
     if reason is None:
         return None
-    places = (folder.path.parent.parent / "outdated" / f"{folder.path.name}-{n}" for n in itertools.count(1))
-    place = next(place for place in places if not place.exists())
     with folder.lock():
-        place.parent.mkdir(exist_ok=True)
-        folder.path.rename(place)
+        # A move in a bucket can be cut short. While any of the run is left, its records still show it to be outdated.
+        place = storage.move_aside(folder.path, folder.path.parent.parent / "outdated", last="*.json")
     return f"{reason}, so it trains again. The old run is in {place}."
 
 

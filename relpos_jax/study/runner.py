@@ -20,7 +20,7 @@ from relpos_jax.evaluation.metrics import Gap
 from relpos_jax.evaluation.probe import MOST_TOKENS, Probe, probe
 from relpos_jax.evaluation.results import Results, measure_run, to_results
 from relpos_jax.mesh import one_device
-from relpos_jax.runs import hosts
+from relpos_jax.runs import hosts, kernel_checks
 from relpos_jax.runs.folder import RunFolder
 from relpos_jax.runs.metrics_log import read_metrics
 from relpos_jax.runs.settings import Settings
@@ -50,6 +50,7 @@ def run_study(workdir: epath.PathLike, settings: Settings, shard: str = "0/1") -
         raise RelposError(f"{root} is the folder of a single run. Give the study a workdir of its own.")
     for description in dict.fromkeys(each.describe() for v in plan.variants for each in (v.dataset, v.measured_on)):
         log.info("%s", description)
+    kernel_checks.settle(check=True)
     warnings = [*plan.warnings, *check_users_schemes(plan.variants)]
     for warning in warnings:
         log.warning("%s", warning)
@@ -174,14 +175,16 @@ class _Runner:
         if moved := hosts.on_leader(functools.partial(set_aside_if_outdated, folder, run.config)):
             log.warning("%s: %s", self._label(run), moved)
         note = folder.path / "diverged.txt"
-        if not note.exists():
+        reason = hosts.on_leader(lambda: note.read_text() if note.exists() else None)
+        if reason is None:
             try:
                 train_run(folder, run.config, run.dataset, self._label(run), self._stop)
             except DivergedError as error:
-                hosts.on_leader(functools.partial(storage.write, note, str(error)))
-        if note.exists():
-            self._why_diverged[run.run_name] = note.read_text()
-            log.warning("%s: %s", self._label(run), self._why_diverged[run.run_name])
+                reason = str(error)
+                hosts.on_leader(functools.partial(storage.write, note, reason))
+        if reason is not None:
+            self._why_diverged[run.run_name] = reason
+            log.warning("%s: %s", self._label(run), reason)
         self._trained.add(run.run_name)
 
     def _validate(self, run: Variant) -> float:
@@ -228,12 +231,14 @@ class _Runner:
         length = min(max(reached, config.training_keys), MOST_TOKENS)
         length = min(length, model.scheme.longest_segment(config.train.segment_length) or length)
         name = storage.digest([options.to_plain(model), length, run.measured_on.fingerprint])[:10]
+        if config.eval.checkpoint == "best":
+            name += "-best"
         path = folder.path / "probes" / f"{name}.json"
         with contextlib.suppress(FileNotFoundError, DamagedError):
             stored = storage.read_json(path)
             if stored.pop("digest", None) == storage.digest(stored):
                 return cast(Probe, stored)
-        _, params = folder.read_weights(config.model, one_device())
+        _, params = folder.read_weights(config.model, one_device(), config.eval.checkpoint)
         found = probe(model, params, run.measured_on, length)
         storage.write(path, json.dumps({**found, "digest": storage.digest(found)}))
         return found

@@ -5,7 +5,6 @@ import contextlib
 import dataclasses
 import functools
 import os
-import signal
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -14,20 +13,16 @@ from etils import epath
 from jax.sharding import Mesh
 
 from relpos_jax import mesh as meshes
-from relpos_jax.arrays import Params
 from relpos_jax.data.batch import Batch
 from relpos_jax.data.dataset import Dataset
-from relpos_jax.evaluation.evaluators import make_evaluator
-from relpos_jax.evaluation.metrics import Gap
-from relpos_jax.evaluation.scorer import Scorer
 from relpos_jax.runs import checkpoints, hosts
 from relpos_jax.runs.config import RunConfig
-from relpos_jax.runs.metrics_log import LogRow
 from relpos_jax.runs.stopping import Stop
 from relpos_jax.training.monitor import Monitor
 from relpos_jax.training.optimizer import Optimizer, learning_rate
 from relpos_jax.training.state import TrainState
-from relpos_jax.training.step import train_step
+from relpos_jax.training.step import deterministic_step, train_step
+from relpos_jax.training.validation import Validator
 
 _BATCHES_AHEAD = 3
 
@@ -38,15 +33,20 @@ class Loop:
     dataset: Dataset
     mesh: Mesh
     monitor: Monitor
+    validator: Validator
     writer: checkpoints.Writer
     profile_folder: epath.Path
 
     def run(self, state: TrainState, start: int, stop: Stop) -> int:
         """Trains from step `start` until the end or until asked to stop. Returns the last step, which is saved."""
         train = self.config.train
-        take_step = functools.partial(
-            train_step, self.config.model, Optimizer.of(train), train.segment_length, self.mesh
-        )
+        compiled = deterministic_step if train.deterministic else train_step
+        take_step = functools.partial(compiled, self.config.model, Optimizer.of(train), train.segment_length, self.mesh)
+        if self.validator.was_cut_short(start):
+            scores = self.validator.score(start, state.params)
+            hosts.on_leader(functools.partial(self.monitor.amend, start, scores))
+            stop.check(saved_step=start)
+
         first_traced, last_traced = train.profile_steps or (0, 0)
         with contextlib.ExitStack() as trace:
             for step, batch in enumerate(self._batches(start), start + 1):
@@ -61,14 +61,12 @@ class Loop:
                 if step == last_traced:
                     jax.block_until_ready(state)
                     trace.close()
-                if train.validate_every and step % train.validate_every == 0:
-                    self.monitor.catch_up(functools.partial(self._validate, state.params))
+                if self.validator.is_due(step):
+                    self.monitor.catch_up(functools.partial(self.validator.score, step, state.params))
 
                 self.writer.check()
-                if self.writer.reached_preemption(step):
-                    stop.signal = signal.SIGTERM  # JAX caught it, on this host or another.
-                is_last = stop.requested or step == train.steps
-                if is_last or step % train.checkpoint_every == 0:
+                is_last = stop.is_requested() or step == train.steps
+                if is_last or step % train.checkpoint_every == 0 or step == self.validator.step_to_keep:
                     self._save(step, state)
                 if is_last:
                     break
@@ -77,17 +75,7 @@ class Loop:
     def _save(self, step: int, state: TrainState) -> None:
         self.monitor.catch_up()
         hosts.on_leader(self.monitor.flush)
-        self.writer.save(step, state)
-
-    def _validate(self, params: Params) -> LogRow:
-        config = self.config.at_training_length().replaced(eval={"max_tokens": self.config.train.validate_tokens})
-        evaluator = make_evaluator(config, self.dataset).within_reach()
-        ((protocol, length),) = evaluator.measurements
-        score = evaluator.measure(Scorer(config.model, params, self.mesh), protocol, length)
-        if isinstance(score, Gap):
-            return {}
-        values = {f"validation_{metric.name}": value for metric, value in score.values.items()}
-        return {"validation_loss": score.loss} | values
+        self.writer.save(step, state, also_keep=self.validator.step_to_keep)
 
     def _batches(self, start: int) -> Iterator[Batch]:
         """This host's lanes of each batch, read and sent to the devices a few steps ahead."""

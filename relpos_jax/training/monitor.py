@@ -10,13 +10,14 @@ from relpos_jax.errors import DivergedError
 from relpos_jax.runs.metrics_log import LogRow, MetricsLog
 from relpos_jax.runs.sections import TrainConfig
 from relpos_jax.training.step import Measured
+from relpos_jax.training.usage import Usage
 
 
 class Monitor:
     """Reads each step's measurements, stops on one that is not finite, and logs some. Only the leader has a log."""
 
-    def __init__(self, train: TrainConfig, metrics: MetricsLog | None, bar: tqdm) -> None:
-        self._train, self._metrics, self._bar = train, metrics, bar
+    def __init__(self, train: TrainConfig, metrics: MetricsLog | None, bar: tqdm, usage: Usage) -> None:
+        self._train, self._metrics, self._bar, self._usage = train, metrics, bar, usage
         self._unread: tuple[int, float, Measured] | None = None
         self._restart_clock()
 
@@ -44,18 +45,26 @@ class Monitor:
             self._log(row, validate)
         self._bar.update()
 
+    def amend(self, step: int, values: LogRow) -> None:
+        if self._metrics:
+            self._metrics.amend(step, values)
+        self._restart_clock()
+
     def flush(self) -> None:
         if self._metrics:
             self._metrics.flush()
 
     def _log(self, row: LogRow, validate: Callable[[], LogRow] | None) -> None:
         tokens = self._steps_timed * self._train.batch_size * self._train.step_length
-        row["tokens_per_second"] = round(tokens / (time.perf_counter() - self._clock_start), 1)
+        row |= self._usage.measure(tokens / (time.perf_counter() - self._clock_start))
         if validate:
             row |= validate()
         if self._metrics:
             self._metrics.add(row)
-        self._bar.set_postfix(loss=f"{row['loss']:.3f}", refresh=False)
+        shown = {"loss": f"{row['loss']:.3f}"}
+        if "share_of_peak_flops" in row:
+            shown["of peak"] = f"{row['share_of_peak_flops']:.0%}"
+        self._bar.set_postfix(shown, refresh=False)
         self._restart_clock()
 
     def _restart_clock(self) -> None:

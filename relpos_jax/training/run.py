@@ -14,10 +14,10 @@ from relpos_jax.evaluation import corpora
 from relpos_jax.evaluation.evaluators import make_evaluator
 from relpos_jax.mesh import MeshConfig, make_mesh
 from relpos_jax.model.config import ModelConfig
-from relpos_jax.runs import checkpoints, code, hosts, identity
+from relpos_jax.runs import checkpoints, code, hosts, identity, kernel_checks
 from relpos_jax.runs.config import RunConfig
 from relpos_jax.runs.folder import RunFolder
-from relpos_jax.runs.metrics_log import MetricsLog
+from relpos_jax.runs.metrics_log import LogRow, MetricsLog, read_metrics
 from relpos_jax.runs.progress import progress_bar
 from relpos_jax.runs.settings import Settings, flatten, merge
 from relpos_jax.runs.stopping import Stop, stop_on_signals
@@ -25,6 +25,9 @@ from relpos_jax.training.limits import check_size
 from relpos_jax.training.loop import Loop
 from relpos_jax.training.monitor import Monitor
 from relpos_jax.training.state import initial_state, state_shapes
+from relpos_jax.training.step import backend_of_a_step
+from relpos_jax.training.usage import Usage
+from relpos_jax.training.validation import Validator
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +43,7 @@ def train(folder: RunFolder, settings: Settings, *, inherit: bool) -> None:
     config = config.fitted_to(dataset)
     measured_on = corpora.open_apart(config, dataset.tokenizer) if corpora.is_apart(config) else dataset
     make_evaluator(config, measured_on).check()
+    kernel_checks.settle(check=True)
     with stop_on_signals() as stop:
         train_run(folder, config, dataset, config.model.scheme.kind, stop)
     log.info("%s is at step %d.", folder.path, config.train.steps)
@@ -97,20 +101,28 @@ def train_run(folder: RunFolder, config: RunConfig, dataset: Dataset, label: str
         if start == train.steps:
             return
 
+        backend = backend_of_a_step(config, mesh)
+        log.info("%s: attention runs on the backend %s.", label, backend)
         metrics = None
         with hosts.failing_together():
             if hosts.is_leader():
-                folder.write(config, dataset, start)
+                folder.write(config, dataset, start, backend)
                 metrics = MetricsLog(folder.metrics, start, train.tensorboard)
                 stack.callback(metrics.close)
 
         writer = stack.enter_context(checkpoints.Writer(folder.checkpoints, train.keep_checkpoints))
         bar = stack.enter_context(progress_bar(label, train.steps, initial=start))
-        loop = Loop(config, dataset, mesh, Monitor(train, metrics, bar), writer, folder.path / "profile")
+        monitor = Monitor(train, metrics, bar, Usage(config, mesh))
+        validator = Validator(config, dataset, mesh, stop, hosts.on_leader(lambda: _validated_rows(folder)))
+        loop = Loop(config, dataset, mesh, monitor, validator, writer, folder.path / "profile")
         if state is None:
             state = initial_state(config, mesh)
         last_step = loop.run(state, start, stop)
     stop.check(saved_step=last_step)
+
+
+def _validated_rows(folder: RunFolder) -> list[LogRow]:
+    return [row for row in read_metrics(folder.metrics) if "validation_loss" in row]
 
 
 def _warn_of_changes(folder: RunFolder, config: RunConfig, step: int) -> None:

@@ -12,12 +12,14 @@ from jaxtyping import Array
 
 from relpos_jax import mesh as meshes
 from relpos_jax.arrays import Params
+from relpos_jax.attention.labels import backends_in
 from relpos_jax.data.batch import Batch
 from relpos_jax.model.config import ModelConfig
 from relpos_jax.model.loss import token_losses
 from relpos_jax.model.segments import apply_with, fold_segments
 from relpos_jax.model.state import Memory
 from relpos_jax.model.transformer import Transformer
+from relpos_jax.runs.config import RunConfig
 from relpos_jax.runs.sections import TrainConfig
 from relpos_jax.training.optimizer import Optimizer
 from relpos_jax.training.state import TrainState, state_shapes
@@ -63,8 +65,7 @@ def loss_and_gradient(
     return totals
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3), donate_argnums=4)
-def train_step(
+def _train_step(
     model: ModelConfig,
     optimizer: Optimizer,
     segment_length: int,
@@ -80,6 +81,23 @@ def train_step(
         state = optimizer.update(model, state, totals.gradient, norm, rate)
     state = state._replace(memory=totals.memory)
     return meshes.constrain(state, state_shapes(model, len(batch.inputs), mesh)), Measured(totals.loss, norm)
+
+
+_compile = functools.partial(jax.jit, _train_step, static_argnums=(0, 1, 2, 3), donate_argnums=4)
+train_step = _compile()
+
+# A GPU otherwise adds up a scatter, such as the embedding's gradient, in any order, and picks kernels by timing them.
+deterministic_step = _compile(compiler_options={"xla_gpu_deterministic_ops": True})
+
+
+def backend_of_a_step(config: RunConfig, mesh: Mesh) -> str:
+    """The attention backend or kernel that is in the program."""
+    train = config.train
+    state, batch = state_shapes(config.model, train.batch_size, mesh), batch_shapes(train, mesh)
+    step = deterministic_step if train.deterministic else train_step
+    with jax.set_mesh(mesh):
+        traced = step.trace(config.model, Optimizer.of(train), train.segment_length, mesh, state, batch, 0.0)
+    return backends_in(traced.jaxpr.jaxpr)
 
 
 def batch_shapes(train: TrainConfig, mesh: Mesh) -> Batch:

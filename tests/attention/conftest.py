@@ -11,6 +11,7 @@ BACKENDS = {
     "blockwise": "blockwise",
     "cpu": "cpu",
     "blockwise-small-tiles": as_own(functools.partial(load("blockwise"), tiling=Tiling(8, 12, 1))),
+    "blockwise-as-on-a-gpu": as_own(functools.partial(load("blockwise"), tiling=Tiling(8, 12, 2), platform="gpu")),
 }
 KERNELS = {"tpu": interpreters.tpu, "gpu": interpreters.gpu}
 

@@ -47,11 +47,11 @@ def use_compiler(monkeypatch):
 
     def use(compiler, backend="cpu"):
         monkeypatch.setenv("CXX", compiler)
-        auto.has_cpu_kernel.cache_clear()
+        auto.can_build_cpu_kernel.cache_clear()
         return backends.as_own(backends.load(backend))
 
     yield use
-    auto.has_cpu_kernel.cache_clear()
+    auto.can_build_cpu_kernel.cache_clear()
 
 
 @pytest.mark.parametrize("name", LARGE)
@@ -181,3 +181,10 @@ def test_the_library_is_built_once_and_again_if_damaged(builds, tmp_path):
 def test_a_cache_that_cannot_be_written_costs_only_time(builds, tmp_path):
     (tmp_path / "cache").write_text("A file, where a folder should be.")
     assert (builds(), builds()) == (1, 2)
+
+
+@pytest.mark.parametrize(("refused", "taken"), [("-march=native", ["-mcpu=native"]), ("=native", [])])
+def test_a_compiler_that_refuses_a_flag_for_this_processor_gets_the_next(tmp_path, refused, taken):
+    (tmp_path / "compiler").write_text(f'case "$*" in *{refused}*) exit 1;; esac')
+    command, _ = build._recipe(shlex.join(["sh", str(tmp_path / "compiler")]))
+    assert [flag for flag in command if flag.endswith("native")] == taken

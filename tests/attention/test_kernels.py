@@ -1,5 +1,6 @@
 """What the conformance suite leaves out for the TPU and GPU kernels. Nothing here runs on a device."""
 
+import dataclasses
 import functools
 
 import jax
@@ -10,12 +11,12 @@ from jax.experimental.pallas import tpu as pltpu
 
 import relpos_jax as rp
 from relpos_jax import mesh as meshes
-from relpos_jax.attention import backends
+from relpos_jax.attention import backends, conformance
 from relpos_jax.attention.gpu import cudnn
+from relpos_jax.attention.kernels import KERNELS
 from relpos_jax.attention.masks import make_mask
 from relpos_jax.attention.operands import Operands
 from relpos_jax.attention.tiled import fused
-from relpos_jax.attention.tiled.vendors import suits_vendors
 from relpos_jax.attention.tpu import splash
 from relpos_jax.bench import baselines
 from relpos_jax.bench.attention import make_inputs, with_gradients
@@ -102,15 +103,55 @@ def test_the_vendors_kernels_are_asked_for_the_right_attention(vendor, options):
     assert_close(found, run("rope", "reference", inputs, **options))
 
 
+@pytest.mark.parametrize(
+    ("keys", "options"), [(128, {}), (256, {}), (256, {"window": 50}), (256, {"window": 1}), (256, {"causal": False})]
+)
+def test_splash_takes_documents_and_padding_as_segment_ids(keys, options):
+    rng = np.random.default_rng(keys)
+    masks = {"document_ids": np.cumsum(rng.random((2, keys)) < 0.04, 1) % 2, "key_mask": rng.random((2, keys)) < 0.7}
+    masks["document_ids"][0, -128:] += 2  # One lane opens a document at its first query.
+    masks["key_mask"][1, -9:] = False
+    masks["document_ids"][1, -5:] = 7  # These queries see nothing.
+    inputs = make_inputs("rope", (2, 128, 1, 64), keys, "float32")
+    found, expected = (
+        jax.jit(with_gradients(rp.RelativeAttention(rp.RoPE(), backend=backend, **options), **masks))(*inputs)
+        for backend in (backends.as_own(functools.partial(splash.attend, interpret=True)), "reference")
+    )
+    assert_close(found, expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "attend"),
+    [
+        ("splash", functools.partial(splash.attend, interpret=True)),
+        ("cudnn", functools.partial(cudnn.attend, implementation="xla")),
+    ],
+)
+def test_the_check_on_a_device_reaches_the_vendors_kernel_and_sees_one_key_too_many(name, attend):
+    def taken(operands):
+        assert KERNELS[name].takes(operands)
+        return attend(operands)
+
+    def too_wide(operands):
+        wider = make_mask(2, operands.query_length, operands.key_length, causal=True, window=10)
+        return attend(dataclasses.replace(operands, mask=wider))
+
+    assert conformance.check(taken, conformance.CASES[name]).fault is None
+    assert "differs" in conformance.check(too_wide, conformance.CASES[name][1:2]).fault
+
+
 def test_the_vendors_kernels_get_nothing_that_they_would_ignore():
     x, none, everything = jnp.zeros((1, 128, 1, 64), jnp.bfloat16), rp.OffsetTerms(), np.ones((1, 128), int)
     plain = make_mask(1, 128, 128, causal=True)
-    assert cudnn.fits(Operands(x, x, x, none, plain, None, 1.0))
+    assert cudnn.takes(Operands(x, x, x, none, plain, None, 1.0))
     longer = jnp.tile(x, (1, 2, 1, 1))
-    assert not cudnn.fits(Operands(x, longer, longer, none, make_mask(1, 128, 256, causal=True), None, 1.0))
-    assert not suits_vendors(Operands(x, x, x, rp.OffsetTerms(bias=jnp.zeros((1, 2))), plain, None, 1.0))
+    assert not cudnn.takes(Operands(x, longer, longer, none, make_mask(1, 128, 256, causal=True), None, 1.0))
+    assert not splash.takes(Operands(x, x, x, rp.OffsetTerms(bias=jnp.zeros((1, 2))), plain, None, 1.0))
+    with jax.default_matmul_precision("highest"):
+        assert not splash.takes(Operands(x, x, x, none, plain, None, 1.0))
     for masks in ({"key_mask": everything > 0}, {"document_ids": everything}):
-        assert not suits_vendors(Operands(x, x, x, none, make_mask(1, 128, 128, causal=True, **masks), None, 1.0))
+        masked = Operands(x, x, x, none, make_mask(1, 128, 128, causal=True, **masks), None, 1.0)
+        assert splash.takes(masked) and not cudnn.takes(masked)
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import pytest
 
 import relpos_jax as rp
 from relpos_jax.attention.backends import load
+from relpos_jax.attention.conformance import TOLERANCES
 from relpos_jax.attention.operands import Operands
 from relpos_jax.bench import attention, baselines, run
 from tests.helpers import assert_close, normal
@@ -28,7 +29,7 @@ def test_a_slightly_wrong_backend_fails_its_check(factor):
     def wrong(q, k, v, terms, *rest):
         return load("blockwise")(Operands(q, k, v, terms.map(lambda table: factor * table), *rest))
 
-    assert not attention.error("alibi", wrong, 4, "float32", False) <= attention.TOLERANCES["float32"]
+    assert not attention.error("alibi", wrong, 4, "float32", False) <= TOLERANCES["float32"]
 
 
 def test_only_our_own_correct_and_full_size_backends_are_recommended():

@@ -1,15 +1,66 @@
-"""Imported by a job, this sends it SIGTERM at step 8, so that no test has to race it there."""
+"""The `relpos` command, after a first argument that names when the second host gets SIGTERM. Both wait there."""
 
 import os
 import signal
+import sys
+import time
 
+from jax._src import distributed
+
+from relpos_jax.cli.main import main
+from relpos_jax.evaluation.scorer import Scorer
+from relpos_jax.runs import hosts, reading
+from relpos_jax.study import runner
 from relpos_jax.training.monitor import Monitor
 
 
-def watch_and_signal(monitor, step, *measured, watch=Monitor.watch):
-    watch(monitor, step, *measured)
-    if step == 8:
+def wait_for_the_hosts():
+    """XLA looks for the signal once a second. Then each host posts how many calls it has made."""
+    while len(distributed.global_state.client.key_value_dir_get("PREEMPTION_CURRENT_COUNTER")) < 2:
+        time.sleep(0.01)
+
+
+def terminate():
+    if "--process-id=1" in sys.argv:
         os.kill(os.getpid(), signal.SIGTERM)
+    if distributed.global_state.client:
+        wait_for_the_hosts()
 
 
-Monitor.watch = watch_and_signal
+def before(owner, name, when=lambda *_: True, do=terminate):
+    original = getattr(owner, name)
+
+    def signalled(*arguments):
+        if when(*arguments):
+            do()
+        return original(*arguments)
+
+    setattr(owner, name, signalled)
+
+
+def after(owner, name):
+    original = getattr(owner, name)
+
+    def signalled(*arguments):
+        original(*arguments)
+        terminate()
+
+    setattr(owner, name, signalled)
+
+
+def before_joining():
+    before(hosts, "join")
+    before(reading, "read", do=wait_for_the_hosts)
+
+
+MOMENTS = {
+    "before_joining": before_joining,
+    "in_start_up": lambda: before(reading, "read"),
+    "at_step_8": lambda: before(Monitor, "watch", lambda _, step, *__: step == 8),
+    "in_scoring": lambda: before(Scorer, "score"),
+    "after_a_run": lambda: after(runner, "train_run"),
+}
+
+if __name__ == "__main__":
+    MOMENTS[sys.argv[1]]()
+    main(sys.argv[2:])

@@ -3,7 +3,6 @@
 import contextlib
 import shutil
 import signal
-import socket
 import subprocess
 
 import numpy as np
@@ -11,7 +10,8 @@ import pytest
 
 import relpos_jax as rp
 from relpos_jax.runs.checkpoints import saved_steps
-from tests.jobs import finish, flags, losses, python, wait_until
+from relpos_jax.runs.metrics_log import read_metrics
+from tests.jobs import cluster_flags, finish, flags, losses, python, read_csv, wait_until
 
 pytestmark = pytest.mark.jobs
 
@@ -68,25 +68,50 @@ def test_a_full_disk_stops_the_run_and_leaves_its_checkpoints_whole(tmp_path, co
     assert rp.load_run(tmp_path / "run").step == saved_steps(tmp_path / "run" / "checkpoints")[0]
 
 
-def cluster_flags():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    return [[f"--coordinator={address}", "--num-processes=2", f"--process-id={i}"] for i in range(2)]
+def on_two_hosts(arguments, moment=None, devices=1):
+    """The second host gets SIGTERM at one of the moments of `preempted`. Returns what each printed."""
+    program = ["-m", "tests.training.preempted", moment] if moment else ["-m", "relpos_jax"]
+    with contextlib.ExitStack() as stack:
+        jobs = [stack.enter_context(python(*program, *arguments, *own, devices=devices)) for own in cluster_flags()]
+        return [finish(job, 128 + signal.SIGTERM if moment else 0) for job in jobs]
 
 
 @pytest.mark.parametrize("axis", ["data", "fsdp", "tensor"])
 def test_two_hosts_match_one_device_save_together_and_restore_on_one(tmp_path, corpus, relpos, axis):
     hosts, alone = tmp_path / "hosts", tmp_path / "alone"
     changes = ENDLESS | {f"mesh.{axis}": 4, "train.checkpoint_every": 10**6, "train.learning_rate": 1e-3}
-    first, second = cluster_flags()
-    second.append("--set=imports=[tests.training.preempted]")
-    with contextlib.ExitStack() as stack:
-        jobs = [stack.enter_context(train(hosts, corpus, changes, *each, devices=2)) for each in (first, second)]
-        messages = [finish(job, 128 + signal.SIGTERM) for job in jobs]
+    messages = on_two_hosts(["train", "--workdir", hosts, *flags(corpus, NOISY | changes)], "at_step_8", devices=2)
     (step,) = saved_steps(hosts / "checkpoints")
     assert step >= 8 and all(f"saved at step {step}" in message for message in messages)
     on_one = NOISY | changes | {f"mesh.{axis}": 1, "train.steps": step + 3}
     for workdir in (hosts, alone):
         relpos("train", "--workdir", workdir, *flags(corpus, on_one))
     np.testing.assert_allclose(losses(hosts), losses(alone), rtol=0, atol=1e-5)
+
+
+def test_two_hosts_stop_in_start_up_in_validation_and_in_evaluation_and_lose_nothing(tmp_path, corpus):
+    hit, calm = tmp_path / "hit", tmp_path / "calm"
+    settings = flags(corpus, {"mesh.data": 2, "train.steps": 8, "train.validate_every": 4})
+    for moment, step in [("before_joining", 1), ("in_start_up", 2), ("in_scoring", 4), ("in_scoring", 4)]:
+        messages = on_two_hosts(["train", "--workdir", hit, *settings], moment)
+        assert saved_steps(hit / "checkpoints")[0] == step
+        assert all(f"saved at step {step}." in message for message in messages)
+    for workdir in (hit, calm):
+        on_two_hosts(["train", "--workdir", workdir, *settings])
+    found, expected = (
+        [(row["loss"], row.get("validation_loss")) for row in read_metrics(each / "metrics.jsonl")]
+        for each in (hit, calm)
+    )
+    assert found == expected and found[3][1] is not None
+
+    on_two_hosts(["eval", "--workdir", hit, "--set=eval.lengths=[8,16]"], "in_scoring")
+    assert not (hit / "results.csv").exists()
+
+
+def test_two_hosts_stop_between_a_studys_runs(tmp_path, corpus):
+    settings = flags(corpus, {"mesh.data": 2, "model.scheme": None, "study.schemes": "[t5,alibi]"})
+    on_two_hosts(["study", "--workdir", tmp_path, *settings], "after_a_run")
+    (run,) = (tmp_path / "runs").iterdir()
+    assert saved_steps(run / "checkpoints")[0] == 6
+    on_two_hosts(["study", "--workdir", tmp_path, *settings])
+    assert {row["variant"] for row in read_csv(tmp_path / "results.csv")} == {"t5", "alibi"}

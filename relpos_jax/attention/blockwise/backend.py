@@ -8,22 +8,25 @@ from jax import lax
 from jaxtyping import Array, Float, UInt32
 
 from relpos_jax.arrays import Queries, ceil_div, pad_length
+from relpos_jax.attention import sharding
 from relpos_jax.attention.blockwise.strips import Geometry, Softmax, Source, Strip, attend_strips
 from relpos_jax.attention.blockwise.tiling import Tiling, choose_tiling
+from relpos_jax.attention.labels import label
 from relpos_jax.attention.operands import Operands
 from relpos_jax.attention.tiled.split import Part, attend_in_parts
 
 
-def attend(operands: Operands, tiling: Tiling | None = None) -> Queries:
-    """The formula. By default the tiling is chosen from the shapes."""
-    sweep = functools.partial(_sweep, tiling=tiling)
+@label("blockwise")
+def attend(operands: Operands, tiling: Tiling | None = None, platform: str | None = None) -> Queries:
+    """The formula. By default the tiling is chosen from the shapes, for `platform` or the devices at hand."""
+    sweep = functools.partial(_sweep, tiling=tiling, platform=platform or sharding.platform())
     return attend_in_parts(sweep, operands, min_keys=tiling.columns if tiling else 512)
 
 
-def _sweep(operands: Operands, tiling: Tiling | None) -> Part:
+def _sweep(operands: Operands, tiling: Tiling | None, platform: str) -> Part:
     batch, query_length, heads, _ = operands.q.shape
     key_length, mask = operands.key_length, operands.mask
-    tiling = tiling or choose_tiling(operands)
+    tiling = tiling or choose_tiling(operands, platform)
     rows = min(tiling.rows, query_length)
     columns = min(tiling.columns, key_length)
     strip_count = ceil_div(query_length, rows)
@@ -47,7 +50,10 @@ def _sweep(operands: Operands, tiling: Tiling | None) -> Part:
     lowest_offset = max(mask.offsets.start - margin, -key_length - rows)
     covered = range(lowest_offset, min(mask.offsets.stop + margin, query_length))
     band_origin = query_length - key_length - rows - lowest_offset
-    geometry = Geometry(rows, columns, band_origin, operands.scale, operands.dropout_rate)
+    # A GPU has no loops of its own: where the data ends one, the host waits to read each turn's result.
+    most_tiles = ceil_div(min(rows + len(mask.offsets) - 1, key_length), columns)
+    fixed_tiles = None if platform in ("cpu", "tpu") else most_tiles
+    geometry = Geometry(rows, columns, band_origin, operands.scale, operands.dropout_rate, fixed_tiles)
 
     # A query that sees nothing, padding included, must not widen its strip's walk.
     blind = mask.first > mask.last

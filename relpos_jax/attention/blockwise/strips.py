@@ -25,13 +25,17 @@ KeyMask = Bool[Array, "B S"]
 
 
 class Geometry(NamedTuple):
-    """What is static in a sweep. The band of the tile at query 0 and key 0 starts at table row `band_origin`."""
+    """What is static in a sweep. The band of the tile at query 0 and key 0 starts at table row `band_origin`.
+
+    With `fixed_tiles`, every walk visits that many, masked or not.
+    """
 
     rows: int
     columns: int
     band_origin: int
     scale: float
     dropout_rate: float
+    fixed_tiles: int | None
 
 
 class Strip(NamedTuple):
@@ -187,7 +191,7 @@ def _walk(
 
     if columns == key_length:
         return step(0, carry)
-    tile_count = (strip.last.max() - lowest) // columns + 1
+    tile_count = geometry.fixed_tiles or (strip.last.max() - lowest) // columns + 1
     return lax.fori_loop(0, tile_count, step, carry)
 
 

@@ -6,7 +6,6 @@ import jax
 
 from relpos_jax.arrays import ceil_div
 from relpos_jax.attention.operands import Operands
-from relpos_jax.attention.sharding import on_cpu
 
 # The scores in a tile on a CPU. Its few live tiles then stay in the cache.
 _CPU_TILE = 1 << 18
@@ -20,12 +19,12 @@ class Tiling(NamedTuple):
     heads: int
 
 
-def choose_tiling(operands: Operands) -> Tiling:
+def choose_tiling(operands: Operands, platform: str) -> Tiling:
     batch, query_length, heads, _ = operands.q.shape
     span = len(operands.mask.offsets)
-    rows = _even_share(query_length, _most_rows(span))
+    rows = _even_share(query_length, _most_rows(span, platform))
     columns = _even_share(min(operands.key_length, rows + span - 1), max(512, (1 << 16) // rows))
-    if not on_cpu():
+    if platform != "cpu":
         return Tiling(rows, columns, heads)
     if jax.sharding.get_abstract_mesh().size > 1 and rows > 64 and span < 1024:
         columns = rows  # Each core is a device, so a tile need not be wide enough to share, and more are skipped.
@@ -33,11 +32,11 @@ def choose_tiling(operands: Operands) -> Tiling:
     return Tiling(rows, columns, max(groups, default=1))
 
 
-def _most_rows(span: int) -> int:
+def _most_rows(span: int, platform: str) -> int:
     """A strip of r queries visits r + span - 1 keys, so a narrow span of offsets wants short strips."""
     if span >= 1024:
         return 512
-    if span >= 256 or not on_cpu():
+    if span >= 256 or platform != "cpu":
         return 128
     return 64 if span >= 64 else 32
 

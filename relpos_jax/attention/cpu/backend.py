@@ -9,7 +9,9 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree, UInt32
 
 from relpos_jax.arrays import Keys, Queries
+from relpos_jax.attention import verdicts
 from relpos_jax.attention.cpu import build
+from relpos_jax.attention.labels import label
 from relpos_jax.attention.operands import Operands
 from relpos_jax.errors import RelposError
 
@@ -42,11 +44,14 @@ class _Masks(NamedTuple):
     seeds: UInt32[Array, "B T H"]
 
 
+@label("cpu")
 def attend(operands: Operands) -> Queries:
     """The formula, computed in float32."""
     q, terms, mask = operands.q, operands.terms, operands.mask
     if q.dtype == jnp.float64:
         raise RelposError("The backend 'cpu' computes in float32, but q is float64. Use 'blockwise' or 'reference'.")
+
+    verdicts.refuse_if_failed("cpu")
 
     def as_table(x: Array | None) -> Table:
         if x is None:

@@ -1,5 +1,6 @@
 """Builds the C++ files in this folder, for this processor and this jaxlib, and hands the result to XLA."""
 
+import contextlib
 import ctypes
 import functools
 import hashlib
@@ -17,14 +18,16 @@ from relpos_jax import storage
 from relpos_jax.errors import RelposError
 
 _HERE = Path(__file__).parent
-_FLAGS = "-std=c++17 -O2 -ftree-vectorize -march=native -ffp-contract=fast -fno-fast-math -fPIC -w"
+_FLAGS = "-std=c++17 -O2 -ftree-vectorize -ffp-contract=fast -fno-fast-math -fPIC -w"
+# How to ask for this processor's instructions. Older Clang on Arm refuses the first.
+_NATIVE = ("-march=native", "-mcpu=native")
 _BUILDING = threading.Lock()
 
 
 def target() -> str:
     """The name by which XLA calls the kernel. It is built on first use."""
     with _BUILDING:
-        found = _register(os.environ.get("CXX") or "c++")
+        found = _register(_compiler())
     if isinstance(found, Exception):
         raise RelposError(
             f"The backend 'cpu' needs a C++17 compiler, GCC or Clang, as `c++` or in $CXX. Building it failed: {found}"
@@ -32,12 +35,29 @@ def target() -> str:
     return found
 
 
+def name_of_build() -> str | None:
+    """What `target` would give, with nothing built or loaded. None if there is no compiler."""
+    try:
+        return _recipe(_compiler())[1]
+    except (OSError, ValueError, RuntimeError):
+        return None
+
+
+def _compiler() -> str:
+    return os.environ.get("CXX") or "c++"
+
+
+@functools.cache
+def _recipe(compiler: str) -> tuple[list[str], str]:
+    command = _for_this_processor(shlex.split(f"{compiler} {_FLAGS}"))
+    return command, f"relpos_{_fingerprint(command)}"
+
+
 @functools.cache
 def _register(compiler: str) -> str | Exception:
     """A failure is remembered too, so that it is waited for once."""
     try:
-        command = shlex.split(f"{compiler} {_FLAGS}")
-        name = f"relpos_{_fingerprint(command)}"
+        command, name = _recipe(compiler)
         try:
             library = _load(command, storage.cache_folder("kernels"), name)
         except OSError:  # The cache cannot be written, or its file system does not allow programs.
@@ -49,11 +69,22 @@ def _register(compiler: str) -> str | Exception:
     return name
 
 
+def _for_this_processor(command: list[str]) -> list[str]:
+    for flag in _NATIVE:
+        with contextlib.suppress(RuntimeError):
+            _macros([*command, flag])
+            return [*command, flag]
+    return command
+
+
+def _macros(command: list[str]) -> list[str]:
+    return sorted(_run([*command, "-dM", "-E", "-x", "c++", os.devnull]).splitlines())
+
+
 def _fingerprint(command: list[str]) -> str:
     """The compiler's macros name its version and the processor's instructions, so machines can share a cache."""
-    macros = sorted(_run([*command, "-dM", "-E", "-x", "c++", os.devnull]).splitlines())
     sources = [path.read_text("utf-8") for path in sorted(_HERE.iterdir()) if path.suffix in (".h", ".cc")]
-    return _digest(repr((command, macros, sources, jaxlib.__version__)).encode())
+    return _digest(repr((command, _macros(command), sources, jaxlib.__version__)).encode())
 
 
 def _load(command: list[str], folder: Path, name: str) -> ctypes.CDLL:

@@ -1,58 +1,63 @@
-"""Chooses the tiles, and launches the Triton kernels."""
+"""Chooses between cuDNN and the Triton kernels, and gives those their tiles and arguments."""
 
 import functools
-import inspect
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
 from relpos_jax.arrays import Queries
+from relpos_jax.attention import verdicts
 from relpos_jax.attention.gpu import cudnn
+from relpos_jax.attention.labels import label
 from relpos_jax.attention.operands import Operands
 from relpos_jax.attention.tiled import fused
 from relpos_jax.attention.tiled.fused import Inputs, Masks, Plan, ResultShapes, Spans, Upstream
 from relpos_jax.attention.tiled.split import attend_in_parts
-from relpos_jax.errors import RelposError
+from relpos_jax.errors import RelposError, needs_extra
 
-_MISSING = "The gpu backend needs relpos_jax's extra 'gpu' and a CUDA build of JAX"
+with needs_extra("gpu", "The gpu backend"):
+    from relpos_jax.attention.gpu import kernels, launch
 
-try:
-    from relpos_jax.attention.gpu import kernels
-except ImportError as error:
-    raise RelposError(f"{_MISSING}: {error}") from None
-
-TritonCall = Callable[..., list[Array]]
+_DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
+_LARGEST_HEAD = 128
 
 
-def triton_call(*arrays: Array, out_shape: list[jax.ShapeDtypeStruct], **options: object) -> list[Array]:
-    try:
-        import jax_triton
-    except ImportError as error:
-        raise RelposError(f"{_MISSING}: {error}") from None
-    renamed = "out_type" in inspect.signature(jax_triton.triton_call).parameters  # In jax-triton 0.4.
-    return jax_triton.triton_call(*arrays, **{"out_type" if renamed else "out_shape": out_shape}, **options)
+def takes(operands: Operands) -> bool:
+    return operands.q.dtype in _DTYPES and operands.head_dim <= _LARGEST_HEAD
 
 
-def attend(operands: Operands, tile: int | None = None, call: TritonCall = triton_call) -> Queries:
-    """The formula. `call` may stand in for `triton_call`, to interpret the kernels or only to compile them."""
-    dtype = operands.q.dtype
-    if dtype not in (jnp.float32, jnp.bfloat16, jnp.float16):
-        raise RelposError(f"The gpu backend takes float32, bfloat16 or float16, not {dtype}.")
-    if operands.head_dim > 128:
-        raise RelposError(f"The gpu backend takes a head size of at most 128, not {operands.head_dim}.")
-    if cudnn.fits(operands):
+def attend(operands: Operands, tile: int | None = None, call: launch.TritonCall = launch.through_jaxlib) -> Queries:
+    """The formula. Another `call` can interpret the kernels, or only compile them."""
+    if operands.q.dtype not in _DTYPES:
+        raise RelposError(f"The gpu backend takes float32, bfloat16 or float16, not {operands.q.dtype}.")
+    if operands.head_dim > _LARGEST_HEAD:
+        raise RelposError(f"The gpu backend takes a head size of at most {_LARGEST_HEAD}, not {operands.head_dim}.")
+    if cudnn.takes(operands) and not verdicts.has_failed("cudnn"):
         return cudnn.attend(operands)
+    if verdicts.has_passed("jax-triton"):
+        return by_jax_triton(operands)
+    verdicts.refuse_if_failed("triton")
+    return by_triton(operands, tile, call)
+
+
+@label("triton")
+def by_triton(operands: Operands, tile: int | None = None, call: launch.TritonCall = launch.through_jaxlib) -> Queries:
     if tile is None:
-        tile = 32 if dtype == jnp.float32 else 64  # Larger ones overflow an H100's shared memory, or its registers.
+        # Larger ones overflow an H100's shared memory, or its registers.
+        tile = 32 if operands.q.dtype == jnp.float32 else 64
     power_of_two = 1 << (operands.head_dim - 1).bit_length()
     sweep = functools.partial(fused.sweep, functools.partial(_launch, call), tile, max(16, power_of_two))
     return attend_in_parts(sweep, operands, min_keys=tile)
 
 
+@label("jax-triton")
+def by_jax_triton(operands: Operands) -> Queries:
+    return by_triton(operands, call=launch.through_jax_triton)
+
+
 def _launch(
-    call: TritonCall,
+    call: launch.TritonCall,
     plan: Plan,
     spans: Spans,
     inputs: Inputs,

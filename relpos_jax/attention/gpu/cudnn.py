@@ -5,15 +5,17 @@ from typing import Literal
 import jax
 
 from relpos_jax.arrays import Queries
+from relpos_jax.attention.labels import label
 from relpos_jax.attention.operands import Operands
 from relpos_jax.attention.tiled.vendors import suits_vendors
 
 
-def fits(operands: Operands) -> bool:
-    # JAX aligns cuDNN's causal mask with the first key, which is wrong when there is memory.
-    return suits_vendors(operands) and operands.query_length == operands.key_length
+def takes(operands: Operands) -> bool:
+    # It takes no segment ids. And JAX aligns its causal mask with the first key, which is wrong when there is memory.
+    return suits_vendors(operands) and operands.mask.by_offset_alone and operands.query_length == operands.key_length
 
 
+@label("cudnn")
 def attend(operands: Operands, implementation: Literal["cudnn", "xla"] = "cudnn") -> Queries:
     """With "xla", JAX's own dense code gets the same arguments, so that they can be tested with no GPU."""
     offsets = operands.mask.offsets

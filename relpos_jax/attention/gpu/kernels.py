@@ -2,6 +2,7 @@
 
 The grid is (line, head, lane). Triton reads these functions' source, so a `tl.tensor` here is a block of
 numbers or a pointer to an array, and a test of `plan` is settled when the kernel is compiled.
+Zeros come from `tl.full`, because in Triton 3.6 `tl.zeros` cannot take a shape from `plan`.
 """
 
 from typing import TypeAlias
@@ -25,8 +26,8 @@ def forward(
     i = tl.program_id(0)
     queries = tl.load(_block(q, _head() * plan.rows + i, plan))
     peak = tl.full([n], _EMPTY, tl.float32)
-    total = tl.zeros([n], tl.float32)
-    mixed = tl.zeros([n, plan.head_dim], tl.float32)
+    total = tl.full([n], 0.0, tl.float32)
+    mixed = tl.full([n, plan.head_dim], 0.0, tl.float32)
     start, stop = _span(spans)
     for j in range(start, stop):
         column, band = _head() * plan.columns + j, _band(i, j, plan)
@@ -52,10 +53,10 @@ def backward(
     result_0: Tensor, result_1: Tensor, result_2: Tensor, plan: tl.constexpr,
 ) -> None:  # fmt: skip
     """The results are (d_q) along rows, (d_k, d_v) along columns, and (d_bias, d_keys, d_values) along diagonals."""
-    zeros = tl.zeros([plan.tile, plan.head_dim], tl.float32)
+    zeros = tl.full([plan.tile, plan.head_dim], 0.0, tl.float32)
     d_q, d_k, d_v = zeros, zeros, zeros
     d_keys_low, d_keys_high, d_values_low, d_values_high = zeros, zeros, zeros, zeros
-    d_bias = tl.zeros([plan.tile, plan.tile], tl.float32)
+    d_bias = tl.full([plan.tile, plan.tile], 0.0, tl.float32)
     start, stop = _span(spans)
     for step in range(start, stop):
         i, j = _locate(tl.program_id(0), step, plan)
@@ -71,16 +72,18 @@ def backward(
         if plan.along == "rows":
             d_q = _mix(d_q, d_s, k_tile, key_table, band, plan.has_keys, plan)
         elif plan.along == "columns":
-            d_k, d_v = _credit(d_k, d_s, q_tile), _credit(d_v, kept, g_tile)
+            d_k, d_v = _credit(d_k, d_s, q_tile, plan), _credit(d_v, kept, g_tile, plan)
         else:
             if plan.has_bias:
                 d_bias += d_s  # A diagonal's tiles share their offsets, so one unskew after the loop serves all.
             if plan.has_keys:
                 low, high = _unskew(d_s.to(q_tile.dtype), plan)
-                d_keys_low, d_keys_high = _credit(d_keys_low, low, q_tile), _credit(d_keys_high, high, q_tile)
+                d_keys_low = _credit(d_keys_low, low, q_tile, plan)
+                d_keys_high = _credit(d_keys_high, high, q_tile, plan)
             if plan.has_values:
                 low, high = _unskew(kept.to(g_tile.dtype), plan)
-                d_values_low, d_values_high = _credit(d_values_low, low, g_tile), _credit(d_values_high, high, g_tile)
+                d_values_low = _credit(d_values_low, low, g_tile, plan)
+                d_values_high = _credit(d_values_high, high, g_tile, plan)
 
     if plan.along == "rows":
         tl.store(_block(result_0, _line(), plan), d_q * plan.scale)
@@ -115,10 +118,10 @@ def _scores(q: Tensor, k: Tensor, bias: Tensor, key_table: Tensor, band: Tensor,
 @triton.jit
 def _match(x: Tensor, y: Tensor, table: Tensor, band: Tensor, present: tl.constexpr, plan: tl.constexpr) -> Tensor:
     """x_i . (y_j + table[offset])"""
-    pairs = _dot(x, tl.trans(y), None)
+    pairs = _dot(x, tl.trans(y), None, plan)
     if present:
-        low = _dot(x, tl.trans(tl.load(_block(table, band, plan))), None)
-        high = _dot(x, tl.trans(tl.load(_block(table, band + 1, plan))), None)
+        low = _dot(x, tl.trans(tl.load(_block(table, band, plan))), None, plan)
+        high = _dot(x, tl.trans(tl.load(_block(table, band + 1, plan))), None, plan)
         # Row r needs the band's columns from n - r on. They are all different modulo n, so they fit in one tile.
         r, c = _indices(plan)
         pairs += tl.gather(tl.where(r + c < plan.tile, high, low), (c - r) & (plan.tile - 1), 1)
@@ -130,18 +133,18 @@ def _mix(
     total: Tensor, w: Tensor, y: Tensor, table: Tensor, band: Tensor, present: tl.constexpr, plan: tl.constexpr
 ) -> Tensor:
     """total_i + sum_j w_ij (y_j + table[offset])"""
-    total = _dot(w.to(y.dtype), y, total)
+    total = _dot(w.to(y.dtype), y, total, plan)
     if present:
         low, high = _unskew(w.to(y.dtype), plan)
-        total = _dot(low, tl.load(_block(table, band, plan)), total)
-        total = _dot(high, tl.load(_block(table, band + 1, plan)), total)
+        total = _dot(low, tl.load(_block(table, band, plan)), total, plan)
+        total = _dot(high, tl.load(_block(table, band + 1, plan)), total, plan)
     return total
 
 
 @triton.jit
-def _credit(total: Tensor, w: Tensor, x: Tensor) -> Tensor:
+def _credit(total: Tensor, w: Tensor, x: Tensor, plan: tl.constexpr) -> Tensor:
     """total_j + sum_i w_ij x_i"""
-    return _dot(tl.trans(w.to(x.dtype)), x, total)
+    return _dot(tl.trans(w.to(x.dtype)), x, total, plan)
 
 
 @triton.jit
@@ -154,8 +157,8 @@ def _unskew(w: Tensor, plan: tl.constexpr) -> tuple[Tensor, Tensor]:
 
 
 @triton.jit
-def _dot(a: Tensor, b: Tensor, total: Tensor) -> Tensor:
-    return tl.dot(a, b, total, input_precision="ieee")  # The default rounds float32 to 10 bits.
+def _dot(a: Tensor, b: Tensor, total: Tensor, plan: tl.constexpr) -> Tensor:
+    return tl.dot(a, b, total, input_precision="tf32" if plan.may_round else "ieee")
 
 
 @triton.jit

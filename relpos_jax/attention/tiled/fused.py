@@ -23,7 +23,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PyTree, UInt32
 
-from relpos_jax.arrays import ceil_div, pad_length
+from relpos_jax.arrays import ceil_div, chosen_precision, pad_length
 from relpos_jax.attention.operands import Operands
 from relpos_jax.attention.tiled.split import Part, or_one
 
@@ -32,7 +32,10 @@ Direction = Literal["rows", "columns", "diagonals"]
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """What is static in a kernel. `rows`, `columns` and `diagonals` count tiles."""
+    """What is static in a kernel. `rows`, `columns` and `diagonals` count tiles.
+
+    `may_round` says that the user lets a product round float32 to the 10 bits of TensorFloat-32.
+    """
 
     tile: int
     head_dim: int
@@ -45,6 +48,7 @@ class Plan:
     has_bias: bool
     has_keys: bool
     has_values: bool
+    may_round: bool
     along: Direction = "rows"
 
     @property
@@ -132,6 +136,7 @@ def _make_plan(operands: Operands, tile: int, head_dim: int) -> Plan:
         has_bias=operands.terms.bias is not None,
         has_keys=operands.terms.keys is not None,
         has_values=operands.terms.values is not None,
+        may_round=chosen_precision() in ("default", "bfloat16", "high", "tensorfloat32"),
     )
 
 

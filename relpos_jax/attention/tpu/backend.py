@@ -10,11 +10,12 @@ from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, PyTree
 
 from relpos_jax.arrays import Queries
+from relpos_jax.attention import verdicts
+from relpos_jax.attention.labels import label
 from relpos_jax.attention.operands import Operands
 from relpos_jax.attention.tiled import fused
 from relpos_jax.attention.tiled.fused import Inputs, Masks, Plan, ResultShapes, Spans, Upstream
 from relpos_jax.attention.tiled.split import attend_in_parts
-from relpos_jax.attention.tiled.vendors import suits_vendors
 from relpos_jax.attention.tpu import kernels, splash
 from relpos_jax.attention.tpu.kernels import Place
 from relpos_jax.errors import RelposError
@@ -22,14 +23,28 @@ from relpos_jax.errors import RelposError
 Interpret = bool | pltpu.InterpretParams
 
 
+_DTYPES = (jnp.float32, jnp.bfloat16)
+_LARGEST_HEAD = 256
+
+
+def takes(operands: Operands) -> bool:
+    return operands.q.dtype in _DTYPES and operands.head_dim <= _LARGEST_HEAD
+
+
 def attend(operands: Operands, tile: int | None = None, interpret: Interpret = False) -> Queries:
     """The formula. `interpret` is passed to Pallas, and a compiled `tile` is a multiple of 128."""
-    if operands.q.dtype not in (jnp.float32, jnp.bfloat16):
+    if operands.q.dtype not in _DTYPES:
         raise RelposError(f"The tpu backend takes float32 or bfloat16, not {operands.q.dtype}.")
-    if operands.head_dim > 256:
-        raise RelposError(f"The tpu backend takes a head size of at most 256, not {operands.head_dim}.")
-    if suits_vendors(operands):
+    if operands.head_dim > _LARGEST_HEAD:
+        raise RelposError(f"The tpu backend takes a head size of at most {_LARGEST_HEAD}, not {operands.head_dim}.")
+    if splash.takes(operands) and not verdicts.has_failed("splash"):
         return splash.attend(operands, interpret=bool(interpret))
+    verdicts.refuse_if_failed("pallas")
+    return by_pallas(operands, tile, interpret)
+
+
+@label("pallas")
+def by_pallas(operands: Operands, tile: int | None = None, interpret: Interpret = False) -> Queries:
     if tile is None:
         tile = 256 if operands.query_length >= 512 else 128
     sweep = functools.partial(fused.sweep, functools.partial(_launch, interpret), tile, operands.head_dim)

@@ -13,7 +13,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float, PyTree
 
-from relpos_jax.arrays import precision
+from relpos_jax.arrays import chosen_precision
 from relpos_jax.attention.dropout import multiplier
 from relpos_jax.attention.tiled.fused import Inputs, Masks, Plan, Spans, Upstream
 from relpos_jax.attention.tiled.split import EMPTY, or_one
@@ -162,4 +162,7 @@ def _unskew(x: Tile) -> Float[Array, "n 2n"]:
 
 def _dot(a: Array, b: Array, axes: tuple[int, int] = (1, 0)) -> Array:
     contraction = ((axes[:1], axes[1:]), ((), ()))
-    return lax.dot_general(a, b, contraction, precision(a.dtype), preferred_element_type=jnp.float32)
+    # Mosaic has only these two precisions, and refuses the higher for bfloat16.
+    in_one_pass = a.dtype == jnp.bfloat16 or chosen_precision() in ("default", "bfloat16")
+    precision = lax.Precision.DEFAULT if in_one_pass else lax.Precision.HIGHEST
+    return lax.dot_general(a, b, contraction, precision, preferred_element_type=jnp.float32)

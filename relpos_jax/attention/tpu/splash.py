@@ -1,16 +1,27 @@
 """Google's kernel, for attention with no offset terms."""
 
 import jax
+import jax.numpy as jnp
 from jax.experimental.pallas.ops.tpu import splash_attention
+from jaxtyping import Array, Bool
 
-from relpos_jax.arrays import Queries
+from relpos_jax.arrays import Queries, chosen_precision
+from relpos_jax.attention.labels import label
+from relpos_jax.attention.masks import Mask, query_positions
 from relpos_jax.attention.operands import Operands
+from relpos_jax.attention.tiled.vendors import suits_vendors
 
 
+def takes(operands: Operands) -> bool:
+    # Its products would take a higher default precision, and a TPU refuses that for bfloat16.
+    return suits_vendors(operands) and chosen_precision() in (None, "default", "bfloat16")
+
+
+@label("splash")
 def attend(operands: Operands, interpret: bool = False) -> Queries:
-    query_length, key_length = operands.query_length, operands.key_length
-    offsets = operands.mask.offsets
-    band = splash_attention.LocalMask((query_length, key_length), (-offsets[0], offsets[-1]), key_length - query_length)
+    query_length, key_length, mask = operands.query_length, operands.key_length, operands.mask
+    reach = (-mask.offsets[0], mask.offsets[-1])
+    band = splash_attention.LocalMask((query_length, key_length), reach, key_length - query_length)
     n = max(size for size in (128, 256, 512) if query_length % size == 0 and key_length % size == 0)
     kernel = splash_attention.make_splash_mha_single_device(
         splash_attention.MultiHeadMask([band] * operands.q.shape[2]),
@@ -18,4 +29,27 @@ def attend(operands: Operands, interpret: bool = False) -> Queries:
         interpret=interpret,
     )
     q, k, v = (x.swapaxes(1, 2) for x in (operands.q * operands.scale, operands.k, operands.v))
-    return jax.vmap(kernel)(q, k, v).swapaxes(1, 2)
+    if mask.by_offset_alone:
+        return jax.vmap(kernel)(q, k, v).swapaxes(1, 2)
+
+    # Splash gives a query that sees no key a mix of hidden values.
+    out = jax.vmap(kernel)(q, k, v, _segment_ids(mask)).swapaxes(1, 2)
+    return jnp.where(_sees_a_key(mask)[:, :, None, None], out, 0)
+
+
+def _segment_ids(mask: Mask) -> splash_attention.SegmentIds:
+    """Within the band, a query sees the keys that have its id. No query has the id -1."""
+    query_length = mask.first.shape[1]
+    opens_a_document = mask.first == query_positions(query_length, mask.key_length)
+    of_queries = jnp.cumsum(opens_a_document, axis=1, dtype=jnp.int32)
+
+    # An earlier key that the first query does not see, no later one does.
+    is_seen = jnp.arange(mask.key_length - query_length) >= mask.first[:, :1]
+    of_keys = jnp.concatenate([jnp.where(is_seen, of_queries[:, :1], -1), of_queries], axis=1)
+    return splash_attention.SegmentIds(of_queries, jnp.where(mask.key_mask, of_keys, -1))
+
+
+def _sees_a_key(mask: Mask) -> Bool[Array, "B T"]:
+    j = jnp.arange(mask.key_length, dtype=jnp.int32)
+    next_real_key = jax.lax.cummin(jnp.where(mask.key_mask, j, mask.key_length), axis=1, reverse=True)
+    return jnp.take_along_axis(next_real_key, mask.first, axis=1) <= mask.last

@@ -1,0 +1,75 @@
+"""Two routes from a Triton kernel to a call in a JAX program. Neither has launched on a GPU.
+
+Both end in jaxlib's launcher. `through_jaxlib` needs no more than Triton, but uses an interface that jaxlib does not
+promise to keep. `through_jax_triton` stands by in case that fails its check, and can go once a GPU has passed it.
+"""
+
+import functools
+import inspect
+import zlib
+from collections.abc import Callable, Hashable
+
+import jax
+import triton
+from jaxlib import gpu_triton
+from jaxtyping import Array
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, CompiledKernel
+
+from relpos_jax.errors import RelposError
+
+# Takes the arrays, and by name `out_shape`, `kernel`, `grid`, `plan`, `num_warps` and `num_stages`.
+TritonCall = Callable[..., list[Array]]
+
+_POINTERS = {"bfloat16": "*bf16", "float16": "*fp16", "float32": "*fp32", "int32": "*i32", "uint32": "*u32"}
+_ALIGNMENT = 16  # Bytes. XLA's buffers have it, and with it Triton loads whole vectors.
+
+
+@functools.cache
+def compile_kernel(
+    kernel: triton.JITFunction, dtypes: tuple[str, ...], plan: Hashable, compute_capability: int, **options: int
+) -> CompiledKernel:
+    """For a kernel that takes a pointer to each of `dtypes`, and then `plan`. It needs no device."""
+    signature = dict(zip(kernel.arg_names, [*(_POINTERS[dtype] for dtype in dtypes), "constexpr"], strict=True))
+    aligned = {(i,): [["tt.divisibility", _ALIGNMENT]] for i in range(len(dtypes))}
+    source = ASTSource(kernel, signature, {"plan": plan}, aligned)
+    target = GPUTarget("cuda", compute_capability, warp_size=32)
+    return triton.compile(source, target=target, options=options | {"enable_fp_fusion": True})  # Its default moves.
+
+
+def through_jaxlib(
+    *arrays: Array,
+    out_shape: list[jax.ShapeDtypeStruct],
+    kernel: triton.JITFunction,
+    grid: tuple[int, int, int],
+    plan: Hashable,
+    compute_capability: int | None = None,
+    **options: int,
+) -> list[Array]:
+    """Compiles the kernel while JAX traces, and puts its PTX in the program."""
+    capability = compute_capability or _local_capability()
+    dtypes = tuple(str(x.dtype) for x in [*arrays, *out_shape])  # type: ignore[attr-defined]
+    compiled = compile_kernel(kernel, dtypes, plan, capability, **options)
+    needs, code = compiled.metadata, compiled.asm
+
+    program = gpu_triton.TritonKernel(
+        needs.name, needs.num_warps, needs.num_ctas, needs.shared, code["ptx"], code["ttir"], capability
+    )
+    pointers = [gpu_triton.create_array_parameter(0, _ALIGNMENT) for _ in dtypes]  # 0 bytes are cleared first.
+    call = gpu_triton.TritonKernelCall(program, *grid, pointers).to_proto(needs.name, b"")
+    launch = jax.ffi.ffi_call("triton_kernel_call_ffi", out_shape, vmap_method="sequential")
+    return list(launch(*arrays, opaque=zlib.compress(call)))
+
+
+def through_jax_triton(*arrays: Array, out_shape: list[jax.ShapeDtypeStruct], **options: object) -> list[Array]:
+    import jax_triton
+
+    renamed = "out_type" in inspect.signature(jax_triton.triton_call).parameters  # In jax-triton 0.4.
+    return jax_triton.triton_call(*arrays, **{"out_type" if renamed else "out_shape": out_shape}, **options)
+
+
+def _local_capability() -> int:
+    """Such as 90 for an H100."""
+    if jax.default_backend() != "gpu":
+        raise RelposError(f"The gpu backend needs a CUDA build of JAX, and its devices are {jax.default_backend()!r}.")
+    return int(jax.local_devices()[0].compute_capability.replace(".", ""))

@@ -1,0 +1,67 @@
+"""Scores the validation split during training, and knows the best step so far."""
+
+import dataclasses
+
+from jax.sharding import Mesh
+
+from relpos_jax.arrays import Params
+from relpos_jax.data.dataset import Dataset
+from relpos_jax.evaluation.evaluators import make_evaluator
+from relpos_jax.evaluation.metrics import Gap
+from relpos_jax.evaluation.scorer import Scorer
+from relpos_jax.runs.config import RunConfig
+from relpos_jax.runs.metrics_log import LogRow, best_validation
+from relpos_jax.runs.stopping import Stop
+
+
+class _CutShort(Exception):
+    pass
+
+
+@dataclasses.dataclass(frozen=True)
+class Validator:
+    """`history` has a row for each step that was validated, those before a resume included."""
+
+    config: RunConfig
+    dataset: Dataset
+    mesh: Mesh
+    stop: Stop
+    history: list[LogRow]
+
+    @property
+    def _keeps_best(self) -> bool:
+        return self.config.eval.checkpoint == "best"
+
+    @property
+    def step_to_keep(self) -> int | None:
+        best = best_validation(self.history) if self._keeps_best else None
+        return None if best is None else int(best["step"])
+
+    def is_due(self, step: int) -> bool:
+        train = self.config.train
+        is_last_candidate = self._keeps_best and step == train.steps
+        return bool(step and train.validate_every) and (step % train.validate_every == 0 or is_last_candidate)
+
+    def was_cut_short(self, step: int) -> bool:
+        return self.is_due(step) and all(row["step"] != step for row in self.history)
+
+    def score(self, step: int, params: Params) -> LogRow:
+        """Gives nothing if the job must stop meanwhile. A resume makes up for that, so the last step's is finished."""
+
+        def look() -> None:
+            if self.stop.is_requested() and step < self.config.train.steps:
+                raise _CutShort
+
+        config = self.config.at_training_length().replaced(eval={"max_tokens": self.config.train.validate_tokens})
+        evaluator = make_evaluator(config, self.dataset).within_reach()
+        ((protocol, length),) = evaluator.measurements
+        try:
+            score = evaluator.measure(Scorer(config.model, params, self.mesh, before_batch=look), protocol, length)
+        except _CutShort:
+            return {}
+        if isinstance(score, Gap):
+            return {}
+        values = {"validation_loss": score.loss, "validation_tokens": score.tokens}
+        values |= {f"validation_{metric.name}": value for metric, value in score.values.items()}
+        self.history.append({"step": step} | values)
+        return values

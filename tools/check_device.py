@@ -1,0 +1,201 @@
+"""Tries the whole product on this machine's device, in under nine minutes and with no download.
+
+Each stage runs in processes of its own, and this one never opens the device. A stage that fails or runs out of
+time stops no other. The report is rewritten after each.
+"""
+
+import argparse
+import contextlib
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from relpos_jax import runtime, storage, tables
+from relpos_jax.attention.kernels import kernels_of
+from relpos_jax.attention.verdicts import Device
+from relpos_jax.runs import kernel_checks
+from relpos_jax.runs.metrics_log import read_metrics
+
+FORMAT_VERSION = 1
+SECONDS = 525
+
+Record = dict[str, Any]
+
+
+class Failure(Exception):
+    pass
+
+
+class Stage:
+    """One stage's folder, deadline and part of the report."""
+
+    def __init__(self, device: Device, short: bool, folder: Path, seconds: float) -> None:
+        self.device, self.short, self.folder = device, short, storage.resolve(folder)
+        self._deadline = time.monotonic() + seconds
+        self.record: Record = {"commands": []}
+
+    @property
+    def seconds_left(self) -> float:
+        return max(self._deadline - time.monotonic(), 0)
+
+    @contextlib.contextmanager
+    def started(self, *arguments: object, settings: Record) -> Iterator[subprocess.Popen[bytes]]:
+        """A `relpos` command, which does not outlive the block."""
+        words = [*map(str, arguments), *(f"--set={key}={json.dumps(value)}" for key, value in settings.items())]
+        with tempfile.TemporaryFile() as output:
+            process = subprocess.Popen([sys.executable, "-m", "relpos_jax", *words], stdout=output, stderr=output)
+            try:
+                yield process
+            finally:
+                process.kill()
+                status = process.wait()
+                output.seek(0)
+                printed = output.read().decode(errors="replace").splitlines()[-80:]
+                self.record["commands"].append({"relpos": words, "status": status, "printed": printed})
+
+    def run(self, *arguments: object, settings: Record) -> None:
+        with self.started(*arguments, settings=settings) as process:
+            try:
+                status = process.wait(self.seconds_left)
+            except subprocess.TimeoutExpired:
+                raise Failure(f"relpos {arguments[0]} ran out of time") from None
+        if status:
+            last_line = "".join(self.record["commands"][-1]["printed"][-1:])
+            raise Failure(f"relpos {arguments[0]} ended with status {status}: {last_line}")
+
+
+def backends(stage: Stage) -> str:
+    """Checks each against the reference anew, and keeps the kernels' verdicts for `auto`."""
+    found = {}
+    for kernel in kernels_of(stage.device.platform):
+        if kernel_checks.is_worth_checking(kernel):
+            found[kernel.name] = kernel_checks.check_and_keep(kernel, stage.device, stage.seconds_left)
+        elif kernel.stands_in_for is None:
+            found[kernel.name] = None
+    found["blockwise"] = kernel_checks.run_check("blockwise", stage.device, stage.seconds_left)
+
+    stage.record["verdicts"] = {name: verdict and verdict._asdict() for name, verdict in found.items()}
+    words = []
+    for name, verdict in found.items():
+        outcome = "not checked" if verdict is None else verdict.fault or f"within {verdict.error:.0e}"
+        words.append(f"{name}: {outcome}")
+    if not all(verdict and not verdict.fault for verdict in found.values()):
+        raise Failure("; ".join(words))
+    return "; ".join(words)
+
+
+def kill_and_resume(stage: Stage) -> str:
+    """A run that is killed in the middle must end with the losses of one that was not."""
+    settings: Record = {"model.memory_length": 128, "model.num_heads": 1, "model.dropout": 0.1}
+    settings |= {"train.batch_size": 8, "train.segment_length": 128, "train.learning_rate": 1e-3}
+    settings |= {"train.log_every": 1, "train.checkpoint_every": 10, "train.validate_every": 0}
+    settings |= {"train.deterministic": True, "train.schedule": "constant", "train.schedule_steps": 100}
+    if stage.device.platform != "cpu":
+        settings["model.dtype"] = "bfloat16"
+    killed, calm = stage.folder / "killed", stage.folder / "calm"
+
+    def losses(workdir: Any) -> list[float]:
+        return [row["loss"] for row in read_metrics(workdir / "metrics.jsonl")]
+
+    with stage.started("train", "--workdir", killed, settings=settings | {"train.steps": 10**6}) as process:
+        while len(losses(killed)) < 25:
+            if process.poll() is not None or not stage.seconds_left:
+                raise Failure("relpos train did not reach step 25")
+            time.sleep(0.05)
+    settings["train.steps"] = len(losses(killed)) + 10
+    for workdir in (killed, calm):
+        stage.run("train", "--workdir", workdir, settings=settings)
+
+    stage.record["provenance"] = provenance = storage.read_json(killed / "provenance.json")
+    stage.record["last_step"] = read_metrics(calm / "metrics.jsonl")[-1]
+    if losses(killed) != losses(calm):
+        stage.record["losses"] = {"killed": losses(killed), "calm": losses(calm)}
+        raise Failure("the resumed run's losses differ from the undisturbed run's")
+    backend = provenance["stretches"][-1]["software"]["backend"]
+    return f"{len(losses(calm))} losses are bit for bit the same, on the backend {backend}"
+
+
+def bench(stage: Stage) -> str:
+    settings: Record = {"bench.seconds": max(stage.seconds_left - 45, 1)}
+    if stage.short:
+        settings |= {"bench.schemes": ["t5"], "bench.length": 128, "bench.repeats": 1, "model.num_layers": 1}
+    output = stage.folder / "bench.json"
+    try:
+        stage.run("bench", "--output", output, settings=settings)
+    finally:
+        stage.record["bench"] = report = storage.read_json(output) if output.exists() else {}
+
+    notes = [row for row in report["results"] if "ms" not in row]
+    broken = [row for row in notes if not row["note"].startswith("Skipped")]
+    if broken:
+        raise Failure("; ".join(f"{row['measured']} on {row['backend']}: {row['note']}" for row in broken))
+    return f"{len(report['results']) - len(notes)} timed, {len(notes)} skipped"
+
+
+def quick_study(stage: Stage) -> str:
+    settings = {"study.schemes": ["alibi", "xl"], "train.steps": 60, "eval.lengths": [64]} if stage.short else {}
+    stage.run("study", "--workdir", stage.folder, settings=settings)
+    wanted = {"metric": "bits_per_byte", "protocol": "chunked", "length": 64}
+    rows = [row for row in tables.read(stage.folder / "results.csv") if wanted.items() <= row.items()]
+    stage.record["bits_per_byte"] = scores = {row["variant"]: row["value"] for row in rows}
+
+    # Guessing scores 8. Whatever the version of Python whose library is the text, the quick study ends below 4.5.
+    most = 6 if stage.short else 4.5
+    if unlearned := [name for name, score in scores.items() if score is None or score > most]:
+        raise Failure(f"{', '.join(unlearned)} did not learn")
+    return f"{len(scores)} schemes reach {min(scores.values()):.2f} to {max(scores.values()):.2f} bits per byte"
+
+
+# Each with its share of the time that is left. What one does not use goes to the later ones.
+STAGES: list[tuple[Callable[[Stage], str], float]] = [
+    (backends, 0.45),
+    (kill_and_resume, 0.3),
+    (bench, 0.45),
+    (quick_study, 1.0),
+]
+
+
+def attempt(work: Callable[[Stage], str], stage: Stage) -> Record:
+    start = time.monotonic()
+    try:
+        passed, summary = True, work(stage)
+    except Exception as error:
+        passed, summary = False, str(error) if isinstance(error, Failure) else repr(error)
+    return {"passed": passed, "seconds": round(time.monotonic() - start), "summary": summary} | stage.record
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--short", action="store_true", help="a small benchmark and a small study")
+    parser.add_argument("--output", default="check-device.json", help="default: %(default)s")
+    arguments = parser.parse_args()
+    deadline = time.monotonic() + SECONDS
+
+    device = kernel_checks.find_device()
+    if device is None:
+        sys.exit("JAX could not open a device. `python -c 'import jax; jax.devices()'` will say why.")
+    print(f"Checking {device.kind}.", flush=True)
+    report: Record = {"format_version": FORMAT_VERSION, "device": device._asdict(), "software": runtime.software()}
+    stages = report["stages"] = {}
+    for work, share in STAGES:
+        name = work.__name__.replace("_", " ")
+        print(f"  {name} ...", flush=True)
+        with tempfile.TemporaryDirectory() as folder:
+            seconds = share * (deadline - time.monotonic())
+            stages[name] = attempt(work, Stage(device, arguments.short, Path(folder), seconds))
+        storage.write(storage.resolve(arguments.output), json.dumps(report, indent=2) + "\n")
+
+    print(f"\n{device.kind}, jax {report['software']['jax']}")
+    for name, stage in stages.items():
+        print(f"{name:17}{'passed' if stage['passed'] else 'FAILED'} {stage['seconds']:4} s  {stage['summary'][:200]}")
+    print(f"Attach {arguments.output} to a report.")
+    sys.exit(0 if all(stage["passed"] for stage in stages.values()) else 1)
+
+
+if __name__ == "__main__":
+    main()
