@@ -82,7 +82,6 @@ def holding_sigterm() -> Iterator[None]:
     held = []
     signal.signal(signal.SIGTERM, lambda *_: held.append(True))  # XLA puts its own handler in place of this.
     yield
-    _PREEMPTION.has_come()  # XLA can agree on a call only after one has been made.
     if held:
         signal.raise_signal(signal.SIGTERM)
 
@@ -94,6 +93,7 @@ def stop_on_signals() -> Iterator[Stop]:
     A distributed job leaves signals to JAX, which tells every host. Only the main thread can have handlers.
     """
     stop = Stop()
+    stop.is_requested()  # Call 0, so that a SIGTERM in start-up stops the hosts at their very next look.
 
     def note(number: int, _: object) -> None:
         if number == signal.SIGINT and stop.signal is not None:
