@@ -39,9 +39,9 @@ check-device:
 sweep: $(VENV)/has-dev
 	SWEEP_CASES=$(CASES) SWEEP_STUDIES=6 $(PYTEST) tests/attention/test_sweep.py tests/study/test_reuse.py $(ARGS)
 
-# The baselines that need PyTorch.
+# What needs PyTorch or the Hugging Face hub: baselines, and pretrained models against transformers.
 test-peers: $(VENV)/has-dev $(VENV)/has-peers
-	$(VENV)/bin/pytest -m peers tests/bench $(ARGS)
+	$(VENV)/bin/pytest -m peers tests/bench tests/pretrained $(ARGS)
 
 lint: $(VENV)/has-dev
 	$(VENV)/bin/ruff check .

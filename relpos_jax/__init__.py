@@ -3,7 +3,7 @@
 from relpos_jax.attention.reference import Scores
 from relpos_jax.attention.terms import OffsetTerms
 from relpos_jax.errors import RelposError
-from relpos_jax.lab import evaluate, load_run, run_study, train
+from relpos_jax.lab import evaluate, load_pretrained, load_run, run_study, train
 from relpos_jax.model.attention import RelativeAttention
 from relpos_jax.model.config import ModelConfig
 from relpos_jax.model.laws import check_scheme
@@ -43,6 +43,7 @@ __all__ = [
     "check_scheme",
     "evaluate",
     "generate",
+    "load_pretrained",
     "load_run",
     "make_scheme",
     "register_scheme",

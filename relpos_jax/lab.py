@@ -37,7 +37,10 @@ def train(workdir: Workdir, settings: "Source" = None) -> "Run":
 
 
 def evaluate(workdir: Workdir, settings: "Source" = None) -> list["Row"]:
-    """Scores a run's checkpoint, with `settings` laid over its own. Returns the new rows of its results.csv."""
+    """Scores a run's checkpoint, with `settings` laid over its own. Returns the new rows of its results.csv.
+
+    In a new folder, `init_from` names a model to score as it is.
+    """
     with _as_a_guest(), _one_job():
         from relpos_jax.evaluation import run
         from relpos_jax.runs import reading
@@ -71,6 +74,26 @@ def load_run(workdir: Workdir, *, checkpoint: Literal["newest", "best"] = "newes
 
     code.look_again()
     return _load(workdir, options.convert(checkpoint, Checkpoint, "checkpoint"))
+
+
+def load_pretrained(name: Workdir) -> "Run":
+    """A Hugging Face model, as `load_run` gives one of ours. It needs the extra "pretrained", and no PyTorch.
+
+    Args:
+        name: A folder, or a name on the hub such as "EleutherAI/pythia-70m", which may end in "@revision".
+    """
+    with _as_a_guest(), _one_job():
+        from relpos_jax.runs import loading
+
+        return loading.load_origin(options.convert(name, str, "name"))
+
+
+def load_untrained(settings: "Source") -> "Run":
+    """The model that `init_from` names, with the other settings laid over it."""
+    with _as_a_guest(), _one_job():
+        from relpos_jax.runs import loading, origins, reading
+
+        return loading.load_untrained(origins.configure(reading.read(settings)).replaced(train={"steps": 0}))
 
 
 def _load(workdir: Workdir, checkpoint: Literal["newest", "best"] = "newest") -> "Run":

@@ -141,7 +141,8 @@ def placed_weights(mesh: Mesh, config: ModelConfig) -> Params:
 
 def placed_memory(mesh: Mesh, memory: State) -> State:
     """The shapes and shardings of a Memory or a Cache. It is split with the batch, and with any heads."""
-    slots = PartitionSpec(None, BATCH_AXES, None, HEAD_AXIS if isinstance(memory, Cache) else None)
+    splits_heads = isinstance(memory, Cache) and memory.keys.shape[3] % mesh.shape[HEAD_AXIS] == 0
+    slots = PartitionSpec(None, BATCH_AXES, None, HEAD_AXIS if splits_heads else None)
 
     def place(x: Array) -> jax.ShapeDtypeStruct:
         if x.size == 0:

@@ -72,7 +72,6 @@ def test_evaluation_grows_with_the_accelerators_and_shrinks_with_the_model():
         return Scorer(rp.ModelConfig(**options), {}, meshes.make_mesh(meshes.MeshConfig(), None, 4, gpus(count)))
 
     assert [scorer(count).tokens_per_call for count in (1, 8)] == [32_768, 8 * 32_768]
-    assert scorer(1, vocab_size=50_000).tokens_per_call * 50_000 * 4 <= 2**30
     assert [scorer(8, num_layers=24, d_model=2048).most_lanes(window) for window in (16, 16_384)] == [8 * 64, 8]
     segments = types.SimpleNamespace(length=80, count=5_000_000 // 80)  # The test split of enwik8.
     assert (

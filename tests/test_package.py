@@ -19,6 +19,7 @@ LAYERS = [
     {"training"},
     {"evaluation"},
     {"runs"},
+    {"pretrained"},
     {"data"},
     {"mesh"},
     {"model"},
@@ -47,6 +48,7 @@ def test_importing_loads_nothing_heavy_and_touches_no_device():
     script = """
 import sys, relpos_jax, jax
 heavy = {"matplotlib", "orbax.checkpoint", "triton", "jax.experimental.pallas", "jinja2", "tokenizers", "pooch"}
+heavy |= {"huggingface_hub", "safetensors"}
 assert not heavy & set(sys.modules), heavy & set(sys.modules)
 jax.config.update("jax_num_cpu_devices", 3)  # This raises once a device has been used.
 """

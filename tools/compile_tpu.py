@@ -15,7 +15,7 @@ from relpos_jax.attention import backends
 from relpos_jax.attention.conformance import CASES
 from relpos_jax.attention.kernels import KERNELS
 from relpos_jax.bench.attention import with_gradients
-from relpos_jax.runs import reading
+from relpos_jax.runs import origins, reading
 from relpos_jax.runs.config import RunConfig
 from relpos_jax.training.optimizer import Optimizer
 from relpos_jax.training.state import state_shapes
@@ -108,7 +108,7 @@ def main() -> None:
         elif arguments.what == "meshes":
             slices()
         else:
-            step(RunConfig.from_settings(reading.read(arguments.config, arguments.set)), arguments.topology)
+            step(origins.configure(reading.read(arguments.config, arguments.set)), arguments.topology)
     except (rp.RelposError, jax.errors.JaxRuntimeError) as error:
         parser.exit(2, f"error: {error}\n")
 

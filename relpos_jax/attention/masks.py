@@ -44,6 +44,12 @@ class Mask:
         last = jnp.minimum(self.last, position + offsets.stop - 1)
         return dataclasses.replace(self, first=first, last=last, offsets=offsets)
 
+    def first_real_key(self) -> Int[Array, "B T"]:
+        """From `first` on, the first key that is not padding, or S if there is none."""
+        j = jnp.arange(self.key_length, dtype=jnp.int32)
+        from_each = jax.lax.cummin(jnp.where(self.key_mask, j, self.key_length), axis=1, reverse=True)
+        return jnp.take_along_axis(from_each, self.first, axis=1)
+
     def dense(self) -> Bool[Array, "B T S"]:
         j = jnp.arange(self.key_length)
         return (self.first[..., None] <= j) & (j <= self.last[..., None]) & self.key_mask[:, None]

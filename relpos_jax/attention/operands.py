@@ -9,13 +9,18 @@ import jax
 from relpos_jax.arrays import Keys, Queries
 from relpos_jax.attention.dropout import Dropout
 from relpos_jax.attention.masks import Mask
+from relpos_jax.attention.parts import Part
 from relpos_jax.attention.terms import OffsetTerms
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Operands:
-    """Everything on the right-hand side of the formula."""
+    """Everything on the right-hand side of the formula.
+
+    Attributes:
+        elsewhere: Attention over keys that are outside the mask, such as sinks. They share the softmax.
+    """
 
     q: Queries
     k: Keys
@@ -24,6 +29,7 @@ class Operands:
     mask: Mask
     dropout: Dropout | None
     scale: float = dataclasses.field(metadata={"static": True})
+    elsewhere: Part | None = None
 
     @property
     def query_length(self) -> int:

@@ -2,15 +2,15 @@
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from relpos_jax.arrays import Keys, Queries, dot
+from relpos_jax.arrays import Queries, dot
 from relpos_jax.attention.dropout import multiplier
 from relpos_jax.attention.labels import label
 from relpos_jax.attention.masks import Mask
 from relpos_jax.attention.operands import Operands
+from relpos_jax.attention.parts import Part, merge, softmax
 from relpos_jax.attention.terms import OffsetTerms
 
 Pairs = Float[Array, "B H T S"]
@@ -58,13 +58,35 @@ def unskew(x: Float[Array, "... T S"]) -> Float[Array, "... T T+S"]:
     return jnp.pad(flat, [*leading, (rows, 0)]).reshape(*batch, rows, rows + columns)
 
 
-def scores(q: Queries, k: Keys, terms: OffsetTerms, mask: Mask, scale: float, u: Queries | None = None) -> Scores:
-    """The attention weights and the separate score terms.
+def scores(operands: Operands, u: Queries | None = None) -> Scores:
+    """The attention weights and the separate score terms. What the weights lack of 1 has gone to `elsewhere`.
 
     Args:
         u: The part of `q` that a scheme added to every query, if its terms are wanted apart.
     """
-    terms = terms.over(range(-k.shape[1], q.shape[1]))
+    terms = _score_terms(operands, u)
+    weights, peak, total = _softmax(terms, operands.mask)
+    if (elsewhere := operands.elsewhere) is not None:
+        here = Part(jnp.ones_like(total)[..., None], peak, total)
+        weights *= merge(here, elsewhere._replace(out=0 * here.out)).out.swapaxes(1, 2)
+    return Scores(weights, *terms)
+
+
+@label("reference")
+def attend(operands: Operands) -> Queries:
+    v, dropout = operands.v, operands.dropout
+    weights, peak, total = _softmax(_score_terms(operands), operands.mask)
+    if dropout is not None:
+        weights *= multiplier(dropout.seeds.swapaxes(1, 2)[..., None], jnp.arange(operands.key_length), dropout.rate)
+    weights = weights.astype(v.dtype)
+    out = dot("bhts,bshd->bthd", weights, v)
+    if (values := _at_every_offset(operands).values) is not None:
+        out += dot("bhtn,hnd->bthd", unskew(weights), values)
+    return merge(Part(out, peak, total), operands.elsewhere).out.astype(v.dtype)
+
+
+def _score_terms(operands: Operands, u: Queries | None = None) -> tuple[Pairs, Pairs, Pairs, Pairs]:
+    q, k, scale, terms = operands.q, operands.k, operands.scale, _at_every_offset(operands)
 
     def against_keys_and_offsets(x: Queries) -> tuple[Pairs, Pairs]:
         by_key = scale * dot("bthd,bshd->bhts", x, k)
@@ -75,27 +97,16 @@ def scores(q: Queries, k: Keys, terms: OffsetTerms, mask: Mask, scale: float, u:
     a, b = against_keys_and_offsets(q if u is None else q - u)
     c, d = (jnp.zeros_like(a),) * 2 if u is None else against_keys_and_offsets(u)
     if terms.bias is not None:
-        d += skew(jnp.repeat(terms.bias[:, None], q.shape[1], axis=1))
-    return Scores(_softmax(jnp.where(mask.dense()[:, None], a + b + c + d, -jnp.inf)), a, b, c, d)
+        d += skew(jnp.repeat(terms.bias[:, None], operands.query_length, axis=1))
+    return a, b, c, d
 
 
-@label("reference")
-def attend(operands: Operands) -> Queries:
-    q, k, v = operands.q, operands.k, operands.v
-    terms, dropout = operands.terms, operands.dropout
-    weights = scores(q, k, terms, operands.mask, operands.scale).weights
-    if dropout is not None:
-        weights *= multiplier(dropout.seeds.swapaxes(1, 2)[..., None], jnp.arange(k.shape[1]), dropout.rate)
-    weights = weights.astype(v.dtype)
-    out = dot("bhts,bshd->bthd", weights, v)
-    if (values := terms.over(range(-k.shape[1], q.shape[1])).values) is not None:
-        out += dot("bhtn,hnd->bthd", unskew(weights), values)
-    return out.astype(v.dtype)
+def _softmax(terms: tuple[Pairs, Pairs, Pairs, Pairs], mask: Mask) -> tuple[Pairs, Array, Array]:
+    """The weights, and each row's peak and total as [B, T, H]."""
+    a, b, c, d = terms
+    weights, peak, total = softmax(jnp.where(mask.dense()[:, None], a + b + c + d, -jnp.inf))
+    return weights, peak.mT, total.mT
 
 
-def _softmax(s: Pairs) -> Pairs:
-    """A softmax that gives zeros, and zero gradients, in a row that is all -inf."""
-    peak = jax.lax.stop_gradient(s).max(-1, keepdims=True, initial=jnp.finfo(s.dtype).min)
-    weights = jnp.exp(s - peak)
-    total = weights.sum(-1, keepdims=True)
-    return weights * (1 / jnp.where(total == 0, 1, total))
+def _at_every_offset(operands: Operands) -> OffsetTerms:
+    return operands.terms.over(range(-operands.key_length, operands.query_length))

@@ -63,6 +63,7 @@ def _partition_specs(operands: Operands, lanes: MeshAxes, heads: MeshAxes) -> Py
         mask=jax.tree.map(lambda _: PartitionSpec(lanes), operands.mask),
         dropout=jax.tree.map(lambda _: by_lane_and_head, operands.dropout),
         scale=operands.scale,
+        elsewhere=jax.tree.map(lambda _: by_lane_and_head, operands.elsewhere),
     )
 
 

@@ -2,7 +2,9 @@
 
 import contextlib
 import json
+import re
 from argparse import Namespace
+from typing import TYPE_CHECKING
 
 import jax
 
@@ -12,6 +14,9 @@ from relpos_jax.errors import RelposError, printable
 from relpos_jax.runs import hosts, kernel_checks, reading
 from relpos_jax.runs.settings import Settings, flatten
 from relpos_jax.runs.stopping import holding_sigterm
+
+if TYPE_CHECKING:
+    from relpos_jax.runs.loading import Run
 
 
 def _start(arguments: Namespace) -> Settings:
@@ -51,23 +56,40 @@ def evaluate(arguments: Namespace) -> None:
     """Score a trained model at several lengths."""
     from relpos_jax.study import summary
 
-    rows = lab.evaluate(arguments.workdir, _start(arguments))
+    settings = _start(arguments)
+    workdir = arguments.workdir or "runs/" + re.sub(r"[^\w.@-]+", "_", _model_to_start_from(settings)).strip("._")
+    rows = lab.evaluate(workdir, settings)
     if hosts.is_leader():
         print(summary.as_text(summary.make_tables(rows)))
+        print(f"Wrote results.csv in {printable(workdir)}")
+
+
+def _model_to_start_from(settings: Settings) -> str:
+    if "init_from" not in settings:
+        raise RelposError("Give a run's folder as --workdir, or a pretrained model as --set init_from=MODEL.")
+    return str(settings["init_from"])
 
 
 def generate(arguments: Namespace) -> None:
     """Continue a prompt with a trained model."""
-    if given := _start(arguments):
-        raise RelposError(f"generate takes --set only for imports, not for {', '.join(flatten(given))}.")
+    settings = _start(arguments)
     steps = options.convert(arguments.tokens, options.Count, "--tokens")
     key = jax.random.key(options.convert(arguments.seed, options.Seed, "--seed"))
-    run = rp.load_run(arguments.workdir)
-    window = run.training_length if arguments.window is None else arguments.window
+    run = _to_generate_with(arguments.workdir, settings)
+    window = run.model.config.most_keys(run.training_length) if arguments.window is None else arguments.window
     prompt = run.encode(arguments.prompt)[None]
     choices = {"temperature": arguments.temperature, "top_k": arguments.top_k, "key": key, "window": window}
     sample = rp.generate(run.model, run.variables, prompt, steps, **choices)
     print(printable(arguments.prompt) + run.decode(sample.tokens[0]))
+
+
+def _to_generate_with(workdir: str | None, settings: Settings) -> "Run":
+    if workdir is None or ("init_from" in settings and not (storage.resolve(workdir) / "checkpoints").exists()):
+        _model_to_start_from(settings)
+        return lab.load_untrained(settings)
+    if settings:
+        raise RelposError(f"For a run, generate takes --set only for imports, not for {', '.join(flatten(settings))}.")
+    return rp.load_run(workdir)
 
 
 def bench(arguments: Namespace) -> None:

@@ -41,8 +41,9 @@ def make_parser() -> argparse.ArgumentParser:
     study.add_argument("--shard", default="0/1", metavar="I/N", help="do only part I of N, counting from 0")
     train, evaluate = command("train", config=True, cluster=True), command("eval", cluster=True)
     generate = command("generate")
-    for sub in (train, evaluate, generate):
-        sub.add_argument("--workdir", required=True, metavar="DIR", help="the run's folder")
+    train.add_argument("--workdir", required=True, metavar="DIR", help="the run's folder")
+    for sub in (evaluate, generate):
+        sub.add_argument("--workdir", metavar="DIR", help="the run's folder; optional with --set init_from=MODEL")
     generate.add_argument("--prompt", required=True, metavar="TEXT")
     generate.add_argument("--tokens", type=int, default=200, metavar="N", help="how many to add (default: 200)")
     generate.add_argument("--temperature", type=float, default=1.0, metavar="T", help="0 is greedy (default: 1)")

@@ -6,7 +6,7 @@ from typing import Literal
 
 from relpos_jax.bearings import Bearing, setting
 from relpos_jax.errors import RelposError
-from relpos_jax.options import Checked, Count
+from relpos_jax.options import Checked, Count, Natural
 
 SPLITS = ("train", "validation", "test")
 
@@ -34,6 +34,7 @@ class DataConfig(Checked):
         encoding: Of files with no byte-order mark. "raw" takes their bytes as they are.
         text_field: The key that holds the text in JSON Lines, or the column in Parquet.
         tokenizer: "bytes", a Hugging Face model's name, or the path of a tokenizer.json.
+        prime: The id of the token that stands before each document. The default is a newline's.
         task_length: The largest problem in a task's training data.
         splits: Each split's files, or "hash" to ignore their names. By default, names that give splits are honoured.
         allow_changed_text: Go on where the tokenizer changes or drops characters, and record how many.
@@ -43,6 +44,7 @@ class DataConfig(Checked):
     encoding: str = setting("utf-8", Bearing.DATA)
     text_field: str = setting("text", Bearing.DATA)
     tokenizer: str = setting("bytes", Bearing.DATA)
+    prime: Natural | None = setting(None, Bearing.DATA)
     task_length: Count = setting(16, Bearing.DATA)
     splits: SplitFiles | Literal["hash"] | None = setting(None, Bearing.DATA)
     allow_changed_text: bool = setting(False, Bearing.DATA)

@@ -22,6 +22,8 @@ def open_dataset(config: DataConfig, tokenizer: Tokenizer | None = None, rules: 
         raise unknown("task", config.task, TASKS, "task:")
     if config.tokenizer != "bytes":
         raise RelposError(f'Tasks are read as bytes, so data.tokenizer must be "bytes", not {config.tokenizer!r}.')
+    if config.prime is not None:
+        raise RelposError("A task has its own first token, so data.prime must be none.")
     if rules == "whole":
         raise RelposError(f'eval.split = "all" needs a corpus, and {config.source} never ends.')
     return Task(config.task, config.task_length)

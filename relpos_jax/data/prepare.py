@@ -52,11 +52,11 @@ def prepare(config: DataConfig, tokenizer: Tokenizer, rules: Rules = "split") ->
 
 class _Preparation:
     def __init__(self, config: DataConfig, tokenizer: Tokenizer, rules: Rules) -> None:
-        self._config, self._tokenizer, self._rules = config, tokenizer, rules
+        self._config, self._tokenizer, self._rules = config, tokenizer.primed_with(config.prime), rules
         self._splits = ("all",) if rules == "whole" else SPLITS
         if rules == "first":
             self._source, self._read = first_rules.find(config), first_rules.read_documents
-            self._tokenizer = first_rules.tokenizer(tokenizer)
+            self._tokenizer = first_rules.tokenizer(self._tokenizer)
         else:
             self._source, self._read = find_source(config, whole=rules == "whole"), read_documents
         self.name = printable(config.source)
@@ -76,6 +76,8 @@ class _Preparation:
     def open(self) -> Corpus:
         corpus = prepared.open_corpus(self.name, self.folder, self._splits, self._tokenizer)
         warnings = [*self._source.warnings, *(f"{self.name}: {each}" for each in corpus.warnings)]
+        if self._config.prime is not None:  # It is in no file, but changes every score.
+            corpus = dataclasses.replace(corpus, fingerprint=storage.digest([corpus.fingerprint, self._config.prime]))
         return dataclasses.replace(
             corpus,
             warnings=tuple(map(printable, warnings)),

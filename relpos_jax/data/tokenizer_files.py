@@ -5,9 +5,9 @@ release keep such a file, so it is turned back into the older form.
 """
 
 import json
-from pathlib import Path
 from typing import Any
 
+from relpos_jax import storage
 from relpos_jax.errors import RelposError, needs_extra
 
 Json = dict[str, Any]
@@ -24,8 +24,11 @@ def load(name: str, definition: str | None) -> tuple[str, Any]:
 
     try:
         if definition is None:
-            path = name if name.endswith(".json") else huggingface_hub.hf_hub_download(name, "tokenizer.json")
-            definition = json.dumps(json.loads(Path(path).expanduser().read_bytes()), sort_keys=True)
+            repository, _, revision = name.partition("@")
+            path = name
+            if not name.endswith(".json"):
+                path = huggingface_hub.hf_hub_download(repository, "tokenizer.json", revision=revision or None)
+            definition = json.dumps(json.loads(storage.resolve(path).read_bytes()), sort_keys=True)
         parts = json.loads(definition) | {"truncation": None, "padding": None}
         if hasattr(tokenizers.Tokenizer, "compile"):
             return definition, tokenizers.Tokenizer.from_str(json.dumps(parts)).compile()

@@ -1,12 +1,13 @@
 """Tokenizers that know how many bytes each token stands for, so that bits per byte is exact."""
 
 import collections
+import copy
 import difflib
 import json
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -49,6 +50,15 @@ class Tokenizer:
     prime: int = ord("\n")
     definition: str | None = None
     joins_pieces: bool = True
+
+    def primed_with(self, prime: int | None) -> Self:
+        if prime is None:
+            return self
+        if prime >= self.vocab_size:
+            raise RelposError(f"data.prime is {prime}, but the tokenizer has {self.vocab_size} ids.")
+        primed = copy.copy(self)
+        primed.prime = prime
+        return primed
 
     def encode(self, chunks: Iterable[bytes]) -> Iterator[Encoded]:
         """Encodes one document, a part at a time."""

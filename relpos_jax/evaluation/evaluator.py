@@ -38,11 +38,13 @@ class Evaluator(abc.ABC):
             raise RelposError(f"eval.stride ({stride}) is above the length {shortest}, and would skip tokens.")
         if self.config.eval.checkpoint == "best" and not self.config.train.validate_every:
             raise RelposError("eval.checkpoint = best picks by validation, but train.validate_every is 0.")
+        if "memory" in self.config.eval.protocols and self.tokens_at(shortest) <= self.config.eval_model.sinks:
+            raise RelposError(f"eval.lengths: {shortest} leaves no room beside model.sinks.")
         _ = self.config.eval_model
 
     def measure(self, scorer: Scorer, protocol: str, length: int) -> Score | Gap:
         at_once = self.segment_length if protocol == "memory" else self.tokens_at(length)
-        limit = scorer.config.scheme.longest_segment(self.config.train.segment_length)
+        limit = scorer.config.scheme.longest_segment(self.config.longest_trained_segment)
         if limit is not None and at_once > limit:
             return Gap(f"It needs {at_once} positions, and the scheme has trained {limit}.")
         if reason := self.why_unreached(length):

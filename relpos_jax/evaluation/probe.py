@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from typing import TypedDict
 
 import jax
@@ -20,6 +21,7 @@ from relpos_jax.runtime import RUN_ONCE
 
 # The probe holds every score of a passage, so it cannot go on for ever.
 MOST_TOKENS = 1024
+_MOST_SCORES = 1 << 25
 
 
 class Probe(TypedDict):
@@ -32,6 +34,10 @@ class Probe(TypedDict):
 
     bias: list[list[float]] | None
     attention: list[list[float]]
+
+
+def longest_passage(config: ModelConfig) -> int:
+    return min(MOST_TOKENS, math.isqrt(_MOST_SCORES // (config.num_layers * config.num_heads)) + 1)
 
 
 def probe(config: ModelConfig, params: Params, dataset: Dataset, length: int) -> Probe:
@@ -58,19 +64,21 @@ def flat_from(config: ModelConfig, reach: int) -> int | None:
 
 
 def _table_offsets(config: ModelConfig, length: int) -> range:
+    """Of the longest table in any layer."""
     model = Transformer(config)
 
     def bind(params: Params) -> PyTree:
         return model.apply({"params": params}, 1, length, method=Transformer.bind_positions)
 
-    return jax.eval_shape(bind, weight_shapes(config))[0].terms.offsets
+    layers = jax.eval_shape(bind, weight_shapes(config)).layers
+    return max((each.terms.offsets for each in layers), key=len)
 
 
 @functools.partial(jax.jit, static_argnums=0, compiler_options=RUN_ONCE)
 def _sums(model: Transformer, params: Params, tokens: Tokens, document_ids: Tokens) -> tuple[Array, Array, Array]:
     """At each distance in one passage: the sums of the position scores and of the weights, and the count of pairs."""
     length = tokens.shape[1]
-    mask = make_mask(1, length, length, causal=True, window=model.config.window, document_ids=document_ids)
+    mask = make_mask(1, length, length, causal=True, window=model.config.widest_window, document_ids=document_ids)
     seen = mask.dense()[0]
     _, found = model.apply({"params": params}, tokens, None, document_ids, mutable="intermediates")
     layers = [found["intermediates"][f"layer_{i}"]["scores"][0] for i in range(model.config.num_layers)]

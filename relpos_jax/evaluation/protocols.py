@@ -41,6 +41,9 @@ class _Windows:
         self.first_numbers = np.cumsum(per_document) - per_document
         self.count = int(per_document.sum())
 
+    def first_of_document(self, numbers: np.ndarray) -> np.ndarray:
+        return self.first_numbers[np.searchsorted(self.first_numbers, numbers, side="right") - 1]
+
     def read(self, numbers: np.ndarray) -> Batch:
         """A row for each of `numbers`. One out of range gives a row of a document of its own, not scored."""
         numbers = numbers[..., None]
@@ -85,12 +88,14 @@ class _Lanes:
         lane 2               . . 8 9 10
 
     The dots are as many tokens as can influence a lane's first scored one. So each lane reaches
-    that token in exactly the state that a single lane would have.
+    that token in exactly the state that a single lane would have. Sinks reach any distance, so the first
+    `opening` steps of the warm-up read the start of the lane's document.
     """
 
     count: int
     warm_up: int
     share: int
+    opening: int
 
     @property
     def steps(self) -> int:
@@ -99,7 +104,9 @@ class _Lanes:
     def read(self, segments: _Windows, steps: range) -> Batch:
         """Each lane's segments at these steps, end to end."""
         lane, step = np.arange(self.count)[:, None], np.array(steps)
-        batch = segments.read(lane * self.share + step)
+        numbers = lane * self.share + step
+        from_the_start = segments.first_of_document(lane * self.share + self.opening) + step
+        batch = segments.read(np.where(step < self.opening, np.minimum(from_the_start, numbers), numbers))
         is_warm = (lane == 0) | (step >= self.warm_up)
         is_own = is_warm & (step < self.steps)
         batch = batch._replace(scored=batch.scored & is_own[..., None])
@@ -108,7 +115,8 @@ class _Lanes:
 
 def _share_out(scorer: Scorer, segments: _Windows, window: int, batch_size: int | None) -> _Lanes:
     reach = scorer.config.num_layers * (window - 1)
-    warm_up = min(ceil_div(reach, segments.length), segments.count)
+    opening = ceil_div(scorer.config.sinks, segments.length)
+    warm_up = min(opening + ceil_div(reach, segments.length), segments.count)
 
     # Each lane costs a warm-up. That is worth more where segments are too short to make large matmuls by themselves.
     # An accelerator runs more lanes in nearly the same time, so there a lane need only score as much as it wastes.
@@ -117,7 +125,7 @@ def _share_out(scorer: Scorer, segments: _Windows, window: int, batch_size: int 
         scored_for_each_wasted = 8 if segments.length < 256 else 64
     least_share = max(warm_up * scored_for_each_wasted, 1)
     count = scorer.rows(min(batch_size or scorer.most_lanes(window), segments.count // least_share))
-    return _Lanes(count, warm_up, share=ceil_div(segments.count - warm_up, count))
+    return _Lanes(count, warm_up, share=ceil_div(segments.count - warm_up, count), opening=opening)
 
 
 def score_stream(scorer: Scorer, split: Split, length: int, segment_length: int, batch_size: int | None) -> ByPosition:
@@ -131,5 +139,5 @@ def score_stream(scorer: Scorer, split: Split, length: int, segment_length: int,
     steps = ceil_div(lanes.steps, ceil_div(lanes.steps, most_steps))
     batches = (lanes.read(segments, range(first, first + steps)) for first in range(0, lanes.steps, steps))
 
-    streamer = scorer.changed(window=window, memory_length=window)  # One slot more than is seen, for round sizes.
-    return add_up(streamer.score(batches, segment_length), split, 1)
+    config = scorer.config.streaming(window, memory_length=window)  # One slot more than is seen, for round sizes.
+    return add_up(dataclasses.replace(scorer, config=config).score(batches, segment_length), split, 1)

@@ -22,6 +22,7 @@ from relpos_jax.runs.folder import RunFolder
 from relpos_jax.runs.progress import progress_bar
 from relpos_jax.runs.settings import Settings, flatten, spell
 from relpos_jax.runs.stopping import Stop
+from relpos_jax.runs.weights import trained_weights
 from relpos_jax.tables import Row
 
 log = logging.getLogger(__name__)
@@ -102,8 +103,10 @@ def measure_run(
         changes: What differs from training outside `config.eval`.
     """
     config, model = evaluator.config, evaluator.config.eval_model
-    scheme_code = code.digest(model.scheme)
-    wanted = hosts.on_leader(folder.best_step if config.eval.checkpoint == "best" else folder.newest_step)
+    scheme_code = code.of_model(model)
+    wanted: int | None = 0
+    if config.train.steps:
+        wanted = hosts.on_leader(folder.best_step if config.eval.checkpoint == "best" else folder.newest_step)
     stored = Results.read(folder).where({"step": wanted})
     keys = [_key(evaluator, protocol, length, changes or {}) for protocol, length in evaluator.measurements]
     results = {key: stored.where(key._asdict()) for key in keys}
@@ -114,9 +117,9 @@ def measure_run(
 
     check_platform(model.backend, jax.default_backend())
     mesh = make_mesh(config.mesh, None, model.num_heads)
-    step, params = folder.read_weights(config.model, mesh, config.eval.checkpoint)
+    step, params = trained_weights(folder, config, model, mesh)
     scorer = Scorer(model, params, mesh, before_batch=stop.check)
-    run = {"variant": model.scheme.kind, "scheme": model.scheme.kind, "seed": config.train.seed, "step": step}
+    run = {"variant": model.kind, "scheme": model.kind, "seed": config.train.seed, "step": step}
     with progress_bar(f"{label}: evaluating", len(missing), leave=False) as bar:
         for key in missing:
             score = evaluator.measure(scorer, key.protocol, key.length)

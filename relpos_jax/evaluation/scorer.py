@@ -9,13 +9,12 @@ from typing import Any, NamedTuple, Self
 import jax
 import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import Array
 
 from relpos_jax import mesh as meshes
 from relpos_jax.arrays import Params, ceil_div
 from relpos_jax.data.batch import Batch
 from relpos_jax.model.config import ModelConfig
-from relpos_jax.model.loss import token_losses
+from relpos_jax.model.loss import Head, Predicted
 from relpos_jax.model.segments import Apply, Step, apply_to_segments, apply_with, fold_segments
 from relpos_jax.model.state import Cache, empty_cache
 from relpos_jax.model.transformer import Transformer
@@ -26,7 +25,6 @@ _LANES = 8
 
 # For each accelerator. These have not been tuned.
 _TOKENS_FOR_AN_ACCELERATOR = 32_768
-_LOGITS_FOR_AN_ACCELERATOR = 1 << 28
 _LANES_FOR_AN_ACCELERATOR = 64
 _CACHE_BYTES_FOR_AN_ACCELERATOR = 1 << 30
 
@@ -60,8 +58,7 @@ class Scorer:
         """Enough to keep the devices busy."""
         if self.is_on_cpu:
             return TOKENS_PER_CALL
-        each = min(_TOKENS_FOR_AN_ACCELERATOR, _LOGITS_FOR_AN_ACCELERATOR // self.config.vocab_size)
-        return each * meshes.lane_count(self.mesh)
+        return _TOKENS_FOR_AN_ACCELERATOR * meshes.lane_count(self.mesh)
 
     def most_lanes(self, window: int) -> int:
         """For a stream, in which each lane has a cache of `window` slots."""
@@ -97,16 +94,14 @@ class Scorer:
         return meshes.zeros(meshes.placed_memory(self.mesh, shapes))
 
 
-_Results = tuple[Array, Array]
-
-
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=4)
 def _score(
     model: Transformer, mesh: Mesh, segment_length: int | None, params: Params, cache: Cache | None, batch: Batch
-) -> tuple[Cache | None, _Results]:
-    def score(apply: Apply, cache: Cache | None, segment: Batch) -> tuple[Cache, _Results]:
-        logits, after = apply(segment.inputs, cache, segment.document_ids)
-        return after, (token_losses(logits, segment.targets), logits.argmax(-1) == segment.targets)
+) -> tuple[Cache | None, Predicted]:
+    def score(apply: Apply, cache: Cache | None, segment: Batch) -> tuple[Cache, Predicted]:
+        predict = functools.partial(Head.predict, targets=segment.targets)
+        predicted, after = apply(segment.inputs, cache, segment.document_ids, _read_out=predict)
+        return after, predicted
 
     def make_step(length: int) -> Step[Cache]:
         apply = apply_to_segments(model, {"params": params}, length)

@@ -78,4 +78,4 @@ def _reach(document_ids: np.ndarray, model: ModelConfig, segment_length: int | N
     reach = column - np.maximum.accumulate(np.where(opens, column, 0), axis=1)
     if segment_length is not None:
         reach = np.minimum(reach, model.memory_length + column % segment_length)
-    return reach if model.window is None else np.minimum(reach, model.window - 1)
+    return np.minimum(reach, model.most_keys(len(column)) - 1)

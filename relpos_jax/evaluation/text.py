@@ -72,7 +72,10 @@ class TextEvaluator(Evaluator):
         return f"{amount} tokens of {part}{self.dataset.name}. The documents: {names.removeprefix('; and ')}"
 
     def most_keys_in_training(self) -> int:
-        return min(self.config.training_keys, self.dataset.splits["train"].longest_document())
+        if not self.config.train.steps:
+            return self.config.most_keys_in_training
+        own = min(self.config.training_keys, self.dataset.splits["train"].longest_document())
+        return max(own, self.config.keys_at_the_origin)
 
     def score(self, scorer: Scorer, protocol: str, length: int) -> Score:
         sums = self._add_up(scorer, protocol, length)
@@ -82,7 +85,7 @@ class TextEvaluator(Evaluator):
             BITS_PER_BYTE: nats / math.log(2) / self._split.count_bytes(),
             PERPLEXITY: math.inf if loss > 700 else math.exp(loss),
         }
-        by_reach = self._by_reach(sums, protocol, _window(scorer, length))
+        by_reach = self._by_reach(sums, protocol, scorer.config.most_keys(length))
         return Score(values, loss, by_reach, by_position=sums if protocol == "chunked" else None)
 
     def _by_reach(self, sums: ByPosition, protocol: str, window: int) -> np.ndarray:
@@ -100,14 +103,13 @@ class TextEvaluator(Evaluator):
         if protocol == "sliding":
             stride = options.stride or max(length // 2, 1)
             return protocols.score_windows(scorer, split, length, stride, options.batch_size)
-        window = _window(scorer, length)
+        window = scorer.config.most_keys(length)
         segment_length = self.segment_length
-        scheme = scorer.config.scheme
         # Only our own relative schemes are known to score the same in any segments.
-        if options.segment_length is None and scheme.is_relative() and is_built_in(scheme):
+        if (
+            options.segment_length is None
+            and scorer.config.is_relative
+            and all(map(is_built_in, scorer.config.schemes))
+        ):
             segment_length = max(segment_length, protocols.fastest_segment(split, window))
         return protocols.score_stream(scorer, split, window, segment_length, options.batch_size)
-
-
-def _window(scorer: Scorer, length: int) -> int:
-    return min(length, scorer.config.window or length)

@@ -1,5 +1,6 @@
 """Attention under a scheme: the one path that every layer takes, and that path as a layer for users' own models."""
 
+import dataclasses
 from typing import NamedTuple, Self
 
 import flax.linen as nn
@@ -10,11 +11,12 @@ from relpos_jax import options
 from relpos_jax.arrays import Keys, Queries, check_array
 from relpos_jax.attention import backends, reference
 from relpos_jax.attention.backends import BackendName, OwnBackend
-from relpos_jax.attention.dropout import make_dropout
+from relpos_jax.attention.dropout import Dropout, make_dropout
 from relpos_jax.attention.masks import Mask, make_mask
 from relpos_jax.attention.operands import Operands
 from relpos_jax.attention.terms import OffsetTerms
 from relpos_jax.errors import RelposError
+from relpos_jax.model import sinks
 from relpos_jax.options import Count, Positive, Rate
 from relpos_jax.schemes.base import Context, Scheme
 from relpos_jax.schemes.binding import BoundScheme, declare, parameter_names
@@ -31,32 +33,37 @@ class Positions(NamedTuple):
         return cls(scheme, scheme.terms())
 
 
-def attend(
-    q: Queries,
-    k: Keys,
-    v: Keys,
-    positions: Positions,
-    mask: Mask,
-    *,
-    backend: BackendName | OwnBackend,
-    dropout_rate: float,
-    dropout_key: Array | None,
-) -> Queries:
-    """The scheme's transform, and then the formula. With no key there is no dropout."""
-    dropout = None
-    if dropout_rate and dropout_key is not None:
-        dropout = make_dropout(dropout_key, dropout_rate, q.shape[:3])
-    q, k = positions.scheme.transform(q, k)
-    return backends.attend(Operands(q, k, v, positions.terms, mask, dropout, positions.scheme.context.scale), backend)
-
-
-def dense_scores(q: Queries, k: Keys, positions: Positions, mask: Mask) -> reference.Scores:
-    """The weights that `attend` applies, and the terms of their scores."""
-    scheme = positions.scheme
-    # What a scheme makes of a zero query is what it adds to every query: Transformer-XL's u.
-    u, _ = scheme.transform(jnp.zeros_like(q), k)
+def make_operands(
+    q: Queries, k: Keys, v: Keys, positions: Positions, mask: Mask, dropout: Dropout | None, sink_count: int = 0
+) -> Operands:
+    """From projections to the formula's right-hand side. `k` and `v` may be grouped, and `mask` may lack the window."""
+    scheme, terms = positions
+    k, v = (_for_every_head(x, q) for x in (k, v))
+    elsewhere = None
+    if sink_count:
+        mask, elsewhere = sinks.split_off(sink_count, q, k, v, scheme, terms, mask, dropout)
+    elif scheme.context.window is not None:
+        mask = mask.within(range(1 - scheme.context.window, 1))
     q, k = scheme.transform(q, k)
-    return reference.scores(q, k, backends.prepare(positions.terms, mask, q), mask, scheme.context.scale, u)
+    return Operands(q, k, v, terms, mask, dropout, scheme.context.scale, elsewhere)
+
+
+def _for_every_head(x: Keys, q: Queries) -> Keys:
+    group = q.shape[2] // x.shape[2]
+    return x if group == 1 else jnp.repeat(x, group, axis=2)
+
+
+def draw_dropout(key: Array | None, rate: float, q: Queries) -> Dropout | None:
+    """With no key there is no dropout."""
+    return make_dropout(key, rate, q.shape[:3]) if rate and key is not None else None
+
+
+def dense_scores(operands: Operands, positions: Positions) -> reference.Scores:
+    """The weights that a backend applies, and the terms of their scores."""
+    # What a scheme makes of a zero query is what it adds to every query: Transformer-XL's u.
+    u, _ = positions.scheme.transform(jnp.zeros_like(operands.q), operands.k)
+    terms = backends.prepare(operands.terms, operands.mask, operands.q)
+    return reference.scores(dataclasses.replace(operands, terms=terms), u)
 
 
 _AXES = ("batch", "length", "heads", "head_dim")
@@ -65,9 +72,11 @@ _AXES = ("batch", "length", "heads", "head_dim")
 class RelativeAttention(nn.Module):
     """Attention between projected queries, keys and values, under a relative position scheme.
 
-    With T queries and S >= T keys, the queries are the last T positions. A query that sees no key
-    gives zeros. The layer's only parameters are the scheme's, and each layer has its own, even if
-    two were given the same `scheme`. To share them, call one layer twice.
+    With T queries and S keys, the last query stands at the last key. T may exceed S unless `causal`. Keys and
+    values may have fewer heads, each of which serves a group of query heads. A query that sees no key gives zeros.
+
+    The layer's only parameters are the scheme's, and each layer has its own, even if two were given the same
+    `scheme`. To share them, call one layer twice.
 
     Attributes:
         window: How many of the most recent keys a query sees, its own included. Causal only.
@@ -108,7 +117,9 @@ class RelativeAttention(nn.Module):
         check_array("v", v, "floating-point", **dict(zip(_AXES, k.shape, strict=True)))
         key = self.make_rng("dropout") if self.dropout and not deterministic else None
         q, k, v = nn.dtypes.promote_dtype(q, k, v)
-        return attend(q, k, v, positions, mask, backend=self.backend, dropout_rate=self.dropout, dropout_key=key)
+        k, v = (_pad_before(x, mask.key_length) for x in (k, v))
+        operands = make_operands(q, k, v, positions, mask, draw_dropout(key, self.dropout, q))
+        return backends.attend(operands, self.backend)
 
     def scores(
         self,
@@ -120,15 +131,19 @@ class RelativeAttention(nn.Module):
         """The attention weights and the separate score terms: `layer.apply(..., method="scores")`."""
         positions, mask = self._bind(q, k, key_mask, document_ids)
         q, k = nn.dtypes.promote_dtype(q, k)
-        return dense_scores(q, k, positions, mask)
+        padded = _pad_before(k, mask.key_length)
+        scores = dense_scores(make_operands(q, padded, padded, positions, mask, None), positions)
+        return reference.Scores._make(x[..., -k.shape[1] :] for x in scores)
 
     @nn.compact
     def _bind(
         self, q: Queries, k: Keys, key_mask: Bool[Array, "B S"] | None, document_ids: Int[Array, "B S"] | None
     ) -> tuple[Positions, Mask]:
-        _check_inputs(q, k, key_mask, document_ids)
+        _check_inputs(q, k, key_mask, document_ids, self.causal)
         batch, query_length, heads, head_dim = q.shape
-        key_length = k.shape[1]
+        key_length = max(k.shape[1], query_length)
+        if key_length > k.shape[1]:  # Backends need a key at each query, so hidden ones go in front.
+            key_mask = _pad_before(jnp.ones(k.shape[:2], bool) if key_mask is None else key_mask, key_length)
         context = Context(
             query_length=query_length,
             key_length=key_length,
@@ -147,23 +162,31 @@ class RelativeAttention(nn.Module):
             query_length,
             key_length,
             causal=self.causal,
-            window=self.window,
             key_mask=key_mask,
             document_ids=document_ids,
         )
         return Positions.of(BoundScheme(params, scheme, context)), mask
 
 
-def _check_inputs(q: Queries, k: Keys, key_mask: Array | None, document_ids: Array | None) -> None:
+def _pad_before(x: Array, length: int) -> Array:
+    missing = length - x.shape[1]
+    return jnp.pad(x, [(0, 0), (missing, 0)] + [(0, 0)] * (x.ndim - 2)) if missing else x
+
+
+def _check_inputs(q: Queries, k: Keys, key_mask: Array | None, document_ids: Array | None, causal: bool) -> None:
     check_array("q", q, "floating-point", **dict.fromkeys(_AXES))
     batch, query_length, heads, head_dim = q.shape
-    check_array("k", k, "floating-point", batch=batch, length=None, heads=heads, head_dim=head_dim)
+    check_array("k", k, "floating-point", batch=batch, length=None, heads=None, head_dim=head_dim)
     key_length = k.shape[1]
-    if 0 in q.shape:
-        raise RelposError(f"q is empty: its shape is {list(q.shape)}.")
-    if key_length < query_length:
+    for name, x in {"q": q, "k": k}.items():
+        if 0 in x.shape:
+            raise RelposError(f"{name} is empty: its shape is {list(x.shape)}.")
+    if heads % k.shape[2]:
+        raise RelposError(f"k has {k.shape[2]} heads, which must divide the {heads} of q.")
+    if key_length < query_length and (causal or document_ids is not None):
         raise RelposError(
-            f"k has {key_length} positions and q has {query_length}, but the queries are the last of the keys."
+            f"k has {key_length} positions and q has {query_length}. That is cross-attention, "
+            "which needs causal=False and no document_ids."
         )
     if key_mask is not None:
         check_array("key_mask", key_mask, "boolean", batch=batch, keys=key_length)

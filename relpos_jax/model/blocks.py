@@ -1,6 +1,8 @@
 """A Transformer layer, and its three kinds of block."""
 
 import enum
+import functools
+from collections.abc import Callable
 
 import chex
 import flax.linen as nn
@@ -9,13 +11,19 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from relpos_jax.arrays import Activations, Keys
+from relpos_jax.attention import backends
 from relpos_jax.attention.masks import Mask
-from relpos_jax.model.attention import Positions, attend, dense_scores
+from relpos_jax.model.attention import Positions, dense_scores, draw_dropout, make_operands
 from relpos_jax.model.config import ModelConfig
 from relpos_jax.model.linear import SPLIT_INPUT, SPLIT_OUTPUT, Linear
-from relpos_jax.model.state import Normalize, Past
+from relpos_jax.model.state import Normalize, Past, remember
 
-_ACTIVATIONS = {"relu": nn.relu, "gelu": nn.gelu}
+_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "relu": nn.relu,
+    "gelu": nn.gelu,
+    "exact_gelu": functools.partial(nn.gelu, approximate=False),
+    "silu": nn.silu,
+}
 
 
 class Layer(nn.Module):
@@ -37,6 +45,8 @@ class Layer(nn.Module):
     ) -> tuple[Activations, Past]:
         chex.assert_shape(x, (*mask.first.shape, self.config.d_model))
         attended, past = self.attention(x, self.attention_norm.before, past, positions, mask, key)
+        if self.config.parallel_residual:
+            return x + attended + self.feed_forward(self.feed_forward_norm.before(x), key), past
         x = self.attention_norm.after(x + attended)
 
         h = self.feed_forward_norm.before(x)
@@ -45,19 +55,24 @@ class Layer(nn.Module):
 
 
 class Norm(nn.Module):
-    """A layer norm that stands before its sublayer or after the residual sum, as `config.norm` says."""
+    """A norm that stands before its sublayer or after the residual sum, as `config.norm` says."""
 
     config: ModelConfig
 
     def setup(self) -> None:
-        self.layer_norm = nn.LayerNorm(epsilon=1e-5, dtype=self.config.dtype, use_fast_variance=False)
-        nn.share_scope(self, self.layer_norm)
+        config = self.config
+        make = nn.RMSNorm if config.norm_type == "rms" else nn.LayerNorm
+        self.normalize = make(epsilon=config.norm_epsilon, dtype=config.dtype, use_fast_variance=False)
+        nn.share_scope(self, self.normalize)
+
+    def __call__(self, x: Activations) -> Activations:
+        return self.normalize(x)
 
     def before(self, x: Activations) -> Activations:
-        return self.layer_norm(x) if self.config.norm == "pre" else x
+        return self(x) if self.config.norm == "pre" else x
 
     def after(self, x: Activations) -> Activations:
-        return self.layer_norm(x) if self.config.norm == "post" else x
+        return self(x) if self.config.norm == "post" else x
 
 
 class SelfAttention(nn.Module):
@@ -70,34 +85,28 @@ class SelfAttention(nn.Module):
         """It is handed `normalize`, because a `Memory` holds earlier inputs as they were before the norm."""
         config = self.config
 
-        def to_heads(name: str, h: Activations) -> Keys:
-            projected = Linear(config.num_heads * config.head_size, SPLIT_OUTPUT, use_bias=False, name=name)(h)
-            return projected.reshape(*h.shape[:2], config.num_heads, config.head_size)
+        def to_heads(name: str, heads: int, h: Activations) -> Keys:
+            projected = Linear(heads * config.head_size, SPLIT_OUTPUT, config.qkv_bias, name=name)(h)
+            return projected.reshape(*h.shape[:2], heads, config.head_size)
 
         def project(h: Activations) -> tuple[Keys, Keys]:
-            return to_heads("key", h), to_heads("value", h)
+            return to_heads("key", config.kv_heads, h), to_heads("value", config.kv_heads, h)
 
         # Gradients stop at what was remembered, not at the weights that read it.
         past = jax.lax.stop_gradient(past)
         h = normalize(x)
-        q = to_heads("query", h)
+        q = to_heads("query", config.num_heads, h)
         k, v = past.keys_and_values(h, normalize, project)
-        if self.is_mutable_collection("intermediates"):
-            self.sow("intermediates", "scores", dense_scores(q, k, positions, mask))
 
-        heads = attend(
-            q,
-            k,
-            v,
-            positions,
-            mask,
-            backend=config.backend,
-            dropout_rate=config.attention_dropout,
-            dropout_key=fold(key, _Site.ATTENTION_WEIGHTS),
-        )
-        out = Linear(config.d_model, SPLIT_INPUT, use_bias=False, name="out")(heads.reshape(*x.shape[:2], -1))
+        dropout = draw_dropout(fold(key, _Site.ATTENTION_WEIGHTS), config.attention_dropout, q)
+        operands = make_operands(q, k, v, positions, mask, dropout, config.sinks)
+        if self.is_mutable_collection("intermediates"):
+            self.sow("intermediates", "scores", dense_scores(operands, positions))
+        heads = backends.attend(operands, config.backend)
+
+        out = Linear(config.d_model, SPLIT_INPUT, config.out_bias, name="out")(heads.reshape(*x.shape[:2], -1))
         out = drop(out, config.dropout, fold(key, _Site.ATTENTION_OUTPUT))
-        return out, past.after(x, k, v, config.memory_length)
+        return out, past.after(x, k, v, functools.partial(remember, config, mask))
 
 
 class FeedForward(nn.Module):
@@ -106,10 +115,12 @@ class FeedForward(nn.Module):
     @nn.compact
     def __call__(self, h: Activations, key: Array | None) -> Activations:
         config = self.config
-        hidden = Linear(config.d_ff or 4 * config.d_model, SPLIT_OUTPUT, name="up")(h)
-        hidden = _ACTIVATIONS[config.activation](hidden)
+        widen = functools.partial(Linear, config.d_ff or 4 * config.d_model, SPLIT_OUTPUT, config.ff_bias)
+        activation = _ACTIVATIONS[config.activation]
+        hidden = widen(name="up")(h)
+        hidden = activation(widen(name="gate")(h)) * hidden if config.gated else activation(hidden)
         hidden = drop(hidden, config.dropout, fold(key, _Site.HIDDEN))
-        out = Linear(config.d_model, SPLIT_INPUT, name="down")(hidden)
+        out = Linear(config.d_model, SPLIT_INPUT, config.ff_bias, name="down")(hidden)
         return drop(out, config.dropout, fold(key, _Site.FEED_FORWARD_OUTPUT))
 
 

@@ -1,16 +1,34 @@
 """The Transformer's options."""
 
 import dataclasses
-from typing import Annotated, Literal
+import functools
+from typing import Annotated, Literal, NamedTuple, Self
 
 from relpos_jax.attention.backends import BackendName
 from relpos_jax.bearings import Bearing, made_setting, setting
 from relpos_jax.errors import RelposError
-from relpos_jax.options import Checked, Count, Natural, Positive, Rate, Width, at_most
+from relpos_jax.options import NOT_EMPTY, Checked, Count, Natural, Positive, Rate, Width, at_most
 from relpos_jax.schemes.base import Context, Scheme, make_scheme
 from relpos_jax.schemes.binding import parameter_names
 
 DEFAULT_SCHEME = "xl"
+
+Activation = Literal["relu", "gelu", "exact_gelu", "silu"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LayerConfig(Checked):
+    """An entry of `ModelConfig.layers`. What it leaves out is the model's. A `window` of None is no window."""
+
+    scheme: Scheme | None = None
+    window: Count | Literal["model"] | None = "model"
+
+
+class Attends(NamedTuple):
+    """How one layer attends."""
+
+    scheme: Scheme
+    window: int | None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -19,16 +37,24 @@ class ModelConfig(Checked):
 
     Attributes:
         head_dim: The default is `d_model / num_heads`.
+        num_kv_heads: Heads of keys and values, each serving a group of query heads. The default is `num_heads`.
         d_ff: The feed-forward width. The default is 4 x `d_model`.
         memory_length: How many earlier tokens each layer remembers from one segment to the next.
         window: The most keys that a query sees, its own included.
+        sinks: How many of those keys are the document's first tokens, however far back they lie.
+        layers: A pattern that repeats over the depth. Each entry may set `scheme` and `window`.
         scale: Multiplies q . k. The default is 1 / sqrt(head size).
         norm: "pre" normalises each sublayer's input and the final output; "post" each residual sum.
+        embedding_norm: Normalise the embeddings too.
+        parallel_residual: Attention and the feed-forward network both read the layer's input.
+        activation: "gelu" is the approximation by tanh.
+        gated: The activation of a second projection multiplies the hidden layer, as in SwiGLU.
+        scale_embeddings: Multiply them by sqrt(`d_model`).
         dropout: The rate on the embeddings, each sublayer's output, the hidden layer and the final output.
         attention_dropout: The rate on the attention weights.
         dtype: Of the activations and the memory. Weights, softmax and logits are always float32.
         remat: Recompute each layer in the backward pass, to save memory.
-        scan_layers: Compile one layer and loop over it. Like `remat`, it changes no parameter or result.
+        scan_layers: Compile one period of `layers` and loop over it. Like `remat`, it changes no parameter or result.
     """
 
     scheme: Scheme = made_setting(lambda: make_scheme(DEFAULT_SCHEME), Bearing.WEIGHTS_AND_USE)
@@ -37,13 +63,26 @@ class ModelConfig(Checked):
     d_model: Width = setting(64, Bearing.WEIGHTS)
     num_heads: Width = setting(4, Bearing.WEIGHTS)
     head_dim: Width | None = setting(None, Bearing.WEIGHTS)
+    num_kv_heads: Width | None = setting(None, Bearing.WEIGHTS)
     d_ff: Count | None = setting(None, Bearing.WEIGHTS)
     memory_length: Natural = setting(0, Bearing.WEIGHTS_AND_USE)
     window: Count | None = setting(None, Bearing.WEIGHTS_AND_USE)
+    sinks: Annotated[Natural, at_most(256)] = setting(0, Bearing.WEIGHTS_AND_USE)
+    layers: Annotated[tuple[LayerConfig, ...], NOT_EMPTY] | None = setting(None, Bearing.WEIGHTS_AND_USE)
     scale: Positive | None = setting(None, Bearing.WEIGHTS_AND_USE)
     norm: Literal["pre", "post"] = setting("pre", Bearing.WEIGHTS)
-    activation: Literal["relu", "gelu"] = setting("relu", Bearing.WEIGHTS)
+    norm_type: Literal["layer", "rms"] = setting("layer", Bearing.WEIGHTS)
+    norm_epsilon: Positive = setting(1e-5, Bearing.WEIGHTS)
+    embedding_norm: bool = setting(False, Bearing.WEIGHTS)
+    parallel_residual: bool = setting(False, Bearing.WEIGHTS)
+    activation: Activation = setting("relu", Bearing.WEIGHTS)
+    gated: bool = setting(False, Bearing.WEIGHTS)
+    qkv_bias: bool = setting(False, Bearing.WEIGHTS)
+    out_bias: bool = setting(False, Bearing.WEIGHTS)
+    ff_bias: bool = setting(True, Bearing.WEIGHTS)
+    logit_bias: bool = setting(True, Bearing.WEIGHTS)
     tie_embeddings: bool = setting(True, Bearing.WEIGHTS)
+    scale_embeddings: bool = setting(True, Bearing.WEIGHTS)
     dropout: Rate = setting(0.0, Bearing.WEIGHTS)
     attention_dropout: Rate = setting(0.0, Bearing.WEIGHTS)
     dtype: Literal["float32", "bfloat16"] = setting("float32", Bearing.WEIGHTS_AND_USE)
@@ -57,14 +96,97 @@ class ModelConfig(Checked):
             raise RelposError(
                 f"d_model ({self.d_model}) must be a multiple of num_heads ({self.num_heads}), unless head_dim is set."
             )
+        if self.num_heads % self.kv_heads:
+            raise RelposError(f"num_heads ({self.num_heads}) must be a multiple of num_kv_heads ({self.kv_heads}).")
+        if self.parallel_residual and self.norm == "post":
+            raise RelposError('parallel_residual has one sum for both sublayers, so it needs norm = "pre".')
         object.__setattr__(self, "scheme", self.scheme.clone(name=None))
-        parameter_names(self.scheme, self.context(1, 1))  # Refuses a scheme that does not fit these heads.
+        self._check_layers()
+        self._check_sinks()
+        for scheme in self.schemes:
+            parameter_names(scheme, self.context(1, 1))  # Refuses a scheme that does not fit these heads.
+
+    def _check_layers(self) -> None:
+        if len(self.period) > self.num_layers:
+            raise RelposError(f"layers has {len(self.period)} entries, but num_layers is {self.num_layers}.")
+        for layer in self.layers or ():
+            if layer.scheme is not None and not layer.scheme.is_relative():
+                name = type(layer.scheme).__name__
+                raise RelposError(f"{name} acts on the embeddings, so it can be the model's scheme, but not a layer's.")
+
+    def _check_sinks(self) -> None:
+        if not self.sinks:
+            return
+        if not self.is_relative:
+            raise RelposError("sinks need a relative scheme: absolute positions cannot close the gap behind them.")
+        for _, window in self.period:
+            if window is not None and window <= self.sinks:
+                raise RelposError(
+                    f"A window ({window}) counts the sinks ({self.sinks}) and the query, so must be larger."
+                )
+        if 0 < self.memory_length < self.sinks:
+            raise RelposError(f"memory_length ({self.memory_length}) has no room for {self.sinks} sinks.")
 
     @property
     def head_size(self) -> int:
         return self.head_dim or self.d_model // self.num_heads
 
-    def context(self, query_length: int, key_length: int) -> Context:
+    @property
+    def kv_heads(self) -> int:
+        return self.num_kv_heads or self.num_heads
+
+    @functools.cached_property
+    def period(self) -> tuple[Attends, ...]:
+        """`layers`, with nothing left out."""
+        return tuple(
+            Attends(
+                (each.scheme or self.scheme).clone(name=None), self.window if each.window == "model" else each.window
+            )
+            for each in self.layers or [LayerConfig()]
+        )
+
+    def layer(self, index: int) -> Attends:
+        return self.period[index % len(self.period)]
+
+    @property
+    def is_relative(self) -> bool:
+        return self.scheme.is_relative()
+
+    @property
+    def schemes(self) -> list[Scheme]:
+        """Each one that is in use, once."""
+        on_the_embeddings = [] if self.is_relative else [self.scheme]
+        return list(dict.fromkeys([*on_the_embeddings, *(each.scheme for each in self.period)]))
+
+    @property
+    def kind(self) -> str:
+        """Such as "rope", or for a hybrid "rope+none"."""
+        return "+".join(dict.fromkeys(scheme.kind for scheme in self.schemes))
+
+    @property
+    def widest_window(self) -> int | None:
+        windows = [each.window for each in self.period]
+        return None if None in windows else max(filter(None, windows))
+
+    def most_keys(self, available: int) -> int:
+        """That any layer lets a query see."""
+        return min(available, self.widest_window or available)
+
+    def streaming(self, window: int, memory_length: int) -> Self:
+        """With no layer's window wider than `window`."""
+        layers = None
+        if self.layers is not None:
+            pairs = zip(self.layers, self.period, strict=True)
+            layers = tuple(dataclasses.replace(each, window=min(own or window, window)) for each, (_, own) in pairs)
+        return dataclasses.replace(
+            self,
+            window=min(self.window or window, window),
+            layers=layers,
+            memory_length=memory_length,
+            sinks=min(self.sinks, window - 1, memory_length),  # Any fewer keys than that are all in view anyway.
+        )
+
+    def context(self, query_length: int, key_length: int, layer: int = 0) -> Context:
         return Context(
             query_length=query_length,
             key_length=key_length,
@@ -73,5 +195,5 @@ class ModelConfig(Checked):
             d_model=self.d_model,
             scale=self.scale or self.head_size**-0.5,
             causal=True,
-            window=self.window,
+            window=self.layer(layer).window,
         )

@@ -1,11 +1,60 @@
-"""The language-modelling loss."""
+"""The model's last product, and the language-modelling loss, which never holds all the logits."""
+
+from typing import NamedTuple
 
 import chex
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
-from relpos_jax.arrays import Logits, Tokens
+from relpos_jax.arrays import Activations, Logits, Tokens, ceil_div, pad_length
+from relpos_jax.model.linear import matmul
+
+# On each device, at a time: 128 MiB.
+MOST_LOGITS = 1 << 25
+
+
+class Predicted(NamedTuple):
+    """Each target's cross-entropy in nats, and whether it was the model's first choice."""
+
+    nats: Float[Array, "B T"]
+    correct: Bool[Array, "B T"]
+
+
+class Head(NamedTuple):
+    """The last activations, and the weights that turn them into logits."""
+
+    x: Activations
+    unembedding: Float[Array, "V E"]
+    bias: Float[Array, "V"] | None
+
+    def logits(self) -> Logits:
+        logits = matmul(self.x, self.unembedding.T)
+        return logits if self.bias is None else logits + self.bias
+
+    def predict(self, targets: Tokens) -> Predicted:
+        """A few tokens at a time. The backward pass makes their logits again."""
+        batch, length = targets.shape
+        devices = max(jax.sharding.get_abstract_mesh().size, 1)
+        count = min(ceil_div(targets.size * len(self.unembedding), MOST_LOGITS * devices), length)
+        if count == 1:
+            return _predict(self.logits(), targets)
+        size = ceil_div(length, count)
+
+        def cut(x: Array) -> Array:
+            return pad_length(x, count * size).reshape(batch, count, size, *x.shape[2:]).swapaxes(0, 1)
+
+        @jax.checkpoint
+        def predict_some(some: tuple[Activations, Tokens]) -> Predicted:
+            x, targets = some
+            return _predict(self._replace(x=x).logits(), targets)
+
+        found = jax.lax.map(predict_some, (cut(self.x), cut(jnp.asarray(targets))))
+        return Predicted._make(x.swapaxes(0, 1).reshape(batch, -1)[:, :length] for x in found)
+
+
+def _predict(logits: Logits, targets: Tokens) -> Predicted:
+    return Predicted(token_losses(logits, targets), logits.argmax(-1) == targets)
 
 
 def token_losses(logits: Logits, targets: Tokens) -> Float[Array, "B T"]:

@@ -55,15 +55,16 @@ def generate(
     top_k = options.convert(top_k, options.Count | None, "top_k")
     window = options.convert(window, options.Count | None, "window")
     total = prompt.shape[1] + steps - 1
-    window = min(window or model.config.window or total, total)
+    config = model.config if window is None else dataclasses.replace(model.config, window=window)
+    window = window or config.widest_window or total
     if temperature and key is None:
         raise RelposError("Sampling at a temperature above 0 needs a random key.")
-    if token_mask is not None and not model.config.scheme.is_relative():
+    if token_mask is not None and not model.config.is_relative:
         raise RelposError("Padding would shift absolute positions. Generate from each prompt separately.")
     if token_mask is not None and is_readable(token_mask) and not np.any(token_mask, axis=1).all():
         raise RelposError("token_mask leaves a prompt with no token to continue from.")
     step_keys = jax.random.split(jax.random.key(0) if key is None else key, steps)
-    model = Transformer(dataclasses.replace(model.config, window=window, memory_length=window - 1))
+    model = Transformer(config.streaming(window, memory_length=min(window, total) - 1))
     return _generate(model, temperature, top_k, variables, prompt, token_mask, step_keys)
 
 
@@ -79,7 +80,7 @@ def _generate(
 ) -> Sample:
     if token_mask is not None:
         prompt, token_mask = _pad_on_the_left(prompt, token_mask)
-    if model.config.scheme.is_relative():
+    if model.config.is_relative:
         decoder = _through_cache(model, variables, prompt, token_mask)
     else:
         decoder = _by_recomputing(model, variables, prompt)
@@ -141,8 +142,8 @@ def _by_recomputing(model: Transformer, variables: Variables, prompt: Tokens) ->
         text = jnp.where(used == window, jnp.roll(text, -1, axis=1), text)
         last = jnp.minimum(used, window - 1)
         text = text.at[:, last].set(token)
-        logits, _ = apply(text)
-        return (text, last + 1), logits[:, last]
+        logits, _ = apply(text, _read_out=lambda head: head._replace(x=head.x[:, last, None]).logits())
+        return (text, last + 1), logits[:, 0]
 
     recent = jnp.asarray(prompt[:, :-1][:, -window:], jnp.int32)
     return _Decoder((pad_length(recent, window), jnp.int32(recent.shape[1])), read)

@@ -16,7 +16,7 @@ from relpos_jax.model.transformer import Transformer, check_inputs
 Carry = TypeVar("Carry")
 
 # `model.apply` with its variables given. The state that comes back has the type of the one that went in.
-Apply = Callable[..., tuple[Logits, Any]]
+Apply = Callable[..., tuple[Any, Any]]
 
 # The body of a scan over segments: (carry, the segment's index, the segment) -> (carry, results).
 Step = Callable[[Carry, Array | int, PyTree], tuple[Carry, PyTree]]

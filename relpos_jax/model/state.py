@@ -13,6 +13,7 @@ from relpos_jax.errors import RelposError
 from relpos_jax.model.config import ModelConfig
 
 Normalize = Callable[[Activations], Activations]
+Remember = Callable[[Array], Array]
 Project = Callable[[Activations], tuple[Keys, Keys]]
 
 
@@ -29,9 +30,9 @@ class PastInputs(NamedTuple):
         """Of the past and then the segment, whose normalised inputs are `h`."""
         return project(jnp.concatenate([normalize(self.inputs), h], axis=1))
 
-    def after(self, x: Activations, k: Keys, v: Keys, length: int) -> Self:
+    def after(self, x: Activations, k: Keys, v: Keys, remember: Remember) -> Self:
         """The past of the next segment, given this one's inputs and all the keys and values."""
-        return self._replace(inputs=newest(jnp.concatenate([self.inputs, x], axis=1), length))
+        return self._replace(inputs=remember(jnp.concatenate([self.inputs, x], axis=1)))
 
 
 class PastHeads(NamedTuple):
@@ -42,14 +43,14 @@ class PastHeads(NamedTuple):
 
     @staticmethod
     def slot_axes(config: ModelConfig) -> dict[str, int]:
-        return {"num_heads": config.num_heads, "head_dim": config.head_size}
+        return {"num_kv_heads": config.kv_heads, "head_dim": config.head_size}
 
     def keys_and_values(self, h: Activations, normalize: Normalize, project: Project) -> tuple[Keys, Keys]:
         k, v = project(h)
         return jnp.concatenate([self.keys, k], axis=1), jnp.concatenate([self.values, v], axis=1)
 
-    def after(self, x: Activations, k: Keys, v: Keys, length: int) -> Self:
-        return self._replace(keys=newest(k, length), values=newest(v, length))
+    def after(self, x: Activations, k: Keys, v: Keys, remember: Remember) -> Self:
+        return self._replace(keys=remember(k), values=remember(v))
 
 
 Past = PastInputs | PastHeads
@@ -58,9 +59,11 @@ Past = PastInputs | PastHeads
 class Memory(NamedTuple):
     """Each layer's last inputs, oldest first. Training uses it, so W_k and W_v learn from them.
 
+    With sinks, the first slots hold those once the document has outgrown the memory.
+
     Attributes:
         inputs: With gradients stopped.
-        valid: Which slots hold a token of the current document, within the window. No other slot is attended to.
+        valid: Which slots hold a token of the current document that may yet be seen. No other is attended to.
         document_id: The current document's id.
     """
 
@@ -78,6 +81,7 @@ class Cache(NamedTuple):
     """Each layer's last keys and values, before any rotation, and otherwise as `Memory`.
 
     At fixed weights it gives the same logits for less work, so evaluation and generation use it.
+    Grouped keys and values are held once, so H is `num_kv_heads` here.
     """
 
     keys: Float[Array, "L B M H D"]
@@ -100,7 +104,7 @@ def empty_memory(config: ModelConfig, batch: int, length: int) -> Memory:
 
 
 def empty_cache(config: ModelConfig, batch: int, length: int) -> Cache:
-    shape = (config.num_layers, batch, length, config.num_heads, config.head_size)
+    shape = (config.num_layers, batch, length, config.kv_heads, config.head_size)
     keys, values = jnp.zeros(shape, config.dtype), jnp.zeros(shape, config.dtype)
     return Cache(keys, values, valid=jnp.zeros((batch, length), bool), document_id=jnp.zeros(batch, jnp.int32))
 
@@ -119,9 +123,10 @@ def check(state: Memory | Cache, config: ModelConfig, batch: int) -> None:
 
 
 def segment_mask(
-    state: Memory | Cache, length: int, token_mask: TokenMask | None, document_ids: Tokens | None, window: int | None
+    config: ModelConfig, state: Memory | Cache, length: int, token_mask: TokenMask | None, document_ids: Tokens | None
 ) -> Mask:
-    """The mask over the remembered tokens followed by a segment of `length`."""
+    """The mask over the remembered tokens followed by a segment of `length`: all that any layer may see."""
+    window = None if config.sinks else config.widest_window
     batch, remembered = state.valid.shape
     key_mask = token_mask
     if remembered:
@@ -134,18 +139,26 @@ def segment_mask(
     )
 
 
-def advance(state: Memory | Cache, past: Past, mask: Mask, document_ids: Tokens | None, length: int) -> Memory | Cache:
-    """The state after a segment that had this mask, with `length` slots."""
+def advance(
+    config: ModelConfig, state: Memory | Cache, past: Past, mask: Mask, document_ids: Tokens | None
+) -> Memory | Cache:
+    """The state after a segment that had this mask."""
     # A key that the last query cannot see, no later one can.
     still_seen = mask.key_mask & (jnp.arange(mask.key_length) >= mask.first[:, -1:])
     document_id = state.document_id if document_ids is None else document_ids[:, -1]
     return state._replace(
-        **past._asdict(), valid=newest(still_seen, length), document_id=jnp.asarray(document_id, jnp.int32)
+        **past._asdict(), valid=remember(config, mask, still_seen), document_id=jnp.asarray(document_id, jnp.int32)
     )
 
 
-def newest(x: Float[Array, "B S ..."], length: int) -> Float[Array, "B M ..."]:
-    """The last `length` positions, after empty ones if there are too few, with gradients stopped."""
-    surplus = x.shape[1] - length
-    kept = jax.lax.stop_gradient(x)[:, max(surplus, 0) :]
-    return jnp.pad(kept, [(0, 0), (max(-surplus, 0), 0)] + [(0, 0)] * (x.ndim - 2))
+def remember(config: ModelConfig, mask: Mask, x: Float[Array, "B S ..."]) -> Float[Array, "B M ..."]:
+    """The last `memory_length` positions, after empty ones if there are too few, with gradients stopped."""
+    x, surplus = jax.lax.stop_gradient(x), x.shape[1] - config.memory_length
+    if surplus <= 0:
+        return jnp.pad(x, [(0, 0), (-surplus, 0)] + [(0, 0)] * (x.ndim - 2))
+    count = min(config.sinks, config.memory_length)
+    if not count:
+        return x[:, surplus:]
+    # The first slots go to the sinks, if those would otherwise fall out.
+    places = jnp.minimum(mask.first_real_key()[:, -1:], surplus) + jnp.arange(count)
+    return jnp.concatenate([x[jnp.arange(len(x))[:, None], places], x[:, surplus + count :]], axis=1)

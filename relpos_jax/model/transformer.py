@@ -1,6 +1,7 @@
 """A causal Transformer language model with explicit memory."""
 
-from typing import TypeVar
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import flax.linen as nn
 import jax
@@ -16,18 +17,27 @@ from relpos_jax.model import state
 from relpos_jax.model.attention import Positions
 from relpos_jax.model.blocks import Layer, Norm, drop, fold
 from relpos_jax.model.config import ModelConfig
-from relpos_jax.model.linear import matmul
+from relpos_jax.model.loss import Head
 from relpos_jax.model.state import Cache, Memory, Past
+from relpos_jax.schemes.base import Scheme
 from relpos_jax.schemes.binding import BoundScheme, declare, parameter_names
 
 Tree = TypeVar("Tree")
 
 
+class BoundPositions(NamedTuple):
+    """The scheme that acts on the embeddings, if there is one, and each layer's."""
+
+    absolute: BoundScheme | None
+    layers: list[Positions]
+
+
 class Transformer(nn.Module):
     """Maps a segment of tokens and a memory to next-token logits and the next memory.
 
-    The scheme's parameters are under `positions_shared` and `positions_<layer>`. No other
-    parameter's name or initial value depends on the scheme.
+    The schemes' parameters are under `positions_<layer>` and `positions_shared`. A scheme that only `layers` names
+    shares its own under `positions_shared_<its first layer>`. No other parameter's name
+    or initial value depends on a scheme.
     """
 
     config: ModelConfig
@@ -57,7 +67,8 @@ class Transformer(nn.Module):
         token_mask: TokenMask | None = None,
         deterministic: bool = True,
         *,
-        _positions: list[Positions] | None = None,
+        _positions: BoundPositions | None = None,
+        _read_out: Callable[[Head], Any] = Head.logits,
     ) -> tuple[Logits, Memory | Cache]:
         """Runs one segment.
 
@@ -74,41 +85,60 @@ class Transformer(nn.Module):
             memory = state.empty_memory(config, batch, 0)
         if document_ids is not None:
             document_ids = jnp.asarray(document_ids).astype(jnp.int32)
-        mask = state.segment_mask(memory, length, token_mask, document_ids, config.window)
+        mask = state.segment_mask(config, memory, length, token_mask, document_ids)
         positions = _positions or self.bind_positions(length, mask.key_length)
         key = None
         if not deterministic and (config.dropout or config.attention_dropout):
             key = self.make_rng("dropout")
 
         embedding = self._embedding("embedding")
-        x = _look_up(embedding, tokens, token_mask) * config.d_model**0.5
-        x = positions[0].scheme.embed(x).astype(config.dtype)
+        x = _look_up(embedding, tokens, token_mask)
+        if config.scale_embeddings:
+            x *= config.d_model**0.5
+        if positions.absolute is not None:
+            x = positions.absolute.embed(x)
+        x = x.astype(config.dtype)
+        if config.embedding_norm:
+            x = Norm(config, name="embedding_norm")(x)
         x = drop(x, config.dropout, fold(key, config.num_layers))
 
-        x, past = self._layers(x, memory.past, positions, mask, key)
+        x, past = self._layers(x, memory.past, positions.layers, mask, key)
 
         x = Norm(config, name="final_norm").before(x)
         x = drop(x, config.dropout, fold(key, config.num_layers + 1))
         unembedding = embedding if config.tie_embeddings else self._embedding("unembedding")
-        logits = matmul(x, unembedding.T)
-        logits += self.param("logit_bias", nn.initializers.zeros, (config.vocab_size,), jnp.float32)
-        return logits, state.advance(memory, past, mask, document_ids, config.memory_length)
+        bias = None
+        if config.logit_bias:
+            bias = self.param("logit_bias", nn.initializers.zeros, (config.vocab_size,), jnp.float32)
+        return _read_out(Head(x, unembedding, bias)), state.advance(config, memory, past, mask, document_ids)
 
     @nn.compact
-    def bind_positions(self, query_length: int, key_length: int) -> list[Positions]:
-        """Each layer's scheme and offset terms. A scan builds them once, and passes them as `_positions`."""
+    def bind_positions(self, query_length: int, key_length: int) -> BoundPositions:
+        """The schemes with their offset terms. A scan builds them once, and passes them as `_positions`."""
         config = self.config
-        context = config.context(query_length, key_length)
-        once, per_layer = parameter_names(config.scheme, context)
 
-        def bind(params: Params) -> Positions:
-            return Positions.of(BoundScheme(params, config.scheme, context))
+        def declared(scheme: Scheme, owner: str, names: list[str]) -> Params:
+            return _SchemeParameters(config, config.schemes.index(scheme), name=owner)(names)
 
-        shared = _SchemeParameters(config, name="positions_shared")(once)
-        if not per_layer:
-            return [bind(shared)] * config.num_layers
-        owners = [_SchemeParameters(config, name=f"positions_{i}") for i in range(config.num_layers)]
-        return [bind(shared | owner(per_layer)) for owner in owners]
+        names = {scheme: parameter_names(scheme, config.context(1, 1)) for scheme in config.schemes}
+        shared = {
+            scheme: declared(scheme, owner_of_shared(config, scheme), once) for scheme, (once, _) in names.items()
+        }
+
+        layers: list[Positions] = []
+        for i in range(config.num_layers):
+            scheme = config.layer(i).scheme
+            _, per_layer = names[scheme]
+            if i >= len(config.period) and not per_layer:
+                layers.append(layers[i - len(config.period)])
+                continue
+            own = declared(scheme, f"positions_{i}", per_layer)
+            context = config.context(query_length, key_length, i)
+            layers.append(Positions.of(BoundScheme(shared[scheme] | own, scheme, context)))
+
+        if config.is_relative:
+            return BoundPositions(None, layers)
+        return BoundPositions(BoundScheme(shared[config.scheme], config.scheme, layers[0].scheme.context), layers)
 
     @nn.nowrap
     def _embedding(self, name: str) -> Float[Array, "V E"]:
@@ -124,37 +154,64 @@ class Transformer(nn.Module):
         names = [f"layer_{i}" for i in range(config.num_layers)]
         keys = [fold(key, i) for i in range(config.num_layers)]
 
+        remembered: list[Past] = []
+        scanned = 0
         if config.scan_layers and not self.is_initializing() and not self.is_mutable_collection("intermediates"):
+            period = len(config.period)
+            scanned = config.num_layers - config.num_layers % period
 
-            def step(x: Activations, own: tuple[Params, Past, Positions, Array | None]) -> tuple[Activations, Past]:
-                params, past, positions, key = own
-                layer = make_layer(config, parent=None).bind({"params": params})
-                return layer(x, past, positions, mask, key)
+            def run_period(x: Activations, layers: list[_OfALayer]) -> tuple[Activations, list[Past]]:
+                pasts = []
+                for params, past, positions, key in layers:
+                    x, past = make_layer(config, parent=None).bind({"params": params})(x, past, positions, mask, key)
+                    pasts.append(past)
+                return x, pasts
 
             # The weights are stacked here and not in storage, so the parameter tree is the same.
             weights: list[Params] = [self.get_variable("params", name) for name in names]
-            return jax.lax.scan(step, x, (_stack(weights), past, _stack(positions), _stack(keys)))
+            places = [slice(first, scanned, period) for first in range(period)]
+            stacks = [(_stack(weights[at]), _pick(past, at), _stack(positions[at]), _stack(keys[at])) for at in places]
+            x, pasts = jax.lax.scan(run_period, x, stacks)
+            remembered.append(jax.tree.map(_interleave, *pasts))
 
-        remembered = []
-        for i, name in enumerate(names):
-            x, own_past = make_layer(config, name=name)(x, _pick(past, i), positions[i], mask, keys[i])
-            remembered.append(own_past)
-        return x, _stack(remembered)
+        unrolled = []
+        for i in range(scanned, config.num_layers):
+            x, own_past = make_layer(config, name=names[i])(x, _pick(past, i), positions[i], mask, keys[i])
+            unrolled.append(own_past)
+        if unrolled:
+            remembered.append(_stack(unrolled))
+        return x, jax.tree.map(lambda *each: jnp.concatenate(each), *remembered)
+
+
+_OfALayer = tuple[Params, Past, Positions, Array | None]
+
+
+def owner_of_shared(config: ModelConfig, scheme: Scheme) -> str:
+    """The name under which the layers share this scheme's parameters."""
+    if scheme == config.scheme:
+        return "positions_shared"
+    return f"positions_shared_{[each.scheme for each in config.period].index(scheme)}"
 
 
 class _SchemeParameters(nn.Module):
     config: ModelConfig
+    index: int  # In `config.schemes`. As a field, the scheme itself would become a live submodule.
 
     @nn.compact
     def __call__(self, names: list[str]) -> Params:
-        return declare(self, self.config.scheme, self.config.context(1, 1), names)
+        return declare(self, self.config.schemes[self.index], self.config.context(1, 1), names)
+
+
+def _interleave(*stacks: Array) -> Array:
+    """One stack for each place in the period, as one stack of layers."""
+    return jnp.stack(stacks, axis=1).reshape(len(stacks) * len(stacks[0]), *stacks[0].shape[1:])
 
 
 def _stack(trees: list[Tree]) -> Tree:
     return jax.tree.map(lambda *leaves: jnp.stack(leaves), *trees)
 
 
-def _pick(stacked: Tree, index: int) -> Tree:
+def _pick(stacked: Tree, index: int | slice) -> Tree:
     return jax.tree.map(lambda x: x[index], stacked)
 
 

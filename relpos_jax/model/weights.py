@@ -17,6 +17,12 @@ from relpos_jax.model.linear import Linear, Role
 from relpos_jax.model.transformer import Transformer
 
 
+def run_keys(seed: int) -> tuple[Array, Array]:
+    """A run's random keys: for its first weights, and for dropout."""
+    weights_key, dropout_key = jax.random.split(jax.random.key(seed))
+    return weights_key, dropout_key
+
+
 def initial_weights(config: ModelConfig, key: Array) -> Params:
     # No weight depends on the backend, and the reference runs anywhere.
     model = Transformer(dataclasses.replace(config, backend="reference", remat=False))

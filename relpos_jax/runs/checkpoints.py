@@ -67,11 +67,23 @@ def _is_finished(path: epath.Path) -> bool:
     return storage.is_local(path) or any(each.name == "commit_success.txt" for each in path.iterdir())
 
 
+def digest_of_weights(folder: epath.Path, step: int) -> str:
+    with _as_an_error(folder, step):
+        arrays = _read_manifest(folder / str(step))["arrays"]
+    return storage.digest(_items(arrays)["weights"])
+
+
 def restore(folder: epath.Path, step: int, shapes: Tree) -> Tree:
-    try:
+    with _as_an_error(folder, step):
         return _restore(folder / str(step), shapes)
+
+
+@contextlib.contextmanager
+def _as_an_error(folder: epath.Path, step: int) -> Iterator[None]:
+    try:
+        yield
     except _Damaged as fault:
-        raise RelposError(f"Checkpoint {step} in {folder} is damaged: {fault}.") from None
+        raise RelposError(f"Checkpoint {step} in {folder} cannot be used: {fault}.") from None
 
 
 def restore_newest(folder: epath.Path, shapes: Tree, *, repair: bool) -> tuple[int, Tree] | None:

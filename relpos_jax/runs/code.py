@@ -24,6 +24,7 @@ import jax
 import numpy as np
 
 from relpos_jax import storage
+from relpos_jax.model.config import ModelConfig
 from relpos_jax.schemes.base import Scheme, is_built_in
 
 BUILT_IN = "built in"
@@ -35,6 +36,12 @@ _PLAIN = (types.NoneType, bool, int, float, complex, str, bytes, range, slice, e
 _WRAPPED = ("__wrapped__", "__func__", "func", "args", "keywords", "fget", "wrapped", "fun", "fwd", "bwd", "jvp")
 
 _latest: dict[type, str] = {}
+
+
+def of_model(model: ModelConfig) -> str:
+    """Of all the users' schemes in it."""
+    own = [digest(scheme) for scheme in model.schemes if not is_built_in(scheme)]
+    return "+".join(dict.fromkeys(own)) or BUILT_IN
 
 
 def digest(scheme: Scheme) -> str:

@@ -17,8 +17,10 @@ from relpos_jax.mesh import MeshConfig
 from relpos_jax.model.config import DEFAULT_SCHEME, ModelConfig
 from relpos_jax.model.weights import weight_shapes
 from relpos_jax.options import Checked
-from relpos_jax.runs.sections import EvalConfig, TrainConfig
+from relpos_jax.runs.sections import EvalConfig, OriginRecord, TrainConfig
 from relpos_jax.runs.settings import Settings, flatten, merge
+
+_SECTIONS = ("model", "data", "train", "eval", "mesh")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -28,6 +30,15 @@ class RunConfig(Checked):
     train: TrainConfig = dataclasses.field(default_factory=TrainConfig)
     eval: EvalConfig = dataclasses.field(default_factory=EvalConfig)
     mesh: MeshConfig = dataclasses.field(default_factory=MeshConfig)
+    init_from: str | None = None
+    origin: OriginRecord | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.init_from != (self.origin and self.origin.source):
+            raise RelposError("init_from cannot be set or changed here. It starts a run in a new folder.")
+        if self.origin is None and not self.train.steps:
+            raise RelposError("train.steps must be from 1 to 2^31 - 1, not 0, unless init_from gives the weights.")
 
     @classmethod
     def from_settings(cls, settings: Mapping[str, object]) -> Self:
@@ -35,7 +46,7 @@ class RunConfig(Checked):
         known = [*options.schema(cls), "study", "imports"]
         for key in settings:
             if key not in known:
-                raise unknown("key", key, known)
+                raise unknown("key", key, [each for each in known if each != "origin"])
         own = {key: value for key, value in settings.items() if key != "study"}
         return options.build(cls, merge({"model": {"scheme": DEFAULT_SCHEME}}, own))
 
@@ -53,21 +64,37 @@ class RunConfig(Checked):
 
     def select(self, wanted: Collection[Bearing]) -> Settings:
         """The settings that have one of these bearings, by dotted key, in the types that JSON has."""
-        sections = {name: bearings.select(getattr(self, name), wanted) for name in options.schema(type(self))}
-        return flatten(options.to_plain(sections))
+        sections = {name: bearings.select(getattr(self, name), wanted) for name in _SECTIONS}
+        selected = flatten(options.to_plain(sections))
+        if layers := selected.get("model.layers"):  # By their own keys, so that a new option in one changes no other.
+            selected |= {"model.layers": len(layers)} | flatten(dict(enumerate(layers)), "model.layers.")
+        if self.origin and Bearing.WEIGHTS in wanted:  # By what it held, and not by where it was.
+            selected["init_from"] = self.origin.revision
+        return selected
 
     @property
     def training_keys(self) -> int:
-        """The most keys that a query sees in training."""
-        available = self.train.segment_length + self.model.memory_length
-        return min(available, self.model.window or available)
+        """The most keys that a query sees in this run's training or, if it has none, saw in its origin's."""
+        if not self.train.steps:
+            return self.keys_at_the_origin
+        return self.model.most_keys(self.train.segment_length + self.model.memory_length)
+
+    @property
+    def keys_at_the_origin(self) -> int:
+        return self.origin.keys if self.origin else 0
 
     @property
     def most_keys_in_training(self) -> int:
-        """`training_keys`, unless a task's problems are all shorter."""
-        if self.data.task not in TASKS:
-            return self.training_keys
-        return min(self.training_keys, TASKS[self.data.task].longest(self.data.task_length))
+        """`training_keys`, unless a task's problems are all shorter, or the origin saw more."""
+        own = self.training_keys
+        if self.data.task in TASKS:
+            own = min(own, TASKS[self.data.task].longest(self.data.task_length))
+        return max(own, self.keys_at_the_origin)
+
+    @property
+    def longest_trained_segment(self) -> int:
+        own = self.train.segment_length if self.train.steps else 0
+        return max(own, self.origin.segment_length if self.origin else 0)
 
     @property
     def training_length(self) -> int:
@@ -83,17 +110,17 @@ class RunConfig(Checked):
         """The model with the changes of `eval.model`."""
         if not self.eval.model:
             return self.model
+        trained, model = self.model, self.updated({"model": self.eval.model}).model
+        if not self.train.steps:
+            return model  # Its weights are yet to be fitted to it.
         free = bearings.select(self.model, FREE_AT_EVALUATION)
         for key in self.eval.model:
-            if key not in options.schema(ModelConfig):
-                raise unknown("key", key, options.schema(ModelConfig), "model.")
             if key not in free:
                 raise RelposError(f"model.{key} cannot change after training. These can: {', '.join(free)}.")
-        trained, model = self.model, self.updated({"model": self.eval.model}).model
-        if model.scheme.kind != trained.scheme.kind:
-            raise RelposError(f"model.scheme.kind cannot change after training, and it was {trained.scheme.kind}.")
-        if model.scheme != trained.scheme and weight_shapes(model) != weight_shapes(trained):
-            raise RelposError(f"model.scheme: {self.eval.model['scheme']} would need other weights than the trained.")
+        if _kinds(model) != _kinds(trained):
+            raise RelposError(f"model.scheme.kind cannot change after training, and it was {trained.kind}.")
+        if model.schemes != trained.schemes and weight_shapes(model) != weight_shapes(trained):
+            raise RelposError(f"model: {self.eval.model} would need other weights than the trained.")
         return model
 
     def at_training_length(self) -> Self:
@@ -112,21 +139,26 @@ class RunConfig(Checked):
     def fitted_to(self, dataset: Dataset) -> Self:
         """The config as it is saved: checked against the data, and with nothing left to a default that may move."""
         vocab_size, needed = self.model.vocab_size, dataset.tokenizer.vocab_size
-        if vocab_size < needed and vocab_size != ModelConfig.vocab_size:
+        if vocab_size < needed and (self.origin or vocab_size != ModelConfig.vocab_size):
             raise RelposError(f"model.vocab_size is {vocab_size}, but the tokenizer has {needed} ids.")
         segment_length = self.train.segment_length
         limit = self.model.scheme.longest_segment(segment_length)
         if limit and limit < segment_length:
             raise RelposError(f"train.segment_length ({segment_length}) is over the scheme's max_length, {limit}.")
-        dataset.check_batches(self.train.batch_size, self.train.step_length)
+        if self.train.steps:
+            dataset.check_batches(self.train.batch_size, self.train.step_length)
         return self.with_absolute_source().replaced(
             model={"vocab_size": max(vocab_size, needed)},
-            train={"schedule_steps": self.train.schedule_steps or self.train.steps},
+            train={"schedule_steps": self.train.schedule_steps or self.train.steps or None},
         )
 
     def with_absolute_source(self) -> Self:
         measured = self.eval.source and _absolute(self.eval.source)
         return self.replaced(data={"source": _absolute(self.data.source)}, eval={"source": measured})
+
+
+def _kinds(model: ModelConfig) -> list[str]:
+    return [model.kind, *(model.layer(i).scheme.kind for i in range(model.num_layers))]
 
 
 def _absolute(source: str) -> str:

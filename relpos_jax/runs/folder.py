@@ -79,11 +79,11 @@ class RunFolder:
     def has_other_code(self, config: RunConfig) -> bool:
         """Whether its scheme's code is known to have changed since the run last trained."""
         record = self.read_provenance()
-        return record is not None and record.stretches[-1].code != code.digest(config.model.scheme)
+        return record is not None and record.stretches[-1].code != code.of_model(config.model)
 
     def assume_code(self, saved: RunConfig) -> None:
         """Gives a run with no record today's code for its own, so that any later change is seen."""
-        if code.digest(saved.model.scheme) != code.BUILT_IN:
+        if code.of_model(saved.model) != code.BUILT_IN:
             Provenance([Stretch.assumed(saved)], [], by_first_rules=True).write(self._provenance)
 
     def write(self, config: RunConfig, dataset: Dataset, step: int, backend: str) -> None:
@@ -105,6 +105,10 @@ class RunFolder:
         if self._tokenizer.exists() and self._read()["data"]["tokenizer"] == name:
             return load_tokenizer(name, self._tokenizer.read_text())
         return load_tokenizer(name)
+
+    def name_of_tokenizer(self, config: RunConfig) -> str:
+        """By which another run gets the very same one."""
+        return str(self._tokenizer) if self._tokenizer.exists() else config.data.tokenizer
 
     def open_dataset(self, config: RunConfig) -> Dataset:
         """By the first release's rules, if those and not today's give the corpus that the run began with."""

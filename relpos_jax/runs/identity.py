@@ -13,6 +13,7 @@ from relpos_jax.model.config import DEFAULT_SCHEME
 from relpos_jax.options import Checked
 from relpos_jax.runs.config import RunConfig
 from relpos_jax.runs.settings import Settings, spell
+from relpos_jax.schemes.base import Scheme
 
 
 def run_name(config: RunConfig, fingerprint: str, also: Collection[str] = ()) -> str:
@@ -21,8 +22,8 @@ def run_name(config: RunConfig, fingerprint: str, also: Collection[str] = ()) ->
     Only what differs from its default is hashed, so that a new option, at any depth, renames no run.
     `also` are settings of speed that a study compares, and that must tell its runs apart.
     """
-    kind = config.model.scheme.kind
-    defaults = _defaults(config) | _defaults(config.model.scheme, "model.scheme.")
+    kind = config.model.kind
+    defaults = _defaults(config)
     defaults["model.scheme.kind"] = DEFAULT_SCHEME
     named = config.select(NAMES_A_RUN) | {key: config.select({Bearing.SPEED})[key] for key in also}
     changed = {key: value for key, value in named.items() if value != defaults.get(key)}
@@ -35,8 +36,11 @@ def _defaults(config: Any, prefix: str = "") -> Settings:
     defaults: Settings = {}
     for field in dataclasses.fields(config):
         value = getattr(config, field.name)
-        if isinstance(value, Checked):
+        if isinstance(value, Checked | Scheme):
             defaults |= _defaults(value, f"{prefix}{field.name}.")
+        elif isinstance(value, tuple) and value and isinstance(value[0], Checked):
+            for i, each in enumerate(value):
+                defaults |= _defaults(each, f"{prefix}{field.name}.{i}.")
         elif not field.metadata.get("always_named"):
             defaults[prefix + field.name] = options.to_plain(field.default)
     return defaults

@@ -38,11 +38,11 @@ class Stretch:
     @classmethod
     def now(cls, config: RunConfig, first_step: int, backend: str) -> Self:
         software = runtime.describe() | {"backend": backend}
-        return cls(first_step, config.select(NAMES_A_RUN), code.digest(config.model.scheme), software)
+        return cls(first_step, config.select(NAMES_A_RUN), code.of_model(config.model), software)
 
     @classmethod
     def assumed(cls, config: RunConfig) -> Self:
-        return cls(1, config.select(NAMES_A_RUN), code.digest(config.model.scheme), None)
+        return cls(1, config.select(NAMES_A_RUN), code.of_model(config.model), None)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -23,9 +23,25 @@ Protocol = Literal["chunked", "sliding", "memory"]
 Checkpoint = Literal["newest", "best"]
 Protocols = Annotated[tuple[Protocol, ...], NOT_EMPTY, DISTINCT]
 Lengths = Annotated[tuple[Count, ...], NOT_EMPTY, DISTINCT]
-Steps = Annotated[int, Rule("from 1 to 2^31 - 1", lambda x: 0 < x < 2**31)]
+Steps = Annotated[int, Rule("from 0 to 2^31 - 1", lambda x: 0 <= x < 2**31)]
 TwoOrMore = Annotated[int, Rule("at least 2", lambda x: x >= 2)]
 FirstAndLast = Annotated[tuple[Count, ...], Rule("[first, last]", lambda x: len(x) == 2 and x[0] <= x[1])]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class OriginRecord(Checked):
+    """What `init_from` named when the run was made. Users do not set it.
+
+    Attributes:
+        revision: A commit on the hub, a digest of a folder's files, or a run's step and checksums.
+        keys: The most that a query saw in its training.
+        segment_length: The longest that it trained on.
+    """
+
+    source: str
+    revision: str
+    keys: Count
+    segment_length: Count
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -33,6 +49,7 @@ class TrainConfig(Checked):
     """AdamW with a linear warm-up.
 
     Attributes:
+        steps: 0 takes the weights of `init_from` as they are.
         segments_per_step: A step adds up the gradients of this many consecutive segments.
         seed: Sets the initial weights, the dropout masks and where in the corpus the lanes start.
         schedule_steps: The length of the schedule. The default is the `steps` that the run began with.

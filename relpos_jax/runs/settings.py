@@ -41,17 +41,19 @@ def _as_scheme_table(scheme: object) -> object:
 
 
 def _differ_in_kind(old: Mapping[str, object], new: Mapping[str, object]) -> bool:
-    return any(tag in old and tag in new and old[tag] != new[tag] for tag in ("kind", "type"))
+    tags = ("kind", "type", "rope_type")
+    was, now = (next((table[tag] for tag in tags if tag in table), None) for table in (old, new))
+    return None not in (was, now) and was != now
 
 
-def flatten(settings: Mapping[str, object], prefix: str = "") -> Settings:
+def flatten(settings: Mapping[Any, object], prefix: str = "") -> Settings:
     """{"a": {"b": 1}} as {"a.b": 1}."""
     flat: Settings = {}
     for key, value in settings.items():
         if isinstance(value, Mapping):
             flat |= flatten(value, f"{prefix}{key}.")
         else:
-            flat[prefix + key] = value
+            flat[f"{prefix}{key}"] = value
     return flat
 
 

@@ -71,7 +71,7 @@ def _little_extrapolation(outcomes: Sequence[Outcome]) -> Iterator[str]:
 def _absolute_under_memory(outcomes: Sequence[Outcome]) -> Iterator[str]:
     for outcome in outcomes:
         variant = outcome.variant
-        if not variant.config.model.scheme.is_relative() and any(r["protocol"] == "memory" for r in outcome.measured):
+        if not variant.config.model.is_relative and any(r["protocol"] == "memory" for r in outcome.measured):
             yield (
                 f"{outcome.name} has absolute positions, which under `memory` start again every "
                 f"{variant.evaluator.segment_length:,} tokens. Its scores there depend on that segment."

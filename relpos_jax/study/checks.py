@@ -2,27 +2,25 @@
 
 from collections.abc import Iterator, Sequence
 
-from relpos_jax.model.config import ModelConfig
 from relpos_jax.model.laws import DependsOnSegments, NotCausal, check_scheme
 from relpos_jax.runs import code
-from relpos_jax.schemes.base import is_built_in
+from relpos_jax.schemes.base import Scheme, is_built_in
 from relpos_jax.study.plan import Variant
 
 
 def check_users_schemes(variants: Sequence[Variant]) -> Iterator[str]:
     """A warning for each that fails. An absolute scheme makes no claim to the segmentation law."""
     models = [variant.config.eval_model for variant in variants]
-    distinct = {(model.scheme, model.num_heads, model.head_size): model for model in models}
-    for model in distinct.values():
-        if not is_built_in(model.scheme) and (warning := _check(model)):
+    distinct = dict.fromkeys((each, model.num_heads, model.head_size) for model in models for each in model.schemes)
+    for scheme, num_heads, head_dim in distinct:
+        if not is_built_in(scheme) and (warning := _check(scheme, num_heads, head_dim)):
             yield warning
 
 
-def _check(model: ModelConfig) -> str | None:
-    scheme = model.scheme
+def _check(scheme: Scheme, num_heads: int, head_dim: int) -> str | None:
     code.digest(scheme)  # Before anything is compiled, so that no program of older code is used.
     try:
-        check_scheme(scheme, num_heads=model.num_heads, head_dim=model.head_size)
+        check_scheme(scheme, num_heads=num_heads, head_dim=head_dim)
     except NotCausal as failure:
         return f"{failure} So {scheme.kind} can see the tokens that it predicts, and none of its scores can be trusted."
     except DependsOnSegments as failure:

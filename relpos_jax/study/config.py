@@ -12,6 +12,7 @@ from relpos_jax.errors import RelposError, printable
 from relpos_jax.model.config import DEFAULT_SCHEME
 from relpos_jax.options import DISTINCT, NOT_EMPTY, Checked, Positive, Seed
 from relpos_jax.runs.config import RunConfig
+from relpos_jax.runs.origins import Origin, Origins, check_fits
 from relpos_jax.runs.settings import Settings, flatten, merge, nest, spell
 from relpos_jax.schemes.base import make_scheme
 
@@ -28,7 +29,8 @@ class StudyConfig(Checked):
     """The variants are every combination of one of `schemes`, one of `variants` and one point of `grid`.
 
     Attributes:
-        schemes: Kinds of scheme. The default is seven of them, unless the settings name a scheme or variants.
+        schemes: Kinds of scheme. The default is seven of them, unless the settings name a scheme, layers,
+            variants or a model to start from.
         variants: For each name, the settings that it changes.
         grid: For each key, the values that it takes.
         seeds: The default is `train.seed`.
@@ -63,17 +65,29 @@ def read_study(settings: Settings) -> tuple[StudyConfig, dict[str, RunConfig]]:
     if count > MOST_RUNS:
         raise RelposError(f"The study has {count:,} runs (variants x seeds x rates), and the limit is {MOST_RUNS:,}.")
 
-    configs = {}
+    configs, origins = {}, Origins()
     for choices in itertools.product(*axes):
         combined = _lay_over(base, choices)
-        kind = _kind(combined)
-        name = printable(" ".join(choice.name for choice in choices) or kind)
+        name = printable(" ".join(choice.name for choice in choices))
+        with in_variant(name or str(combined.get("init_from") or _kind(combined))):
+            config = _configure(study, combined, origins.named_by(combined))
+        name = name or printable(config.model.kind)
         if name in configs:
             raise RelposError("Two of the study's variants come out with the same name. Rename one.")
-        scheme_options = merge(DEFAULT_SCHEME_OPTIONS, study.scheme_options).get(kind, {})
-        with in_variant(name):
-            configs[name] = RunConfig.from_settings(merge({"model": {"scheme": scheme_options}}, combined))
+        configs[name] = config
     return study, configs
+
+
+def _configure(study: StudyConfig, settings: Settings, origin: Origin | None) -> RunConfig:
+    """From the bottom up: a study's own defaults for the scheme, the origin, `scheme_options`, and the settings."""
+    kind = _kind(origin.under(settings) if origin else settings)
+    settings = merge({"model": {"scheme": study.scheme_options.get(kind, {})}}, settings)
+    if origin:
+        settings = origin.under(settings)
+    config = RunConfig.from_settings(merge({"model": {"scheme": DEFAULT_SCHEME_OPTIONS.get(kind, {})}}, settings))
+    if origin:
+        check_fits(origin, config)
+    return config
 
 
 @contextlib.contextmanager
@@ -92,7 +106,7 @@ def _axes(study: StudyConfig, base: Settings) -> list[list[_Choice]]:
     _check_varied(study, {*grid, *(key for variant in variants for key in variant.changes)})
 
     schemes = study.schemes or ()
-    if not (schemes or variants or _KIND_KEYS & {*grid, *flatten(base)}):
+    if not (schemes or variants or {*_KIND_KEYS, "init_from", "model.layers"} & {*grid, *flatten(base)}):
         schemes = DEFAULT_SCHEMES
     axes = [[_Choice(kind, {_KIND: kind}) for kind in schemes], variants]
     for key, each in grid.items():

@@ -138,7 +138,7 @@ def _figure(
 def _looks(outcomes: Sequence[Outcome]) -> Iterator[tuple[Outcome, dict[str, Any]]]:
     """Variants of one scheme share a colour and differ in their dashes, while there are dashes to go round."""
     dashes = ("-", "--", ":", "-.")
-    kinds = [outcome.variant.config.model.scheme.kind for outcome in outcomes]
+    kinds = [outcome.variant.config.model.kind for outcome in outcomes]
     by_kind = 1 < len(set(kinds)) <= len(_COLOURS) and max(map(kinds.count, kinds)) <= len(dashes)
     for i, outcome in enumerate(outcomes):
         dash, colour = divmod(i, len(_COLOURS))

@@ -10,7 +10,7 @@ from etils import epath
 from relpos_jax.attention.backends import check_platform
 from relpos_jax.bearings import Bearing
 from relpos_jax.data.dataset import Dataset
-from relpos_jax.errors import RelposError
+from relpos_jax.errors import RelposError, printable
 from relpos_jax.evaluation import corpora
 from relpos_jax.evaluation.evaluator import Evaluator
 from relpos_jax.evaluation.evaluators import make_evaluator
@@ -146,4 +146,6 @@ def _about_the_data(variants: list[Variant]) -> list[str]:
     for (*_, split), variant in by_data.items():
         warnings += [*variant.dataset.warnings, *variant.measured_on.warnings]
         warnings += corpora.warnings_for(variant.measured_on, split, variant.dataset)
+    for name in dict.fromkeys(variant.config.init_from for variant in variants if variant.config.init_from):
+        warnings.append(f"The text that is scored was not checked against what {printable(name)} was trained on.")
     return list(dict.fromkeys(warnings))

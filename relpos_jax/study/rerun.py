@@ -33,7 +33,7 @@ class Rerun(NamedTuple):
 
 
 def make_rerun(settings: Settings, outcomes: Sequence[Outcome]) -> Rerun:
-    schemes = {each.kind: each for each in (outcome.variant.config.model.scheme for outcome in outcomes)}
+    schemes = {each.kind: each for outcome in outcomes for each in outcome.variant.config.model.schemes}
     own = [scheme for scheme in schemes.values() if not is_built_in(scheme)]
     imports = list(dict.fromkeys(filter(None, map(_to_import, own))))
     stored = {"format_version": FORMAT_VERSION, **({"imports": imports} if imports else {}), **settings}

@@ -50,7 +50,7 @@ def _why_outdated(folder: RunFolder, config: RunConfig) -> str | None:
             return f"it was trained with another {differing[0]}"
     if record is None:
         folder.assume_code(saved)
-    elif not record.is_all_by(code.digest(config.model.scheme)):
+    elif not record.is_all_by(code.of_model(config.model)):
         return "its scheme's code has changed, or the version of Python that compiles it"
     return None
 

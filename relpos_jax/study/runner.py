@@ -17,7 +17,7 @@ from etils import epath
 from relpos_jax import options, storage
 from relpos_jax.errors import DamagedError, DivergedError, RelposError
 from relpos_jax.evaluation.metrics import Gap
-from relpos_jax.evaluation.probe import MOST_TOKENS, Probe, probe
+from relpos_jax.evaluation.probe import Probe, longest_passage, probe
 from relpos_jax.evaluation.results import Results, measure_run, to_results
 from relpos_jax.mesh import one_device
 from relpos_jax.runs import hosts, kernel_checks
@@ -25,6 +25,7 @@ from relpos_jax.runs.folder import RunFolder
 from relpos_jax.runs.metrics_log import read_metrics
 from relpos_jax.runs.settings import Settings
 from relpos_jax.runs.stopping import Stop, stop_on_signals
+from relpos_jax.runs.weights import trained_weights
 from relpos_jax.study.checks import check_users_schemes
 from relpos_jax.study.outcome import Outcome
 from relpos_jax.study.plan import StudyPlan, Variant, make_plan
@@ -201,7 +202,7 @@ class _Runner:
             results = measure_run(self._folder(run), run.evaluator, self._label(run), self._stop, reuse=True)
         label = {
             "variant": run.name,
-            "scheme": run.config.model.scheme.kind,
+            "scheme": run.config.model.kind,
             "seed": run.seed,
             "learning_rate": run.config.train.learning_rate,
             "run": run.run_name,
@@ -228,8 +229,8 @@ class _Runner:
         config, folder = run.config, self._folder(run)
         model = config.eval_model
         reached = max(row["longest_distance"] or 0 for row in results.rows) + 1
-        length = min(max(reached, config.training_keys), MOST_TOKENS)
-        length = min(length, model.scheme.longest_segment(config.train.segment_length) or length)
+        length = min(max(reached, config.training_keys), longest_passage(model))
+        length = min(length, model.scheme.longest_segment(config.longest_trained_segment) or length)
         name = storage.digest([options.to_plain(model), length, run.measured_on.fingerprint])[:10]
         if config.eval.checkpoint == "best":
             name += "-best"
@@ -238,7 +239,7 @@ class _Runner:
             stored = storage.read_json(path)
             if stored.pop("digest", None) == storage.digest(stored):
                 return cast(Probe, stored)
-        _, params = folder.read_weights(config.model, one_device(), config.eval.checkpoint)
+        _, params = trained_weights(folder, config, model, one_device())
         found = probe(model, params, run.measured_on, length)
         storage.write(path, json.dumps({**found, "digest": storage.digest(found)}))
         return found

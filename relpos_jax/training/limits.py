@@ -19,7 +19,8 @@ def check_size(config: RunConfig, mesh: Mesh) -> None:
         raise RelposError(f"A step would read {tokens:,} tokens, and the limit is {MOST_TOKENS_IN_A_STEP:,}.")
 
     state = state_shapes(config.model, config.train.batch_size, mesh)
-    needed = sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(state))
+    held = state if config.train.steps else state.params
+    needed = sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(held))
     room = _memory_of_a_device(mesh)
     if needed > room:
         parameters = sum(x.size for x in jax.tree.leaves(state.params))

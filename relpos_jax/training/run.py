@@ -14,7 +14,7 @@ from relpos_jax.evaluation import corpora
 from relpos_jax.evaluation.evaluators import make_evaluator
 from relpos_jax.mesh import MeshConfig, make_mesh
 from relpos_jax.model.config import ModelConfig
-from relpos_jax.runs import checkpoints, code, hosts, identity, kernel_checks
+from relpos_jax.runs import checkpoints, code, hosts, identity, kernel_checks, origins
 from relpos_jax.runs.config import RunConfig
 from relpos_jax.runs.folder import RunFolder
 from relpos_jax.runs.metrics_log import LogRow, MetricsLog, read_metrics
@@ -45,18 +45,32 @@ def train(folder: RunFolder, settings: Settings, *, inherit: bool) -> None:
     make_evaluator(config, measured_on).check()
     kernel_checks.settle(check=True)
     with stop_on_signals() as stop:
-        train_run(folder, config, dataset, config.model.scheme.kind, stop)
+        train_run(folder, config, dataset, config.model.kind, stop)
     log.info("%s is at step %d.", folder.path, config.train.steps)
 
 
 def _config_for(folder: RunFolder, settings: Settings, inherit: bool) -> RunConfig:
     is_saved, has_begun = hosts.on_leader(lambda: (folder.config.exists(), folder.newest_step() is not None))
-    if is_saved and inherit:
-        saved = _for_these_devices(folder.read_config())
-        return (saved if has_begun else _as_given(saved, settings)).updated(settings)
     if is_saved and has_begun:
-        settings = merge({"train": {"schedule_steps": folder.read_config().train.schedule_steps}}, settings)
-    return RunConfig.from_settings(settings)
+        saved = folder.read_config()
+        return _continuing(_for_these_devices(saved) if inherit else saved, settings, inherit)
+    if is_saved and inherit and "init_from" not in settings:
+        return _as_given(_for_these_devices(folder.read_config()), settings).updated(settings)
+    return origins.configure(settings)
+
+
+def _continuing(saved: RunConfig, settings: Settings, inherit: bool) -> RunConfig:
+    """A run that has begun has no more need of its origin, which may have changed or gone. It has a record."""
+    own = saved.to_settings()
+    if saved.origin and origins.is_named(saved.origin, settings.get("init_from")):
+        settings = settings | {"init_from": saved.init_from, "origin": own["origin"]}
+        if not inherit:
+            supplied = {"data": ("tokenizer", "prime"), "train": ("segment_length", "learning_rate")}
+            base = {section: {key: own[section][key] for key in keys} for section, keys in supplied.items()}
+            settings = merge(base | {"model": own["model"]}, settings)
+    if inherit:
+        return saved.updated(settings)
+    return RunConfig.from_settings(merge({"train": {"schedule_steps": saved.train.schedule_steps}}, settings))
 
 
 def _as_given(saved: RunConfig, settings: Settings) -> RunConfig:
@@ -64,6 +78,8 @@ def _as_given(saved: RunConfig, settings: Settings) -> RunConfig:
     if saved.train.schedule_steps == saved.train.steps:
         saved = saved.replaced(train={"schedule_steps": None})
     if flatten(settings).get("data.tokenizer", saved.data.tokenizer) != saved.data.tokenizer:
+        if saved.origin:
+            raise RelposError(f"The weights of {saved.origin.source} are for its own tokenizer.")
         saved = saved.replaced(model={"vocab_size": ModelConfig.vocab_size})
     return saved
 
@@ -84,7 +100,7 @@ def train_run(folder: RunFolder, config: RunConfig, dataset: Dataset, label: str
     check_platform(config.model.backend, jax.default_backend())
     mesh = make_mesh(config.mesh, train.batch_size, config.model.num_heads)
     check_size(config, mesh)
-    code.digest(config.model.scheme)  # Before anything is compiled, so that no program of older code is used.
+    code.of_model(config.model)  # Before anything is compiled, so that no program of older code is used.
     with contextlib.ExitStack() as stack:
         with hosts.failing_together():
             if hosts.is_leader():
@@ -98,6 +114,8 @@ def train_run(folder: RunFolder, config: RunConfig, dataset: Dataset, label: str
             raise RelposError(f"train.steps is {train.steps}, but {folder.path} is already at step {start}.")
         if start and hosts.is_leader():
             _warn_of_changes(folder, config, start)
+        if not train.steps:
+            hosts.on_leader(lambda: folder.write(config, dataset, 0, config.model.backend))
         if start == train.steps:
             return
 

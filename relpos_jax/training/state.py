@@ -13,8 +13,9 @@ from relpos_jax.arrays import Params
 from relpos_jax.model.config import ModelConfig
 from relpos_jax.model.state import Memory
 from relpos_jax.model.transformer import Transformer
-from relpos_jax.model.weights import initial_weights
+from relpos_jax.model.weights import initial_weights, run_keys
 from relpos_jax.runs.config import RunConfig
+from relpos_jax.runs.weights import starting_weights
 from relpos_jax.runtime import RUN_ONCE
 
 
@@ -48,13 +49,17 @@ def state_shapes(model: ModelConfig, batch_size: int, mesh: Mesh) -> TrainState:
 
 
 def initial_state(config: RunConfig, mesh: Mesh) -> TrainState:
-    return _initial_state(config.model, config.train.batch_size, mesh, config.train.seed)
+    from_scratch = config.origin is None
+    state = _initial_state(config.model, config.train.batch_size, mesh, from_scratch, config.train.seed)
+    return state if from_scratch else state._replace(params=starting_weights(config, config.model, mesh))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2), compiler_options=RUN_ONCE)
-def _initial_state(model: ModelConfig, batch_size: int, mesh: Mesh, seed: int) -> TrainState:
-    weights_key, dropout_key = jax.random.split(jax.random.key(seed))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3), compiler_options=RUN_ONCE)
+def _initial_state(model: ModelConfig, batch_size: int, mesh: Mesh, draw_weights: bool, seed: int) -> TrainState:
+    weights_key, dropout_key = run_keys(seed)
     shapes = state_shapes(model, batch_size, mesh)
     state = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
-    state = state._replace(params=initial_weights(model, weights_key), dropout_key=jax.random.key_data(dropout_key))
+    state = state._replace(dropout_key=jax.random.key_data(dropout_key))
+    if draw_weights:
+        state = state._replace(params=initial_weights(model, weights_key))
     return meshes.constrain(state, shapes)

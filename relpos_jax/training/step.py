@@ -15,7 +15,7 @@ from relpos_jax.arrays import Params
 from relpos_jax.attention.labels import backends_in
 from relpos_jax.data.batch import Batch
 from relpos_jax.model.config import ModelConfig
-from relpos_jax.model.loss import token_losses
+from relpos_jax.model.loss import Head
 from relpos_jax.model.segments import apply_with, fold_segments
 from relpos_jax.model.state import Memory
 from relpos_jax.model.transformer import Transformer
@@ -52,9 +52,11 @@ def loss_and_gradient(
     def segment_loss(params: Params, memory: Memory, index: Array | int, segment: Batch) -> tuple[Array, Memory]:
         apply = apply_with(model, {"params": params})
         rngs = {"dropout": jax.random.fold_in(key, index)}
-        logits, memory = apply(segment.inputs, memory, segment.document_ids, deterministic=False, rngs=rngs)
-        losses = jnp.where(segment.scored, token_losses(logits, segment.targets), 0)
-        return losses.sum() / count, memory
+        predict = functools.partial(Head.predict, targets=segment.targets)
+        predicted, memory = apply(
+            segment.inputs, memory, segment.document_ids, deterministic=False, rngs=rngs, _read_out=predict
+        )
+        return jnp.where(segment.scored, predicted.nats, 0).sum() / count, memory
 
     def add_segment(totals: Totals, index: Array | int, segment: Batch) -> tuple[Totals, None]:
         (loss, memory), gradient = jax.value_and_grad(segment_loss, has_aux=True)(params, totals.memory, index, segment)

@@ -44,8 +44,9 @@ def flops_per_token(config: RunConfig) -> float:
     in_the_head = model.vocab_size * model.d_model
 
     keys_seen = model.memory_length + np.arange(1, config.train.segment_length + 1)
-    mean_keys = float(np.minimum(keys_seen, config.training_keys).mean())
-    in_attention = model.num_layers * mean_keys * 2 * model.num_heads * model.head_size
+    windows = [model.layer(i).window or np.inf for i in range(model.num_layers)]
+    keys_in_all_layers = sum(float(np.minimum(keys_seen, window).mean()) for window in windows)
+    in_attention = keys_in_all_layers * 2 * model.num_heads * model.head_size
     return 6 * (in_layers + in_the_head + in_attention)
 
 

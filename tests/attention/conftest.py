@@ -11,9 +11,12 @@ BACKENDS = {
     "blockwise": "blockwise",
     "cpu": "cpu",
     "blockwise-small-tiles": as_own(functools.partial(load("blockwise"), tiling=Tiling(8, 12, 1))),
-    "blockwise-as-on-a-gpu": as_own(functools.partial(load("blockwise"), tiling=Tiling(8, 12, 2), platform="gpu")),
 }
-KERNELS = {"tpu": interpreters.tpu, "gpu": interpreters.gpu}
+KERNELS = {
+    "tpu": interpreters.tpu,
+    "gpu": interpreters.gpu,
+    "blockwise-as-on-a-gpu": as_own(functools.partial(load("blockwise"), tiling=Tiling(8, 12, 1), platform="gpu")),
+}
 
 
 @pytest.fixture(params=[*BACKENDS, *(pytest.param(name, marks=pytest.mark.kernels) for name in KERNELS)])

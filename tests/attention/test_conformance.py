@@ -22,7 +22,7 @@ FILES = sorted(path.stem for path in VECTORS.glob("*.npz") if "q" in np.load(pat
 
 
 def test_all_recorded_files_are_found():
-    assert len(FILES) == 19
+    assert len(FILES) == 20
 
 
 @pytest.mark.parametrize("name", FILES)

@@ -41,7 +41,7 @@ def fail(stop):
 def send(number, stop):
     """The system may give a process's signal to any thread. A worker is the one that wakes nobody."""
     signal.pthread_kill(threading.get_ident(), number)
-    wait_until(lambda: stop.requested)
+    wait_until(lambda: stop.is_requested())
 
 
 def press_ctrl_c_twice(stop):
@@ -65,7 +65,7 @@ def test_a_failure_or_a_signal_stops_every_job_and_starts_no_more(event, error):
         started.append(number)
         if number == 1:
             event(stop)
-        wait_until(lambda: stop.requested)
+        wait_until(lambda: stop.is_requested())
         stop.check()
 
     with pytest.raises(error) as raised, stop_on_signals() as stop:

@@ -13,7 +13,8 @@ from relpos_jax.attention.blockwise.strips import Geometry, Softmax, Source, Str
 from relpos_jax.attention.blockwise.tiling import Tiling, choose_tiling
 from relpos_jax.attention.labels import label
 from relpos_jax.attention.operands import Operands
-from relpos_jax.attention.tiled.split import Part, attend_in_parts
+from relpos_jax.attention.parts import Part
+from relpos_jax.attention.tiled.split import attend_in_parts
 
 
 @label("blockwise")

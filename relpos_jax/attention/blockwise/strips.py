@@ -18,7 +18,7 @@ from jaxtyping import Array, Bool, Float, Int, PyTree, UInt32
 from relpos_jax.attention.blockwise.products import Tile, Weights, match
 from relpos_jax.attention.blockwise.skews import spread
 from relpos_jax.attention.dropout import multiplier
-from relpos_jax.attention.tiled.split import EMPTY, or_one
+from relpos_jax.attention.parts import EMPTY, or_one
 
 Carry = TypeVar("Carry")
 KeyMask = Bool[Array, "B S"]

@@ -13,6 +13,7 @@ from relpos_jax.attention import verdicts
 from relpos_jax.attention.cpu import build
 from relpos_jax.attention.labels import label
 from relpos_jax.attention.operands import Operands
+from relpos_jax.attention.parts import Part, merge
 from relpos_jax.errors import RelposError
 
 Table = Float[Array, "1 H N D"]
@@ -63,26 +64,34 @@ def attend(operands: Operands) -> Queries:
     seeds = operands.dropout.seeds if operands.dropout else jnp.zeros_like(q, jnp.uint32, shape=0)
     masks = _Masks(mask.first.astype(jnp.int32), mask.last.astype(jnp.int32), mask.key_mask, seeds)
     static = _Static(terms.first_offset, operands.scale, operands.dropout_rate)
-    return _attend(static, inputs, masks).astype(operands.v.dtype)
+    out, peak, total = _attend(static, inputs, masks)
+    return merge(Part(out, jax.lax.stop_gradient(peak), total), operands.elsewhere).out.astype(operands.v.dtype)
+
+
+_Saved = tuple[_Inputs, _Masks, Float[Array, "B T H"]]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend(static: _Static, inputs: _Inputs, masks: _Masks) -> Queries:
-    return _call(static, jax.typeof(inputs.q), *inputs, *masks)
+def _attend(static: _Static, inputs: _Inputs, masks: _Masks) -> Part:
+    like_q = jax.typeof(inputs.q)
+    out, sums = _call(static, [like_q, like_q.update(shape=(*like_q.shape[:3], 2))], *inputs, *masks)
+    return Part(out, peak=sums[..., 0], total=sums[..., 1])
 
 
-def _attend_and_save(static: _Static, inputs: _Inputs, masks: _Masks) -> tuple[Queries, tuple[_Inputs, _Masks]]:
-    return _attend(static, inputs, masks), (inputs, masks)
+def _attend_and_save(static: _Static, inputs: _Inputs, masks: _Masks) -> tuple[Part, _Saved]:
+    part = _attend(static, inputs, masks)
+    return part, (inputs, masks, part.total)
 
 
-def _backward(static: _Static, saved: tuple[_Inputs, _Masks], d_out: Queries) -> tuple[_Inputs, None]:
+def _backward(static: _Static, saved: _Saved, cotangents: Part) -> tuple[_Inputs, None]:
     """Each lane and head gets a gradient of its own for each table, so that no two threads add to one."""
-    inputs, masks = saved
+    inputs, masks, total = saved
+    d_out, d_log_total = cotangents.out, (total * cotangents.total)[..., None]
     q, k, v, *tables = inputs
     batch, _, heads, _ = q.shape
     shapes = [q.shape, k.shape, v.shape, *((batch, heads, *table.shape[2:]) for table in tables)]
     types = [jax.typeof(d_out).update(shape=shape) for shape in shapes]
-    d_q, d_k, d_v, *d_tables = _call(static, types, *inputs, *masks, d_out)
+    d_q, d_k, d_v, *d_tables = _call(static, types, *inputs, *masks, d_out, d_log_total)
 
     def add_up(d_table: Array, table: Table) -> Table:
         shared_by = 0 if table.shape[1] == heads else (0, 1)

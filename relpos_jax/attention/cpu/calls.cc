@@ -64,8 +64,8 @@ ffi::Error share_out(ffi::ThreadPool pool, Index helpers, Index count, std::func
   return ffi::Error::Success();
 }
 
-// The arguments are the six `Arrays`, then first, last, the key mask and the seeds. Given the output's gradient
-// as well, it returns the gradients of the six. Otherwise it returns the output.
+// The arguments are the six `Arrays`, then first, last, the key mask and the seeds. It returns the output and each
+// row's peak and total. Given the gradients of the output and of log(total) as well, it returns those of the six.
 ffi::Error attend(ffi::ThreadPool pool, ffi::RemainingArgs arguments, ffi::RemainingRets results, Index first_offset,
                   double scale, double dropout_rate, Index devices) {
   std::vector<Buffer> in, out;
@@ -82,10 +82,11 @@ ffi::Error attend(ffi::ThreadPool pool, ffi::RemainingArgs arguments, ffi::Remai
                     first_offset,
                     scale,
                     dropout_rate};
-    if (out.size() == 1)
-      head.forward(arrays(in.data(), b, h), setting, of_head(out[0], b, h));
+    if (out.size() == 2)
+      head.forward(arrays(in.data(), b, h), setting, of_head(out[0], b, h), of_head(out[1], b, h));
     else
-      head.backward(arrays(in.data(), b, h), setting, of_head(in[10], b, h), arrays(out.data(), b, h));
+      head.backward(arrays(in.data(), b, h), setting, of_head(in[10], b, h), of_head(in[11], b, h),
+                    arrays(out.data(), b, h));
   });
 }
 

@@ -65,22 +65,23 @@ class Source {
 // One thread's workspace. It serves one head after another.
 class Head {
  public:
-  void forward(const Arrays& x, const Setting& setting, Matrix out) {
+  void forward(const Arrays& x, const Setting& setting, Matrix out, Matrix sums) {
     for (start(x, setting); next_strip();) {
       Matrix weights = weigh(scaled_queries());
+      copy(sums_.matrix(queries_.size(), 2), sums.slice(queries_));
       drop(weights);
       copy(mix(weights, by_offset(weights, values_), values_), out.slice(queries_));
     }
   }
 
-  void backward(const Arrays& x, const Setting& setting, Matrix d_out, const Arrays& d) {
+  void backward(const Arrays& x, const Setting& setting, Matrix d_out, Matrix d_log_total, const Arrays& d) {
     std::fill_n(d.bias.data, d.bias.rows, 0.f);
     for (start(x, setting); next_strip();) {
       Matrix q = scaled_queries(), g = copy(d_out.slice(queries_), g_.matrix(q.rows, q.columns));
       Matrix weights = weigh(q), d_s = match(g, values_, d_scores_);
       drop(d_s);
       for (Index i = 0; i < q.rows; ++i) {
-        softmax_backward(weights[i], d_s[i], d_s.columns);
+        softmax_backward(weights[i], d_s[i], d_s.columns, d_log_total[queries_.begin + i][0]);
         if (d.bias.rows) skew(i).collect(d_s[i], d.bias[band_.begin]);
       }
       drop(weights);
@@ -144,10 +145,11 @@ class Head {
   }
 
   Matrix weigh(Matrix q) {
-    Matrix s = match(q, keys_, scores_);
+    Matrix s = match(q, keys_, scores_), sums = sums_.matrix(q.rows, 2);
     for (Index i = 0; i < s.rows; ++i) {
       if (x_.bias.rows) skew(i).spread(x_.bias[band_.begin], s[i]);
-      softmax(s[i], s.columns, {seen(i).begin - span_.begin, seen(i).end - span_.begin}, admitted_ + span_.begin);
+      Range own{seen(i).begin - span_.begin, seen(i).end - span_.begin};
+      softmax(s[i], s.columns, own, admitted_ + span_.begin, sums[i]);
     }
     return s;
   }
@@ -197,7 +199,7 @@ class Head {
   Index table_size_;
   float* admitted_;
   Range queries_, span_, band_;
-  Scratch key_mask_, q_, g_, scores_, d_scores_, by_offset_, mixed_;
+  Scratch key_mask_, q_, g_, scores_, d_scores_, by_offset_, mixed_, sums_;
   Panels panels_;
 };
 

@@ -41,7 +41,8 @@ struct Skew {
 };
 
 // The softmax over the keys in `seen` at which `admitted` is not 0. Every other weight is 0.
-inline void softmax(float* row, Index size, Range seen, const float* admitted) {
+// The peak and the total, as in parts.py, go to `sums`.
+inline void softmax(float* row, Index size, Range seen, const float* admitted, float* sums) {
   constexpr float kHidden = -std::numeric_limits<float>::infinity();
   if (seen.size() <= 0) seen = {0, 0};
   auto [begin, end] = seen.in_whole_panels();
@@ -63,14 +64,16 @@ inline void softmax(float* row, Index size, Range seen, const float* admitted) {
     totals += weights;
   }
   float total = sum(totals), share = total == 0 ? 0 : 1 / total;
+  sums[0] = peak, sums[1] = total;
   for (Index j = begin; j < end; j += kLanes) store(row + j, load(row + j) * share);
 }
 
 // Turns `d` from the gradient of the softmax's weights into that of its scores.
-inline void softmax_backward(const float* weights, float* d, Index size) {
+// `d_log_total` is the gradient of the logarithm of the total.
+inline void softmax_backward(const float* weights, float* d, Index size, float d_log_total) {
   Floats sums{};
   for (Index j = 0; j < size; j += kLanes) sums += load(weights + j) * load(d + j);
-  float mean = sum(sums);
+  float mean = sum(sums) - d_log_total;
   for (Index j = 0; j < size; j += kLanes) store(d + j, load(weights + j) * (load(d + j) - mean));
 }
 

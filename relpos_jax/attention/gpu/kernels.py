@@ -10,7 +10,7 @@ from typing import TypeAlias
 import triton
 import triton.language as tl
 
-from relpos_jax.attention.tiled.split import EMPTY
+from relpos_jax.attention.parts import EMPTY
 
 Tensor: TypeAlias = tl.tensor
 _EMPTY = tl.constexpr(EMPTY)

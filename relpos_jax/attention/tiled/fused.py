@@ -25,7 +25,7 @@ from jaxtyping import Array, Float, Int, PyTree, UInt32
 
 from relpos_jax.arrays import ceil_div, chosen_precision, pad_length
 from relpos_jax.attention.operands import Operands
-from relpos_jax.attention.tiled.split import Part, or_one
+from relpos_jax.attention.parts import Part, or_one
 
 Direction = Literal["rows", "columns", "diagonals"]
 

@@ -7,32 +7,14 @@ one function, a `Sweep`, and gets the rest, gradients included, from here.
 
 import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array, Float
 
 from relpos_jax.arrays import Queries, dot
 from relpos_jax.attention.operands import Operands
+from relpos_jax.attention.parts import EMPTY, Part, merge
 from relpos_jax.attention.terms import OffsetTerms
-
-# The peak of no keys. It is finite so that differences of two peaks are not NaN.
-EMPTY = float(np.finfo(np.float32).min)
-
-
-class Part(NamedTuple):
-    """Attention over some of the keys. The sum of exp(score) over them is `total` x exp(`peak`).
-
-    The two stay apart, because in one log-sum-exp a peak of -1e9 would swallow the total. `peak` is
-    only a scale, and carries no gradient. A query that sees no key has zeros, `EMPTY` and 0.
-    """
-
-    out: Queries
-    peak: Float[Array, "B T H"]
-    total: Float[Array, "B T H"]
-
 
 # Attention over the keys that the mask admits, in float32.
 Sweep = Callable[[Operands], Part]
@@ -49,23 +31,14 @@ def attend_in_parts(sweep: Sweep, operands: Operands, min_keys: int) -> Queries:
     after = range(table.stop, visible.stop)
     far = [part for part in (before, after) if table and len(part) >= min_keys]
     if not far:
-        return sweep(operands).out.astype(operands.v.dtype)
+        return merge(sweep(operands), operands.elsewhere).out.astype(operands.v.dtype)
 
     near_start = table.start if before in far else visible.start
     near_stop = table.stop if after in far else visible.stop
     whole = sweep(operands.with_keys_within(range(near_start, near_stop)))
     for offsets in far:
-        whole = _merge(whole, _past_an_end(sweep, operands, offsets))
-    return whole.out.astype(operands.v.dtype)
-
-
-def _merge(a: Part, b: Part) -> Part:
-    peak = jnp.maximum(a.peak, b.peak)
-    a_total = a.total * jnp.exp(a.peak - peak)
-    b_total = b.total * jnp.exp(b.peak - peak)
-    total = a_total + b_total
-    b_share = b_total / or_one(total)
-    return Part(a.out + b_share[..., None] * (b.out - a.out), peak, total)
+        whole = merge(whole, _past_an_end(sweep, operands, offsets))
+    return merge(whole, operands.elsewhere).out.astype(operands.v.dtype)
 
 
 def _past_an_end(sweep: Sweep, operands: Operands, offsets: range) -> Part:
@@ -88,8 +61,3 @@ def _past_an_end(sweep: Sweep, operands: Operands, offsets: range) -> Part:
     value = jax.lax.stop_gradient(shift)
     peak = jnp.where(hidden, EMPTY, jnp.maximum(part.peak + value, EMPTY))
     return Part(part.out, peak, jnp.where(hidden, 0, part.total * jnp.exp(shift - value)))
-
-
-def or_one(total: Array) -> Array:
-    """A total that is safe to divide by."""
-    return jnp.where(total == 0, 1, total)

@@ -15,8 +15,8 @@ from jaxtyping import Array, Float, PyTree
 
 from relpos_jax.arrays import chosen_precision
 from relpos_jax.attention.dropout import multiplier
+from relpos_jax.attention.parts import EMPTY, or_one
 from relpos_jax.attention.tiled.fused import Inputs, Masks, Plan, Spans, Upstream
-from relpos_jax.attention.tiled.split import EMPTY, or_one
 
 Tile = Float[Array, "n n"]
 Refs: TypeAlias = PyTree[jax.Ref]

@@ -3,7 +3,6 @@
 import jax
 import jax.numpy as jnp
 from jax.experimental.pallas.ops.tpu import splash_attention
-from jaxtyping import Array, Bool
 
 from relpos_jax.arrays import Queries, chosen_precision
 from relpos_jax.attention.labels import label
@@ -34,7 +33,8 @@ def attend(operands: Operands, interpret: bool = False) -> Queries:
 
     # Splash gives a query that sees no key a mix of hidden values.
     out = jax.vmap(kernel)(q, k, v, _segment_ids(mask)).swapaxes(1, 2)
-    return jnp.where(_sees_a_key(mask)[:, :, None, None], out, 0)
+    sees_a_key = mask.first_real_key() <= mask.last
+    return jnp.where(sees_a_key[:, :, None, None], out, 0)
 
 
 def _segment_ids(mask: Mask) -> splash_attention.SegmentIds:
@@ -47,9 +47,3 @@ def _segment_ids(mask: Mask) -> splash_attention.SegmentIds:
     is_seen = jnp.arange(mask.key_length - query_length) >= mask.first[:, :1]
     of_keys = jnp.concatenate([jnp.where(is_seen, of_queries[:, :1], -1), of_queries], axis=1)
     return splash_attention.SegmentIds(of_queries, jnp.where(mask.key_mask, of_keys, -1))
-
-
-def _sees_a_key(mask: Mask) -> Bool[Array, "B T"]:
-    j = jnp.arange(mask.key_length, dtype=jnp.int32)
-    next_real_key = jax.lax.cummin(jnp.where(mask.key_mask, j, mask.key_length), axis=1, reverse=True)
-    return jnp.take_along_axis(next_real_key, mask.first, axis=1) <= mask.last

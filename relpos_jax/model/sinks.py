@@ -1,0 +1,97 @@
+"""Xiao et al. (2023), Efficient Streaming Language Models with Attention Sinks.
+
+A query sees `window` keys in all: its document's first n tokens, and the newest `window` - n. Against the first
+tokens, a query at position i stands at min(i, window - 1), as if the tokens between had never been:
+
+    position   0 1 2 3 4 5 6 7 8          (n = 2, window = 5, the query at 8)
+    seen       x x         x x x
+    stands at  0 1         2 3 4
+
+The newest keys are a plain window, which any backend takes. The sinks are a part of their own, made here.
+"""
+
+import dataclasses
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from relpos_jax.arrays import Keys, Queries, dot
+from relpos_jax.attention.dropout import Dropout, multiplier
+from relpos_jax.attention.masks import Mask, query_positions
+from relpos_jax.attention.parts import Part, softmax
+from relpos_jax.attention.terms import OffsetTerms
+from relpos_jax.schemes.binding import BoundScheme
+
+SinkKeys = Float[Array, "B T n H D"]
+
+
+def split_off(
+    count: int,
+    q: Queries,
+    k: Keys,
+    v: Keys,
+    scheme: BoundScheme,
+    terms: OffsetTerms,
+    mask: Mask,
+    dropout: Dropout | None,
+) -> tuple[Mask, Part | None]:
+    """The mask of the newest keys, and attention over the sinks.
+
+    Args:
+        q, k: Before the scheme's transform.
+        mask: With no window, so that it starts at each query's document.
+    """
+    window = scheme.context.window
+    if window is None or window >= mask.key_length:
+        return mask, None
+    start = mask.first_real_key()
+    position = query_positions(q.shape[1], mask.key_length)
+    has_left_the_start = position - start >= window
+
+    # Until then a query sees all of its document, at the true distances.
+    newest = mask.within(range(1 - window, 1))
+    first = jnp.where(has_left_the_start, position + 1 - (window - count), newest.first)
+    newest = dataclasses.replace(newest, first=first, by_offset_alone=False)
+
+    places = jnp.minimum(start[..., None] + np.arange(count), mask.key_length - 1)
+    seen = has_left_the_start[..., None] & _take(mask.key_mask, places)
+    k, v = (jnp.where(seen[..., None, None], _take(x, places), 0) for x in (k, v))
+    q, k = _transformed(scheme, q, k, window)
+
+    rows = terms.over(range(1 - window, 1 - window + count)).map(lambda table: table.swapaxes(0, 1))
+    if rows.keys is not None:
+        k += rows.keys.astype(k.dtype)
+    if rows.values is not None:
+        v += rows.values.astype(v.dtype)
+    scores = scheme.context.scale * dot("bthd,btnhd->bthn", q, k)
+    if rows.bias is not None:
+        scores += rows.bias.T
+
+    weights, peak, total = softmax(jnp.where(seen[:, :, None], scores, -jnp.inf))
+    if dropout is not None:
+        weights *= multiplier(dropout.seeds[..., None], places[:, :, None], dropout.rate)
+    return newest, Part(dot("bthn,btnhd->bthd", weights.astype(v.dtype), v), peak, total)
+
+
+def _take(x: Float[Array, "B S ..."], places: Int[Array, "B T n"]) -> Float[Array, "B T n ..."]:
+    return x[np.arange(len(x))[:, None, None], places]
+
+
+def _transformed(scheme: BoundScheme, q: Queries, sinks: SinkKeys, window: int) -> tuple[Queries, SinkKeys]:
+    """The scheme's transform, with each query's sinks starting `window` - 1 places before it.
+
+    A transform reads positions off the array of keys. In one of T + window - 1 keys, the sinks of query t belong
+    at t to t + n - 1. Those of every nth query fit there end to end, so n such arrays hold them all.
+    """
+    batch, length, count = sinks.shape[:3]
+    key_length, arrays = length + window - 1, min(count, length)
+    array, place = np.arange(arrays)[:, None], np.arange(key_length)
+    sink = (place - array) % count
+    keys = sinks[:, np.clip(place - sink, 0, length - 1), sink].reshape(batch * arrays, key_length, *q.shape[2:])
+
+    context = dataclasses.replace(scheme.context, key_length=key_length)
+    q, keys = dataclasses.replace(scheme, context=context).transform(jnp.repeat(q, arrays, axis=0), keys)
+
+    t = np.arange(length)[:, None]
+    return q[::arrays], keys.reshape(batch, arrays, *keys.shape[1:])[:, t % count, t + np.arange(count)]

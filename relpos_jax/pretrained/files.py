@@ -1,0 +1,94 @@
+"""Finds a model's files, in a folder or on the hub."""
+
+import contextlib
+import hashlib
+import re
+from pathlib import Path
+
+from relpos_jax import storage
+from relpos_jax.errors import RelposError, needs_extra
+
+_WEIGHTS = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
+
+
+def is_hub_name(name: str) -> bool:
+    """Such as "EleutherAI/pythia-70m", with or without "@revision", and no folder of that name."""
+    return bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?(@\S+)?", name)) and not Path(name).exists()
+
+
+class Folder:
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def find(self, file: str) -> Path | None:
+        path = Path(self.name).expanduser().absolute() / file
+        return path if path.is_file() else None
+
+    def require(self, file: str) -> Path:
+        path = self.find(file)
+        if path is None:
+            raise RelposError(f"{self.name} has no {file}.")
+        return path
+
+    def weights(self) -> list[Path]:
+        if whole := self.find(_WEIGHTS):
+            return [whole]
+        index = self.find(_INDEX)
+        if index is None:
+            raise RelposError(f"{self.name} has no {_WEIGHTS} or {_INDEX}. PyTorch's .bin files are not read.")
+        shards = storage.read_json(index).get("weight_map")
+        if not isinstance(shards, dict):
+            raise RelposError(f"{index} has no weight_map.")
+        return [self.require(shard) for shard in sorted(set(map(str, shards.values())))]
+
+    def tokenizer(self) -> str | None:
+        """As `data.tokenizer` takes it."""
+        path = self.find("tokenizer.json")
+        return str(path) if path else None
+
+    def revision(self) -> str:
+        digests = []
+        for path in [self.require("config.json"), *self.weights()]:
+            with path.open("rb") as file:
+                digests.append(hashlib.file_digest(file, "sha256").hexdigest())
+        return f"sha256-{storage.digest(digests)[:16]}"
+
+
+class Hub(Folder):
+    """One commit of a repository, so that an update in the middle of a download changes nothing."""
+
+    def __init__(self, name: str, revision: str | None) -> None:
+        super().__init__(name)
+        self._repository, _, wanted = name.partition("@")
+        self._revision = revision or wanted or None
+        self._revision = self.require("config.json").parent.name  # The cache names a folder after its commit.
+
+    def find(self, file: str) -> Path | None:
+        with needs_extra("pretrained", f"Loading {self.name}"):
+            import huggingface_hub as hub
+
+        try:
+            return Path(hub.hf_hub_download(self._repository, file, revision=self._revision))
+        except Exception as error:  # Its errors are of several libraries, which change with its version.
+            if isinstance(error, hub.errors.RemoteEntryNotFoundError) or self._is_known_to_be_absent(file):
+                return None
+            cause = " ".join(str(error).split())[:300]
+            raise RelposError(
+                f"{self.name} is no folder here, and its {file} could not be had from the Hugging Face hub. "
+                f"Check the name, the network and, for a gated model, your token. ({cause})"
+            ) from None
+
+    def _is_known_to_be_absent(self, file: str) -> bool:
+        """With no network, the cache still remembers what the hub once denied having."""
+        import huggingface_hub as hub
+
+        with contextlib.suppress(ValueError):
+            return hub.try_to_load_from_cache(self._repository, file, revision=self._revision) is hub._CACHED_NO_EXIST
+        return False
+
+    def tokenizer(self) -> str | None:
+        return f"{self._repository}@{self._revision}" if self.find("tokenizer.json") else None
+
+    def revision(self) -> str:
+        return str(self._revision)

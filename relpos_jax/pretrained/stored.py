@@ -1,0 +1,143 @@
+"""A checkpoint's options and tensors. Each is read by name, and whatever is left over is refused."""
+
+import contextlib
+import fnmatch
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from relpos_jax import options
+from relpos_jax.errors import RelposError, needs_extra, unknown
+from relpos_jax.model.config import Activation
+
+# Our name for a weight, as in "layer_0/query/kernel", and its values.
+Weights = Iterator[tuple[str, np.ndarray]]
+
+# Options that say how a model was stored, trained or sampled from, and not what it computes.
+_NO_BEARING = """
+    _* *_version unsloth_* transformers.js_config architectures model_type name_or_path tokenizer_class
+    dtype torch_dtype *_token_id *drop* initializer_range gradient_checkpointing pretraining_tp use_cache
+    id2label label2id num_labels problem_type finetuning_task summary_* task_specific_params is_decoder
+    output_* return_dict* chunk_size_feed_forward torchscript use_bfloat16 tf_legacy_loss attn_implementation
+    max_length min_length do_sample early_stopping num_beams num_beam_groups diversity_penalty temperature
+    top_k top_p typical_p repetition_penalty length_penalty *no_repeat_ngram_size *suppress_tokens
+    bad_words_ids num_return_sequences remove_invalid_values prefix
+"""
+
+_ACTIVATIONS: dict[str, Activation] = {"relu": "relu", "gelu": "exact_gelu", "silu": "silu", "swish": "silu"}
+_ACTIVATIONS |= {"gelu_new": "gelu", "gelu_fast": "gelu", "gelu_pytorch_tanh": "gelu"}
+
+
+class Options:
+    """config.json. A family gives the defaults, which are those of its class in transformers."""
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        self._values = values
+        self._unread = set(values)
+        self.ignore(*_NO_BEARING.split())
+
+    def get(self, names: str, hint: options.Hint, default: Any) -> Any:
+        """The value under the first of these spellings, separated by spaces, that is there."""
+        self._unread -= set(names.split())
+        for name in names.split():
+            if name in self._values:
+                return options.convert(self._values[name], hint, name)
+        return default
+
+    def count(self, names: str, default: int) -> int:
+        return self.get(names, options.Count, default)
+
+    def activation(self, name: str, default: str) -> Activation:
+        given = self.get(name, str, default)
+        if given not in _ACTIVATIONS:
+            raise unknown(name, given, _ACTIVATIONS)
+        return _ACTIVATIONS[given]
+
+    def ignore(self, *patterns: str) -> None:
+        self._unread = set(_matching_none(self._unread, patterns))
+
+    def check_all_read(self) -> None:
+        """One that is off, null or empty asks for nothing."""
+        if asked := [f"{name} = {self._values[name]!r:.60}" for name in sorted(self._unread) if self._values[name]]:
+            raise RelposError(
+                f"These options are unknown or not built, so the model might be wrong: {', '.join(asked)}. "
+                "If one has no effect, delete it from config.json in a copy of the model."
+            )
+
+
+class Tensors:
+    """The tensors of some safetensors files, as float32. Their names may or may not start with `prefix`."""
+
+    def __init__(self, paths: Iterable[Path], prefix: str, stack: contextlib.ExitStack) -> None:
+        with needs_extra("pretrained", "Loading a pretrained model"):
+            import safetensors
+
+        self._unread: dict[str, tuple[Any, str]] = {}
+        for path in paths:
+            try:
+                file = stack.enter_context(safetensors.safe_open(path, "numpy"))
+            except safetensors.SafetensorError as error:
+                raise RelposError(f"{path} is damaged, or was not fully downloaded: {error}") from None
+            for name in file.keys():  # noqa: SIM118
+                if self._unread.setdefault(name.removeprefix(prefix), (file, name)) != (file, name):
+                    raise RelposError(f"The tensor {name} is there twice.")
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._unread
+
+    def take(self, name: str) -> np.ndarray:
+        if name not in self._unread:
+            raise RelposError(f"The tensor {name} is missing.")
+        file, stored_name = self._unread.pop(name)
+        if (dtype := file.get_slice(stored_name).get_dtype()) not in ("F64", "F32", "F16", "BF16"):
+            raise RelposError(f"The tensor {name} is {dtype}. Quantised weights are not read.")
+        return file.get_tensor(stored_name).astype(np.float32, copy=False)
+
+    def ignore(self, *patterns: str) -> None:
+        self._unread = {name: self._unread[name] for name in _matching_none(self._unread, patterns)}
+
+    def check_all_read(self) -> None:
+        if left := sorted(self._unread):
+            raise RelposError(
+                f"{len(left)} tensors are left over, which the model has no place for: {', '.join(left[:5])}."
+            )
+
+    def embeddings(self, embedding: str, head: str, tied: bool) -> Weights:
+        if tied and embedding not in self and head in self:  # Of two tied tensors, either may be the one saved.
+            embedding = head
+        table = self.take(embedding)
+        yield "embedding", table
+        if not tied:
+            yield "unembedding", self.take(head)
+        elif head in self and not np.array_equal(self.take(head), table):
+            raise RelposError(f"tie_word_embeddings is true, but {head} differs from {embedding}.")
+
+    def norm(self, ours: str, theirs: str, bias: bool = True) -> Weights:
+        yield f"{ours}/scale", self.take(f"{theirs}.weight")
+        if bias:
+            yield f"{ours}/bias", self.take(f"{theirs}.bias")
+
+    def linear(self, ours: str, theirs: str, bias: bool = True, inputs_first: bool = False) -> Weights:
+        """PyTorch stores a matrix as [outputs, inputs], unless `inputs_first`."""
+        weight = self.take(f"{theirs}.weight")
+        yield f"{ours}/kernel", weight if inputs_first else weight.T
+        if bias:
+            yield f"{ours}/bias", self.take(f"{theirs}.bias")
+
+
+def split_qkv(layer: str, fused: Weights, groups: int) -> Weights:
+    """One projection, whose outputs are q, k and v in turn `groups` times over, as three."""
+    for name, x in fused:
+        if x.ndim == 0 or x.shape[-1] % (3 * groups):
+            raise RelposError(
+                f"The fused q, k and v of {layer} have the shape {x.shape}, which the heads do not divide."
+            )
+        parts = x.reshape(*x.shape[:-1], groups, 3, -1)
+        for i, projection in enumerate(("query", "key", "value")):
+            yield f"{layer}/{projection}{name}", parts[..., i, :].reshape(*x.shape[:-1], -1)
+
+
+def _matching_none(names: Iterable[str], patterns: Iterable[str]) -> Iterator[str]:
+    return (name for name in names if not any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns))

@@ -1,0 +1,182 @@
+"""What `init_from` names: a pretrained model, or a run of ours. It supplies settings, and then weights."""
+
+import abc
+import dataclasses
+import logging
+import os
+from collections.abc import Iterator, Mapping
+
+import jax
+import numpy as np
+from flax.traverse_util import flatten_dict
+from jax.sharding import Mesh
+from jaxtyping import Array
+
+from relpos_jax import mesh as meshes
+from relpos_jax import options, storage
+from relpos_jax.data.tokenizers import load_tokenizer
+from relpos_jax.errors import RelposError
+from relpos_jax.model.config import ModelConfig
+from relpos_jax.model.weights import weight_shapes
+from relpos_jax.pretrained.checkpoint import Checkpoint
+from relpos_jax.pretrained.files import is_hub_name
+from relpos_jax.runs import checkpoints, hosts
+from relpos_jax.runs.config import RunConfig
+from relpos_jax.runs.folder import RunFolder
+from relpos_jax.runs.progress import progress_bar
+from relpos_jax.runs.sections import OriginRecord
+from relpos_jax.runs.settings import Settings, flatten, merge
+
+log = logging.getLogger(__name__)
+
+# The defaults suit a small model from scratch. Their rate would wreck a pretrained one.
+_FINE_TUNING_RATE = 5e-5
+_FINE_TUNING_SEGMENT = 512
+
+
+class Origin(abc.ABC):
+    """
+    Attributes:
+        data: Its tokenizer, as options under `data`. It is empty if there is none.
+        train: Defaults for training on from it.
+    """
+
+    record: OriginRecord
+    model: ModelConfig
+    data: Settings
+    train: Settings
+
+    @abc.abstractmethod
+    def weights(self, mesh: Mesh) -> Iterator[tuple[str, np.ndarray | Array]]:
+        """By names such as "layer_0/query/kernel"."""
+
+    def under(self, settings: Settings) -> Settings:
+        """A user's settings, laid over its own."""
+        tokenizer = flatten(settings).get("data.tokenizer")
+        if tokenizer is None and not self.data and self.model.vocab_size != 256:
+            raise RelposError(f"{self.record.source} has no tokenizer.json. Name one in data.tokenizer.")
+        own = {"model": options.to_plain(self.model), "data": self.data, "train": self.train}
+        return merge(own, settings) | {"init_from": self.record.source, "origin": options.to_plain(self.record)}
+
+
+class _Pretrained(Origin):
+    def __init__(self, name: str, revision: str | None) -> None:
+        with hosts.failing_together():
+            self._checkpoint = checkpoint = Checkpoint(name, revision)
+            revision, tokenizer = checkpoint.files.revision(), checkpoint.files.tokenizer()
+        if len(set(hosts.gather(revision))) > 1:
+            raise RelposError(f"The hosts have different revisions of {name}.")
+        self.model, length = checkpoint.config, checkpoint.training_length
+        self.record = OriginRecord(source=name, revision=revision, keys=length, segment_length=length)
+        self.data = {"tokenizer": tokenizer, "prime": checkpoint.prime} if tokenizer else {}
+        segment_length = min(length, _FINE_TUNING_SEGMENT) if self.model.is_relative else length
+        self.train = {"learning_rate": _FINE_TUNING_RATE, "segment_length": segment_length}
+
+    def weights(self, mesh: Mesh) -> Iterator[tuple[str, np.ndarray]]:
+        with progress_bar("Loading weights", len(jax.tree.leaves(weight_shapes(self.model))), leave=False) as bar:
+            for weight in self._checkpoint.weights():
+                yield weight
+                bar.update()
+
+
+class _OfARun(Origin):
+    """Its revision names a step, and that step's checksums."""
+
+    def __init__(self, folder: RunFolder, revision: str | None) -> None:
+        self._folder, self._config = folder, folder.read_config()
+        config = self._config
+        self._step, revision = hosts.on_leader(lambda: self._find(revision))
+        self.model = dataclasses.replace(config.model, backend="auto")
+        self.record = OriginRecord(
+            source=str(folder.path),
+            revision=revision,
+            keys=config.most_keys_in_training,
+            segment_length=config.longest_trained_segment,
+        )
+        self.data = {"tokenizer": folder.name_of_tokenizer(config), "prime": config.data.prime}
+        self.train = {"segment_length": config.train.segment_length, "learning_rate": config.train.learning_rate}
+
+    def _find(self, wanted: str | None) -> tuple[int, str]:
+        if self._config.origin and not self._config.train.steps:
+            raise RelposError(
+                f"{self._folder.path} has no weights of its own. Start from {self._config.origin.source}."
+            )
+        folder = self._folder.checkpoints
+        steps = checkpoints.saved_steps(folder)
+        if not steps:
+            raise RelposError(f"init_from: {self._folder.path} has no checkpoint yet.")
+        step = next((each for each in steps if (wanted or "").startswith(f"step-{each}-")), steps[0])
+        return step, f"step-{step}-{checkpoints.digest_of_weights(folder, step)[:16]}"
+
+    def weights(self, mesh: Mesh) -> Iterator[tuple[str, Array]]:
+        shapes = {"params": meshes.placed_weights(mesh, self.model)}
+        params = checkpoints.restore(self._folder.checkpoints, self._step, shapes)["params"]
+        return iter(flatten_dict(params, sep="/").items())
+
+
+def open_origin(name: str, revision: str | None = None) -> Origin:
+    """As it is now or, given a `revision`, as it was then."""
+    origin: Origin
+    if is_hub_name(name):
+        origin = _Pretrained(name, revision)
+    elif not (folder := RunFolder(name)).config.exists():
+        raise RelposError(f"{name} is neither a folder with a config.json, nor a name on the Hugging Face hub.")
+    elif "format_version" in storage.read_json(folder.config):
+        origin = _OfARun(folder, revision)
+    elif storage.is_local(name):
+        origin = _Pretrained(os.fspath(folder.path), revision)
+    else:
+        raise RelposError(f"A Hugging Face folder must be on this machine. Copy {name} here, or mount it.")
+    if revision not in (None, origin.record.revision):
+        raise RelposError(
+            f"{name} has changed: the run starts from {revision}, and it is now {origin.record.revision}."
+        )
+    return origin
+
+
+def is_named(record: OriginRecord, name: object) -> bool:
+    """Whether `name`, as a user gives it, is that of the record."""
+    return isinstance(name, str) and record.source in (name, str(storage.resolve(name)))
+
+
+class Origins:
+    """Opens what settings name, once for each name."""
+
+    def __init__(self) -> None:
+        self._opened: dict[tuple[str, str | None], Origin] = {}
+
+    def named_by(self, settings: Settings) -> Origin | None:
+        name = options.convert(settings.get("init_from"), str | None, "init_from")
+        if name is None:
+            return None
+        record = settings.get("origin")  # In a saved config, which is held to the revision that it had.
+        revision = record.get("revision") if isinstance(record, Mapping) and record.get("source") == name else None
+        if (name, revision) not in self._opened:
+            self._opened[name, revision] = open_origin(name, revision)
+        return self._opened[name, revision]
+
+
+def configure(settings: Settings) -> RunConfig:
+    """The config that `settings` describe, with whatever their `init_from` supplies."""
+    origin = Origins().named_by(settings)
+    if origin is None:
+        return RunConfig.from_settings(settings)
+    config = RunConfig.from_settings(origin.under(settings))
+    check_fits(origin, config)
+    return config
+
+
+def check_fits(origin: Origin, config: RunConfig) -> None:
+    """Refuses another tokenizer, or sizes at which the origin's weights would mean nothing."""
+    name = origin.record.source
+    own, given = origin.data.get("tokenizer"), config.data.tokenizer
+    if own not in (None, given) and load_tokenizer(own).definition != load_tokenizer(given).definition:
+        raise RelposError(f"The weights of {name} are for its own tokenizer, not for data.tokenizer = {given}.")
+    for model in (config.model, config.eval_model):
+        old, new = (flatten_dict(weight_shapes(each), sep="/") for each in (origin.model, model))
+        for weight in new:
+            if weight in old and old[weight].shape != new[weight].shape and not weight.startswith("positions_"):
+                raise RelposError(
+                    f"The model's settings do not fit {name}: its {weight} has the shape {old[weight].shape}, "
+                    f"and they ask for {new[weight].shape}."
+                )

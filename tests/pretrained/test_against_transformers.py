@@ -1,0 +1,156 @@
+"""Other people's weights must give other people's numbers."""
+
+import json
+import math
+import runpy
+
+import jax
+import numpy as np
+import pytest
+
+import relpos_jax as rp
+from tests.helpers import ROOT, assert_close
+
+pytestmark = pytest.mark.peers
+
+LENGTH = 40
+SIZES = {"vocab_size": 50, "hidden_size": 48, "num_hidden_layers": 3, "num_attention_heads": 6}
+LLAMA = {"intermediate_size": 40, "num_key_value_heads": 2, "max_position_embeddings": 64}
+ORIGINAL = {"original_max_position_embeddings": 16}
+LONGROPE = {"rope_type": "longrope", "short_factor": [1, 1.1, 1.3, 2], "long_factor": [1.2, 2, 3, 5]}
+
+
+def scaled(length=64, **rope):
+    return "llama", LLAMA | {"max_position_embeddings": length, "rope_parameters": {"rope_theta": 500.0} | rope}
+
+
+MODELS = {
+    "gpt2": ("gpt2", {"n_positions": 64}),
+    "gpt2, varied": (
+        "gpt2",
+        {"n_inner": 20, "scale_attn_weights": False, "tie_word_embeddings": False, "activation_function": "relu"},
+    ),
+    "neox": ("gpt_neox", {"intermediate_size": 40}),
+    "neox, varied": (
+        "gpt_neox",
+        {
+            "intermediate_size": 40,
+            "use_parallel_residual": False,
+            "attention_bias": False,
+            "hidden_act": "gelu_fast",
+            "layer_norm_eps": 0.01,
+            "rope_parameters": {"rope_type": "yarn", "factor": 4.0, "partial_rotary_factor": 0.5} | ORIGINAL,
+        },
+    ),
+    "bloom": ("bloom", {}),
+    "llama": ("llama", LLAMA),
+    "llama, varied": (
+        "llama",
+        LLAMA | {"head_dim": 12, "attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
+    ),
+    "mistral": ("mistral", LLAMA | {"sliding_window": 7}),
+    "qwen2": ("qwen2", LLAMA | {"sliding_window": 7}),
+    "qwen2, sliding": ("qwen2", LLAMA | {"sliding_window": 7, "use_sliding_window": True, "max_window_layers": 1}),
+    "linear": scaled(rope_type="linear", factor=3.0),
+    "dynamic, within": scaled(rope_type="dynamic", factor=3.0),
+    "dynamic, past": scaled(16, rope_type="dynamic", factor=3.0),
+    "yarn": scaled(rope_type="yarn", factor=4.0, **ORIGINAL),
+    "yarn, varied": scaled(
+        rope_type="yarn",
+        factor=4.0,
+        truncate=False,
+        mscale=0.7,
+        mscale_all_dim=1.2,
+        beta_fast=2.0,
+        beta_slow=0.2,
+        **ORIGINAL,
+    ),
+    "llama3": scaled(rope_type="llama3", factor=4.0, low_freq_factor=0.3, high_freq_factor=2.0, **ORIGINAL),
+    "longrope, within": scaled(128, **LONGROPE, original_max_position_embeddings=LENGTH),
+    "longrope, past": scaled(**LONGROPE, **ORIGINAL),
+}
+TOKENS = np.random.default_rng(0).integers(0, 50, (2, LENGTH))
+
+
+def make(name, folder, dtype="float32", **saving):
+    """Saves a random model, with its norms and biases perturbed, and returns its logits."""
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    family, options = MODELS[name]
+    config = transformers.AutoConfig.for_model(family, **SIZES | options, bos_token_id=1, eos_token_id=2)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight.copy_((weight + 0.15 * torch.randn_like(weight)).to(getattr(torch, dtype)))
+        logits = model(torch.tensor(TOKENS)).logits.numpy()
+    model.to(getattr(torch, dtype)).save_pretrained(folder, **saving)
+    return logits
+
+
+def logits_of(run):
+    return jax.jit(run.model.apply)(run.variables, TOKENS)[0]
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_tiny_model_gives_transformers_logits_in_one_pass_and_through_the_cache(name, tmp_path):
+    expected, run = make(name, tmp_path), rp.load_pretrained(tmp_path)
+    assert_close(logits_of(run), expected)
+    if run.model.config.is_relative:
+        model = rp.Transformer(run.model.config.streaming(LENGTH, memory_length=LENGTH - 1))
+        assert_close(rp.scan_segments(model, run.variables, TOKENS, model.init_cache(2), 7)[0], expected)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_shards_in_half_precision_load(tmp_path, dtype):
+    expected = make("llama", tmp_path, dtype, max_shard_size="20KB")
+    assert len(list(tmp_path.glob("*.safetensors"))) > 2
+    assert_close(logits_of(rp.load_pretrained(tmp_path)), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "renamed"),
+    [("yarn", {}), ("neox, varied", {"rope_theta": "rotary_emb_base", "partial_rotary_factor": "rotary_pct"})],
+)
+def test_the_older_spellings_of_rope_mean_the_same(tmp_path, name, renamed):
+    expected = make(name, tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    rope = config.pop("rope_parameters")
+    config |= {renamed.get(key, key): rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+    config["rope_scaling"] = {"type": rope.pop("rope_type")} | rope
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert_close(logits_of(rp.load_pretrained(tmp_path)), expected)
+
+
+def test_a_real_model_scores_a_text_as_transformers_does(tmp_path):
+    import torch
+    import transformers
+
+    name, text = "EleutherAI/pythia-70m", (ROOT / "LICENSE").read_text()
+    settings = {"init_from": name, "data.source": ROOT / "LICENSE", "eval.split": "all"}
+    row, _ = rp.evaluate(tmp_path, settings | {"eval.lengths": [128], "eval.protocols": ["chunked"]})
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    ids = torch.tensor([model.config.bos_token_id, *tokenizer(text, add_special_tokens=False).input_ids])
+    with torch.no_grad():
+        logits = torch.cat([model(chunk[None]).logits[0] for chunk in ids[:-1].split(128)])
+    nats = torch.nn.functional.cross_entropy(logits, ids[1:], reduction="sum").item()
+    assert row["value"] == pytest.approx(nats / math.log(2) / len(text.encode()), abs=5e-4)
+    assert len(json.loads((tmp_path / "config.json").read_text())["origin"]["revision"]) == 40
+
+
+def test_the_t5_example_gives_transformers_logits_and_translates():
+    import torch
+    import transformers
+
+    example = runpy.run_path(str(ROOT / "examples" / "translate_with_t5.py"))
+    weights, tokenizer = example["load"]()
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(example["NAME"])
+    source = np.array([tokenizer.encode("translate English to German: Thank you.").ids])
+    target = np.random.default_rng(0).integers(0, 32000, (1, 2 * source.shape[1]))  # More queries than keys.
+    with torch.no_grad():
+        expected = model(torch.tensor(source), decoder_input_ids=torch.tensor(target)).logits.numpy()
+    assert_close(example["decode"](weights, target, example["encode"](weights, source)), expected, 1e-3)
+    assert example["translate"]("The house is wonderful.") == "Das Haus ist wunderbar."
