@@ -15,6 +15,7 @@ from relpos_jax.training.optimizer import Optimizer
 from relpos_jax.training.state import state_shapes
 from relpos_jax.training.step import batch_shapes, train_step
 from tests.helpers import ROOT
+from tests.pretrained.folders import write_llama
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("configs/*.toml")), ids=lambda path: path.stem)
@@ -35,9 +36,13 @@ def test_the_enwik8_recipe_has_41_million_parameters_and_the_papers_evaluation()
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("experiments/*/*.toml")), ids=lambda path: path.parent.name)
-def test_an_experiment_still_makes_a_plan(path, corpus):
+def test_an_experiment_still_makes_a_plan(path, tmp_path):
     given = reading.read(path, [])
     if given.get("data", {}).get("source") == "tinyshakespeare":
-        given["data"]["source"] = str(corpus)
+        given["data"]["source"] = str(tmp_path / "text.txt")
+        (tmp_path / "text.txt").write_text(" ".join(map(str, range(20_000))))
+    if "init_from" in given:
+        given["init_from"] = str(write_llama(tmp_path / "llama"))
     plan = make_plan(given)
-    assert len(plan.variants) > 1 and len(plan.seeds) >= 3
+    assert len(plan.variants) > 1
+    assert len(plan.seeds) >= 3 or "init_from" in given  # There is only one pretrained model.

@@ -45,5 +45,15 @@ def main() -> None:
             )
 
 
+def score_at_once() -> None:
+    """All its logits would take 3.2 GB. This needs the extra `pretrained`, and the hub."""
+    settings = ["init_from=HuggingFaceTB/SmolLM2-135M", "eval.protocols=[chunked]", "eval.lengths=[16384]"]
+    flags = [f"--set={each}" for each in [*settings, "eval.max_tokens=16384", "eval.split=all", "mesh.data=1"]]
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "text.txt").write_text(" ".join(map(str, range(5000))))
+        run = ["--workdir", f"{folder}/run", f"--set=data.source={folder}/text.txt"]
+        measure("SmolLM2-135M, 16,384 tokens at once", folder, "-m", "relpos_jax", "eval", *run, *flags)
+
+
 if __name__ == "__main__":
-    main()
+    score_at_once() if "--pretrained" in sys.argv else main()

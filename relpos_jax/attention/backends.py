@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import importlib
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -40,16 +40,23 @@ def check_platform(name: str, platform: str) -> None:
         raise RelposError(f"model.backend is {name!r}, but JAX's devices are of the kind {platform!r}. Try 'auto'.")
 
 
+@dataclasses.dataclass(frozen=True)
+class Unnamed:
+    """A function of `Operands`, in the form that `RelativeAttention` takes."""
+
+    attend: Backend
+
+    def __call__(self, *fields: Any) -> Queries:
+        return self.attend(Operands(*fields))
+
+
 def load(backend: str | OwnBackend) -> Backend:
     """A kernel's library is imported only here, on first use."""
     if isinstance(backend, str):
         return importlib.import_module(f"relpos_jax.attention.{_MODULES[backend]}").attend
+    if isinstance(backend, Unnamed):
+        return backend.attend
     return lambda x: backend(x.q, x.k, x.v, x.terms, x.mask, x.dropout, x.scale)
-
-
-def as_own(backend: Backend) -> OwnBackend:
-    """A function of `Operands` in the form that `RelativeAttention` takes."""
-    return lambda *fields: backend(Operands(*fields))
 
 
 # As one jitted function, attention is traced and lowered once for all the layers of a model.

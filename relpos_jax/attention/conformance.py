@@ -73,7 +73,7 @@ class Case:
             mask = make_mask(_LANES, self.queries, self.keys, causal=self.causal, window=self.window, **masks)
             q, k, v = (x.astype(dtype) for x in (q, k, v))
             operands = Operands(q, k, v, terms, mask, dropout, self.head_dim**-0.5)
-            return backends.attend(operands, backends.as_own(backend)).astype(jnp.float32)
+            return backends.attend(operands, backends.Unnamed(backend)).astype(jnp.float32)
 
         def run(g: Array, inputs: PyTree) -> PyTree:
             out, pull_back = jax.vjp(attend, *inputs)

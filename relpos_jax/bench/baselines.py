@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from relpos_jax.arrays import Queries
-from relpos_jax.attention.backends import as_own
+from relpos_jax.attention.backends import Unnamed
 from relpos_jax.attention.operands import Operands
 from relpos_jax.attention.reference import skew
 from relpos_jax.bench.timing import median_ms
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-@as_own
+@Unnamed
 def vendor(operands: Operands) -> Queries:
     """cuDNN on a GPU, splash or flash attention on a TPU, and `jax.nn` elsewhere. A bias is made dense."""
     q, k, v, scale = operands.q, operands.k, operands.v, operands.scale

@@ -20,7 +20,7 @@ Activation = Literal["relu", "gelu", "exact_gelu", "silu"]
 class LayerConfig(Checked):
     """An entry of `ModelConfig.layers`. What it leaves out is the model's. A `window` of None is no window."""
 
-    scheme: Scheme | None = None
+    scheme: Scheme | Literal["model"] = "model"  # Not None, which a config spells like the kind "none".
     window: Count | Literal["model"] | None = "model"
 
 
@@ -110,7 +110,7 @@ class ModelConfig(Checked):
         if len(self.period) > self.num_layers:
             raise RelposError(f"layers has {len(self.period)} entries, but num_layers is {self.num_layers}.")
         for layer in self.layers or ():
-            if layer.scheme is not None and not layer.scheme.is_relative():
+            if layer.scheme != "model" and not layer.scheme.is_relative():
                 name = type(layer.scheme).__name__
                 raise RelposError(f"{name} acts on the embeddings, so it can be the model's scheme, but not a layer's.")
 
@@ -138,12 +138,12 @@ class ModelConfig(Checked):
     @functools.cached_property
     def period(self) -> tuple[Attends, ...]:
         """`layers`, with nothing left out."""
-        return tuple(
-            Attends(
-                (each.scheme or self.scheme).clone(name=None), self.window if each.window == "model" else each.window
-            )
-            for each in self.layers or [LayerConfig()]
-        )
+
+        def filled_in(layer: LayerConfig) -> Attends:
+            scheme = self.scheme if layer.scheme == "model" else layer.scheme.clone(name=None)
+            return Attends(scheme, self.window if layer.window == "model" else layer.window)
+
+        return tuple(map(filled_in, self.layers or [LayerConfig()]))
 
     def layer(self, index: int) -> Attends:
         return self.period[index % len(self.period)]

@@ -20,7 +20,7 @@ from relpos_jax.options import Checked
 from relpos_jax.runs.sections import EvalConfig, OriginRecord, TrainConfig
 from relpos_jax.runs.settings import Settings, flatten, merge
 
-_SECTIONS = ("model", "data", "train", "eval", "mesh")
+SECTIONS = ("model", "data", "train", "eval", "mesh")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -64,7 +64,7 @@ class RunConfig(Checked):
 
     def select(self, wanted: Collection[Bearing]) -> Settings:
         """The settings that have one of these bearings, by dotted key, in the types that JSON has."""
-        sections = {name: bearings.select(getattr(self, name), wanted) for name in _SECTIONS}
+        sections = {name: bearings.select(getattr(self, name), wanted) for name in SECTIONS}
         selected = flatten(options.to_plain(sections))
         if layers := selected.get("model.layers"):  # By their own keys, so that a new option in one changes no other.
             selected |= {"model.layers": len(layers)} | flatten(dict(enumerate(layers)), "model.layers.")

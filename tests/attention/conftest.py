@@ -2,7 +2,7 @@ import functools
 
 import pytest
 
-from relpos_jax.attention.backends import as_own, load
+from relpos_jax.attention.backends import Unnamed, load
 from relpos_jax.attention.blockwise.tiling import Tiling
 from tests.attention import interpreters
 
@@ -10,12 +10,12 @@ BACKENDS = {
     "reference": "reference",
     "blockwise": "blockwise",
     "cpu": "cpu",
-    "blockwise-small-tiles": as_own(functools.partial(load("blockwise"), tiling=Tiling(8, 12, 1))),
+    "blockwise-small-tiles": Unnamed(functools.partial(load("blockwise"), tiling=Tiling(8, 12, 1))),
 }
 KERNELS = {
     "tpu": interpreters.tpu,
     "gpu": interpreters.gpu,
-    "blockwise-as-on-a-gpu": as_own(functools.partial(load("blockwise"), tiling=Tiling(8, 12, 1), platform="gpu")),
+    "blockwise-as-on-a-gpu": Unnamed(functools.partial(load("blockwise"), tiling=Tiling(8, 12, 1), platform="gpu")),
 }
 
 

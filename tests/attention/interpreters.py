@@ -10,17 +10,17 @@ import numpy as np
 import pytest
 
 from relpos_jax.attention import backends
-from relpos_jax.attention.operands import Operands
 
 _ONE_AT_A_TIME = threading.Lock()  # Triton's interpreter keeps its state in globals.
 _PATCHED = {}  # In this launch, by module.
 
 
-def tpu(*fields, interpret=True):
-    return backends.load("tpu")(Operands(*fields), tile=8, interpret=interpret)
+@backends.Unnamed
+def tpu(operands, interpret=True):
+    return backends.load("tpu")(operands, tile=8, interpret=interpret)
 
 
-@backends.as_own
+@backends.Unnamed
 def gpu(operands):
     """Each tile takes Triton's interpreter some milliseconds, so the keys make at most four."""
     _prepare_triton()

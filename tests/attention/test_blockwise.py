@@ -42,7 +42,7 @@ def count_tiles(monkeypatch, module, name, terms, **mask_options):
 
     monkeypatch.setattr(module, name, counted)
     (x,) = normal(0, (1, 64, 1, 4))
-    backend = backends.as_own(functools.partial(backends.load("blockwise"), tiling=Tiling(8, 8, 1)))
+    backend = backends.Unnamed(functools.partial(backends.load("blockwise"), tiling=Tiling(8, 8, 1)))
     mask = make_mask(1, 64, 64, causal=True, **mask_options)
     backends.attend(Operands(x, x, x, terms, mask, None, 1.0), backend).block_until_ready()
     jax.effects_barrier()

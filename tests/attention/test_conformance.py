@@ -1,5 +1,6 @@
 """One suite for every backend: outputs and every gradient, against an oracle and recorded vectors."""
 
+import dataclasses
 import functools
 
 import jax
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 
 import relpos_jax as rp
 from relpos_jax.attention import backends
+from relpos_jax.attention.blockwise.backend import _sweep as strips_sweep
 from relpos_jax.attention.dropout import make_dropout
 from relpos_jax.attention.masks import make_mask
 from relpos_jax.attention.operands import Operands
@@ -104,6 +106,33 @@ def under_every_mask(kind, backend):
 @pytest.mark.parametrize("kind", RELATIVE)
 def test_every_scheme_under_every_mask(backend, kind):
     assert_close(under_every_mask(kind, backend), under_every_mask(kind, masked_oracle))
+
+
+def test_keys_that_were_attended_elsewhere_share_the_softmax(backend):
+    case = Case(9, 30, offsets=range(-4, 1))
+    g, q, k, v, terms = case.inputs()
+
+    def attend(q, k, v, terms):
+        whole = Operands(q, k, v, terms, make_mask(2, case.queries, case.keys, causal=True), None, 0.4)
+        early = strips_sweep(whole.with_keys_within(range(-99, -20)), None, "cpu")
+        return backends.attend(dataclasses.replace(whole.with_keys_within(range(-20, 1)), elsewhere=early), backend)
+
+    assert_close(with_gradients(attend, g, q, k, v, terms), case.expected())
+
+
+def test_cross_attention_takes_more_queries_than_keys_and_grouped_keys(backend):
+    g, q, k, v = normal(0, (2, 13, 4, 4), (2, 13, 4, 4), (2, 5, 2, 4), (2, 5, 2, 4))
+    real, (table,) = np.arange(5) < np.array([[5], [3]]), normal(1, (6, 4))
+    layer = rp.RelativeAttention(rp.Shaw(3, 2, use_value_table=False), causal=False, backend=backend)
+
+    def by_layer(q, k, v, table):
+        return layer.apply({"params": {"key_table": table}}, q, k, v, real)
+
+    def by_oracle(q, k, v, table):
+        terms, seen = rp.OffsetTerms(keys=table[None], first_offset=-3), np.repeat(real[:, None], 13, axis=1)
+        return oracle.attend(q, k.repeat(2, axis=2), v.repeat(2, axis=2), terms, seen, 0.5)
+
+    assert_close(*(with_gradients(each, g, q, k, v, table) for each in (by_layer, by_oracle)))
 
 
 def test_bfloat16_stays_within_its_rounding(backend):

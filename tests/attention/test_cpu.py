@@ -48,7 +48,7 @@ def use_compiler(monkeypatch):
     def use(compiler, backend="cpu"):
         monkeypatch.setenv("CXX", compiler)
         auto.can_build_cpu_kernel.cache_clear()
-        return backends.as_own(backends.load(backend))
+        return backends.Unnamed(backends.load(backend))
 
     yield use
     auto.can_build_cpu_kernel.cache_clear()

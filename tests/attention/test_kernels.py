@@ -48,7 +48,9 @@ def test_under_the_training_mesh(kernel):
 
 
 def test_the_tpu_kernel_stays_in_bounds_and_reads_nothing_unset():
-    strict = functools.partial(interpreters.tpu, interpret=pltpu.InterpretParams(num_cores_or_threads=2))
+    strict = backends.Unnamed(
+        functools.partial(interpreters.tpu.attend, interpret=pltpu.InterpretParams(num_cores_or_threads=2))
+    )
     inputs = make_inputs("xl", (1, 11, 1, 4), 20, "float32")
     assert_close(run("xl", strict, inputs, window=7), run("xl", "reference", inputs, window=7))
 
@@ -99,7 +101,7 @@ def test_the_vendors_kernels_are_asked_for_the_right_attention(vendor, options):
         "cudnn": functools.partial(cudnn.attend, implementation="xla"),
     }
     inputs = make_inputs("rope", (1, 128, 1, 64), 256 if vendor == "splash" else 128, "float32")
-    found = run("rope", backends.as_own(calls[vendor]), inputs, **options)
+    found = run("rope", backends.Unnamed(calls[vendor]), inputs, **options)
     assert_close(found, run("rope", "reference", inputs, **options))
 
 
@@ -115,7 +117,7 @@ def test_splash_takes_documents_and_padding_as_segment_ids(keys, options):
     inputs = make_inputs("rope", (2, 128, 1, 64), keys, "float32")
     found, expected = (
         jax.jit(with_gradients(rp.RelativeAttention(rp.RoPE(), backend=backend, **options), **masks))(*inputs)
-        for backend in (backends.as_own(functools.partial(splash.attend, interpret=True)), "reference")
+        for backend in (backends.Unnamed(functools.partial(splash.attend, interpret=True)), "reference")
     )
     assert_close(found, expected)
 

@@ -32,7 +32,8 @@ def test_the_skew_is_right_on_both_sides_of_the_diagonal():
 
 def test_position_terms_count_the_memory():
     terms = rp.OffsetTerms(bias=-jnp.arange(-9.0, 9)[None], first_offset=-9)
-    found = reference.scores(column(0, 0), column(0, 0, 0, 0, 0), terms, make_mask(1, 2, 5, causal=False), 1.0)
+    k = column(0, 0, 0, 0, 0)
+    found = reference.scores(Operands(column(0, 0), k, k, terms, make_mask(1, 2, 5, causal=False), None, 1.0))
     assert found.position_bias[0, 0].tolist() == [[3, 2, 1, 0, -1], [4, 3, 2, 1, 0]]
 
 

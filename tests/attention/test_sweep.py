@@ -77,7 +77,7 @@ def test_cpu_and_blockwise_agree_with_the_reference(seed):
     # A gradient is a sum of terms that may cancel, so its rounding is in proportion to those, and not to itself.
     _, q, _, v, _ = inputs
     terms_size = max(np.abs(v[masks["key_mask"]]).max(initial=0), 1e-30) * max(np.abs(q).max(), 1)
-    for backend in ("cpu", backends.as_own(functools.partial(backends.load("blockwise"), tiling=tiling))):
+    for backend in ("cpu", backends.Unnamed(functools.partial(backends.load("blockwise"), tiling=tiling))):
         for (path, found), (_, wanted) in zip(run(backend), expected, strict=True):
             tolerance = 1e-4 * max(np.abs(wanted).max(), terms_size)
             np.testing.assert_allclose(found, wanted, 0, tolerance, equal_nan=False, err_msg=f"{backend} {path}")

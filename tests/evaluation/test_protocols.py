@@ -59,9 +59,10 @@ def test_every_token_is_scored_once_at_any_batch_size(protocol):
         assert score.tokens == 103 and nats(score) == pytest.approx(expected, abs=1e-3)
 
 
-def test_lanes_that_share_one_long_document_add_no_cold_starts(monkeypatch):
+@pytest.mark.parametrize("sinks", [0, 2, 5])
+def test_lanes_that_share_one_long_document_add_no_cold_starts(monkeypatch, sinks):
     monkeypatch.setattr("relpos_jax.evaluation.scorer.TOKENS_PER_CALL", 200)
-    (model, variables), tokens = tiny_model(rp.ALiBi(), window=8), random_tokens(1, 1001)
+    (model, variables), tokens = tiny_model(rp.ALiBi(), window=8, sinks=sinks), random_tokens(1, 1001)
     logits, _ = jax.jit(model.apply)(variables, tokens[:, :-1])
     expected = -log_softmax(np.float64(logits[0]), -1)[np.arange(1000), tokens[0, 1:]].sum()
     corpus = corpus_of(Split(tokens[0, 1:], np.array([1000]), tokens[0, 0]))

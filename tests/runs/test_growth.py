@@ -10,14 +10,14 @@ import relpos_jax as rp
 from relpos_jax import bearings, options
 from relpos_jax.bearings import Bearing, setting
 from relpos_jax.runs import identity
-from relpos_jax.runs.config import RunConfig
+from relpos_jax.runs.config import SECTIONS, RunConfig
 from relpos_jax.runs.folder import RunFolder
 from relpos_jax.runs.sections import TrainConfig
 from relpos_jax.schemes.rope import Scaling
 from tests.helpers import ROOT
 
 
-@pytest.mark.parametrize("section", options.schema(RunConfig).values())
+@pytest.mark.parametrize("section", [options.schema(RunConfig)[name] for name in SECTIONS])
 def test_every_setting_declares_what_it_bears_on(section):
     assert bearings.select(section(), set(Bearing)).keys() == options.schema(section).keys()
 
@@ -46,6 +46,14 @@ def test_a_new_option_at_any_depth_names_a_run_only_once_it_is_set():
     assert name(LaterScaling("linear", 2), LaterTrainConfig(epsilon=1.0)) != old
     yarn = ("yarn", 2, 64)
     assert name(LaterScaling(*yarn, truncate=False), TrainConfig()) != name(Scaling(*yarn), TrainConfig())
+
+
+def test_a_layer_names_a_run_by_what_it_sets():
+    def name(*layers):
+        return identity.run_name(RunConfig(model=rp.ModelConfig(scheme="rope", layers=layers)), "corpus")
+
+    assert name({"window": 8}, {"scheme": "none"}) == "rope_none-seed0-8b6b0b6974"
+    assert len({name({}), name({}, {}), name({"window": 8}), name({"window": "none"}), name({"scheme": "t5"})}) == 5
 
 
 def test_a_new_option_is_fixed_on_resuming_as_it_declares():

@@ -93,7 +93,7 @@ def gpu(monkeypatch, tmp_path):
 
 def traced_on_a_gpu(kind, length=4096):
     x, layer = jax.ShapeDtypeStruct((1, length, 8, 64), jnp.bfloat16), rp.RelativeAttention(rp.make_scheme(kind))
-    layer = layer.clone(backend=backends.as_own(backends.load("auto")))  # A new function, which no trace has seen.
+    layer = layer.clone(backend=backends.Unnamed(backends.load("auto")))  # A new function, which no trace has seen.
     mesh = AbstractMesh((1,), ("x",), (AxisType.Auto,), abstract_device=AbstractDevice(H100.kind, 1, "gpu"))
     with jax.sharding.use_abstract_mesh(mesh):
         return jax.jit(jax.grad(lambda x: layer.apply({}, x, x, x).sum().astype(jnp.float32))).trace(x).jaxpr

@@ -46,7 +46,7 @@ def test_set_takes_toml_and_bare_words_and_a_new_kind_drops_the_old_options(tmp_
         ({"train.step": 5}, "Did you mean 'train.steps'"),
         ({"trian.steps": 5}, "Did you mean 'train'"),
         ({"train.steps": "many"}, "train.steps must be an integer"),
-        ({"train.steps": 2**31}, "train.steps must be from 1"),
+        ({"train.steps": 2**31}, "train.steps must be from 0 to 2^31 - 1"),
         ({"train.learning_rate": "nan"}, "must be finite"),
         ({"model.scheme": "rop"}, "Did you mean 'rope'"),
         ({"model.vocab_size": 100}, "the tokenizer has 256 ids"),

@@ -1,0 +1,89 @@
+"""With sinks, one layer reads a text as if all but its first and its newest tokens had been cut out."""
+
+import dataclasses
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import relpos_jax as rp
+from tests.helpers import RELATIVE, assert_close, random_tokens, tiny_model
+
+every_scheme = pytest.mark.parametrize("kind", RELATIVE)
+apply = jax.jit(rp.Transformer.apply, static_argnums=0)
+scan = jax.jit(rp.scan_segments, static_argnums=(0, 4))
+
+
+def by_cutting(model, variables, tokens):
+    """For a model of one layer, and one row of tokens."""
+    window, sinks = model.config.window, model.config.sinks
+    plain = rp.Transformer(dataclasses.replace(model.config, sinks=0, window=None, backend="reference"))
+    texts = [np.r_[tokens[:sinks], tokens[end - window + sinks : end]] for end in range(window + 1, len(tokens) + 1)]
+    start, _ = plain.apply(variables, tokens[None, :window])
+    rest, _ = plain.apply(variables, np.array(texts))
+    return jax.numpy.concatenate([start[0], rest[:, -1]])
+
+
+@every_scheme
+@pytest.mark.parametrize("backend", ["reference", "blockwise", "cpu"])
+def test_logits_and_gradients_are_those_of_the_cut_text(kind, backend):
+    model, variables = tiny_model(RELATIVE[kind], num_layers=1, num_kv_heads=1, window=7, sinks=3, backend=backend)
+    tokens = random_tokens(1, 14)
+
+    def with_gradient(logits):
+        return jax.jit(lambda v: (logits(v), jax.grad(lambda v: logits(v).std())(v)))(variables)
+
+    expected = with_gradient(lambda v: by_cutting(model, v, tokens[0]))
+    assert_close(with_gradient(lambda v: model.apply(v, tokens)[0][0]), expected)
+
+
+@every_scheme
+@settings(max_examples=3)
+@given(data=st.data())
+def test_the_segmentation_law_with_documents_and_left_padding(kind, data):
+    sinks = data.draw(st.integers(1, 4))
+    window = sinks + data.draw(st.integers(1, 5))
+    memory_length = window - 1 + data.draw(st.integers(0, 3))
+    model, variables = tiny_model(RELATIVE[kind], window=window, sinks=sinks, memory_length=memory_length)
+    tokens, (padding, second) = random_tokens(1, 30), (data.draw(st.integers(0, 7)), data.draw(st.integers(8, 20)))
+    ids, real = np.arange(30)[None] >= second, np.arange(30)[None] >= padding
+
+    state = data.draw(st.sampled_from([model.init_memory, model.init_cache]))(1)
+    logits, _ = scan(model, variables, tokens, state, data.draw(st.integers(1, 12)), ids.astype(int), token_mask=real)
+    alone = [apply(model, variables, part)[0] for part in (tokens[:, padding:second], tokens[:, second:])]
+    assert_close(logits[:, padding:], np.hstack(alone))
+
+
+def test_generation_keeps_the_sinks():
+    (model, variables), prompt = tiny_model(rp.RoPE(), window=6, sinks=2), random_tokens(2, 9)
+    sample = rp.generate(model, variables, prompt, 10, temperature=2.0, key=jax.random.key(0))
+    expected, _ = apply(model, variables, np.hstack([prompt, sample.tokens[:, :-1]]))
+    assert_close(sample.logits, expected[:, 8:])
+
+
+def test_dropout_drops_a_sink_as_it_would_any_key_at_that_place():
+    def logits(**view):
+        model, variables = tiny_model(rp.NoPositions(), num_layers=1, attention_dropout=0.5, **view)
+        return model, variables, {"deterministic": False, "rngs": {"dropout": jax.random.key(1)}}
+
+    tokens, seen = random_tokens(8, 9), np.tile([True] * 2 + [False] * 4 + [True] * 3, (8, 1))
+    model, variables, dropping = logits(window=5, sinks=2)
+    found, _ = model.apply(variables, tokens, **dropping)
+    expected, _ = logits()[0].apply(variables, tokens, token_mask=seen, **dropping)
+    assert_close(found[:, -1], expected[:, -1])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"scheme": rp.Learned()}, "sinks need a relative scheme"),
+        ({"window": 4}, r"A window \(4\) counts the sinks \(4\)"),
+        ({"layers": [{"window": 3}]}, r"A window \(3\) counts the sinks"),
+        ({"memory_length": 2}, "no room for 4 sinks"),
+    ],
+)
+def test_what_leaves_sinks_no_meaning_is_refused(options, message):
+    with pytest.raises(rp.RelposError, match=message):
+        rp.ModelConfig(sinks=4, **options)
