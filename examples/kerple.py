@@ -1,4 +1,8 @@
-"""KERPLE's logarithmic bias (Chi et al. 2022), as an example of a scheme written outside the package."""
+"""KERPLE's logarithmic bias (Chi et al. 2022), written outside the package.
+
+It has other parameters than the built-in `kerple`, and replaces that wherever it is imported. Runs that were trained
+with this file need it to open.
+"""
 
 import flax.linen as nn
 import jax.numpy as jnp

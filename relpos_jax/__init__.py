@@ -1,6 +1,8 @@
 """Relative position encodings for JAX and Flax. What is exported here is the stable interface."""
 
+from relpos_jax.attention.key_bias import KeyBias
 from relpos_jax.attention.reference import Scores
+from relpos_jax.attention.rewrite import Strip
 from relpos_jax.attention.terms import OffsetTerms
 from relpos_jax.errors import RelposError
 from relpos_jax.lab import evaluate, load_pretrained, load_run, run_study, train
@@ -12,34 +14,55 @@ from relpos_jax.model.segments import scan_segments
 from relpos_jax.model.state import Cache, Memory
 from relpos_jax.model.transformer import Transformer
 from relpos_jax.schemes.alibi import ALiBi
-from relpos_jax.schemes.base import Context, Scheme, make_scheme, register_scheme
+from relpos_jax.schemes.base import Scheme, make_scheme, register_scheme
+from relpos_jax.schemes.context import Context
+from relpos_jax.schemes.cope import CoPE
+from relpos_jax.schemes.deberta import DeBERTa
+from relpos_jax.schemes.fire import FIRE
+from relpos_jax.schemes.fox import ForgettingTransformer
+from relpos_jax.schemes.kerple import KERPLE
 from relpos_jax.schemes.learned import Learned
 from relpos_jax.schemes.none import NoPositions
+from relpos_jax.schemes.randomized import RandomizedPositions
+from relpos_jax.schemes.rerope import ReRoPE
 from relpos_jax.schemes.rope import RoPE
+from relpos_jax.schemes.sandwich import Sandwich
 from relpos_jax.schemes.shaw import Shaw
 from relpos_jax.schemes.sinusoidal import Sinusoidal
 from relpos_jax.schemes.t5 import T5
 from relpos_jax.schemes.xl import TransformerXL
+from relpos_jax.schemes.xpos import XPos
 
 __all__ = [
+    "FIRE",
+    "KERPLE",
     "T5",
     "ALiBi",
     "Cache",
+    "CoPE",
     "Context",
+    "DeBERTa",
+    "ForgettingTransformer",
+    "KeyBias",
     "Learned",
     "Memory",
     "ModelConfig",
     "NoPositions",
     "OffsetTerms",
+    "RandomizedPositions",
+    "ReRoPE",
     "RelativeAttention",
     "RelposError",
     "RoPE",
+    "Sandwich",
     "Scheme",
     "Scores",
     "Shaw",
     "Sinusoidal",
+    "Strip",
     "Transformer",
     "TransformerXL",
+    "XPos",
     "check_scheme",
     "evaluate",
     "generate",

@@ -3,6 +3,7 @@
 B  batch            T  queries (the last T of the S positions)    S  keys
 H  heads            D  head size                                  E  model width
 L  layers           M  memory slots                               V  vocabulary
+F  features of a token
 N  rows of a table indexed by offset = key position - query position
 """
 
@@ -51,6 +52,10 @@ def pad_length(x: Array, length: int, fill: int = 0) -> Array:
     padding = [(0, 0)] * x.ndim
     padding[1] = (0, length - x.shape[1])
     return jnp.pad(x, padding, constant_values=fill)
+
+
+def at_least_float32(x: Array) -> Array:
+    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
 
 
 def dot(subscripts: str, a: Array, b: Array) -> Array:

@@ -19,7 +19,6 @@ from relpos_jax.bearings import Bearing, setting
 from relpos_jax.errors import RelposError
 from relpos_jax.model.config import ModelConfig
 from relpos_jax.model.linear import Role
-from relpos_jax.model.state import Cache, State
 from relpos_jax.model.weights import weight_roles, weight_shapes
 from relpos_jax.options import Checked, Count
 
@@ -139,17 +138,16 @@ def placed_weights(mesh: Mesh, config: ModelConfig) -> Params:
     return jax.tree.map(place, weight_shapes(config), weight_roles(config))
 
 
-def placed_memory(mesh: Mesh, memory: State) -> State:
-    """The shapes and shardings of a Memory or a Cache. It is split with the batch, and with any heads."""
-    splits_heads = isinstance(memory, Cache) and memory.keys.shape[3] % mesh.shape[HEAD_AXIS] == 0
-    slots = PartitionSpec(None, BATCH_AXES, None, HEAD_AXIS if splits_heads else None)
+def placed_memory(mesh: Mesh, memory: Tree) -> Tree:
+    """The shapes and shardings of a Memory or a cache. It is split with the batch, and with any heads."""
 
     def place(x: Array) -> jax.ShapeDtypeStruct:
         if x.size == 0:
             # A program returns an empty array replicated, whatever was asked. Asking for that saves a second compile.
             sharding = replicated(mesh)
         elif x.ndim > 2:
-            sharding = NamedSharding(mesh, slots)
+            splits_heads = x.ndim == 5 and x.shape[3] % mesh.shape[HEAD_AXIS] == 0
+            sharding = NamedSharding(mesh, PartitionSpec(None, BATCH_AXES, None, HEAD_AXIS if splits_heads else None))
         else:
             sharding = by_lane(mesh)
         return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)

@@ -23,6 +23,18 @@ RELATIVE = {
     "none": rp.NoPositions(),
 }
 
+# Those that came after the first release. Each bends within a dozen keys.
+NEWER = {
+    "kerple": rp.KERPLE(),
+    "sandwich": rp.Sandwich(sinusoid_dim=8),
+    "fire": rp.FIRE(hidden_dim=4, threshold=5),
+    "xpos": rp.XPos(decay_length=4),
+    "fox": rp.ForgettingTransformer(),
+    "cope": rp.CoPE(num_positions=4),
+    "deberta": rp.DeBERTa(max_distance=8, num_buckets=4),
+    "rerope": rp.ReRoPE(max_distance=3, leak_factor=4, log_length=3),
+}
+
 
 def load_vectors(name):
     arrays = dict(np.load(VECTORS / f"{name}.npz"))
@@ -34,9 +46,9 @@ def normal(seed, *shapes):
     return [rng.normal(size=shape).astype(np.float32) for shape in shapes]
 
 
-def random_variables(module, *inputs, seed=0):
+def random_variables(module, *arrays, seed=0, **named):
     """Random values for every parameter, because one that starts at zero would hide a fault."""
-    return _random_like(jax.eval_shape(lambda: module.init(jax.random.key(0), *inputs)), seed)
+    return _random_like(jax.eval_shape(lambda: module.init(jax.random.key(0), *arrays, **named)), seed)
 
 
 def _random_like(shapes, seed=0):

@@ -28,6 +28,8 @@ _MOST_DENSE_SCORES_ON_AN_ACCELERATOR = 1 << 24
 
 def attend(operands: Operands) -> Queries:
     here = platform()
+    if operands.rewrite is not None:
+        return blockwise.attend(operands)
     if jax.sharding.get_abstract_mesh().abstract_device:
         return _best_on(here, operands)
 

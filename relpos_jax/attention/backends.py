@@ -40,6 +40,16 @@ def check_platform(name: str, platform: str) -> None:
         raise RelposError(f"model.backend is {name!r}, but JAX's devices are of the kind {platform!r}. Try 'auto'.")
 
 
+def check_takes(backend: str | OwnBackend, scheme: str, *, rewrites: bool, biases_keys: bool) -> None:
+    """Refuses a backend that would leave out part of a scheme."""
+    if backend in ("cpu", "tpu", "gpu") and rewrites:
+        raise RelposError(
+            f"{scheme} rewrites whole rows of scores, which the kernel {backend!r} cannot. Use 'auto' or 'blockwise'."
+        )
+    if not isinstance(backend, str | Unnamed) and (rewrites or biases_keys):
+        raise RelposError(f"{scheme} needs more than the offset terms that a backend of your own is given.")
+
+
 @dataclasses.dataclass(frozen=True)
 class Unnamed:
     """A function of `Operands`, in the form that `RelativeAttention` takes."""

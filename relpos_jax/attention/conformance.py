@@ -18,6 +18,7 @@ from relpos_jax.attention import backends, reference
 from relpos_jax.attention.backends import Backend
 from relpos_jax.attention.dropout import Dropout
 from relpos_jax.attention.kernels import KERNELS
+from relpos_jax.attention.key_bias import KeyBias
 from relpos_jax.attention.masks import make_mask
 from relpos_jax.attention.operands import Operands
 from relpos_jax.attention.terms import OffsetTerms
@@ -48,9 +49,13 @@ class Case:
     window: int | None = None
     documents_and_padding: bool = False
     dropout: float = 0.0
+    key_bias: bool = False
 
     def inputs(self) -> tuple[np.ndarray, PyTree]:
-        """The output's gradient, and (q, k, v, terms). All are float32, and exact in `dtype`."""
+        """The output's gradient, and (q, k, v, terms, a key bias's steps).
+
+        All are float32, and exact in `dtype`.
+        """
         rng = np.random.default_rng(0)
 
         def draw(*shape: int) -> np.ndarray:
@@ -60,7 +65,8 @@ class Case:
         rows = (_HEADS, len(self.offsets))
         shapes = {"bias": rows, "keys": (*rows, self.head_dim), "values": (*rows, self.head_dim)}
         tables: PyTree = {name: draw(*shapes[name]) for name in self.tables}
-        return g, (q, k, v, OffsetTerms(**tables, first_offset=self.offsets.start))
+        steps = -abs(draw(_LANES, self.keys, _HEADS)) / 64 if self.key_bias else None
+        return g, (q, k, v, OffsetTerms(**tables, first_offset=self.offsets.start), steps)
 
     def with_gradients(self, backend: Backend, dtype: str) -> Callable[[Array, PyTree], PyTree]:
         """A function of `inputs()` that computes in `dtype`."""
@@ -69,10 +75,11 @@ class Case:
         seeds = np.random.default_rng(1).integers(2**32, size=(_LANES, self.queries, _HEADS), dtype=np.uint32)
         dropout = Dropout(jnp.asarray(seeds), self.dropout) if self.dropout else None
 
-        def attend(q: Array, k: Array, v: Array, terms: OffsetTerms) -> Array:
+        def attend(q: Array, k: Array, v: Array, terms: OffsetTerms, steps: Array | None) -> Array:
             mask = make_mask(_LANES, self.queries, self.keys, causal=self.causal, window=self.window, **masks)
             q, k, v = (x.astype(dtype) for x in (q, k, v))
-            operands = Operands(q, k, v, terms, mask, dropout, self.head_dim**-0.5)
+            key_bias = None if steps is None else KeyBias.between(steps).for_the_last(self.queries)
+            operands = Operands(q, k, v, terms, mask, dropout, self.head_dim**-0.5, key_bias=key_bias)
             return backends.attend(operands, backends.Unnamed(backend)).astype(jnp.float32)
 
         def run(g: Array, inputs: PyTree) -> PyTree:
@@ -83,7 +90,7 @@ class Case:
 
 
 _EVERY_TABLE = ("bias", "keys", "values")
-_EVERYTHING = Case("float32", 24, _EVERY_TABLE, window=600, documents_and_padding=True, dropout=0.1)
+_EVERYTHING = Case("float32", 24, _EVERY_TABLE, window=600, documents_and_padding=True, dropout=0.1, key_bias=True)
 _BIDIRECTIONAL = Case("bfloat16", 64, ("bias",), range(-40, 41), causal=False)
 
 # A GPU or TPU kernel is compiled anew for each dtype, head size and set of tables. Those that need the most room
@@ -92,6 +99,7 @@ _FOR_OUR_KERNELS = (
     _EVERYTHING,
     _BIDIRECTIONAL,
     Case("bfloat16", 64, _EVERY_TABLE, range(-699, 1), documents_and_padding=True),
+    Case("bfloat16", 64, key_bias=True),
     Case("bfloat16", 128, _EVERY_TABLE, range(-699, 1)),
     Case("bfloat16", 128, ("bias",), queries=1, documents_and_padding=True),
     Case("float32", 128, _EVERY_TABLE, range(-699, 1)),

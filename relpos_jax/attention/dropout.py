@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, UInt32
 
+_WEYL_STEP = np.uint32(0x9E3779B9)
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -15,6 +17,10 @@ class Dropout:
 
     seeds: UInt32[Array, "B T H"]
     rate: float = dataclasses.field(metadata={"static": True})
+
+    def from_key(self, first: Array) -> "Dropout":
+        """The same draws, for keys that are numbered from this one."""
+        return Dropout(self.seeds + first.astype(jnp.uint32) * _WEYL_STEP, self.rate)
 
 
 def make_dropout(key: Array, rate: float, shape: tuple[int, ...]) -> Dropout:
@@ -26,7 +32,7 @@ def multiplier(seeds: UInt32[Array, "... 1"], j: Int[Array, "S"], rate: float) -
 
     The bits are a Weyl sequence from the row's seed, put through MurmurHash3's finalizer.
     """
-    x = seeds + j.astype(jnp.uint32) * np.uint32(0x9E3779B9)
+    x = seeds + j.astype(jnp.uint32) * _WEYL_STEP
     x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
     x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
     kept = (x ^ (x >> 16)) >= np.uint32(rate * 2**32)

@@ -44,11 +44,24 @@ class Mask:
         last = jnp.minimum(self.last, position + offsets.stop - 1)
         return dataclasses.replace(self, first=first, last=last, offsets=offsets)
 
+    def up_to(self, queries: slice) -> "Mask":
+        """Of a causal mask: these queries, and the keys up to the last of them."""
+        key_length = self.key_length - self.first.shape[1] + queries.stop
+        offsets = range(max(self.offsets.start, 1 - key_length), 1)
+        key_mask = self.key_mask[:, :key_length]
+        return Mask(self.first[:, queries], self.last[:, queries], key_mask, offsets, self.by_offset_alone)
+
     def first_real_key(self) -> Int[Array, "B T"]:
         """From `first` on, the first key that is not padding, or S if there is none."""
         j = jnp.arange(self.key_length, dtype=jnp.int32)
         from_each = jax.lax.cummin(jnp.where(self.key_mask, j, self.key_length), axis=1, reverse=True)
         return jnp.take_along_axis(from_each, self.first, axis=1)
+
+    def count(self) -> Int[Array, "B T"]:
+        """How many keys each query sees."""
+        before = jnp.pad(jnp.cumsum(self.key_mask, axis=1, dtype=jnp.int32), ((0, 0), (1, 0)))
+        start, stop = (jnp.clip(end, 0, self.key_length) for end in (self.first, self.last + 1))
+        return jnp.maximum(jnp.take_along_axis(before, stop, axis=1) - jnp.take_along_axis(before, start, axis=1), 0)
 
     def dense(self) -> Bool[Array, "B T S"]:
         j = jnp.arange(self.key_length)

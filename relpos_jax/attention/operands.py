@@ -1,15 +1,19 @@
 """The one value that a backend is given."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Self
 
 import chex
 import jax
+from jaxtyping import Array
 
 from relpos_jax.arrays import Keys, Queries
 from relpos_jax.attention.dropout import Dropout
+from relpos_jax.attention.key_bias import KeyBias
 from relpos_jax.attention.masks import Mask
 from relpos_jax.attention.parts import Part
+from relpos_jax.attention.rewrite import Rewrite
 from relpos_jax.attention.terms import OffsetTerms
 
 
@@ -30,6 +34,8 @@ class Operands:
     dropout: Dropout | None
     scale: float = dataclasses.field(metadata={"static": True})
     elsewhere: Part | None = None
+    key_bias: KeyBias | None = None
+    rewrite: Rewrite | None = None
 
     @property
     def query_length(self) -> int:
@@ -50,6 +56,24 @@ class Operands:
     def with_keys_within(self, offsets: range) -> Self:
         return dataclasses.replace(self, mask=self.mask.within(offsets))
 
+    def cut(self, queries: Callable[[Array], Array], keys: Callable[[Array], Array]) -> Self:
+        """With one function applied to all that has an entry for each query, and one to all that has for each key."""
+        mask, bias, rewrite = self.mask, self.key_bias, self.rewrite
+        q, first, last, dropout, elsewhere = jax.tree.map(
+            queries, (self.q, mask.first, mask.last, self.dropout, self.elsewhere)
+        )
+        return dataclasses.replace(
+            self,
+            q=q,
+            k=keys(self.k),
+            v=keys(self.v),
+            mask=Mask(first, last, keys(mask.key_mask), mask.offsets, by_offset_alone=False),
+            dropout=dropout,
+            elsewhere=elsewhere,
+            key_bias=bias and KeyBias(keys(bias.key), queries(bias.query), keys(bias.rest)),
+            rewrite=rewrite and dataclasses.replace(rewrite, features=jax.tree.map(keys, rewrite.features)),
+        )
+
     def assert_shapes(self) -> None:
         """A kernel reads memory by these shapes, so a fault of ours must stop here."""
         batch, query_length, heads, head_dim = self.q.shape
@@ -58,3 +82,6 @@ class Operands:
         chex.assert_shape(self.mask.key_mask, (batch, self.key_length))
         if self.dropout is not None:
             chex.assert_shape(self.dropout.seeds, (batch, query_length, heads))
+        if self.key_bias is not None:
+            chex.assert_shape([self.key_bias.key, self.key_bias.rest], (batch, self.key_length, heads))
+            chex.assert_shape(self.key_bias.query, (batch, query_length, heads))

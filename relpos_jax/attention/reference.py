@@ -8,9 +8,10 @@ from jaxtyping import Array, Float
 from relpos_jax.arrays import Queries, dot
 from relpos_jax.attention.dropout import multiplier
 from relpos_jax.attention.labels import label
-from relpos_jax.attention.masks import Mask
+from relpos_jax.attention.masks import Mask, query_positions
 from relpos_jax.attention.operands import Operands
 from relpos_jax.attention.parts import Part, merge, softmax
+from relpos_jax.attention.rewrite import Strip
 from relpos_jax.attention.terms import OffsetTerms
 
 Pairs = Float[Array, "B H T S"]
@@ -26,7 +27,8 @@ class Scores(NamedTuple):
         content: (a) query . key
         position: (b) query . keys[offset]
         content_bias: (c) u . key
-        position_bias: (d) v . keys[offset] in Transformer-XL; the bias in T5 and ALiBi.
+        position_bias: (d) v . keys[offset] in Transformer-XL; the bias in T5 and ALiBi. It also has
+            any bias for each key, and whatever a scheme has changed by rewriting the scores.
     """
 
     weights: Pairs
@@ -64,18 +66,23 @@ def scores(operands: Operands, u: Queries | None = None) -> Scores:
     Args:
         u: The part of `q` that a scheme added to every query, if its terms are wanted apart.
     """
-    terms = _score_terms(operands, u)
-    weights, peak, total = _softmax(terms, operands.mask)
+    a, b, c, d = _score_terms(operands, u)
+    by_the_formula = a + b + c + d
+    s = _rewritten(operands, by_the_formula)
+    if operands.rewrite is not None:
+        d += s - by_the_formula
+    weights, peak, total = _softmax(s, operands.mask)
     if (elsewhere := operands.elsewhere) is not None:
         here = Part(jnp.ones_like(total)[..., None], peak, total)
         weights *= merge(here, elsewhere._replace(out=0 * here.out)).out.swapaxes(1, 2)
-    return Scores(weights, *terms)
+    return Scores(weights, a, b, c, d)
 
 
 @label("reference")
 def attend(operands: Operands) -> Queries:
     v, dropout = operands.v, operands.dropout
-    weights, peak, total = _softmax(_score_terms(operands), operands.mask)
+    a, b, c, d = _score_terms(operands)
+    weights, peak, total = _softmax(_rewritten(operands, a + b + c + d), operands.mask)
     if dropout is not None:
         weights *= multiplier(dropout.seeds.swapaxes(1, 2)[..., None], jnp.arange(operands.key_length), dropout.rate)
     weights = weights.astype(v.dtype)
@@ -98,13 +105,23 @@ def _score_terms(operands: Operands, u: Queries | None = None) -> tuple[Pairs, P
     c, d = (jnp.zeros_like(a),) * 2 if u is None else against_keys_and_offsets(u)
     if terms.bias is not None:
         d += skew(jnp.repeat(terms.bias[:, None], operands.query_length, axis=1))
+    if operands.key_bias is not None:
+        d += operands.key_bias.dense()
     return a, b, c, d
 
 
-def _softmax(terms: tuple[Pairs, Pairs, Pairs, Pairs], mask: Mask) -> tuple[Pairs, Array, Array]:
+def _rewritten(operands: Operands, s: Pairs) -> Pairs:
+    rewrite, mask = operands.rewrite, operands.mask
+    if rewrite is None:
+        return s
+    positions = query_positions(operands.query_length, operands.key_length - rewrite.keys_after)
+    offsets = jnp.arange(operands.key_length, dtype=jnp.int32) - positions[:, None]
+    return rewrite.function(Strip(s, operands.q, operands.k, offsets, mask.dense()), mask, rewrite.features)
+
+
+def _softmax(s: Pairs, mask: Mask) -> tuple[Pairs, Array, Array]:
     """The weights, and each row's peak and total as [B, T, H]."""
-    a, b, c, d = terms
-    weights, peak, total = softmax(jnp.where(mask.dense()[:, None], a + b + c + d, -jnp.inf))
+    weights, peak, total = softmax(jnp.where(mask.dense()[:, None], s, -jnp.inf))
     return weights, peak.mT, total.mT
 
 

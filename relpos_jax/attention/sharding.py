@@ -1,5 +1,6 @@
 """Runs a backend on each device's own lanes and heads. Attention needs no communication between them."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 
@@ -30,15 +31,19 @@ def on_each_device(backend: Callable[[Operands], Queries], operands: Operands) -
     else:
         lanes = _dividing(mesh, operands.q.shape[0], BATCH_AXES)
         heads = _dividing(mesh, operands.q.shape[2], (HEAD_AXIS,))
+    as_q_is_split = PartitionSpec(lanes, None, heads)
+    if operands.rewrite is not None:
+        heads = None  # It may mix the heads, and nothing says which axis of its parameters has them.
 
     operands = _varying_alike(operands)
-    if lanes is None and heads is None:
+    if not any(as_q_is_split):
         return backend(operands)
 
     specs = _partition_specs(operands, lanes, heads)
+    mapped = jax.shard_map(backend, in_specs=(specs,), out_specs=specs.q, check_vma=False)
     if mesh.are_all_axes_explicit:
-        operands = jax.sharding.reshard(operands, specs)
-    return jax.shard_map(backend, in_specs=(specs,), out_specs=specs.q, check_vma=False)(operands)
+        return jax.sharding.reshard(mapped(jax.sharding.reshard(operands, specs)), as_q_is_split)
+    return mapped(operands)
 
 
 def _dividing(mesh: AbstractMesh, size: int, names: tuple[str, ...]) -> MeshAxes:
@@ -55,6 +60,9 @@ def _partition_specs(operands: Operands, lanes: MeshAxes, heads: MeshAxes) -> Py
         return PartitionSpec(None if serves_every_head else heads)
 
     by_lane_and_head: PyTree = PartitionSpec(lanes, None, heads)
+    rewrite = jax.tree.map(lambda _: PartitionSpec(), operands.rewrite)
+    if rewrite is not None and rewrite.features is not None:
+        rewrite = dataclasses.replace(rewrite, features=PartitionSpec(lanes))
     return Operands(
         q=by_lane_and_head,
         k=by_lane_and_head,
@@ -64,6 +72,8 @@ def _partition_specs(operands: Operands, lanes: MeshAxes, heads: MeshAxes) -> Py
         dropout=jax.tree.map(lambda _: by_lane_and_head, operands.dropout),
         scale=operands.scale,
         elsewhere=jax.tree.map(lambda _: by_lane_and_head, operands.elsewhere),
+        key_bias=jax.tree.map(lambda _: by_lane_and_head, operands.key_bias),
+        rewrite=rewrite,
     )
 
 

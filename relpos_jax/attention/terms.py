@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from relpos_jax.arrays import check_array
+from relpos_jax.arrays import at_least_float32, check_array
 from relpos_jax.errors import RelposError
 
 
@@ -48,8 +48,7 @@ class OffsetTerms:
 
         def repeat(row: Array, count: int) -> Array:
             # In float32, because the row's gradient is a long sum, which 16 bits would get wrong.
-            wide = row.astype(jnp.promote_types(row.dtype, jnp.float32))
-            return jnp.repeat(wide, max(count, 0), axis=1).astype(row.dtype)
+            return jnp.repeat(at_least_float32(row), max(count, 0), axis=1).astype(row.dtype)
 
         def resize(table: Array) -> Array:
             # Slices and repeats, because the gradient of a gather is a scatter, which is slow on a TPU.
@@ -65,6 +64,9 @@ class OffsetTerms:
         ends = (self.offsets[0], self.offsets[-1])
         first, last = (min(max(end, offsets[0]), offsets[-1]) for end in ends)
         return self.over(range(first, last + 1))
+
+    def clamped(self, distance: int | None) -> "OffsetTerms":
+        return self if distance is None else self.within(range(-distance, distance + 1))
 
     def check(self, owner: str, num_heads: int, head_dim: int) -> None:
         """Refuses tables that do not fit each other or the heads. `owner` names their scheme."""

@@ -22,8 +22,11 @@ def with_gradients(layer: RelativeAttention, **masks: np.ndarray) -> Callable[..
 
     apply: Callable[..., PyTree] = layer.apply
 
+    def attend(variables: PyTree, q: Array, k: Array, v: Array) -> Array:
+        return apply(variables, q, k, v, **masks, inputs=_as_inputs(v))
+
     def run(cotangent: Array, *inputs: PyTree) -> PyTree:
-        out, pull_back = jax.vjp(lambda *inputs: apply(*inputs, **masks), *inputs)
+        out, pull_back = jax.vjp(attend, *inputs)
         return out, pull_back(cotangent)
 
     return run
@@ -33,9 +36,15 @@ def make_inputs(kind: str, shape: tuple[int, ...], key_length: int, dtype: str) 
     """The arguments of `with_gradients`, with random parameters, because some start at zero."""
     rng, key_shape = np.random.default_rng(0), (shape[0], key_length, *shape[2:])
     g, q, k, v = (rng.standard_normal(s, np.float32).astype(dtype) for s in (shape, shape, key_shape, key_shape))
-    shapes = jax.eval_shape(RelativeAttention(make_scheme(kind), backend="reference").init, jax.random.key(0), q, k, v)
-    variables = jax.tree.map(lambda x: rng.standard_normal(x.shape, np.float32) / len(x) ** 0.5, shapes)
+    layer = RelativeAttention(make_scheme(kind), backend="reference")
+    shapes = jax.eval_shape(layer.init, jax.random.key(0), q, k, v, inputs=_as_inputs(v))
+    variables = jax.tree.map(lambda x: rng.standard_normal(x.shape, np.float32) / (*x.shape, 1)[0] ** 0.5, shapes)
     return jax.device_put((g, variables, q, k, v))
+
+
+def _as_inputs(v: Array | np.ndarray) -> Array | np.ndarray:
+    """The values stand for the layer's input, where a scheme reads that."""
+    return v.reshape(*v.shape[:2], -1)
 
 
 def error(kind: str, backend: BackendName | OwnBackend, head_dim: int, dtype: str, masked: bool) -> float:

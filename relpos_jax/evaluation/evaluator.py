@@ -44,7 +44,7 @@ class Evaluator(abc.ABC):
 
     def measure(self, scorer: Scorer, protocol: str, length: int) -> Score | Gap:
         at_once = self.segment_length if protocol == "memory" else self.tokens_at(length)
-        limit = scorer.config.scheme.longest_segment(self.config.longest_trained_segment)
+        limit = scorer.config.longest_segment(self.config.longest_trained_segment)
         if limit is not None and at_once > limit:
             return Gap(f"It needs {at_once} positions, and the scheme has trained {limit}.")
         if reason := self.why_unreached(length):

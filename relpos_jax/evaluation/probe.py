@@ -28,7 +28,7 @@ class Probe(TypedDict):
     """Means over the pairs of tokens at each distance.
 
     Attributes:
-        bias: [layers x heads, distances], the score terms that depend on the offset. None if there are none.
+        bias: [layers x heads, distances], the score terms that a scheme adds. None if there are none.
         attention: The same shape, the attention weights.
     """
 
@@ -53,7 +53,8 @@ def probe(config: ModelConfig, params: Params, dataset: Dataset, length: int) ->
     def mean(sums: np.ndarray) -> list[list[float]]:
         return (sums[:, :distances] / pairs[:distances]).tolist()
 
-    has_terms = bool(_table_offsets(config, length))
+    adds_more = any(scheme.overrides(hook) for scheme in config.schemes for hook in ("bias_keys", "rewrite_scores"))
+    has_terms = adds_more or bool(_table_offsets(config, length))
     return Probe(bias=mean(bias) if has_terms else None, attention=mean(attention))
 
 

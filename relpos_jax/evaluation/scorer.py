@@ -16,7 +16,7 @@ from relpos_jax.data.batch import Batch
 from relpos_jax.model.config import ModelConfig
 from relpos_jax.model.loss import Head, Predicted
 from relpos_jax.model.segments import Apply, Step, apply_to_segments, apply_with, fold_segments
-from relpos_jax.model.state import Cache, empty_cache
+from relpos_jax.model.state import AnyCache, empty_cache
 from relpos_jax.model.transformer import Transformer
 
 # On a CPU, for all devices together. More only spills out of the cache.
@@ -89,21 +89,21 @@ class Scorer:
                 yield jax.device_get(pending.popleft())
         yield from jax.device_get(list(pending))
 
-    def _empty_cache(self, model: Transformer, batch_size: int) -> Cache:
+    def _empty_cache(self, model: Transformer, batch_size: int) -> AnyCache:
         shapes = jax.eval_shape(lambda: model.init_cache(batch_size))
         return meshes.zeros(meshes.placed_memory(self.mesh, shapes))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=4)
 def _score(
-    model: Transformer, mesh: Mesh, segment_length: int | None, params: Params, cache: Cache | None, batch: Batch
-) -> tuple[Cache | None, Predicted]:
-    def score(apply: Apply, cache: Cache | None, segment: Batch) -> tuple[Cache, Predicted]:
+    model: Transformer, mesh: Mesh, segment_length: int | None, params: Params, cache: AnyCache | None, batch: Batch
+) -> tuple[AnyCache | None, Predicted]:
+    def score(apply: Apply, cache: AnyCache | None, segment: Batch) -> tuple[AnyCache, Predicted]:
         predict = functools.partial(Head.predict, targets=segment.targets)
         predicted, after = apply(segment.inputs, cache, segment.document_ids, _read_out=predict)
         return after, predicted
 
-    def make_step(length: int) -> Step[Cache]:
+    def make_step(length: int) -> Step[AnyCache]:
         apply = apply_to_segments(model, {"params": params}, length)
         return lambda cache, _, segment: score(apply, cache, segment)
 

@@ -9,7 +9,7 @@ from relpos_jax.data.corpus import Corpus, Split
 from relpos_jax.errors import RelposError
 from relpos_jax.evaluation import protocols
 from relpos_jax.evaluation.evaluator import Evaluator
-from relpos_jax.evaluation.metrics import BITS_PER_BYTE, PERPLEXITY, ByPosition, Score
+from relpos_jax.evaluation.metrics import BITS_PER_BYTE, PERPLEXITY, ByPosition, Gap, Score
 from relpos_jax.evaluation.scorer import Scorer
 from relpos_jax.schemes.base import is_built_in
 
@@ -57,6 +57,11 @@ class TextEvaluator(Evaluator):
             return None
         within = f" within eval.max_tokens = {self.config.eval.max_tokens}" if self._is_capped else ""
         return f"No query reached this length: the longest document{within} has {longest:,} tokens."
+
+    def measure(self, scorer: Scorer, protocol: str, length: int) -> Score | Gap:
+        if protocol == "memory" and not scorer.config.allows_memory:
+            return Gap(f"The scheme {scorer.config.kind} has new positions in each call, so it cannot have memory.")
+        return super().measure(scorer, protocol, length)
 
     def within_reach(self) -> Self:
         lengths = {min(length, self._split.longest_document()) for length in self.config.eval_lengths}

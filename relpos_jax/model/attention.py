@@ -1,70 +1,21 @@
-"""Attention under a scheme: the one path that every layer takes, and that path as a layer for users' own models."""
-
-import dataclasses
-from typing import NamedTuple, Self
+"""Attention under a scheme, as a layer for users' own models."""
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from relpos_jax import options
 from relpos_jax.arrays import Keys, Queries, check_array
-from relpos_jax.attention import backends, reference
 from relpos_jax.attention.backends import BackendName, OwnBackend
-from relpos_jax.attention.dropout import Dropout, make_dropout
-from relpos_jax.attention.masks import Mask, make_mask
-from relpos_jax.attention.operands import Operands
-from relpos_jax.attention.terms import OffsetTerms
+from relpos_jax.attention.masks import make_mask
+from relpos_jax.attention.reference import Scores
 from relpos_jax.errors import RelposError
-from relpos_jax.model import sinks
+from relpos_jax.model.calls import Call, Positions, draw_dropout
 from relpos_jax.options import Count, Positive, Rate
-from relpos_jax.schemes.base import Context, Scheme
+from relpos_jax.schemes.base import Scheme, title
 from relpos_jax.schemes.binding import BoundScheme, declare, parameter_names
-
-
-class Positions(NamedTuple):
-    """One layer's scheme with the terms that it built, which serve every call at the same lengths."""
-
-    scheme: BoundScheme
-    terms: OffsetTerms
-
-    @classmethod
-    def of(cls, scheme: BoundScheme) -> Self:
-        return cls(scheme, scheme.terms())
-
-
-def make_operands(
-    q: Queries, k: Keys, v: Keys, positions: Positions, mask: Mask, dropout: Dropout | None, sink_count: int = 0
-) -> Operands:
-    """From projections to the formula's right-hand side. `k` and `v` may be grouped, and `mask` may lack the window."""
-    scheme, terms = positions
-    k, v = (_for_every_head(x, q) for x in (k, v))
-    elsewhere = None
-    if sink_count:
-        mask, elsewhere = sinks.split_off(sink_count, q, k, v, scheme, terms, mask, dropout)
-    elif scheme.context.window is not None:
-        mask = mask.within(range(1 - scheme.context.window, 1))
-    q, k = scheme.transform(q, k)
-    return Operands(q, k, v, terms, mask, dropout, scheme.context.scale, elsewhere)
-
-
-def _for_every_head(x: Keys, q: Queries) -> Keys:
-    group = q.shape[2] // x.shape[2]
-    return x if group == 1 else jnp.repeat(x, group, axis=2)
-
-
-def draw_dropout(key: Array | None, rate: float, q: Queries) -> Dropout | None:
-    """With no key there is no dropout."""
-    return make_dropout(key, rate, q.shape[:3]) if rate and key is not None else None
-
-
-def dense_scores(operands: Operands, positions: Positions) -> reference.Scores:
-    """The weights that a backend applies, and the terms of their scores."""
-    # What a scheme makes of a zero query is what it adds to every query: Transformer-XL's u.
-    u, _ = positions.scheme.transform(jnp.zeros_like(operands.q), operands.k)
-    terms = backends.prepare(operands.terms, operands.mask, operands.q)
-    return reference.scores(dataclasses.replace(operands, terms=terms), u)
-
+from relpos_jax.schemes.context import Context, Facts
 
 _AXES = ("batch", "length", "heads", "head_dim")
 
@@ -101,6 +52,8 @@ class RelativeAttention(nn.Module):
                 f"{type(self.scheme).__name__} adds absolute positions to the embeddings, which "
                 "RelativeAttention never sees. Use it in a Transformer, or choose a relative scheme."
             )
+        self.scheme.check_mask(self.causal)
+        self.scheme.check_backend(self.backend)
         super().__post_init__()
 
     def __call__(
@@ -111,15 +64,18 @@ class RelativeAttention(nn.Module):
         key_mask: Bool[Array, "B S"] | None = None,
         document_ids: Int[Array, "B S"] | None = None,
         deterministic: bool = True,
+        *,
+        inputs: Float[Array, "B S E"] | None = None,
     ) -> Queries:
-        """Attends. `key_mask` is True at keys that may be seen; a document is a run of equal ids."""
-        positions, mask = self._bind(q, k, key_mask, document_ids)
-        check_array("v", v, "floating-point", **dict(zip(_AXES, k.shape, strict=True)))
-        key = self.make_rng("dropout") if self.dropout and not deterministic else None
-        q, k, v = nn.dtypes.promote_dtype(q, k, v)
-        k, v = (_pad_before(x, mask.key_length) for x in (k, v))
-        operands = make_operands(q, k, v, positions, mask, draw_dropout(key, self.dropout, q))
-        return backends.attend(operands, self.backend)
+        """Attends.
+
+        Args:
+            key_mask: True at keys that may be seen.
+            document_ids: A document is a run of equal ids.
+            deterministic: False turns on dropout and a scheme's own draws, using the "dropout" random stream.
+            inputs: What the keys were projected from, for a scheme that reads it.
+        """
+        return self._make_call(q, k, v, key_mask, document_ids, deterministic, inputs).attend(self.backend)
 
     def scores(
         self,
@@ -127,53 +83,78 @@ class RelativeAttention(nn.Module):
         k: Keys,
         key_mask: Bool[Array, "B S"] | None = None,
         document_ids: Int[Array, "B S"] | None = None,
-    ) -> reference.Scores:
+        *,
+        inputs: Float[Array, "B S E"] | None = None,
+    ) -> Scores:
         """The attention weights and the separate score terms: `layer.apply(..., method="scores")`."""
-        positions, mask = self._bind(q, k, key_mask, document_ids)
-        q, k = nn.dtypes.promote_dtype(q, k)
-        padded = _pad_before(k, mask.key_length)
-        scores = dense_scores(make_operands(q, padded, padded, positions, mask, None), positions)
-        return reference.Scores._make(x[..., -k.shape[1] :] for x in scores)
+        scores = self._make_call(q, k, k, key_mask, document_ids, True, inputs).scores()
+        return Scores._make(x[..., -k.shape[1] :] for x in scores)
 
     @nn.compact
-    def _bind(
-        self, q: Queries, k: Keys, key_mask: Bool[Array, "B S"] | None, document_ids: Int[Array, "B S"] | None
-    ) -> tuple[Positions, Mask]:
-        _check_inputs(q, k, key_mask, document_ids, self.causal)
+    def _make_call(
+        self,
+        q: Queries,
+        k: Keys,
+        v: Keys,
+        key_mask: Array | None,
+        document_ids: Array | None,
+        deterministic: bool,
+        inputs: Array | None,
+    ) -> Call:
+        _check_inputs(q, k, v, key_mask, document_ids, self.causal)
+        inputs = _inputs_for(self.scheme, inputs, k, key_mask)
+        q, k, v = nn.dtypes.promote_dtype(q, k, v)
         batch, query_length, heads, head_dim = q.shape
         key_length = max(k.shape[1], query_length)
         if key_length > k.shape[1]:  # Backends need a key at each query, so hidden ones go in front.
-            key_mask = _pad_before(jnp.ones(k.shape[:2], bool) if key_mask is None else key_mask, key_length)
+            key_mask = jnp.ones(k.shape[:2], bool) if key_mask is None else key_mask
+            k, v, key_mask, inputs = jax.tree.map(lambda x: _pad_before(x, key_length), (k, v, key_mask, inputs))
+        mask = make_mask(
+            batch, query_length, key_length, causal=self.causal, key_mask=key_mask, document_ids=document_ids
+        )
+
         context = Context(
             query_length=query_length,
             key_length=key_length,
             num_heads=heads,
             head_dim=head_dim,
-            d_model=heads * head_dim,
+            d_model=heads * head_dim if inputs is None else inputs.shape[-1],
             scale=self.scale or head_dim**-0.5,
             causal=self.causal,
             window=self.window,
         )
-        scheme = self.scheme.clone(name=None)
+        scheme, _ = self.scheme.unbind()
         once, per_layer = parameter_names(scheme, context)
         params = declare(self, scheme, context, once + per_layer)
-        mask = make_mask(
-            batch,
-            query_length,
-            key_length,
-            causal=self.causal,
-            key_mask=key_mask,
-            document_ids=document_ids,
+
+        key = self.make_rng("dropout") if not deterministic and (self.dropout or self.has_rng("dropout")) else None
+        own_key = None if key is None else jax.random.fold_in(key, 0)
+        bound = BoundScheme(params, scheme, context, Facts(key=own_key, deterministic=deterministic))
+        features = None if inputs is None else bound.read_inputs(inputs)
+        return Call(q, k, v, features, Positions.of(bound), mask, draw_dropout(key, self.dropout, q))
+
+
+def _inputs_for(scheme: Scheme, inputs: Array | None, k: Keys, key_mask: Array | None) -> Array | None:
+    """None if the scheme does not read them."""
+    if not scheme.overrides("read_inputs"):
+        return None
+    if inputs is None:
+        raise RelposError(
+            f"{title(type(scheme))} reads the layer's input. Pass it as inputs=, with a row for each key."
         )
-        return Positions.of(BoundScheme(params, scheme, context)), mask
+    check_array("inputs", inputs, "floating-point", batch=len(k), keys=k.shape[1], width=None)
+    if key_mask is None:
+        return inputs
+    return jnp.where(key_mask[..., None] | jnp.isfinite(inputs), inputs, 0)  # Padding may hold anything.
 
 
 def _pad_before(x: Array, length: int) -> Array:
-    missing = length - x.shape[1]
-    return jnp.pad(x, [(0, 0), (missing, 0)] + [(0, 0)] * (x.ndim - 2)) if missing else x
+    return jnp.pad(x, [(0, 0), (length - x.shape[1], 0)] + [(0, 0)] * (x.ndim - 2))
 
 
-def _check_inputs(q: Queries, k: Keys, key_mask: Array | None, document_ids: Array | None, causal: bool) -> None:
+def _check_inputs(
+    q: Queries, k: Keys, v: Keys, key_mask: Array | None, document_ids: Array | None, causal: bool
+) -> None:
     check_array("q", q, "floating-point", **dict.fromkeys(_AXES))
     batch, query_length, heads, head_dim = q.shape
     check_array("k", k, "floating-point", batch=batch, length=None, heads=None, head_dim=head_dim)
@@ -188,6 +169,7 @@ def _check_inputs(q: Queries, k: Keys, key_mask: Array | None, document_ids: Arr
             f"k has {key_length} positions and q has {query_length}. That is cross-attention, "
             "which needs causal=False and no document_ids."
         )
+    check_array("v", v, "floating-point", **dict(zip(_AXES, k.shape, strict=True)))
     if key_mask is not None:
         check_array("key_mask", key_mask, "boolean", batch=batch, keys=key_length)
     if document_ids is not None:

@@ -11,12 +11,13 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from relpos_jax.arrays import Activations, Keys
-from relpos_jax.attention import backends
 from relpos_jax.attention.masks import Mask
-from relpos_jax.model.attention import Positions, dense_scores, draw_dropout, make_operands
+from relpos_jax.attention.rewrite import Features
+from relpos_jax.model.calls import Call, Positions, draw_dropout
 from relpos_jax.model.config import ModelConfig
 from relpos_jax.model.linear import SPLIT_INPUT, SPLIT_OUTPUT, Linear
-from relpos_jax.model.state import Normalize, Past, remember
+from relpos_jax.model.state import Normalize, Past, PastHeads, remember
+from relpos_jax.schemes.binding import feature_width
 
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "relu": nn.relu,
@@ -83,30 +84,41 @@ class SelfAttention(nn.Module):
         self, x: Activations, normalize: Normalize, past: Past, positions: Positions, mask: Mask, key: Array | None
     ) -> tuple[Activations, Past]:
         """It is handed `normalize`, because a `Memory` holds earlier inputs as they were before the norm."""
-        config = self.config
+        config, scheme = self.config, positions.scheme
 
         def to_heads(name: str, heads: int, h: Activations) -> Keys:
             projected = Linear(heads * config.head_size, SPLIT_OUTPUT, config.qkv_bias, name=name)(h)
             return projected.reshape(*h.shape[:2], heads, config.head_size)
 
-        def project(h: Activations) -> tuple[Keys, Keys]:
-            return to_heads("key", config.kv_heads, h), to_heads("value", config.kv_heads, h)
+        def project(h: Activations) -> PastHeads:
+            k, v = to_heads("key", config.kv_heads, h), to_heads("value", config.kv_heads, h)
+            return PastHeads(k, v, _widened(scheme.read_inputs(h), h, config.feature_width))
 
         # Gradients stop at what was remembered, not at the weights that read it.
         past = jax.lax.stop_gradient(past)
         h = normalize(x)
         q = to_heads("query", config.num_heads, h)
-        k, v = past.keys_and_values(h, normalize, project)
+        heads = past.followed_by(h, normalize, project)
+        own_width = feature_width(scheme.scheme, scheme.context)
+        features = heads.features[..., :own_width] if heads.features is not None and own_width else None
 
         dropout = draw_dropout(fold(key, _Site.ATTENTION_WEIGHTS), config.attention_dropout, q)
-        operands = make_operands(q, k, v, positions, mask, dropout, config.sinks)
+        call = Call(q, heads.keys, heads.values, features, positions, mask, dropout, config.sinks)
         if self.is_mutable_collection("intermediates"):
-            self.sow("intermediates", "scores", dense_scores(operands, positions))
-        heads = backends.attend(operands, config.backend)
+            self.sow("intermediates", "scores", call.scores())
+        attended = call.attend(config.backend)
 
-        out = Linear(config.d_model, SPLIT_INPUT, config.out_bias, name="out")(heads.reshape(*x.shape[:2], -1))
+        out = Linear(config.d_model, SPLIT_INPUT, config.out_bias, name="out")(attended.reshape(*x.shape[:2], -1))
         out = drop(out, config.dropout, fold(key, _Site.ATTENTION_OUTPUT))
-        return out, past.after(x, k, v, functools.partial(remember, config, mask))
+        return out, past.after(x, heads, functools.partial(remember, config, mask))
+
+
+def _widened(features: Features | None, h: Activations, width: int) -> Features | None:
+    """A cache stacks the layers, so in a hybrid each has as many features as the one with the most."""
+    if not width:
+        return None
+    room = jnp.zeros((*h.shape[:2], width), jnp.float32)
+    return room if features is None else jnp.concatenate([features, room[..., features.shape[-1] :]], axis=-1)
 
 
 class FeedForward(nn.Module):

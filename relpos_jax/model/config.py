@@ -8,8 +8,9 @@ from relpos_jax.attention.backends import BackendName
 from relpos_jax.bearings import Bearing, made_setting, setting
 from relpos_jax.errors import RelposError
 from relpos_jax.options import NOT_EMPTY, Checked, Count, Natural, Positive, Rate, Width, at_most
-from relpos_jax.schemes.base import Context, Scheme, make_scheme
-from relpos_jax.schemes.binding import parameter_names
+from relpos_jax.schemes.base import Scheme, make_scheme, title
+from relpos_jax.schemes.binding import feature_width, parameter_names
+from relpos_jax.schemes.context import Context
 
 DEFAULT_SCHEME = "xl"
 
@@ -104,6 +105,9 @@ class ModelConfig(Checked):
         self._check_layers()
         self._check_sinks()
         for scheme in self.schemes:
+            if self.memory_length and not scheme.allows_memory:
+                raise RelposError(f"{title(type(scheme))} has new positions in each call, so memory_length must be 0.")
+            scheme.check_backend(self.backend)
             parameter_names(scheme, self.context(1, 1))  # Refuses a scheme that does not fit these heads.
 
     def _check_layers(self) -> None:
@@ -119,7 +123,10 @@ class ModelConfig(Checked):
             return
         if not self.is_relative:
             raise RelposError("sinks need a relative scheme: absolute positions cannot close the gap behind them.")
-        for _, window in self.period:
+        for scheme, window in self.period:
+            needs_every_key = any(map(scheme.overrides, ("read_inputs", "bias_keys", "rewrite_scores")))
+            if window is not None and (needs_every_key or not scheme.allows_memory):
+                raise RelposError(f"{title(type(scheme))} cannot close the gap behind sinks, so sinks must be 0.")
             if window is not None and window <= self.sinks:
                 raise RelposError(
                     f"A window ({window}) counts the sinks ({self.sinks}) and the query, so must be larger."
@@ -151,6 +158,23 @@ class ModelConfig(Checked):
     @property
     def is_relative(self) -> bool:
         return self.scheme.is_relative()
+
+    @property
+    def allows_memory(self) -> bool:
+        return all(scheme.allows_memory for scheme in self.schemes)
+
+    @property
+    def decodes_through_a_cache(self) -> bool:
+        return self.is_relative and self.allows_memory
+
+    @property
+    def feature_width(self) -> int:
+        """The most features of a token that any layer's scheme reads."""
+        return max(feature_width(scheme, self.context(1, 1)) for scheme in self.schemes)
+
+    def longest_segment(self, trained: int) -> int | None:
+        """That all its schemes allow, after training on segments of `trained`."""
+        return min(filter(None, (scheme.longest_segment(trained) for scheme in self.schemes)), default=None)
 
     @property
     def schemes(self) -> list[Scheme]:

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from relpos_jax.attention.backends import BackendName
 from relpos_jax.model.config import ModelConfig
 from relpos_jax.model.segments import scan_segments
-from relpos_jax.model.state import Cache, Memory
+from relpos_jax.model.state import State
 from relpos_jax.model.transformer import Transformer
 from relpos_jax.schemes.base import Scheme
 
@@ -34,7 +34,7 @@ class DependsOnSegments(BrokenLaw):
 class _Trial(NamedTuple):
     window: int | None
     segment_length: int
-    start: Callable[[Transformer, int], Memory | Cache]
+    start: Callable[[Transformer, int], State]
     backend: BackendName
 
 
@@ -50,7 +50,7 @@ def check_scheme(scheme: Scheme, *, num_heads: int = 4, head_dim: int = 16, leng
     - Causality: no logit depends on a later token.
     - The segmentation law: logits do not depend on how a stream is cut into segments, given memory
       that covers the window, or the whole prefix. `Memory` and `Cache` are both tried at `length`,
-      and `Cache` again at 2,048 keys.
+      and `Cache` again at 2,048 keys. A scheme that allows no memory makes no claim to this.
 
     Parameters are perturbed first, because one that starts at zero would hide a fault.
     """
@@ -68,13 +68,15 @@ def check_scheme(scheme: Scheme, *, num_heads: int = 4, head_dim: int = 16, leng
             raise broken(f"{type(scheme).__name__} breaks {law}: logits differ by {error:.2g}.")
 
     for window, segment_length, start, backend in _TRIALS:
-        memory_length = (window or length) - 1
+        memory_length = (window or length) - 1 if scheme.allows_memory else 0
         model = Transformer(dataclasses.replace(config, window=window, memory_length=memory_length, backend=backend))
         whole = functools.partial(jax.jit(model.apply), variables)
         expected = np.asarray(whole(tokens)[0])
         for cut in range(1, length):
             changed = np.where(np.arange(length) < cut, tokens, (tokens + 1) % 32)
             require(NotCausal, "causality", np.asarray(whole(changed)[0])[:, :cut], expected[:, :cut])
+        if not scheme.allows_memory:
+            return
         actual, _ = scan_segments(model, variables, tokens, start(model, 2), segment_length)
         law = f"the segmentation law, in segments of {segment_length} with window {window}"
         require(DependsOnSegments, law, actual, expected)

@@ -14,7 +14,7 @@ from relpos_jax import options
 from relpos_jax.arrays import Logits, TokenMask, Tokens, Variables, pad_length
 from relpos_jax.errors import RelposError
 from relpos_jax.model.segments import apply_to_segments, apply_with, scan_segments
-from relpos_jax.model.state import Cache
+from relpos_jax.model.state import AnyCache
 from relpos_jax.model.transformer import Transformer, check_inputs, is_readable
 
 
@@ -40,7 +40,7 @@ def generate(
     """Continues each row of `prompt` by `steps` tokens.
 
     A relative scheme decodes through a `Cache`, and its logits are those of one pass over the whole
-    text with the same window. An absolute one recomputes the last `window` tokens for each new one.
+    text with the same window. An absolute or a random one recomputes the last `window` tokens for each new one.
 
     Args:
         temperature: 0 takes the likeliest token. Any other needs `key`.
@@ -59,18 +59,22 @@ def generate(
     window = window or config.widest_window or total
     if temperature and key is None:
         raise RelposError("Sampling at a temperature above 0 needs a random key.")
-    if token_mask is not None and not model.config.is_relative:
-        raise RelposError("Padding would shift absolute positions. Generate from each prompt separately.")
+    if token_mask is not None and not config.decodes_through_a_cache:
+        raise RelposError(
+            f"Padding would shift absolute positions, as of {config.kind!r}. Generate from each prompt separately."
+        )
     if token_mask is not None and is_readable(token_mask) and not np.any(token_mask, axis=1).all():
         raise RelposError("token_mask leaves a prompt with no token to continue from.")
     step_keys = jax.random.split(jax.random.key(0) if key is None else key, steps)
-    model = Transformer(config.streaming(window, memory_length=min(window, total) - 1))
-    return _generate(model, temperature, top_k, variables, prompt, token_mask, step_keys)
+    held = min(window, total)
+    model = Transformer(config.streaming(window, memory_length=held - 1 if config.decodes_through_a_cache else 0))
+    return _generate(model, held, temperature, top_k, variables, prompt, token_mask, step_keys)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
 def _generate(
     model: Transformer,
+    held: int,
     temperature: float,
     top_k: int | None,
     variables: Variables,
@@ -80,10 +84,10 @@ def _generate(
 ) -> Sample:
     if token_mask is not None:
         prompt, token_mask = _pad_on_the_left(prompt, token_mask)
-    if model.config.is_relative:
+    if model.config.decodes_through_a_cache:
         decoder = _through_cache(model, variables, prompt, token_mask)
     else:
-        decoder = _by_recomputing(model, variables, prompt)
+        decoder = _by_recomputing(model, variables, prompt, held)
 
     def step(carry: tuple[PyTree, Array], key: Array) -> tuple[tuple[PyTree, Array], Sample]:
         state, logits = decoder.read(*carry)
@@ -125,16 +129,15 @@ def _through_cache(model: Transformer, variables: Variables, prompt: Tokens, tok
         _, cache = scan_segments(model, variables, prompt[:, :-1], cache, 256, token_mask=token_mask)
     apply = apply_to_segments(model, variables, 1)
 
-    def read(cache: Cache, token: Array) -> tuple[Cache, Array]:
+    def read(cache: AnyCache, token: Array) -> tuple[AnyCache, Array]:
         logits, cache = apply(token[:, None], cache)
         return cache, logits[:, 0]
 
     return _Decoder(cache, read)
 
 
-def _by_recomputing(model: Transformer, variables: Variables, prompt: Tokens) -> _Decoder:
+def _by_recomputing(model: Transformer, variables: Variables, prompt: Tokens, window: int) -> _Decoder:
     """The state is the last `window` tokens, from the left, and how many there are."""
-    window = model.config.memory_length + 1
     apply = apply_with(model, variables)
 
     def read(state: tuple[Array, Array], token: Array) -> tuple[tuple[Array, Array], Array]:

@@ -10,7 +10,7 @@ from jaxtyping import Array, PyTree
 
 from relpos_jax import options
 from relpos_jax.arrays import Logits, TokenMask, Tokens, Variables
-from relpos_jax.model.state import Cache, Memory
+from relpos_jax.model.state import State
 from relpos_jax.model.transformer import Transformer, check_inputs
 
 Carry = TypeVar("Carry")
@@ -26,7 +26,7 @@ def scan_segments(
     model: Transformer,
     variables: Variables,
     tokens: Tokens,
-    memory: Memory | Cache | None = None,
+    memory: State | None = None,
     segment_length: int = 64,
     document_ids: Tokens | None = None,
     *,
@@ -43,13 +43,13 @@ def scan_segments(
     """
     check_inputs(model.config, tokens, memory, document_ids, token_mask)
     segment_length = options.convert(segment_length, options.Count, "segment_length")
-    state: Memory | Cache = model.init_memory(len(tokens)) if memory is None else memory
+    state: State = model.init_memory(len(tokens)) if memory is None else memory
 
-    def make_step(length: int) -> Step[Memory | Cache]:
+    def make_step(length: int) -> Step[State]:
         apply = apply_to_segments(model, variables, length)
 
         @jax.checkpoint
-        def step(state: Memory | Cache, index: Array | int, segment: PyTree) -> tuple[Memory | Cache, Logits]:
+        def step(state: State, index: Array | int, segment: PyTree) -> tuple[State, Logits]:
             tokens, document_ids, token_mask = segment
             rngs = None
             if dropout_key is not None:

@@ -12,6 +12,7 @@ The newest keys are a plain window, which any backend takes. The sinks are a par
 
 import dataclasses
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
@@ -90,8 +91,8 @@ def _transformed(scheme: BoundScheme, q: Queries, sinks: SinkKeys, window: int) 
     sink = (place - array) % count
     keys = sinks[:, np.clip(place - sink, 0, length - 1), sink].reshape(batch * arrays, key_length, *q.shape[2:])
 
-    context = dataclasses.replace(scheme.context, key_length=key_length)
-    q, keys = dataclasses.replace(scheme, context=context).transform(jnp.repeat(q, arrays, axis=0), keys)
+    q, mask = jax.tree.map(lambda x: jnp.repeat(x, arrays, axis=0), (q, scheme.facts.mask))
+    q, keys = scheme.at_lengths(length, key_length).given(mask=mask).transform(q, keys)
 
     t = np.arange(length)[:, None]
     return q[::arrays], keys.reshape(batch, arrays, *keys.shape[1:])[:, t % count, t + np.arange(count)]

@@ -1,20 +1,20 @@
 """The state that a Transformer carries from one segment to the next."""
 
 from collections.abc import Callable
-from typing import NamedTuple, Self, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from relpos_jax.arrays import Activations, Keys, TokenMask, Tokens, check_array
+from relpos_jax.arrays import Activations, TokenMask, Tokens, check_array
 from relpos_jax.attention.masks import Mask, make_mask
 from relpos_jax.errors import RelposError
 from relpos_jax.model.config import ModelConfig
 
 Normalize = Callable[[Activations], Activations]
 Remember = Callable[[Array], Array]
-Project = Callable[[Activations], tuple[Keys, Keys]]
+Project = Callable[[Activations], "PastHeads"]
 
 
 class PastInputs(NamedTuple):
@@ -22,35 +22,27 @@ class PastInputs(NamedTuple):
 
     inputs: Float[Array, "B M E"]
 
-    @staticmethod
-    def slot_axes(config: ModelConfig) -> dict[str, int]:
-        return {"d_model": config.d_model}
-
-    def keys_and_values(self, h: Activations, normalize: Normalize, project: Project) -> tuple[Keys, Keys]:
-        """Of the past and then the segment, whose normalised inputs are `h`."""
+    def followed_by(self, h: Activations, normalize: Normalize, project: Project) -> "PastHeads":
+        """The heads of the past and then of the segment, whose normalised inputs are `h`."""
         return project(jnp.concatenate([normalize(self.inputs), h], axis=1))
 
-    def after(self, x: Activations, k: Keys, v: Keys, remember: Remember) -> Self:
-        """The past of the next segment, given this one's inputs and all the keys and values."""
-        return self._replace(inputs=remember(jnp.concatenate([self.inputs, x], axis=1)))
+    def after(self, x: Activations, heads: "PastHeads", remember: Remember) -> "PastInputs":
+        """The past of the next segment, given this one's inputs and all the heads."""
+        return PastInputs(remember(jnp.concatenate([self.inputs, x], axis=1)))
 
 
 class PastHeads(NamedTuple):
-    """What a layer remembers in a `Cache`. Its methods are those of `PastInputs`."""
+    """What a layer remembers in a cache. Its methods are those of `PastInputs`."""
 
     keys: Float[Array, "B M H D"]
     values: Float[Array, "B M H D"]
+    features: Float[Array, "B M F"] | None = None
 
-    @staticmethod
-    def slot_axes(config: ModelConfig) -> dict[str, int]:
-        return {"num_kv_heads": config.kv_heads, "head_dim": config.head_size}
+    def followed_by(self, h: Activations, normalize: Normalize, project: Project) -> "PastHeads":
+        return jax.tree.map(lambda *both: jnp.concatenate(both, axis=1), self, project(h))
 
-    def keys_and_values(self, h: Activations, normalize: Normalize, project: Project) -> tuple[Keys, Keys]:
-        k, v = project(h)
-        return jnp.concatenate([self.keys, k], axis=1), jnp.concatenate([self.values, v], axis=1)
-
-    def after(self, x: Activations, k: Keys, v: Keys, remember: Remember) -> Self:
-        return self._replace(keys=remember(k), values=remember(v))
+    def after(self, x: Activations, heads: "PastHeads", remember: Remember) -> "PastHeads":
+        return jax.tree.map(remember, heads)
 
 
 Past = PastInputs | PastHeads
@@ -95,7 +87,23 @@ class Cache(NamedTuple):
         return PastHeads(self.keys, self.values)
 
 
-State = TypeVar("State", Memory, Cache)
+class CacheWithFeatures(NamedTuple):
+    """The `Cache` of a model with a scheme that reads the layer's input. `features` are float32."""
+
+    keys: Float[Array, "L B M H D"]
+    values: Float[Array, "L B M H D"]
+    features: Float[Array, "L B M F"]
+    valid: Bool[Array, "B M"]
+    document_id: Int[Array, "B"]
+
+    @property
+    def past(self) -> PastHeads:
+        """Every layer's, stacked."""
+        return PastHeads(self.keys, self.values, self.features)
+
+
+AnyCache = Cache | CacheWithFeatures
+State = Memory | AnyCache
 
 
 def empty_memory(config: ModelConfig, batch: int, length: int) -> Memory:
@@ -103,27 +111,38 @@ def empty_memory(config: ModelConfig, batch: int, length: int) -> Memory:
     return Memory(inputs, valid=jnp.zeros((batch, length), bool), document_id=jnp.zeros(batch, jnp.int32))
 
 
-def empty_cache(config: ModelConfig, batch: int, length: int) -> Cache:
-    shape = (config.num_layers, batch, length, config.kv_heads, config.head_size)
-    keys, values = jnp.zeros(shape, config.dtype), jnp.zeros(shape, config.dtype)
-    return Cache(keys, values, valid=jnp.zeros((batch, length), bool), document_id=jnp.zeros(batch, jnp.int32))
+def empty_cache(config: ModelConfig, batch: int, length: int) -> AnyCache:
+    slots = (config.num_layers, batch, length)
+    keys, values = (jnp.zeros((*slots, config.kv_heads, config.head_size), config.dtype) for _ in range(2))
+    valid, document_id = jnp.zeros((batch, length), bool), jnp.zeros(batch, jnp.int32)
+    if not config.feature_width:
+        return Cache(keys, values, valid, document_id)
+    return CacheWithFeatures(keys, values, jnp.zeros((*slots, config.feature_width), jnp.float32), valid, document_id)
 
 
-def check(state: Memory | Cache, config: ModelConfig, batch: int) -> None:
-    if not isinstance(state, Memory | Cache):
+def check(state: State, config: ModelConfig, batch: int) -> None:
+    if not isinstance(state, State):
         raise RelposError(f"memory must be a Memory, a Cache or None, not {type(state).__name__}.")
+    if not isinstance(state, Memory) and isinstance(state, CacheWithFeatures) != bool(config.feature_width):
+        raise RelposError(f"This {type(state).__name__} is of a model with another scheme. Use model.init_cache.")
     slots = {"batch": batch, "memory_length": config.memory_length}
-    axes = {"num_layers": config.num_layers} | slots | state.past.slot_axes(config)
-    for name, array in state.past._asdict().items():
-        check_array(f"memory.{name}", array, "floating-point", **axes)
-        if array.dtype != config.dtype:
+    heads = {"num_kv_heads": config.kv_heads, "head_dim": config.head_size}
+    axes = {"inputs": {"d_model": config.d_model}, "features": {"features": config.feature_width}}
+    for name, array in _arrays(state.past).items():
+        own_axes = {"num_layers": config.num_layers} | slots | axes.get(name, heads)
+        check_array(f"memory.{name}", array, "floating-point", **own_axes)
+        if name != "features" and array.dtype != config.dtype:
             raise RelposError(f"memory.{name} is {array.dtype}, but the model's dtype is {config.dtype}.")
     check_array("memory.valid", state.valid, "boolean", **slots)
     check_array("memory.document_id", state.document_id, "integer", batch=batch)
 
 
+def _arrays(past: Past) -> dict[str, Array]:
+    return {name: array for name, array in past._asdict().items() if array is not None}
+
+
 def segment_mask(
-    config: ModelConfig, state: Memory | Cache, length: int, token_mask: TokenMask | None, document_ids: Tokens | None
+    config: ModelConfig, state: State, length: int, token_mask: TokenMask | None, document_ids: Tokens | None
 ) -> Mask:
     """The mask over the remembered tokens followed by a segment of `length`: all that any layer may see."""
     window = None if config.sinks else config.widest_window
@@ -139,15 +158,13 @@ def segment_mask(
     )
 
 
-def advance(
-    config: ModelConfig, state: Memory | Cache, past: Past, mask: Mask, document_ids: Tokens | None
-) -> Memory | Cache:
+def advance(config: ModelConfig, state: State, past: Past, mask: Mask, document_ids: Tokens | None) -> State:
     """The state after a segment that had this mask."""
     # A key that the last query cannot see, no later one can.
     still_seen = mask.key_mask & (jnp.arange(mask.key_length) >= mask.first[:, -1:])
     document_id = state.document_id if document_ids is None else document_ids[:, -1]
     return state._replace(
-        **past._asdict(), valid=remember(config, mask, still_seen), document_id=jnp.asarray(document_id, jnp.int32)
+        **_arrays(past), valid=remember(config, mask, still_seen), document_id=jnp.asarray(document_id, jnp.int32)
     )
 
 

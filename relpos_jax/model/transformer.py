@@ -14,11 +14,11 @@ from relpos_jax.arrays import Activations, Logits, Params, TokenMask, Tokens, ch
 from relpos_jax.attention.masks import Mask
 from relpos_jax.errors import RelposError
 from relpos_jax.model import state
-from relpos_jax.model.attention import Positions
 from relpos_jax.model.blocks import Layer, Norm, drop, fold
+from relpos_jax.model.calls import Positions
 from relpos_jax.model.config import ModelConfig
 from relpos_jax.model.loss import Head
-from relpos_jax.model.state import Cache, Memory, Past
+from relpos_jax.model.state import AnyCache, Memory, Past, State
 from relpos_jax.schemes.base import Scheme
 from relpos_jax.schemes.binding import BoundScheme, declare, parameter_names
 
@@ -30,6 +30,10 @@ class BoundPositions(NamedTuple):
 
     absolute: BoundScheme | None
     layers: list[Positions]
+
+    def given(self, **facts: object) -> "BoundPositions":
+        layers = [each._replace(scheme=each.scheme.given(**facts)) for each in self.layers]
+        return BoundPositions(self.absolute and self.absolute.given(**facts), layers)
 
 
 class Transformer(nn.Module):
@@ -53,8 +57,8 @@ class Transformer(nn.Module):
         return state.empty_memory(self.config, batch_size, self.config.memory_length)
 
     @nn.nowrap
-    def init_cache(self, batch_size: int) -> Cache:
-        """An empty `Cache`, for evaluation and generation."""
+    def init_cache(self, batch_size: int) -> AnyCache:
+        """An empty `Cache`, for evaluation and generation. It also holds any features that a scheme reads."""
         batch_size = options.convert(batch_size, options.Count, "batch_size")
         return state.empty_cache(self.config, batch_size, self.config.memory_length)
 
@@ -62,21 +66,21 @@ class Transformer(nn.Module):
     def __call__(
         self,
         tokens: Tokens,
-        memory: Memory | Cache | None = None,
+        memory: State | None = None,
         document_ids: Tokens | None = None,
         token_mask: TokenMask | None = None,
         deterministic: bool = True,
         *,
         _positions: BoundPositions | None = None,
         _read_out: Callable[[Head], Any] = Head.logits,
-    ) -> tuple[Logits, Memory | Cache]:
+    ) -> tuple[Logits, State]:
         """Runs one segment.
 
         Args:
             memory: The state from the segment before. The same type comes back; None is an empty `Memory`.
             document_ids: A document is a run of equal ids. None continues the current one.
             token_mask: False at padding, which keeps its position but is never attended to.
-            deterministic: False turns dropout on, using the "dropout" random stream.
+            deterministic: False turns on dropout and a scheme's own draws, using the "dropout" random stream.
         """
         config = self.config
         check_inputs(config, tokens, memory, document_ids, token_mask)
@@ -86,10 +90,11 @@ class Transformer(nn.Module):
         if document_ids is not None:
             document_ids = jnp.asarray(document_ids).astype(jnp.int32)
         mask = state.segment_mask(config, memory, length, token_mask, document_ids)
+        has_dropout = config.dropout or config.attention_dropout
+        drawn = self.make_rng("dropout") if not deterministic and (has_dropout or self.has_rng("dropout")) else None
+        key = drawn if has_dropout else None
         positions = _positions or self.bind_positions(length, mask.key_length)
-        key = None
-        if not deterministic and (config.dropout or config.attention_dropout):
-            key = self.make_rng("dropout")
+        positions = positions.given(key=fold(drawn, config.num_layers + 2), deterministic=deterministic)
 
         embedding = self._embedding("embedding")
         x = _look_up(embedding, tokens, token_mask)
@@ -226,7 +231,7 @@ def _look_up(embedding: Float[Array, "V E"], tokens: Tokens, token_mask: TokenMa
 def check_inputs(
     config: ModelConfig,
     tokens: Tokens,
-    memory: Memory | Cache | None,
+    memory: State | None,
     document_ids: Tokens | None,
     token_mask: TokenMask | None,
 ) -> None:

@@ -117,7 +117,7 @@ class RunConfig(Checked):
         for key in self.eval.model:
             if key not in free:
                 raise RelposError(f"model.{key} cannot change after training. These can: {', '.join(free)}.")
-        if _kinds(model) != _kinds(trained):
+        if not _has_the_same_kinds(model, trained):
             raise RelposError(f"model.scheme.kind cannot change after training, and it was {trained.kind}.")
         if model.schemes != trained.schemes and weight_shapes(model) != weight_shapes(trained):
             raise RelposError(f"model: {self.eval.model} would need other weights than the trained.")
@@ -142,7 +142,7 @@ class RunConfig(Checked):
         if vocab_size < needed and (self.origin or vocab_size != ModelConfig.vocab_size):
             raise RelposError(f"model.vocab_size is {vocab_size}, but the tokenizer has {needed} ids.")
         segment_length = self.train.segment_length
-        limit = self.model.scheme.longest_segment(segment_length)
+        limit = self.model.longest_segment(segment_length)
         if limit and limit < segment_length:
             raise RelposError(f"train.segment_length ({segment_length}) is over the scheme's max_length, {limit}.")
         if self.train.steps:
@@ -157,8 +157,12 @@ class RunConfig(Checked):
         return self.replaced(data={"source": _absolute(self.data.source)}, eval={"source": measured})
 
 
-def _kinds(model: ModelConfig) -> list[str]:
-    return [model.kind, *(model.layer(i).scheme.kind for i in range(model.num_layers))]
+def _has_the_same_kinds(model: ModelConfig, trained: ModelConfig) -> bool:
+    """Or ones that stand in for them."""
+    pairs = [(model.layer(i).scheme, trained.layer(i).scheme) for i in range(model.num_layers)]
+    if not (model.is_relative and trained.is_relative):
+        pairs.append((model.scheme, trained.scheme))
+    return all(type(new) is type(old) or new.stands_in_for == old.kind for new, old in pairs)
 
 
 def _absolute(source: str) -> str:

@@ -23,7 +23,7 @@ from relpos_jax.runs.config import RunConfig
 from relpos_jax.runs.metrics_log import best_validation, read_metrics
 from relpos_jax.runs.provenance import Provenance, Stretch, followed_by
 from relpos_jax.runs.sections import Checkpoint
-from relpos_jax.runs.settings import Settings
+from relpos_jax.runs.settings import Settings, of_a_run
 
 FORMAT_VERSION = 1
 
@@ -52,7 +52,7 @@ class RunFolder:
         """A section or an option that is newer than the run takes its default."""
         stored = self._read()
         try:
-            return RunConfig.from_settings({key: stored[key] for key in stored.keys() - {"format_version", "corpus"}})
+            return RunConfig.from_settings(of_a_run(stored))
         except RelposError as error:
             raise RelposError(f"{error} (In the saved settings, {self.config}.)") from None
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from relpos_jax import options
 from relpos_jax.data.decoding import read_text
 from relpos_jax.errors import RelposError
-from relpos_jax.runs.settings import Settings, combine, merge, nest
+from relpos_jax.runs.settings import Settings, combine, merge, nest, of_a_run
 
 # A mapping, nested or with dotted keys, or the path of a file.
 Source = Mapping[str, object] | str | os.PathLike[str] | None
@@ -70,7 +70,9 @@ def _read_file(path: Path) -> Settings:
         stored = dict(json.loads(text))
     except (ValueError, TypeError) as error:
         raise RelposError(f"{path}: {error}") from None
-    return {key: value for key, value in stored.items() if key not in ("format_version", "corpus")}
+    if "corpus" in stored:
+        return of_a_run(stored)
+    return {key: value for key, value in stored.items() if key != "format_version"}
 
 
 def _parse(assignment: str) -> Settings:

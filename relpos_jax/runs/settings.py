@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from relpos_jax.errors import RelposError
+from relpos_jax.schemes import registry
 
 Settings = dict[str, Any]
 
@@ -13,16 +14,23 @@ _TABLES_OF_NAMES = (("study", "variants"), ("study", "scheme_options"))
 
 
 def merge(base: Mapping[str, object], overrides: Mapping[str, object]) -> Settings:
-    """`overrides` laid over `base`. A scheme of another kind replaces the old one with all its options."""
+    """`overrides` laid over `base`. A scheme of another kind replaces the old one with all its options,
+    unless it stands in for that kind, as ReRoPE does for RoPE."""
     merged = dict(base)
     for key, new in overrides.items():
         old = merged.get(key)
         if key == "scheme":
             old, new = _as_scheme_table(old), _as_scheme_table(new)
-        if isinstance(old, Mapping) and isinstance(new, Mapping) and not _differ_in_kind(old, new):
+        if isinstance(old, Mapping) and isinstance(new, Mapping) and _keeps_options(old, new):
             new = merge(old, new)
         merged[key] = new
     return merged
+
+
+def of_a_run(stored: Settings) -> Settings:
+    """The settings in a run's config.json."""
+    settings = {key: value for key, value in stored.items() if key not in ("format_version", "corpus")}
+    return settings | {"model": registry.as_saved(settings.get("model", {}))}
 
 
 def combine(first: Mapping[str, object], second: Mapping[str, object]) -> Settings:
@@ -40,10 +48,10 @@ def _as_scheme_table(scheme: object) -> object:
     return {"kind": scheme} if isinstance(scheme, str) else scheme
 
 
-def _differ_in_kind(old: Mapping[str, object], new: Mapping[str, object]) -> bool:
+def _keeps_options(old: Mapping[str, object], new: Mapping[str, object]) -> bool:
     tags = ("kind", "type", "rope_type")
     was, now = (next((table[tag] for tag in tags if tag in table), None) for table in (old, new))
-    return None not in (was, now) and was != now
+    return None in (was, now) or was == now or ("kind" in new and registry.stands_in(new, was))
 
 
 def flatten(settings: Mapping[Any, object], prefix: str = "") -> Settings:

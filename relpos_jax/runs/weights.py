@@ -19,6 +19,7 @@ from relpos_jax.runs.config import RunConfig
 from relpos_jax.runs.folder import RunFolder
 from relpos_jax.runs.origins import Origin, open_origin
 from relpos_jax.runtime import RUN_ONCE
+from relpos_jax.schemes.base import is_built_in
 
 log = logging.getLogger(__name__)
 
@@ -63,10 +64,11 @@ def fitting_weights(origin: Origin, model: ModelConfig, mesh: Mesh, seed: int = 
     return unflatten_dict(found, sep="/")
 
 
-def _kinds_by_owner(model: ModelConfig) -> dict[str, str]:
-    """Two schemes may give one name to weights that mean different things."""
-    kinds = {f"positions_{i}": model.layer(i).scheme.kind for i in range(model.num_layers)}
-    return kinds | {owner_of_shared(model, scheme): scheme.kind for scheme in model.schemes}
+def _kinds_by_owner(model: ModelConfig) -> dict[str, object]:
+    """Two schemes may give one name to weights that mean different things. So may ours and a user's of one kind."""
+    schemes = {f"positions_{i}": model.layer(i).scheme for i in range(model.num_layers)}
+    schemes |= {owner_of_shared(model, scheme): scheme for scheme in model.schemes}
+    return {owner: (each.stands_in_for or each.kind, is_built_in(each)) for owner, each in schemes.items()}
 
 
 def _in_short(names: list[str]) -> str:

@@ -1,5 +1,1 @@
-"""Position schemes, one to a file. Importing this package registers them."""
-
-from relpos_jax.schemes import alibi, learned, none, rope, shaw, sinusoidal, t5, xl
-
-__all__ = ["alibi", "learned", "none", "rope", "shaw", "sinusoidal", "t5", "xl"]
+"""Position schemes, one to a file. Each registers itself when the package imports it."""

@@ -8,7 +8,8 @@ from jaxtyping import Float
 from relpos_jax.attention.terms import OffsetTerms
 from relpos_jax.errors import RelposError
 from relpos_jax.options import NonNegative
-from relpos_jax.schemes.base import Context, Scheme, register_scheme
+from relpos_jax.schemes.base import Scheme, register_scheme
+from relpos_jax.schemes.context import Context
 
 
 @register_scheme("alibi")

@@ -1,61 +1,48 @@
-"""The interface that every scheme implements, and the registry of their names."""
+"""The interface that every scheme implements."""
 
-import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, TypeVar
 
+import flax.errors
 import flax.linen as nn
-import numpy as np
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
 
 from relpos_jax import options
 from relpos_jax.arrays import Activations, Keys, Queries
-from relpos_jax.attention.masks import visible_offsets
+from relpos_jax.attention import backends
+from relpos_jax.attention.backends import OwnBackend
+from relpos_jax.attention.key_bias import KeyBias
+from relpos_jax.attention.rewrite import Strip
 from relpos_jax.attention.terms import OffsetTerms
-from relpos_jax.errors import RelposError, unknown
+from relpos_jax.errors import RelposError
 from relpos_jax.options import Natural
+from relpos_jax.schemes import composing, registry
+from relpos_jax.schemes.context import Context
 
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Context:
-    """What a scheme knows about a call. Everything in it is static.
-
-    The keys are at positions 0 to `key_length` - 1, and the queries are the last `query_length` of them.
-    """
-
-    query_length: int
-    key_length: int
-    num_heads: int
-    head_dim: int
-    d_model: int
-    scale: float
-    causal: bool
-    window: int | None
-
-    @property
-    def offsets(self) -> np.ndarray:
-        """Every key position - query position that can be visible, in rising order."""
-        offsets = visible_offsets(self.query_length, self.key_length, self.causal, self.window)
-        return np.arange(offsets.start, offsets.stop)
-
-    @property
-    def first_offset(self) -> int:
-        return int(self.offsets[0])
+HOOKS = ("terms", "transform", "embed", "read_inputs", "bias_keys", "rewrite_scores")
 
 
 class Scheme(nn.Module, kw_only=True):
-    """A position scheme. Subclass it, override what you need, and name it with `register_scheme`.
+    """A position scheme. Subclass it, override the hooks that you need, and name it with `register_scheme`.
 
-    A method that has parameters is decorated with `nn.compact`. Two methods that declare the same
-    name get the same parameter. No parameter's shape may depend on a length.
+    A hook that has parameters is decorated with `nn.compact`. Two that declare the same name get the same
+    parameter. No parameter's shape may depend on a length. A hook may call those of other schemes.
 
     Attributes:
         clamp_len: Distances beyond this get the offset terms of this distance. It has no parameters,
             so it can be set after training.
-        shared: Names of the parameters that all layers of a `Transformer` share. Each layer has its
-            own copy of the others.
+        shared: Names of the parameters that all layers of a `Transformer` share, or "*" for all.
+            Each layer has its own copy of the others.
+        needs_causal_mask: A class sets this if it has no meaning for later keys.
+        allows_memory: A class clears this if one call's positions have nothing to do with another's.
+        stands_in_for: A kind whose options and weights this class takes over, even after training.
     """
 
     kind: ClassVar[str]
+    needs_causal_mask: ClassVar[bool] = False
+    allows_memory: ClassVar[bool] = True
+    stands_in_for: ClassVar[str | None] = None
 
     clamp_len: Natural | None = None
     shared: tuple[str, ...] = ()
@@ -72,16 +59,42 @@ class Scheme(nn.Module, kw_only=True):
         """The token embeddings with absolute positions added. A relative scheme leaves this alone."""
         return x
 
+    def read_inputs(self, x: Activations, context: Context) -> Float[Array, "B T F"] | None:
+        """Features of each token by itself, from the layer's input. They are remembered, as `context.features`."""
+        return None
+
+    def bias_keys(self, context: Context) -> KeyBias | None:
+        """A bias for each lane, key and head."""
+        return None
+
+    def rewrite_scores(self, strip: Strip, context: Context) -> Float[Array, "B H t s"]:
+        """The scores of a strip of queries, each with its whole row. No kernel can run this, so it costs the most."""
+        return strip.scores
+
     @nn.nowrap
     def longest_segment(self, trained: int) -> int | None:
         """The longest segment that means anything after training on segments of `trained`, if there is one."""
         return None
 
+    @nn.nowrap
+    def most_queries(self, dtype: DTypeLike) -> int | None:
+        """That `transform` can take in this dtype, if there is a limit. A longer causal call is made as several."""
+        return None
+
+    def __init_subclass__(cls, **flax_options: Any) -> None:
+        super().__init_subclass__(**flax_options)
+        for name in HOOKS:
+            if callable(vars(cls).get(name)):
+                setattr(cls, name, composing.callable_as_a_part(vars(cls)[name]))
+
     def __post_init__(self) -> None:
         options.check_fields(self)
         if self.clamp_len is not None and not self.overrides("terms"):
             raise RelposError(f"clamp_len clamps offset terms, and {type(self).__name__} has none.")
-        super().__post_init__()
+        try:
+            super().__post_init__()
+        except flax.errors.AssignSubModuleError:  # It was made in a plain method, where it is only a value.
+            object.__setattr__(self, "parent", None)
 
     @classmethod
     def overrides(cls, method: str) -> bool:
@@ -91,28 +104,34 @@ class Scheme(nn.Module, kw_only=True):
     def is_relative(cls) -> bool:
         return not cls.overrides("embed")
 
+    @classmethod
+    def check_mask(cls, causal: bool) -> None:
+        if cls.needs_causal_mask and not causal:
+            raise RelposError(f"{title(cls)} is defined only for earlier keys, so it needs causal=True.")
+
+    @classmethod
+    def check_backend(cls, backend: str | OwnBackend) -> None:
+        rewrites, biases_keys = cls.overrides("rewrite_scores"), cls.overrides("bias_keys")
+        backends.check_takes(backend, title(cls), rewrites=rewrites, biases_keys=biases_keys)
+
     @staticmethod
     def from_plain(value: Any, path: str) -> "Scheme":
         """The scheme that a config describes: by its kind, or by a table of `kind` and options."""
         values = {"kind": value} if isinstance(value, str) else value
         if not isinstance(values, Mapping) or "kind" not in values:
             raise RelposError(f"{path} must be a scheme, the name of one, or a table with a kind, not {value!r}.")
-        rest = {key: each for key, each in values.items() if key != "kind"}
-        kind = options.convert(values["kind"], str, f"{path}.kind")
-        if kind not in _REGISTRY:
-            hint = "For a scheme of your own, import its module first, or name that in the setting `imports`."
-            raise RelposError(f"{unknown('scheme', kind, _REGISTRY)} {hint}")
-        return options.build(_REGISTRY[kind], rest, path, f"{kind} option").clone(name=None)
+        cls, rest = registry.find(values, path)
+        return options.build(cls, rest, path, f"{values['kind']} option").clone(name=None)
 
     @nn.nowrap
     def to_plain(self) -> dict[str, Any]:
-        if "kind" not in vars(type(self)):
-            raise RelposError(f"Name {type(self).__name__} with @register_scheme, so that its config can be saved.")
-        return {"kind": self.kind} | {k: options.to_plain(getattr(self, k)) for k in options.schema(type(self))}
+        cls = type(self)
+        if "kind" not in vars(cls):
+            raise RelposError(f"Name {cls.__name__} with @register_scheme, so that its config can be saved.")
+        return registry.naming(cls, self.kind) | {k: options.to_plain(getattr(self, k)) for k in options.schema(cls)}
 
 
 S = TypeVar("S", bound=Scheme)
-_REGISTRY: dict[str, type[Scheme]] = {}
 
 
 def register_scheme(kind: str) -> Callable[[type[S]], type[S]]:
@@ -122,19 +141,20 @@ def register_scheme(kind: str) -> Callable[[type[S]], type[S]]:
     def register(cls: type[S]) -> type[S]:
         if not (isinstance(cls, type) and issubclass(cls, Scheme)):
             raise RelposError(f"Scheme {kind!r} must be a subclass of Scheme, not {cls!r}.")
-        # The same class may register again, as it does when a notebook cell is rerun.
-        taken = _REGISTRY.get(kind, cls)
-        if (taken.__module__, taken.__qualname__) != (cls.__module__, cls.__qualname__):
-            raise RelposError(f"The kind {kind!r} already names {taken.__module__}.{taken.__qualname__}.")
+        registry.add(kind, cls)
         cls.kind = kind
-        _REGISTRY[kind] = cls
         return cls
 
     return register
 
 
 def is_built_in(scheme: Scheme) -> bool:
-    return type(scheme).__module__.startswith("relpos_jax.")
+    return registry.is_ours(type(scheme))
+
+
+def title(cls: type[Scheme]) -> str:
+    """For a message: the name of the class, and its kind if it has one."""
+    return f"{cls.__name__} ({cls.kind!r})" if "kind" in vars(cls) else cls.__name__
 
 
 def make_scheme(kind: str, **scheme_options: Any) -> Scheme:

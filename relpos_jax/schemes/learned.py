@@ -5,7 +5,8 @@ import flax.linen as nn
 from relpos_jax.arrays import Activations
 from relpos_jax.errors import RelposError
 from relpos_jax.options import Count
-from relpos_jax.schemes.base import Context, Scheme, register_scheme
+from relpos_jax.schemes.base import Scheme, register_scheme
+from relpos_jax.schemes.context import Context
 
 
 @register_scheme("learned")

@@ -3,13 +3,14 @@
 from typing import Annotated
 
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
 from relpos_jax.arrays import Keys, Queries
 from relpos_jax.errors import RelposError
 from relpos_jax.options import Even, Rule
-from relpos_jax.schemes.base import Context, Scheme, register_scheme
-from relpos_jax.schemes.scaling import Scaling
+from relpos_jax.schemes.base import Scheme, register_scheme
+from relpos_jax.schemes.context import Context
+from relpos_jax.schemes.scaling import Frequencies, Scaling
 from relpos_jax.schemes.sinusoids import frequencies, sin_cos
 
 
@@ -35,19 +36,27 @@ class RoPE(Scheme):
     scaling: Scaling | None = None
 
     def transform(self, q: Queries, k: Keys, context: Context) -> tuple[Queries, Keys]:
-        dim = self.rotary_dim or context.head_dim
-        if dim % 2 or dim > context.head_dim:
-            raise RelposError(f"rotary_dim must be even and at most the head size, {context.head_dim}, not {dim}.")
-        f, gain = frequencies(dim, self.base), 1.0
-        if self.scaling is not None:
-            f, gain = self.scaling.stretch(f, self.base, context.window or context.key_length)
-        table = [gain * x[:, None] for x in sin_cos(range(context.key_length), f)]
+        f, gain = pair_frequencies(self, context)
+        sin, cos = (gain * x for x in sin_cos(range(context.key_length), f))
+        return rotate(q, sin, cos, self.interleaved), rotate(k, sin, cos, self.interleaved)
 
-        def rotate(x: Array) -> Array:
-            sin, cos = (each[-x.shape[1] :] for each in table)
-            pair_axis, pairs = (-1, (-1, 2)) if self.interleaved else (-2, (2, -1))
-            a, b = jnp.unstack(x[..., :dim].reshape(*x.shape[:-1], *pairs), axis=pair_axis)
-            rotated = jnp.stack([a * cos - b * sin, a * sin + b * cos], axis=pair_axis)
-            return jnp.concatenate([rotated.reshape(*x.shape[:-1], dim), x[..., dim:]], axis=-1)
 
-        return rotate(q), rotate(k)
+def pair_frequencies(rope: RoPE, context: Context) -> tuple[Frequencies, float]:
+    """And the gain that a scaling puts on q and k."""
+    dim = rope.rotary_dim or context.head_dim
+    if dim % 2 or dim > context.head_dim:
+        raise RelposError(f"rotary_dim must be even and at most the head size, {context.head_dim}, not {dim}.")
+    f = frequencies(dim, rope.base)
+    if rope.scaling is None:
+        return f, 1.0
+    return rope.scaling.stretch(f, rope.base, context.window or context.key_length)
+
+
+def rotate(x: Keys, sin: Float[Array, "N F"], cos: Float[Array, "N F"], interleaved: bool) -> Keys:
+    """The first F pairs of features, by the last rows of the tables."""
+    sin, cos = (each[-x.shape[1] :, None] for each in (sin, cos))
+    dim = 2 * sin.shape[-1]
+    pair_axis, pairs = (-1, (-1, 2)) if interleaved else (-2, (2, -1))
+    a, b = jnp.unstack(x[..., :dim].reshape(*x.shape[:-1], *pairs), axis=pair_axis)
+    rotated = jnp.stack([a * cos - b * sin, a * sin + b * cos], axis=pair_axis)
+    return jnp.concatenate([rotated.reshape(*x.shape[:-1], dim), x[..., dim:]], axis=-1)

@@ -6,7 +6,8 @@ from jaxtyping import Array
 from relpos_jax.attention.terms import OffsetTerms
 from relpos_jax.errors import RelposError
 from relpos_jax.options import Natural
-from relpos_jax.schemes.base import Context, Scheme, register_scheme
+from relpos_jax.schemes.base import Scheme, register_scheme
+from relpos_jax.schemes.context import Context
 
 
 @register_scheme("shaw")

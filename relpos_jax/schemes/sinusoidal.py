@@ -3,7 +3,8 @@
 import jax.numpy as jnp
 
 from relpos_jax.arrays import Activations
-from relpos_jax.schemes.base import Context, Scheme, register_scheme
+from relpos_jax.schemes.base import Scheme, register_scheme
+from relpos_jax.schemes.context import Context
 from relpos_jax.schemes.sinusoids import frequencies, sin_cos
 
 

@@ -7,7 +7,8 @@ from jaxtyping import Array, Float
 from relpos_jax.arrays import Keys, Queries, dot
 from relpos_jax.attention.terms import OffsetTerms
 from relpos_jax.options import Even
-from relpos_jax.schemes.base import Context, Scheme, register_scheme
+from relpos_jax.schemes.base import Scheme, register_scheme
+from relpos_jax.schemes.context import Context
 from relpos_jax.schemes.sinusoids import frequencies, sin_cos
 
 

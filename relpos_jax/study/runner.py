@@ -230,7 +230,7 @@ class _Runner:
         model = config.eval_model
         reached = max(row["longest_distance"] or 0 for row in results.rows) + 1
         length = min(max(reached, config.training_keys), longest_passage(model))
-        length = min(length, model.scheme.longest_segment(config.longest_trained_segment) or length)
+        length = min(length, model.longest_segment(config.longest_trained_segment) or length)
         name = storage.digest([options.to_plain(model), length, run.measured_on.fingerprint])[:10]
         if config.eval.checkpoint == "best":
             name += "-best"

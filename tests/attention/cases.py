@@ -36,6 +36,7 @@ class Case(NamedTuple):
     documents: bool = False
     seed: int = 0
     head_dim: int = 4
+    key_bias: str | None = None  # The method of KeyBias that makes it.
 
     def inputs(self):
         lengths = self.queries, self.keys, self.keys, self.queries
@@ -43,7 +44,8 @@ class Case(NamedTuple):
         rows = (self.table_heads, len(self.offsets))
         drawn = normal(self.seed + 1, rows, (*rows, self.head_dim), (*rows, self.head_dim))
         tables = {name: x for name, x in zip(("bias", "keys", "values"), drawn, strict=True) if name in self.tables}
-        return g, q, k, v, rp.OffsetTerms(**tables, first_offset=self.offsets.start)
+        by_key = [0.3 * x for x in normal(self.seed + 2, (2, self.keys, 2))] if self.key_bias else []
+        return g, q, k, v, rp.OffsetTerms(**tables, first_offset=self.offsets.start), *by_key
 
     def mask_options(self):
         rng, shape = np.random.default_rng(self.seed), (2, self.keys)
@@ -55,10 +57,11 @@ class Case(NamedTuple):
         }
 
     def run(self, backend, dtype=jnp.float32, dropout=None):
-        def attend(q, k, v, terms):
+        def attend(q, k, v, terms, by_key=None):
             mask = make_mask(2, self.queries, self.keys, **self.mask_options())
             q, k, v = (x.astype(dtype) for x in (q, k, v))
-            return backends.attend(Operands(q, k, v, terms, mask, dropout, 0.4), backend)
+            bias = self.key_bias and getattr(rp.KeyBias, self.key_bias)(by_key).for_the_last(self.queries)
+            return backends.attend(Operands(q, k, v, terms, mask, dropout, 0.4, key_bias=bias), backend)
 
         return with_gradients(attend, *self.inputs())
 
@@ -69,4 +72,13 @@ class Case(NamedTuple):
 @functools.cache
 def _by_oracle(case):
     seen = oracle.visible(2, case.queries, case.keys, **case.mask_options())
-    return with_gradients(lambda *inputs: oracle.attend(*inputs, seen, 0.4), *case.inputs())
+
+    def attend(q, k, v, terms, by_key=None):
+        pairs = 0
+        if case.key_bias == "of":
+            pairs = by_key.swapaxes(1, 2)[:, :, None]
+        if case.key_bias == "between":
+            pairs = oracle.sums_between(by_key, case.queries)
+        return oracle.attend(q, k, v, terms, seen, 0.4, pairs)
+
+    return with_gradients(attend, *case.inputs())

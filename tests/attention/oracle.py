@@ -17,13 +17,20 @@ def visible(batch, queries, keys, causal, window=None, key_mask=None, document_i
     return seen
 
 
-def attend(q, k, v, terms, seen, scale):
+def sums_between(steps, queries):
+    """Of steps[l] over j < l <= i, or minus that over i < l <= j, as [B, H, T, S]."""
+    n = np.arange(steps.shape[1])
+    signs = 1.0 * (n <= n[-queries:, None, None]) - (n <= n[:, None])
+    return jnp.einsum("ijl,blh->bhij", signs, steps)
+
+
+def attend(q, k, v, terms, seen, scale, pairs=0):
     queries, keys = q.shape[1], k.shape[1]
     offset = np.arange(keys) - np.arange(keys - queries, keys)[:, None]
     n = np.clip(offset - terms.first_offset, 0, max(len(terms.offsets) - 1, 0))
     q, k, v = q.swapaxes(1, 2)[:, :, :, None], k.swapaxes(1, 2)[:, :, None], v.swapaxes(1, 2)[:, :, None]
     s = scale * (q * (k if terms.keys is None else k + terms.keys[:, n])).sum(-1)
     s = s if terms.bias is None else s + terms.bias[:, n]
-    p = jnp.exp(s) * seen[:, None]
+    p = jnp.exp(s + pairs) * seen[:, None]
     p /= p.sum(-1, keepdims=True) + ~seen.any(-1)[:, None, :, None]
     return (p[..., None] * (v if terms.values is None else v + terms.values[:, n])).sum(-2).swapaxes(1, 2)

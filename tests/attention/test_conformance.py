@@ -21,27 +21,35 @@ from tests.attention.cases import Case, with_gradients
 from tests.helpers import RELATIVE, VECTORS, assert_close, load_vectors, normal, random_variables
 
 FILES = sorted(path.stem for path in VECTORS.glob("*.npz") if "q" in np.load(path))
+KERNEL_NAMES = ("cpu", "tpu", "gpu")
 
 
 def test_all_recorded_files_are_found():
-    assert len(FILES) == 20
+    assert len(FILES) == 30
 
 
 @pytest.mark.parametrize("name", FILES)
-def test_recorded_vectors(backend, name):
+def test_recorded_vectors(backend, name, request):
     z, meta = load_vectors(name)
     extra = {"sinusoid_dim": len(z["r_proj"])} if "r_proj" in z else {}
     scheme = rp.make_scheme(meta["scheme"], **meta["options"], **extra)
-    layer = rp.RelativeAttention(scheme, meta["causal"], meta["window"], meta["scale"], backend)
-    names = random_variables(layer.clone(backend="reference"), z["q"], z["k"], z["v"]).get("params", {})
+    layer = rp.RelativeAttention(scheme, meta["causal"], meta["window"], meta["scale"], "reference")
+    if scheme.overrides("rewrite_scores") and (kernel := request.node.callspec.params["backend"]) in KERNEL_NAMES:
+        with pytest.raises(rp.RelposError, match=f"{scheme.kind}.* which the kernel '{kernel}' cannot"):
+            layer.clone(backend=kernel)
+        return
+
+    inputs = {key: z[key] for key in ("q", "k", "v", "x") if key in z}
+    names = random_variables(layer, z["q"], z["k"], z["v"], inputs=z.get("x")).get("params", {})
     params = {key: z[key] for key in names}
-    assert {f"d_{key}" for key in [*params, "q", "k", "v", "out"]} == {key for key in z if key[:2] == "d_"}
+    assert {f"d_{key}" for key in [*params, *inputs, "out"]} == {key for key in z if key[:2] == "d_"}
 
-    def attend(params, q, k, v):
-        return layer.apply({"params": params}, q, k, v, key_mask=z.get("key_mask"))
+    def attend(params, x):
+        on_the_backend = layer.clone(backend=backend)
+        return on_the_backend.apply({"params": params}, x["q"], x["k"], x["v"], z.get("key_mask"), inputs=x.get("x"))
 
-    gradients = ({key: z[f"d_{key}"] for key in params}, z["d_q"], z["d_k"], z["d_v"])
-    assert_close(with_gradients(attend, z["d_out"], params, z["q"], z["k"], z["v"]), (z["out"], gradients))
+    gradients = tuple({key: z[f"d_{key}"] for key in each} for each in (params, inputs))
+    assert_close(with_gradients(attend, z["d_out"], params, inputs), (z["out"], gradients))
 
 
 CASES = {
@@ -53,6 +61,9 @@ CASES = {
     "window of one": Case(17, 17, window=1, tables=("values",)),
     "table in the far past": Case(19, 45, offsets=range(-20, -17), tables=("bias", "keys")),
     "table out of sight": Case(9, 30, offsets=range(4, 7)),
+    "a bias for each key": Case(21, 29, causal=False, masked=True, tables=(), key_bias="of"),
+    "a summed bias and every table": Case(27, 50, window=30, documents=True, masked=True, key_bias="between"),
+    "a summed bias in decoding": Case(1, 37, tables=(), key_bias="between"),
 }
 
 
@@ -75,6 +86,7 @@ def cases(draw):
         draw(st.booleans()),
         draw(st.booleans()),
         draw(st.integers(0, 99)),
+        key_bias=draw(st.sampled_from([None, "of", "between"])),
     )
 
 
@@ -133,6 +145,13 @@ def test_cross_attention_takes_more_queries_than_keys_and_grouped_keys(backend):
         return oracle.attend(q, k.repeat(2, axis=2), v.repeat(2, axis=2), terms, seen, 0.5)
 
     assert_close(*(with_gradients(each, g, q, k, v, table) for each in (by_layer, by_oracle)))
+
+
+def test_the_gradient_of_a_summed_bias_survives_bfloat16(backend):
+    """Each row of the scores' gradient sums to zero only up to rounding, and a long sum would gather that up."""
+    case = Case(64, 64, tables=(), head_dim=16, key_bias="between")
+    found, expected = (each[1][4].sum(1) for each in (case.run(backend, jnp.bfloat16), case.expected()))
+    assert np.linalg.norm(found - expected) < 0.02 * np.linalg.norm(expected)
 
 
 def test_bfloat16_stays_within_its_rounding(backend):

@@ -9,9 +9,10 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import relpos_jax as rp
-from tests.helpers import RELATIVE, assert_close, normal, random_variables
+from tests.helpers import NEWER, RELATIVE, assert_close, normal, random_variables
 
-(X,) = normal(0, (2, 20, 2, 4))
+SCHEMES = RELATIVE | NEWER
+(X,) = normal(0, (2, 40, 2, 4))
 
 
 def gradients(attend):
@@ -45,17 +46,24 @@ WAYS = {
 }
 
 
+def attend_to_itself(layer, variables, x):
+    return layer.apply(variables, x, x, x, inputs=x.sum(2))
+
+
 @functools.cache
 def on_one_device(kind):
-    reference = rp.RelativeAttention(RELATIVE[kind], backend="reference")
-    variables = random_variables(reference, X, X, X)
-    return variables, gradients(lambda variables, x: reference.apply(variables, x, x, x))(variables, X)
+    reference = rp.RelativeAttention(SCHEMES[kind], backend="reference")
+    variables = random_variables(reference, X, X, X, inputs=X.sum(2))
+    return variables, gradients(functools.partial(attend_to_itself, reference))(variables, X)
 
 
 @pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize(("backend", "kind"), [("blockwise", "shaw"), ("auto", "t5"), ("cpu", "shaw")])
+@pytest.mark.parametrize(
+    ("backend", "kind"),
+    [("blockwise", "shaw"), ("auto", "t5"), ("cpu", "shaw"), ("cpu", "fox"), ("auto", "fire"), ("auto", "cope")],
+)
 def test_gradients_are_those_of_one_device(backend, kind, way):
     variables, expected = on_one_device(kind)
-    layer = rp.RelativeAttention(RELATIVE[kind], backend=backend)
-    found = WAYS[way](lambda variables, x: layer.apply(variables, x, x, x), variables)
+    layer = rp.RelativeAttention(SCHEMES[kind], backend=backend)
+    found = WAYS[way](functools.partial(attend_to_itself, layer), variables)
     assert_close(jax.tree.map(np.asarray, found), expected)

@@ -1,40 +1,11 @@
 """A scheme from outside the package."""
 
 import flax.linen as nn
-import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 
 import relpos_jax as rp
-from examples.kerple import Kerple
-from tests.helpers import ROOT, assert_close, normal, random_tokens, tiny_model
-
-
-def test_kerple_is_its_formula():
-    (q,), layer = normal(0, (1, 6, 1, 4)), rp.RelativeAttention(rp.make_scheme("kerple"), causal=False)
-    params = {"log_a": np.log([[2.0]]), "log_b": np.log([[0.5]])}
-    found = layer.apply({"params": params}, q, q, method="scores").position_bias[0, 0]
-    assert_close(found, -2 * np.log1p(0.5 * abs(np.arange(6) - np.arange(6)[:, None])))
-
-
-def test_kerple_gets_memory_and_both_backends():
-    def gradient(backend):
-        model, variables = tiny_model(Kerple(), memory_length=5, backend=backend)
-        return jax.jit(jax.grad(lambda v: rp.scan_segments(model, v, random_tokens(1, 8), None, 4)[0].std()))(variables)
-
-    found = gradient("blockwise")
-    assert_close(found, gradient("reference"), 1e-5)
-    assert all(abs(leaf).max() > 0 for leaf in found["params"]["positions_1"].values())
-
-
-def test_kerple_obeys_the_laws():
-    assert rp.check_scheme(Kerple()) is None
-
-
-def test_the_docs_show_this_very_scheme():
-    source = (ROOT / "examples" / "kerple.py").read_text()
-    assert source[source.index("import flax") :] in (ROOT / "docs" / "library.md").read_text()
+from tests.helpers import tiny_model
 
 
 class Peeks(rp.Scheme):

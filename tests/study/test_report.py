@@ -24,12 +24,12 @@ def study(tmp_path_factory):
     folder = tmp_path_factory.mktemp("report")
     variants = {
         "sinusoidal": {"model.scheme": "sinusoidal"},
-        "longer\x01": {"model.scheme": "kerple", "train.steps": 8},
-        "clamped": {"model.scheme": "kerple", "eval.model.scheme.clamp_len": 3, "train.steps": 8},
+        "longer\x01": {"model.scheme": "gaussian", "train.steps": 8},
+        "clamped": {"model.scheme": "gaussian", "eval.model.scheme.clamp_len": 3, "train.steps": 8},
         "narrow": {"model.scheme": "t5", "model.window": 12},
     }
     settings = {key: value for key, value in TINY.items() if key not in ("eval.lengths", "model.scheme")}
-    settings |= {"data.source": write_corpus(folder / os.fsdecode(b"caf\xe9.txt")), "imports": ["examples.kerple"]}
+    settings |= {"data.source": write_corpus(folder / os.fsdecode(b"caf\xe9.txt")), "imports": ["examples.hooks"]}
     settings |= {"study.variants": variants, "train.steps": 2, "eval.protocols": ["memory"], "eval.max_tokens": 100}
     return folder, rp.run_study(folder, settings)
 
@@ -74,8 +74,8 @@ def test_every_figure_is_valid_svg_whatever_the_names(study):
 
 def test_the_page_has_the_code_and_the_versions_and_its_settings_give_the_same_rows(study):
     folder, rows = study
-    assert "class Kerple(rp.Scheme)" in page(folder) and f"jax {jax.__version__}" in page(folder)
-    assert "devices 4 x cpu, backend cpu" in page(folder) and '"examples.kerple"' in (folder / "rerun.json").read_text()
+    assert "class Gaussian(rp.Scheme)" in page(folder) and f"jax {jax.__version__}" in page(folder)
+    assert "devices 4 x cpu, backend cpu" in page(folder) and '"examples.hooks"' in (folder / "rerun.json").read_text()
     assert rp.run_study(folder / "again", folder / "rerun.json") == rows
 
 

@@ -61,10 +61,10 @@ def test_a_wrong_study_is_refused_before_any_training(assignments, message):
 @pytest.mark.jobs
 def test_a_study_shards_resumes_grows_and_outlives_a_diverged_run(tmp_path, corpus, relpos):
     (config := tmp_path / "study.toml").write_text(
-        f"imports = ['examples.kerple']\n[study.variants]\n'{HOSTILE}' = {{}}\n"
+        f"imports = ['examples.hooks']\n[study.variants]\n'{HOSTILE}' = {{}}\n"
         "clamped = { eval.model.scheme.clamp_len = 2 }\nwild = { train.learning_rate = 1e38 }\n"
     )
-    changes = {"model.scheme": "kerple", "train.checkpoint_every": 6, "eval.lengths": [32]}
+    changes = {"model.scheme": "gaussian", "train.checkpoint_every": 6, "eval.lengths": [32]}
     study = ["study", "--config", config, "--workdir", tmp_path, *flags(corpus, changes)]
     relpos(*study, "--shard=0/2")
     (first,) = (tmp_path / "runs").iterdir()

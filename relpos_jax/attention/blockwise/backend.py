@@ -9,8 +9,9 @@ from jaxtyping import Array, Float, UInt32
 
 from relpos_jax.arrays import Queries, ceil_div, pad_length
 from relpos_jax.attention import sharding
-from relpos_jax.attention.blockwise.strips import Geometry, Softmax, Source, Strip, attend_strips
-from relpos_jax.attention.blockwise.tiling import Tiling, choose_tiling
+from relpos_jax.attention.blockwise import whole_rows
+from relpos_jax.attention.blockwise.strips import Asking, Geometry, Softmax, Source, Strip, attend_strips
+from relpos_jax.attention.blockwise.tiling import Tiling, choose_tiling, whole_rows_at_once
 from relpos_jax.attention.labels import label
 from relpos_jax.attention.operands import Operands
 from relpos_jax.attention.parts import Part
@@ -20,7 +21,10 @@ from relpos_jax.attention.tiled.split import attend_in_parts
 @label("blockwise")
 def attend(operands: Operands, tiling: Tiling | None = None, platform: str | None = None) -> Queries:
     """The formula. By default the tiling is chosen from the shapes, for `platform` or the devices at hand."""
-    sweep = functools.partial(_sweep, tiling=tiling, platform=platform or sharding.platform())
+    platform = platform or sharding.platform()
+    if operands.rewrite is not None:
+        return whole_rows.attend(operands, tiling.rows if tiling else whole_rows_at_once(platform))
+    sweep = functools.partial(_sweep, tiling=tiling, platform=platform)
     return attend_in_parts(sweep, operands, min_keys=tiling.columns if tiling else 512)
 
 
@@ -61,14 +65,15 @@ def _sweep(operands: Operands, tiling: Tiling | None, platform: str) -> Part:
     first = to_strips(jnp.where(blind, key_length, mask.first), fill=key_length)
     last = to_strips(jnp.where(blind, -1, mask.last), fill=-1)
 
-    def attend_group(q: Array, seeds: UInt32[Array, "n H B t"] | None, source: Source) -> Softmax:
+    def attend_group(asking: Asking, seeds: UInt32[Array, "n H B t"] | None, source: Source) -> Softmax:
         starts = jnp.arange(strip_count, dtype=jnp.int32) * rows
-        return attend_strips(geometry, q, source, Strip(starts, first, last, seeds), mask.key_mask)
+        return attend_strips(geometry, asking, source, Strip(starts, first, last, seeds), mask.key_mask)
 
     seeds = operands.dropout.seeds if operands.dropout else None
-    q, seeds = jax.tree.map(lambda x: to_groups(to_strips(x), 3, to=2), (operands.q, seeds))
+    asking = Asking(operands.q, operands.key_bias.query if operands.key_bias else None)
+    asking, seeds = jax.tree.map(lambda x: to_groups(to_strips(x), 3, to=2), (asking, seeds))
     source = jax.tree.map(lambda x: to_groups(x, 0, to=1), _source(operands, covered))
-    found = lax.map(lambda group: attend_group(*group), (q, seeds, source))
+    found = lax.map(lambda group: attend_group(*group), (asking, seeds, source))
     return Part(restore(found.out.mT), restore(lax.stop_gradient(found.peak)), restore(found.total))
 
 
@@ -81,4 +86,7 @@ def _source(operands: Operands, offsets: range) -> Source:
 
     tables = operands.terms.over(offsets).map(lay_out)
     k, v = (x.transpose(2, 0, 3, 1) for x in (operands.k, operands.v))
-    return Source(k, v, tables.bias, tables.keys, tables.values)
+    key_bias = rest = None
+    if operands.key_bias is not None:
+        key_bias, rest = (x.transpose(2, 0, 1) for x in (operands.key_bias.key, operands.key_bias.rest))
+    return Source(k, v, key_bias, rest, tables.bias, tables.keys, tables.values)

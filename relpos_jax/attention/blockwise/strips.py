@@ -47,11 +47,20 @@ class Strip(NamedTuple):
     seeds: UInt32[Array, "H B t"] | None
 
 
+class Asking(NamedTuple):
+    """A strip's queries, and their side of a `KeyBias`. A sweep holds these stacked too."""
+
+    q: Float[Array, "H B t D"]
+    bias: Float[Array, "H B t"] | None
+
+
 class Source(NamedTuple):
     """What queries read, whole or for one tile. Its gradient has the same form."""
 
     k: Float[Array, "H B D S"]
     v: Float[Array, "H B D S"]
+    key_bias: Float[Array, "H B S"] | None
+    key_bias_rest: Float[Array, "H B S"] | None
     bias: Float[Array, "H N"] | None
     key_table: Float[Array, "H D N"] | None
     value_table: Float[Array, "H D N"] | None
@@ -82,14 +91,12 @@ class Softmax(NamedTuple):
 class _Saved:
     """What the backward pass needs. A fixed bias, such as ALiBi's, does not learn, and is spared its gradient."""
 
-    inputs: tuple[Array, Source, Strip, KeyMask]
+    inputs: tuple[Asking, Source, Strip, KeyMask]
     results: Softmax
     bias_learns: bool = dataclasses.field(metadata={"static": True})
 
 
-def _forward(
-    geometry: Geometry, q: Float[Array, "n H B t D"], source: Source, strips: Strip, key_mask: KeyMask
-) -> Softmax:
+def _forward(geometry: Geometry, asking: Asking, source: Source, strips: Strip, key_mask: KeyMask) -> Softmax:
     def add_tile(so_far: Softmax, tile: _Visit) -> Softmax:
         peak = jnp.maximum(so_far.peak, tile.scores.max(-1))
         p = jnp.exp(tile.scores - peak[..., None])
@@ -98,13 +105,14 @@ def _forward(
         mixed = Weights.of(tile.dropped(p), value_band).mix(tile.source.v, value_band)
         return Softmax(peak, so_far.total * decay + p.sum(-1), so_far.out * decay[:, :, None] + mixed)
 
-    def attend_strip(q: Array, strip: Strip) -> Softmax:
-        out = jnp.zeros_like(q.mT, jnp.promote_types(q.dtype, jnp.float32))
+    def attend_strip(asking: Asking, strip: Strip) -> Softmax:
+        out = jnp.zeros_like(asking.q.mT, jnp.promote_types(asking.q.dtype, jnp.float32))
         total = jnp.zeros_like(out[:, :, 0])
-        peak, total, out = _walk(geometry, q, source, strip, key_mask, add_tile, Softmax(total + EMPTY, total, out))
+        nothing_yet = Softmax(total + EMPTY, total, out)
+        peak, total, out = _walk(geometry, asking, source, strip, key_mask, add_tile, nothing_yet)
         return Softmax(peak, total, out / or_one(total)[:, :, None])
 
-    return lax.map(lambda each: attend_strip(*each), (q, strips))
+    return lax.map(lambda each: attend_strip(*each), (asking, strips))
 
 
 def _forward_and_save(geometry: Geometry, *primals: PyTree) -> tuple[Softmax, _Saved]:
@@ -115,39 +123,44 @@ def _forward_and_save(geometry: Geometry, *primals: PyTree) -> tuple[Softmax, _S
     return results, _Saved(inputs, results, bias_learns)
 
 
-def _backward(geometry: Geometry, saved: _Saved, cotangents: Softmax) -> tuple[Array, Source, None, None]:
-    q, source, strips, key_mask = saved.inputs
+def _backward(geometry: Geometry, saved: _Saved, cotangents: Softmax) -> tuple[Asking, Source, None, None]:
+    asking, source, strips, key_mask = saved.inputs
     peak, total, out = saved.results
     _, d_total, d_out = (jnp.zeros(x.shape, x.dtype) if isinstance(x, SymbolicZero) else x for x in cotangents)
 
-    def differentiate_strip(d_source: Source, of_strip: PyTree) -> tuple[Source, Array]:
-        q, strip, out, peak, total, d_out, d_total = of_strip
+    def differentiate_strip(d_source: Source, of_strip: PyTree) -> tuple[Source, Asking]:
+        asking, strip, out, peak, total, d_out, d_total = of_strip
+        q = asking.q
         delta = (out * d_out).sum(2) - total * d_total
         share = 1 / or_one(total)
         g_by_feature = d_out.astype(q.dtype)
         q_by_feature, g = lax.optimization_barrier((q.mT, g_by_feature.mT))
 
-        def add_tile(gradients: tuple[Array, Source], tile: _Visit) -> tuple[Array, Source]:
-            d_q, d_source = gradients
-            k, v, bias, key_band, value_band = tile.source
+        def add_tile(gradients: tuple[Asking, Source], tile: _Visit) -> tuple[Asking, Source]:
+            (d_q, d_query_bias), d_source = gradients
+            k, v, _, rest, bias, key_band, value_band = tile.source
             p = jnp.exp(tile.scores - peak[..., None]) * share[..., None]
             d_p = tile.dropped(match(g, v, value_band))
             d_scores = Weights.of(p * (d_p - delta[..., None]), key_band)
             d_k, d_key_band = d_scores.credit(q_by_feature)
             d_v, d_value_band = Weights.of(tile.dropped(p), value_band).credit(g_by_feature)
             d_bias = d_scores.by_offset_total() if saved.bias_learns else jax.tree.map(jnp.zeros_like, bias)
-            d_tile = Source(d_k, d_v, d_bias, d_key_band, d_value_band)
-            return d_q + d_scores.mix(k, key_band), jax.tree.map(_add_at, d_source, d_tile, tile.starts)
+            d_key_bias = None
+            if d_query_bias is not None:
+                d_key_bias, d_query_bias = d_scores.by_key.sum(2), d_query_bias - d_scores.by_key.sum(3)
+            d_tile = Source(d_k, d_v, d_key_bias, jax.tree.map(jnp.zeros_like, rest), d_bias, d_key_band, d_value_band)
+            d_source = jax.tree.map(_add_at, d_source, d_tile, tile.starts)
+            return Asking(d_q + d_scores.mix(k, key_band), d_query_bias), d_source
 
-        d_q = jnp.zeros_like(q_by_feature, out.dtype)
-        d_q, d_source = _walk(geometry, q, source, strip, key_mask, add_tile, (d_q, d_source))
-        return d_source, (geometry.scale * d_q.mT).astype(q.dtype)
+        d_asking = jax.tree.map(lambda x: jnp.zeros_like(x, out.dtype), asking._replace(q=q_by_feature))
+        d_asking, d_source = _walk(geometry, asking, source, strip, key_mask, add_tile, (d_asking, d_source))
+        return d_source, d_asking._replace(q=(geometry.scale * d_asking.q.mT).astype(q.dtype))
 
     zeros = jax.tree.map(lambda x: jnp.zeros_like(x, out.dtype), source)
-    d_source, d_q = lax.scan(differentiate_strip, zeros, (q, strips, out, peak, total, d_out, d_total))
+    d_source, d_asking = lax.scan(differentiate_strip, zeros, (asking, strips, out, peak, total, d_out, d_total))
     d_k, d_key_table = jax.tree.map(lambda d: geometry.scale * d, (d_source.k, d_source.key_table))
     d_source = d_source._replace(k=d_k, key_table=d_key_table)
-    return d_q, jax.tree.map(lambda d, x: d.astype(x.dtype), d_source, source), None, None
+    return d_asking, jax.tree.map(lambda d, x: d.astype(x.dtype), d_source, source), None, None
 
 
 attend_strips = jax.custom_vjp(_forward, nondiff_argnums=(0,))
@@ -156,7 +169,7 @@ attend_strips.defvjp(_forward_and_save, _backward, symbolic_zeros=True)
 
 def _walk(
     geometry: Geometry,
-    q: Float[Array, "H B t D"],
+    asking: Asking,
     source: Source,
     strip: Strip,
     key_mask: KeyMask,
@@ -174,15 +187,18 @@ def _walk(
         band_start = geometry.band_origin + start - strip.start
         tables = (source.bias, source.key_table, source.value_table)
         bands = jax.tree.map(lambda table: _slice(table, band_start, rows + columns), tables)
-        tile = Source(_slice(source.k, start, columns), _slice(source.v, start, columns), *bands)
-        starts = Source(start, start, *jax.tree.map(lambda _: band_start, tables))
+        by_key = (source.k, source.v, source.key_bias, source.key_bias_rest)
+        tile = Source(*jax.tree.map(lambda x: _slice(x, start, columns), by_key), *bands)
+        starts = Source(*jax.tree.map(lambda _: start, by_key), *jax.tree.map(lambda _: band_start, tables))
 
         j = start + jnp.arange(columns, dtype=jnp.int32)
         visible = (jnp.maximum(strip.first, wanted)[..., None] <= j) & (j <= strip.last[..., None])
         visible &= _slice(key_mask, start, columns)[:, None]
-        scores = geometry.scale * match(q, tile.k, tile.key_table)
+        scores = geometry.scale * match(asking.q, tile.k, tile.key_table)
         if tile.bias is not None:
             scores += spread(tile.bias, rows)[:, None]
+        if tile.key_bias is not None and tile.key_bias_rest is not None and asking.bias is not None:
+            scores += (tile.key_bias[:, :, None] - asking.bias[..., None]) + tile.key_bias_rest[:, :, None]
 
         keep = None
         if strip.seeds is not None:

@@ -32,6 +32,11 @@ def choose_tiling(operands: Operands, platform: str) -> Tiling:
     return Tiling(rows, columns, max(groups, default=1))
 
 
+def whole_rows_at_once(platform: str) -> int:
+    """For `whole_rows`. The number for an accelerator has not been tuned."""
+    return 32 if platform == "cpu" else 256
+
+
 def _most_rows(span: int, platform: str) -> int:
     """A strip of r queries visits r + span - 1 keys, so a narrow span of offsets wants short strips."""
     if span >= 1024:

@@ -26,7 +26,10 @@ class _Static(NamedTuple):
 
 
 class _Inputs(NamedTuple):
-    """What has a gradient, in float32. An absent table has no rows."""
+    """What has a gradient, in float32. An absent table has no rows.
+
+    Of a `KeyBias`, `key_bias` has two rows, the key's side and the rest, and `query_bias` one.
+    """
 
     q: Queries
     k: Keys
@@ -34,6 +37,8 @@ class _Inputs(NamedTuple):
     bias: Table
     key_table: Table
     value_table: Table
+    key_bias: Float[Array, "B H 2 S"]
+    query_bias: Float[Array, "B H 1 T"]
 
 
 class _Masks(NamedTuple):
@@ -52,6 +57,7 @@ def attend(operands: Operands) -> Queries:
     if q.dtype == jnp.float64:
         raise RelposError("The backend 'cpu' computes in float32, but q is float64. Use 'blockwise' or 'reference'.")
 
+    assert operands.rewrite is None
     verdicts.refuse_if_failed("cpu")
 
     def as_table(x: Array | None) -> Table:
@@ -59,7 +65,12 @@ def attend(operands: Operands) -> Queries:
             return jnp.zeros_like(q, shape=(1, 1, 0, 1))
         return x.reshape(1, *x.shape[:2], -1)
 
-    arrays = (q, operands.k, operands.v, as_table(terms.bias), as_table(terms.keys), as_table(terms.values))
+    key_bias = query_bias = as_table(None)
+    if operands.key_bias is not None:
+        key, query, rest = (x.swapaxes(1, 2) for x in operands.key_bias)
+        key_bias, query_bias = jnp.stack([key, rest], axis=2), query[:, :, None]
+
+    arrays = (q, operands.k, operands.v, *map(as_table, (terms.bias, terms.keys, terms.values)), key_bias, query_bias)
     inputs = _Inputs._make(x.astype(jnp.float32) for x in arrays)
     seeds = operands.dropout.seeds if operands.dropout else jnp.zeros_like(q, jnp.uint32, shape=0)
     masks = _Masks(mask.first.astype(jnp.int32), mask.last.astype(jnp.int32), mask.key_mask, seeds)
@@ -94,7 +105,7 @@ def _backward(static: _Static, saved: _Saved, cotangents: Part) -> tuple[_Inputs
     d_q, d_k, d_v, *d_tables = _call(static, types, *inputs, *masks, d_out, d_log_total)
 
     def add_up(d_table: Array, table: Table) -> Table:
-        shared_by = 0 if table.shape[1] == heads else (0, 1)
+        shared_by = tuple(axis for axis in (0, 1) if table.shape[axis] == 1)
         return d_table.sum(shared_by, keepdims=True)
 
     return _Inputs(d_q, d_k, d_v, *map(add_up, d_tables, tables)), None

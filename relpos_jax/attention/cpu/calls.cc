@@ -30,7 +30,8 @@ Matrix of_table(const Buffer& x, Index lane, Index head) {
 
 Arrays arrays(const Buffer* x, Index lane, Index head) {
   return {of_head(x[0], lane, head),  of_head(x[1], lane, head),  of_head(x[2], lane, head),
-          of_table(x[3], lane, head), of_table(x[4], lane, head), of_table(x[5], lane, head)};
+          of_table(x[3], lane, head), of_table(x[4], lane, head), of_table(x[5], lane, head),
+          of_table(x[6], lane, head), of_table(x[7], lane, head)};
 }
 
 // The start of a lane in an array of shape [B, ...].
@@ -64,8 +65,8 @@ ffi::Error share_out(ffi::ThreadPool pool, Index helpers, Index count, std::func
   return ffi::Error::Success();
 }
 
-// The arguments are the six `Arrays`, then first, last, the key mask and the seeds. It returns the output and each
-// row's peak and total. Given the gradients of the output and of log(total) as well, it returns those of the six.
+// The arguments are the eight `Arrays`, then first, last, the key mask and the seeds. It returns the output and each
+// row's peak and total. Given the gradients of the output and of log(total) as well, it returns those of the eight.
 ffi::Error attend(ffi::ThreadPool pool, ffi::RemainingArgs arguments, ffi::RemainingRets results, Index first_offset,
                   double scale, double dropout_rate, Index devices) {
   std::vector<Buffer> in, out;
@@ -74,10 +75,10 @@ ffi::Error attend(ffi::ThreadPool pool, ffi::RemainingArgs arguments, ffi::Remai
   Index lanes = in[0].dimensions()[0], heads = in[0].dimensions()[2];
   return share_out(pool, pool.num_threads() / devices - 1, lanes * heads, [&](Head& head, Index number) {
     Index b = number / heads, h = number % heads;
-    Setting setting{of_lane<int32_t>(in[6], b),
-                    of_lane<int32_t>(in[7], b),
-                    of_lane<bool>(in[8], b),
-                    dropout_rate > 0 ? of_lane<uint32_t>(in[9], b) + h : nullptr,
+    Setting setting{of_lane<int32_t>(in[8], b),
+                    of_lane<int32_t>(in[9], b),
+                    of_lane<bool>(in[10], b),
+                    dropout_rate > 0 ? of_lane<uint32_t>(in[11], b) + h : nullptr,
                     heads,
                     first_offset,
                     scale,
@@ -85,7 +86,7 @@ ffi::Error attend(ffi::ThreadPool pool, ffi::RemainingArgs arguments, ffi::Remai
     if (out.size() == 2)
       head.forward(arrays(in.data(), b, h), setting, of_head(out[0], b, h), of_head(out[1], b, h));
     else
-      head.backward(arrays(in.data(), b, h), setting, of_head(in[10], b, h), of_head(in[11], b, h),
+      head.backward(arrays(in.data(), b, h), setting, of_head(in[12], b, h), of_head(in[13], b, h),
                     arrays(out.data(), b, h));
   });
 }

@@ -13,8 +13,9 @@
 namespace relpos {
 
 // One head's share of the arrays that have gradients. An absent table has no rows, and the bias has one column.
+// The last two are as in key_bias.py: a row for the keys and one for the rest, and a row for the queries.
 struct Arrays {
-  Matrix q, k, v, bias, keys, values;
+  Matrix q, k, v, bias, keys, values, key_bias, query_bias;
 };
 
 // One head's share of the rest, as in masks.py, terms.py and dropout.py.
@@ -76,6 +77,7 @@ class Head {
 
   void backward(const Arrays& x, const Setting& setting, Matrix d_out, Matrix d_log_total, const Arrays& d) {
     std::fill_n(d.bias.data, d.bias.rows, 0.f);
+    Matrix d_key_bias = zeroed(d_key_bias_.matrix(d.key_bias.rows, padded(x.k.rows)));
     for (start(x, setting); next_strip();) {
       Matrix q = scaled_queries(), g = copy(d_out.slice(queries_), g_.matrix(q.rows, q.columns));
       Matrix weights = weigh(q), d_s = match(g, values_, d_scores_);
@@ -83,6 +85,8 @@ class Head {
       for (Index i = 0; i < q.rows; ++i) {
         softmax_backward(weights[i], d_s[i], d_s.columns, d_log_total[queries_.begin + i][0]);
         if (d.bias.rows) skew(i).collect(d_s[i], d.bias[band_.begin]);
+        if (d.key_bias.rows)
+          d.query_bias[0][queries_.begin + i] = -add_and_total(d_s[i], d_key_bias[0] + span_.begin, d_s.columns);
       }
       drop(weights);
       credit(weights, by_offset(weights, values_), g, values_);
@@ -92,6 +96,7 @@ class Head {
     }
     copy(keys_.content.gradient(), d.k), copy(keys_.table.gradient(), d.keys);
     copy(values_.content.gradient(), d.v), copy(values_.table.gradient(), d.values);
+    copy(d_key_bias, d.key_bias);
   }
 
  private:
@@ -107,6 +112,7 @@ class Head {
     table_size_ = std::max({x.bias.rows, x.keys.rows, x.values.rows, Index{1}});
     admitted_ = zeroed(key_mask_.matrix(1, padded(x.k.rows)))[0];
     std::copy_n(setting.key_mask, x.k.rows, admitted_);
+    x_.key_bias = copy(x.key_bias, zeroed(key_bias_.matrix(x.key_bias.rows, padded(x.k.rows))));
   }
 
   // Moves on to the next queries, and finds the keys that they see and the band of table rows between them.
@@ -148,6 +154,8 @@ class Head {
     Matrix s = match(q, keys_, scores_), sums = sums_.matrix(q.rows, 2);
     for (Index i = 0; i < s.rows; ++i) {
       if (x_.bias.rows) skew(i).spread(x_.bias[band_.begin], s[i]);
+      if (x_.key_bias.rows)
+        add_key_bias(s[i], span_, x_.key_bias[0], x_.query_bias[0][queries_.begin + i], x_.key_bias[1]);
       Range own{seen(i).begin - span_.begin, seen(i).end - span_.begin};
       softmax(s[i], s.columns, own, admitted_ + span_.begin, sums[i]);
     }
@@ -199,7 +207,7 @@ class Head {
   Index table_size_;
   float* admitted_;
   Range queries_, span_, band_;
-  Scratch key_mask_, q_, g_, scores_, d_scores_, by_offset_, mixed_, sums_;
+  Scratch key_mask_, key_bias_, d_key_bias_, q_, g_, scores_, d_scores_, by_offset_, mixed_, sums_;
   Panels panels_;
 };
 

@@ -40,6 +40,19 @@ struct Skew {
   }
 };
 
+// Adds the term of key_bias.py to the row for `keys`.
+inline void add_key_bias(float* row, Range keys, const float* key, float query, const float* rest) {
+  for (Index j = keys.begin; j < keys.end; j += kLanes, row += kLanes)
+    store(row, load(row) + ((load(key + j) - query) + load(rest + j)));
+}
+
+// Adds the row to `to`, and returns its total.
+inline float add_and_total(const float* row, float* to, Index size) {
+  Floats sums{};
+  for (Index j = 0; j < size; j += kLanes) sums += load(row + j), store(to + j, load(to + j) + load(row + j));
+  return sum(sums);
+}
+
 // The softmax over the keys in `seen` at which `admitted` is not 0. Every other weight is 0.
 // The peak and the total, as in parts.py, go to `sums`.
 inline void softmax(float* row, Index size, Range seen, const float* admitted, float* sums) {

@@ -19,6 +19,7 @@ _EMPTY = tl.constexpr(EMPTY)
 @triton.jit
 def forward(
     spans: Tensor, q: Tensor, k: Tensor, v: Tensor, bias: Tensor, key_table: Tensor, value_table: Tensor,
+    key_bias: Tensor, query_bias: Tensor, rest: Tensor,
     first: Tensor, last: Tensor, key_mask: Tensor, seeds: Tensor,
     out: Tensor, peaks: Tensor, totals: Tensor, plan: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -32,6 +33,7 @@ def forward(
     for j in range(start, stop):
         column, band = _head() * plan.columns + j, _band(i, j, plan)
         s = _scores(queries, tl.load(_block(k, column, plan)), bias, key_table, band, plan)
+        s = _with_key_bias(s, key_bias, query_bias, rest, _head() * plan.rows + i, column, plan)
         s = tl.where(_visible(first, last, key_mask, i, j, plan), s, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(s, 1))
         p, decay = tl.exp(s - new_peak[:, None]), tl.exp(peak - new_peak)
@@ -48,15 +50,18 @@ def forward(
 @triton.jit
 def backward(
     spans: Tensor, q: Tensor, k: Tensor, v: Tensor, bias: Tensor, key_table: Tensor, value_table: Tensor,
+    key_bias: Tensor, query_bias: Tensor, rest: Tensor,
     first: Tensor, last: Tensor, key_mask: Tensor, seeds: Tensor,
     g: Tensor, peaks: Tensor, shares: Tensor, delta: Tensor,
     result_0: Tensor, result_1: Tensor, result_2: Tensor, plan: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The results are (d_q) along rows, (d_k, d_v) along columns, and (d_bias, d_keys, d_values) along diagonals."""
+    """The results are (d_q, d_query_bias) along rows, (d_k, d_v, d_key_bias) along columns, and
+    (d_bias, d_keys, d_values) along diagonals."""
     zeros = tl.full([plan.tile, plan.head_dim], 0.0, tl.float32)
     d_q, d_k, d_v = zeros, zeros, zeros
     d_keys_low, d_keys_high, d_values_low, d_values_high = zeros, zeros, zeros, zeros
     d_bias = tl.full([plan.tile, plan.tile], 0.0, tl.float32)
+    line_totals = tl.full([plan.tile], 0.0, tl.float32)
     start, stop = _span(spans)
     for step in range(start, stop):
         i, j = _locate(tl.program_id(0), step, plan)
@@ -64,6 +69,7 @@ def backward(
         q_tile, k_tile = tl.load(_block(q, row, plan)), tl.load(_block(k, column, plan))
         g_tile = tl.load(_block(g, row, plan))
         s = _scores(q_tile, k_tile, bias, key_table, band, plan)
+        s = _with_key_bias(s, key_bias, query_bias, rest, row, column, plan)
         s = tl.where(_visible(first, last, key_mask, i, j, plan), s, float("-inf"))
         p = tl.exp(s - tl.load(_strip(peaks, row, plan))[:, None]) * tl.load(_strip(shares, row, plan))[:, None]
         kept = _dropped(p, seeds, i, j, plan)
@@ -71,8 +77,12 @@ def backward(
         d_s = kept * d_p - p * tl.load(_strip(delta, row, plan))[:, None]
         if plan.along == "rows":
             d_q = _mix(d_q, d_s, k_tile, key_table, band, plan.has_keys, plan)
+            if plan.has_key_bias:
+                line_totals += tl.sum(d_s, 1)
         elif plan.along == "columns":
             d_k, d_v = _credit(d_k, d_s, q_tile, plan), _credit(d_v, kept, g_tile, plan)
+            if plan.has_key_bias:
+                line_totals += tl.sum(d_s, 0)
         else:
             if plan.has_bias:
                 d_bias += d_s  # A diagonal's tiles share their offsets, so one unskew after the loop serves all.
@@ -87,9 +97,13 @@ def backward(
 
     if plan.along == "rows":
         tl.store(_block(result_0, _line(), plan), d_q * plan.scale)
+        if plan.has_key_bias:
+            tl.store(_strip(result_1, _line(), plan), -line_totals)
     elif plan.along == "columns":
         tl.store(_block(result_0, _line(), plan), d_k * plan.scale)
         tl.store(_block(result_1, _line(), plan), d_v)
+        if plan.has_key_bias:
+            tl.store(_strip(result_2, _line(), plan), line_totals)
     else:
         if plan.has_bias:
             bias_low, bias_high = _unskew(d_bias, plan)
@@ -112,6 +126,16 @@ def _scores(q: Tensor, k: Tensor, bias: Tensor, key_table: Tensor, band: Tensor,
     if plan.has_bias:
         r, c = _indices(plan)
         s += tl.load(bias + (band + 1) * plan.tile + (c - r))
+    return s
+
+
+@triton.jit
+def _with_key_bias(
+    s: Tensor, key: Tensor, query: Tensor, rest: Tensor, row: Tensor, column: Tensor, plan: tl.constexpr
+) -> Tensor:
+    if plan.has_key_bias:
+        between = tl.load(_strip(key, column, plan))[None, :] - tl.load(_strip(query, row, plan))[:, None]
+        s += between + tl.load(_strip(rest, column, plan))[None, :]
     return s
 
 

@@ -6,8 +6,8 @@ rows, of which the entry in row r and column c uses n + c - r. Neighbouring diag
 One program of a kernel walks along one line of tiles, and alone writes that line's results. So nothing is
 added atomically, and gradients are deterministic:
 
-    along a row of tiles      the output; the gradient of q
-    along a column            the gradients of k and v
+    along a row of tiles      the output; the gradients of q and of the queries' side of a key bias
+    along a column            the gradients of k, v and the key bias
     along a diagonal          the gradients of the tables
 
 A walk goes from its line's first tile that is not wholly masked to its last. Only a diagonal can have masked
@@ -48,6 +48,7 @@ class Plan:
     has_bias: bool
     has_keys: bool
     has_values: bool
+    has_key_bias: bool
     may_round: bool
     along: Direction = "rows"
 
@@ -77,6 +78,9 @@ class Inputs(NamedTuple):
     bias: Float[Array, "H 1 N"] | None
     key_table: Float[Array, "H N D"] | None
     value_table: Float[Array, "H N D"] | None
+    key_bias: Float[Array, "B H 1 S"] | None
+    query_bias: Float[Array, "B H T 1"] | None
+    key_bias_rest: Float[Array, "B H 1 S"] | None
 
 
 class Masks(NamedTuple):
@@ -136,6 +140,7 @@ def _make_plan(operands: Operands, tile: int, head_dim: int) -> Plan:
         has_bias=operands.terms.bias is not None,
         has_keys=operands.terms.keys is not None,
         has_values=operands.terms.values is not None,
+        has_key_bias=operands.key_bias is not None,
         may_round=chosen_precision() in ("default", "bfloat16", "high", "tensorfloat32"),
     )
 
@@ -158,7 +163,11 @@ def _lay_out_inputs(operands: Operands, plan: Plan) -> Inputs:
     tables = operands.terms.over(offsets).map(lay_out_table)
 
     q, k, v = (widen(_whole_tiles(x, plan)).swapaxes(1, 2) for x in (operands.q, operands.k, operands.v))
-    return Inputs(q, k, v, tables.bias, tables.keys, tables.values)
+    key = query = rest = None
+    if operands.key_bias is not None:
+        key, query, rest = (_whole_tiles(x, plan).swapaxes(1, 2)[:, :, None] for x in operands.key_bias)
+        query = query.mT
+    return Inputs(q, k, v, tables.bias, tables.keys, tables.values, key, query, rest)
 
 
 def _lay_out_masks(operands: Operands, plan: Plan) -> Masks:
@@ -202,8 +211,8 @@ def _backward(launch: Launch, plan: Plan, saved: _Saved, cotangents: _Results) -
     walk = functools.partial(_walk, launch, plan, inputs, masks, upstream)
 
     block = (plan.tile, plan.head_dim)
-    (d_q,) = walk("rows", [block])
-    d_k, d_v = walk("columns", [block, block])
+    d_q, d_query_bias = walk("rows", [block, (plan.tile, 1) if plan.has_key_bias else None])
+    d_k, d_v, d_key_bias = walk("columns", [block, block, (1, plan.tile) if plan.has_key_bias else None])
 
     band = 2 * plan.tile
     bands = [
@@ -211,11 +220,12 @@ def _backward(launch: Launch, plan: Plan, saved: _Saved, cotangents: _Results) -
         (band, plan.head_dim) if plan.has_keys else None,
         (band, plan.head_dim) if plan.has_values else None,
     ]
-    d_tables = [None, None, None]
+    d_bias = d_keys = d_values = None
     if any(bands):  # If no table learns, as in ALiBi, the compiler drops this walk.
-        d_tables = jax.tree.map(_join_bands, walk("diagonals", bands))
+        d_bias, d_keys, d_values = jax.tree.map(_join_bands, walk("diagonals", bands))
 
-    gradients = Inputs(d_q, d_k, d_v, *d_tables)
+    d_rest = jax.tree.map(jnp.zeros_like, inputs.key_bias_rest)
+    gradients = Inputs(d_q, d_k, d_v, d_bias, d_keys, d_values, d_key_bias, d_query_bias, d_rest)
     return jax.tree.map(lambda d, x: d.reshape(x.shape).astype(x.dtype), gradients, inputs), None
 
 

@@ -26,6 +26,7 @@ def attend_in_parts(sweep: Sweep, operands: Operands, min_keys: int) -> Queries:
     Args:
         min_keys: How many offsets must lie past an end of the table to be worth a sweep of their own.
     """
+    assert operands.rewrite is None  # A tile is only part of a row.
     table, visible = operands.terms.offsets, operands.mask.offsets
     before = range(visible.start, table.start)
     after = range(table.stop, visible.stop)

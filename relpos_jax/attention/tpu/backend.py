@@ -61,8 +61,8 @@ def _launch(
     shapes: ResultShapes,
 ) -> list[Array | None]:
     # A band is two blocks of its table, so each table is passed twice.
-    tables = jax.tree.map(lambda table: (table, table), (inputs.bias, inputs.key_table, inputs.value_table))
-    arrays = (Inputs(inputs.q, inputs.k, inputs.v, *tables), masks, upstream)
+    tables = {"bias": inputs.bias, "key_table": inputs.key_table, "value_table": inputs.value_table}
+    arrays = (inputs._replace(**jax.tree.map(lambda table: (table, table), tables)), masks, upstream)
 
     longest_walk = plan.rows if plan.along == "diagonals" else min(plan.steps, plan.diagonals)
     grid = pltpu.PrefetchScalarGridSpec(
@@ -93,6 +93,7 @@ def _input_blocks(plan: Plan) -> list[PyTree[pl.BlockSpec]]:
     by_query = block((None, None, n, width), lambda at: (at.lane, at.head, at.row, 0))
     one_per_query = block((None, None, n, 1), lambda at: (at.lane, at.head, at.row, 0))
     by_key = block((None, None, n, width), lambda at: (at.lane, at.head, at.column, 0))
+    one_per_key = block((None, None, 1, n), lambda at: (at.lane, at.head, 0, at.column))
     bound = block((None, n, 1), lambda at: (at.lane, at.row, 0))
     key_mask = block((None, 1, n), lambda at: (at.lane, 0, at.column))
     bias_band = (
@@ -104,7 +105,7 @@ def _input_blocks(plan: Plan) -> list[PyTree[pl.BlockSpec]]:
         block((None, n, width), lambda at: (at.head, at.diagonal + 1, 0)),
     )
     return [
-        (by_query, by_key, by_key, bias_band, table_band, table_band),
+        (by_query, by_key, by_key, bias_band, table_band, table_band, one_per_key, one_per_query, one_per_key),
         (bound, bound, key_mask, one_per_query),
         (by_query, one_per_query, one_per_query, one_per_query),
     ]

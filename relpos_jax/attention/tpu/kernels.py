@@ -79,12 +79,16 @@ def backward(plan: Plan, spans: Spans, inputs: Refs, masks: Masks, upstream: Ups
         p = jnp.exp(scores - peak) * share
         d_scores = p * (_match(g, x.v, x.value_table) * keep - delta)
         if plan.along == "rows":
-            (d_q,) = results
+            d_q, d_query_bias = results
             d_q[...] += plan.scale * _mix(d_scores, x.k, x.key_table)
+            if plan.has_key_bias:
+                d_query_bias[...] -= d_scores.sum(1, keepdims=True)
         elif plan.along == "columns":
-            d_k, d_v = results
+            d_k, d_v, d_key_bias = results
             d_k[...] += plan.scale * _dot(d_scores.astype(g.dtype), x.q, (0, 0))
             d_v[...] += _dot((p * keep).astype(g.dtype), g, (0, 0))
+            if plan.has_key_bias:
+                d_key_bias[...] += d_scores.sum(0, keepdims=True)
         else:
             d_bias, d_key_band, d_value_band = results
             by_offset = _unskew(d_scores.astype(g.dtype))
@@ -107,7 +111,7 @@ def _visit_unless_masked(
 
     @pl.when(at.has_work)
     def _visit() -> None:
-        x = Inputs(
+        x = inputs._replace(
             q=inputs.q[...],
             k=inputs.k[...],
             v=inputs.v[...],
@@ -118,6 +122,8 @@ def _visit_unless_masked(
         scores = plan.scale * _match(x.q, x.k, x.key_table)
         if x.bias is not None:
             scores += _skew(jnp.broadcast_to(x.bias, (plan.tile, 2 * plan.tile)))
+        if plan.has_key_bias:
+            scores += (inputs.key_bias[...] - inputs.query_bias[...]) + inputs.key_bias_rest[...]
         j = at.column * plan.tile + lax.broadcasted_iota(jnp.int32, scores.shape, 1)
         visible = (masks.first[...] <= j) & (j <= masks.last[...]) & (masks.key_mask[...] != 0)
         keep = 1.0 if masks.seeds is None else multiplier(masks.seeds[...], j, plan.dropout_rate)
