@@ -57,7 +57,9 @@ jax.config.update("jax_num_cpu_devices", 3)  # This raises once a device has bee
 
 
 def test_every_public_name_is_documented():
-    manual = "".join((ROOT / "docs" / page).read_text("utf-8") for page in ("library.md", "python.md"))
+    manual = "".join(
+        (ROOT / "docs" / page).read_text("utf-8") for page in ("library.md", "python.md", "writing_a_scheme.md")
+    )
     assert [name for name in rp.__all__ if not re.search(rf"[`.]{name}\b", manual)] == []
 
 

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from worker import seconds, serve
 from x_transformers import Decoder, TransformerWrapper
+from x_transformers.attend import Attend
+from x_transformers.x_transformers import CoPE, DataDependentAlibi
 
 from relpos_jax.runtime import keep_freed_memory
 from relpos_jax.schemes.alibi import paper_slopes
@@ -32,6 +34,25 @@ def _attention(kind: str, dtype: str) -> Callable[[], Any]:
 
 def attention(kind: str, dtype: str) -> float:
     return seconds(_attention(kind, dtype))
+
+
+@functools.cache
+def _newer_scheme(kind: str, fused: bool) -> Callable[[], Any]:
+    g, q, k, v = (torch.randn(1, 8, 2048, 64, requires_grad=True) for _ in range(4))
+    scheme = DataDependentAlibi(512, 8) if kind == "fox" else CoPE(64, 8, 64)
+    attend = Attend(causal=True, heads=8, flash=fused, cope=scheme if kind == "cope" else None)
+
+    def step() -> Any:
+        bias = scheme(v.transpose(1, 2).flatten(2)) if kind == "fox" else None
+        out, _ = attend(q, k, v, attn_bias=bias)
+        return torch.autograd.grad(out, [q, k, v, *scheme.parameters()], g)
+
+    return step
+
+
+def newer_scheme(kind: str) -> float:
+    """With or without SDPA, which CoPE does not allow."""
+    return min(seconds(_newer_scheme(kind, fused)) for fused in {False, kind == "fox"})
 
 
 @functools.cache

@@ -68,6 +68,21 @@ def attention(ours: Worker, peer: Worker, dtype: str, rounds: int) -> None:
         print(line)
 
 
+def schemes(ours: Worker, peer: Worker, dtype: str, rounds: int) -> None:
+    in_strips = ("fire", "cope", "deberta", "rerope")
+    kinds = ("none", "kerple", "sandwich", "xpos", "randomized", "fox", *in_strips)
+    calls = {(kind, "ours"): (ours, "attention", kind, dtype) for kind in kinds}
+    calls |= {(kind, "dense"): (ours, "attention", kind, dtype, "reference") for kind in in_strips}
+    calls |= {(kind, "x-transformers"): (peer, "newer_scheme", kind) for kind in ("fox", "cope")}
+    found = in_turn(rounds, calls)
+    for (kind, who), times in found.items():
+        line = f"{kind:11}{who:15}{1000 * statistics.median(times):6.0f} ms"
+        if who != "x-transformers":
+            line += f"{ours('attention_mib', *calls[kind, who][2:]):6.0f} MiB"
+        base, name = (found["none", "ours"], "none") if who == "ours" else (found[kind, "ours"], "ours")
+        print(f"{line}  {ratio(times, base):.2f}x the cost of {name}")
+
+
 def model(ours: Worker, peer: Worker, dtype: str, rounds: int) -> None:
     for job, kind in itertools.product(("train", "stream"), ("alibi", "t5")):
         calls = {"peer": (peer, job, kind, dtype), "limit": (ours, "matmul_gflops"), job: (ours, job, kind, dtype)}
@@ -102,7 +117,7 @@ def decoding(ours: Worker, _: Worker, dtype: str, rounds: int) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (attention, model, decoding, auto)}
+    parts = {part.__name__: part for part in (attention, schemes, model, decoding, auto)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32", help="for both sides")

@@ -12,7 +12,7 @@ import relpos_jax as rp
 from tests.helpers import NEWER, RELATIVE, assert_close, normal, random_variables
 
 SCHEMES = RELATIVE | NEWER
-(X,) = normal(0, (2, 40, 2, 4))
+(X,) = normal(0, (2, 70, 2, 4))
 
 
 def gradients(attend):

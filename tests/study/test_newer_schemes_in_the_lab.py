@@ -23,7 +23,7 @@ def test_a_study_measures_each_and_explains_what_random_positions_cannot_do(tmp_
 def test_a_hybrid_trains_resumes_and_streams_on_a_mesh_as_on_one_device(tmp_path, settings, kinds, memory_length):
     layers = [{"scheme": NEWER.get(kind, kind)} for kind in kinds]
     settings |= {"model.layers": layers, "model.num_layers": len(layers), "model.memory_length": memory_length}
-    settings |= {"model.num_kv_heads": 2, "train.segment_length": 40, "train.steps": 3, "train.schedule_steps": 3}
+    settings |= {"model.num_kv_heads": 2, "train.segment_length": 72, "train.steps": 3, "train.schedule_steps": 3}
     settings |= {"eval.protocols": ["memory" if memory_length else "chunked"], "train.learning_rate": 1e-3}
     mesh = {"mesh.fsdp": 2, "mesh.tensor": 2}
     rp.train(tmp_path / "one", settings)

@@ -34,7 +34,7 @@ def choose_tiling(operands: Operands, platform: str) -> Tiling:
 
 def whole_rows_at_once(platform: str) -> int:
     """For `whole_rows`. The number for an accelerator has not been tuned."""
-    return 32 if platform == "cpu" else 256
+    return 64 if platform == "cpu" else 256
 
 
 def _most_rows(span: int, platform: str) -> int:

@@ -19,9 +19,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
-from relpos_jax.arrays import Queries, ceil_div, pad_length
+from relpos_jax.arrays import Queries, ceil_div
 from relpos_jax.attention import reference
 from relpos_jax.attention.operands import Operands
 
@@ -44,15 +44,9 @@ def attend(operands: Operands, rows: int) -> Queries:
     # Each loop is compiled by itself. That is not worth it for a few strips, or where most keys are memory.
     starts = np.arange(0, query_length, rows, dtype=np.int32)
     loops = min(ceil_div(_MOST_LOOPS * query_length, operands.key_length), ceil_div(len(starts), _MOST_LOOPS))
-    strips = []
-    for reach, runs in itertools.groupby(np.array_split(starts, loops), functools.partial(_reach, operands, rows)):
-
-        def attend_strip(start: Int[Array, ""], padded: Operands, reach: _Reach = reach) -> Queries:
-            return reference.attend(_strip(padded, operands.key_length - query_length, start, rows, reach))
-
-        padded = _padded(operands, len(starts) * rows, reach)
-        strips.append(lax.map(functools.partial(jax.checkpoint(attend_strip), padded=padded), np.concatenate([*runs])))
-    return jnp.concatenate(strips).swapaxes(0, 1).reshape(batch, -1, heads, head_dim)[:, :query_length]
+    runs = itertools.groupby(np.array_split(starts, loops), functools.partial(_reach, operands, rows))
+    strips = jnp.concatenate([_loop(operands, np.concatenate(list(alike)), rows, reach) for reach, alike in runs])
+    return strips.swapaxes(0, 1).reshape(batch, -1, heads, head_dim)[:, :query_length]
 
 
 def _reach(operands: Operands, rows: int, starts: np.ndarray) -> _Reach:
@@ -62,28 +56,44 @@ def _reach(operands: Operands, rows: int, starts: np.ndarray) -> _Reach:
     return _Reach(before=min(-offsets[0], past + int(starts[-1])), after=min(offsets[-1], later_queries))
 
 
-def _padded(operands: Operands, query_length: int, reach: _Reach) -> Operands:
-    """With hidden keys on both sides, and whole strips of queries."""
-    ends = (reach.before, reach.after + query_length - operands.query_length)
-    return operands.cut(
-        queries=lambda x: pad_length(x, query_length),
-        keys=lambda x: jnp.pad(x, [(0, 0), ends] + [(0, 0)] * (x.ndim - 2)),
+def _loop(operands: Operands, starts: np.ndarray, rows: int, reach: _Reach) -> Float[Array, "strips B t H D"]:
+    first_query, queries = int(starts[0]), len(starts) * rows
+    first_key = operands.key_length - operands.query_length + first_query - reach.before
+    run = operands.cut(
+        queries=lambda x: _take(x, first_query, queries),
+        keys=lambda x: _heads_first(_take(x, first_key, queries + sum(reach))),
     )
 
+    @jax.checkpoint
+    def attend_strip(start: Int[Array, ""]) -> Queries:
+        def keys(x: Array) -> Array:
+            return _heads_first(lax.dynamic_slice_in_dim(x, start, rows + sum(reach), axis=2 if x.ndim == 4 else 1))
 
-def _strip(padded: Operands, past: int, start: Array, rows: int, reach: _Reach) -> Operands:
-    """The queries from `start` as a call of their own."""
-    width = reach.before + rows + reach.after
-    strip = padded.cut(
-        queries=lambda x: lax.dynamic_slice_in_dim(x, start, rows, axis=1),
-        keys=lambda x: lax.dynamic_slice_in_dim(x, past + start, width, axis=1),
-    )
-    first_key, mask = past + start - reach.before, strip.mask
+        strip = run.cut(queries=lambda x: lax.dynamic_slice_in_dim(x, start, rows, axis=1), keys=keys)
+        return reference.attend(_as_a_call(strip, first_key + start, reach.after))
+
+    return lax.map(attend_strip, starts - first_query)
+
+
+def _take(x: Array, first: int, count: int) -> Array:
+    """Along the length. Zeros stand for what is past an end, and so hide those keys."""
+    ends = [(0, 0, 0), (-first, first + count - x.shape[1], 0)] + [(0, 0, 0)] * (x.ndim - 2)
+    return lax.pad(x, jnp.zeros((), x.dtype), ends)
+
+
+def _heads_first(x: Array) -> Array:
+    """And back. Keys and values wait for the loop as its products want them, or each strip would transpose them."""
+    return x.swapaxes(1, 2) if x.ndim == 4 else x
+
+
+def _as_a_call(strip: Operands, first_key: Array, keys_after: int) -> Operands:
+    """With positions that count from its own first key."""
+    mask = strip.mask
     assert strip.rewrite is not None
     return dataclasses.replace(
         strip,
         mask=dataclasses.replace(mask, first=mask.first - first_key, last=mask.last - first_key),
-        terms=dataclasses.replace(strip.terms, first_offset=strip.terms.first_offset - reach.after),
+        terms=dataclasses.replace(strip.terms, first_offset=strip.terms.first_offset - keys_after),
         dropout=strip.dropout and strip.dropout.from_key(first_key),
-        rewrite=dataclasses.replace(strip.rewrite, keys_after=reach.after),
+        rewrite=dataclasses.replace(strip.rewrite, keys_after=keys_after),
     )
