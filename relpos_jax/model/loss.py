@@ -8,10 +8,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from relpos_jax.arrays import Activations, Logits, Tokens, ceil_div, pad_length
+from relpos_jax.attention.sharding import platform
 from relpos_jax.model.linear import matmul
 
-# On each device, at a time: 128 MiB.
-MOST_LOGITS = 1 << 25
+# On each device, at a time: 32 MiB. An accelerator needs larger products to be kept busy.
+MOST_LOGITS = 1 << 23
+_MORE_ON_AN_ACCELERATOR = 4
 
 
 class Predicted(NamedTuple):
@@ -35,8 +37,10 @@ class Head(NamedTuple):
     def predict(self, targets: Tokens) -> Predicted:
         """A few tokens at a time. The backward pass makes their logits again."""
         batch, length = targets.shape
-        devices = max(jax.sharding.get_abstract_mesh().size, 1)
-        count = min(ceil_div(targets.size * len(self.unembedding), MOST_LOGITS * devices), length)
+        most = MOST_LOGITS * max(jax.sharding.get_abstract_mesh().size, 1)
+        if platform() != "cpu":
+            most *= _MORE_ON_AN_ACCELERATOR
+        count = min(ceil_div(targets.size * len(self.unembedding), most), length)
         if count == 1:
             return _predict(self.logits(), targets)
         size = ceil_div(length, count)

@@ -51,13 +51,14 @@ inline Matrix copy(Matrix from, Matrix to, float scale = 1) {
 // Memory for a matrix of any shape. It is not cleared.
 class Scratch {
  public:
+  // Aligned by hand. Before version 2.38, glibc does not reuse what an aligned `new` frees, and its heap grows.
   float* floats(Index size) {
     if (size > size_) {
       size = std::max(size, 2 * size_);
-      data_.reset(new Line[size / 16 + 1]);
+      data_.reset(new float[size + kLine]);
       size_ = size;  // Only now, because `new` may throw, and the next head uses this again.
     }
-    return reinterpret_cast<float*>(data_.get());
+    return data_.get() + -(reinterpret_cast<uintptr_t>(data_.get()) / sizeof(float)) % kLine;
   }
 
   Matrix matrix(Index rows, Index columns) {
@@ -66,10 +67,8 @@ class Scratch {
   }
 
  private:
-  struct alignas(64) Line {
-    float floats[16];
-  };
-  std::unique_ptr<Line[]> data_;
+  static constexpr size_t kLine = 16;  // The floats in a line of the cache.
+  std::unique_ptr<float[]> data_;
   Index size_ = 0;
 };
 
