@@ -50,9 +50,9 @@ def check_takes(backend: str | OwnBackend, scheme: str, *, rewrites: bool, biase
         raise RelposError(f"{scheme} needs more than the offset terms that a backend of your own is given.")
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Unnamed:
-    """A function of `Operands`, in the form that `RelativeAttention` takes."""
+    """A function of `Operands`, in the form that `RelativeAttention` takes. Each one is traced anew."""
 
     attend: Backend
 
