@@ -4,6 +4,7 @@ from relpos_jax.attention.key_bias import KeyBias
 from relpos_jax.attention.reference import Scores
 from relpos_jax.attention.rewrite import Strip
 from relpos_jax.attention.terms import OffsetTerms
+from relpos_jax.data.tasks import register_task
 from relpos_jax.errors import RelposError
 from relpos_jax.lab import evaluate, load_pretrained, load_run, run_study, train
 from relpos_jax.model.attention import RelativeAttention
@@ -70,6 +71,7 @@ __all__ = [
     "load_run",
     "make_scheme",
     "register_scheme",
+    "register_task",
     "run_study",
     "scan_segments",
     "train",

@@ -19,7 +19,7 @@ Row = dict[str, Any]
 
 _FORMULA = re.compile(r"'*\s*[=+\-@\t\r]")
 _INTEGERS = ("seed", "step", "length", "position", "tokens", "longest_distance", "protocol_version")
-_NUMBERS = dict.fromkeys(_INTEGERS, int) | {"value": float, "share_past_training": float}
+_NUMBERS = dict.fromkeys(_INTEGERS, int) | dict.fromkeys(("value", "share_past_training", "low", "high"), float)
 
 
 def to_csv(rows: Iterable[Mapping[str, Any]], columns: Sequence[str]) -> str:

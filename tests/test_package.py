@@ -7,6 +7,7 @@ import re
 import pytest
 
 import relpos_jax as rp
+from relpos_jax.data.tasks import Task
 from tests.helpers import ROOT
 from tests.jobs import TINY, finish, python, read_csv
 
@@ -69,6 +70,13 @@ def test_the_docstrings_example_runs():
 
 def readme_examples():
     return re.findall("```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)
+
+
+def test_the_manuals_task_runs():
+    (example,) = re.findall("```python\n(.*?)```", (ROOT / "docs/data.md").read_text("utf-8"), re.DOTALL)
+    exec(example, {"rp": rp})
+    batch = Task("first_letter", 16).held_out("test", 5, range(3))
+    assert (batch.targets[batch.scored] == batch.targets[:, 0]).all()
 
 
 def test_the_readmes_model_runs():

@@ -40,11 +40,12 @@ def _start(arguments: Namespace) -> Settings:
 
 def study(arguments: Namespace) -> None:
     """Train and evaluate several variants, and write a report."""
-    from relpos_jax.study import report, summary
+    from relpos_jax.study import report, sheets
 
     outcomes = lab.study_outcomes(arguments.workdir, _start(arguments), arguments.shard)
     if outcomes and hosts.is_leader():
-        print(summary.as_text(report.make_tables(outcomes)))
+        findings = report.Findings.of(outcomes)
+        print(sheets.as_text([*findings.score_sheets, *findings.answer_sheets]))
 
 
 def train(arguments: Namespace) -> None:
@@ -54,13 +55,13 @@ def train(arguments: Namespace) -> None:
 
 def evaluate(arguments: Namespace) -> None:
     """Score a trained model at several lengths."""
-    from relpos_jax.study import summary
+    from relpos_jax.study import sheets, summary
 
     settings = _start(arguments)
     workdir = arguments.workdir or "runs/" + re.sub(r"[^\w.@-]+", "_", _model_to_start_from(settings)).strip("._")
     rows = lab.evaluate(workdir, settings)
     if hosts.is_leader():
-        print(summary.as_text(summary.make_tables(rows)))
+        print(sheets.as_text([table.sheet() for table in summary.make_tables(rows)]))
         print(f"Wrote results.csv in {printable(workdir)}")
 
 

@@ -30,12 +30,13 @@ class DataConfig(Checked):
 
     Attributes:
         source: A file, folder or glob; "stdlib", "enwik8", "text8" or "tinyshakespeare"; or "task:" and
-            one of copy, reverse, addition and recall.
+            a task's name.
         encoding: Of files with no byte-order mark. "raw" takes their bytes as they are.
         text_field: The key that holds the text in JSON Lines, or the column in Parquet.
         tokenizer: "bytes", a Hugging Face model's name, or the path of a tokenizer.json.
         prime: The id of the token that stands before each document. The default is a newline's.
-        task_length: The largest problem in a task's training data.
+        task_length: The largest problem in a task's training data. A task may have a default of its own.
+        haystack: The corpus in which "task:passkey" hides its keys. It is given as `source` is.
         splits: Each split's files, or "hash" to ignore their names. By default, names that give splits are honoured.
         allow_changed_text: Go on where the tokenizer changes or drops characters, and record how many.
     """
@@ -46,6 +47,7 @@ class DataConfig(Checked):
     tokenizer: str = setting("bytes", Bearing.DATA)
     prime: Natural | None = setting(None, Bearing.DATA)
     task_length: Count = setting(16, Bearing.DATA)
+    haystack: str = setting("stdlib", Bearing.DATA)
     splits: SplitFiles | Literal["hash"] | None = setting(None, Bearing.DATA)
     allow_changed_text: bool = setting(False, Bearing.DATA)
 
@@ -53,6 +55,8 @@ class DataConfig(Checked):
         super().__post_init__()
         if not self.source:
             raise RelposError("source is empty.")
+        if not self.haystack or task_in(self.haystack) is not None:
+            raise RelposError(f"haystack must be a corpus, not {self.haystack!r}.")
         try:
             if self.encoding != "raw":
                 "".encode(codecs.lookup(self.encoding).name)
@@ -61,4 +65,9 @@ class DataConfig(Checked):
 
     @property
     def task(self) -> str | None:
-        return self.source.removeprefix("task:") if self.source.startswith("task:") else None
+        return task_in(self.source)
+
+
+def task_in(source: object) -> str | None:
+    """The name of the task that a source names, if it names one."""
+    return source.removeprefix("task:") if isinstance(source, str) and source.startswith("task:") else None

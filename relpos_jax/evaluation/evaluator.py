@@ -9,6 +9,7 @@ from relpos_jax.errors import RelposError
 from relpos_jax.evaluation.metrics import Gap, Metric, Score
 from relpos_jax.evaluation.scorer import Scorer
 from relpos_jax.runs.config import RunConfig
+from relpos_jax.runs.settings import Settings
 
 
 class Evaluator(abc.ABC):
@@ -30,6 +31,10 @@ class Evaluator(abc.ABC):
     def measurements(self) -> list[tuple[str, int]]:
         """Each protocol at each length."""
         return [(protocol, length) for protocol in self.config.eval.protocols for length in self.config.eval_lengths]
+
+    def metrics_of(self, protocol: str) -> tuple[Metric, ...]:
+        """`metrics` and any others, in the order of their rows."""
+        return self.metrics
 
     def check(self) -> None:
         """Refuses what `measure` cannot do, before any time is spent on training."""
@@ -66,9 +71,19 @@ class Evaluator(abc.ABC):
             idle.add("stride")
         if protocol != "memory":
             idle.add("segment_length")
+        if protocol != "context":
+            idle |= {"short_length", "key_tokens_from"}
         if self.config.eval.checkpoint == "newest":
             idle.add("checkpoint")
         return idle
+
+    def implied_options(self, protocol: str) -> Settings:
+        """Those under `eval` whose default follows from other settings, as they come out."""
+        return {}
+
+    def depends_on(self, protocol: str, length: int) -> str:
+        """A digest of whatever bears on this measurement and can change under the same settings."""
+        return ""
 
     def why_unreached(self, length: int) -> str | None:
         """Why no query would have this much before it, if that is so."""
@@ -88,6 +103,14 @@ class Evaluator(abc.ABC):
     @abc.abstractmethod
     def tokens_at(self, length: int) -> int:
         """The tokens in a chunk or a problem of this length."""
+
+    @abc.abstractmethod
+    def shows_learning(self, headline: float) -> bool:
+        """Whether a model with this score at a trained length has learned."""
+
+    @abc.abstractmethod
+    def holds(self, headline: float, at_trained_length: float) -> bool:
+        """Whether a model that learned still works where it has this score."""
 
     @abc.abstractmethod
     def describe(self) -> str:

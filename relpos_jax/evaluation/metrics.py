@@ -1,6 +1,8 @@
 """What a measurement gives."""
 
 import dataclasses
+import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +27,43 @@ class Metric(NamedTuple):
 BITS_PER_BYTE = Metric("bits_per_byte", higher_is_better=False)
 PERPLEXITY = Metric("perplexity", higher_is_better=False)
 EXACT_MATCH = Metric("exact_match", higher_is_better=True, is_share=True)
+TOKEN_ACCURACY = Metric("token_accuracy", higher_is_better=True, is_share=True)
+
+# The gains are in bits for each token. The perplexity is LongPPL.
+CONTEXT_GAIN = Metric("context_gain", higher_is_better=True)
+KEY_TOKEN_GAIN = Metric("key_token_gain", higher_is_better=True)
+KEY_TOKEN_PERPLEXITY = Metric("key_token_perplexity", higher_is_better=False)
+OF_CONTEXT = (CONTEXT_GAIN, KEY_TOKEN_GAIN, KEY_TOKEN_PERPLEXITY)
+
+# Those that tables show, by name.
+TABULATED = {each.name: each for each in (BITS_PER_BYTE, EXACT_MATCH, TOKEN_ACCURACY, CONTEXT_GAIN, KEY_TOKEN_GAIN)}
+
+
+def at_depth(percent: int) -> Metric:
+    return EXACT_MATCH._replace(name=f"exact_match_at_depth_{percent}")
+
+
+def perplexity(nats: float) -> float:
+    return math.inf if nats > 700 else math.exp(nats)
+
+
+class Gap(NamedTuple):
+    """Stands for a measurement that would mean nothing, and says why."""
+
+    reason: str
+
+
+class Mean(NamedTuple):
+    """A value over some of the scored tokens, with its 95% interval if it has one."""
+
+    value: float
+    tokens: int
+    low: float | None = None
+    high: float | None = None
+
+    def mapped(self, rising: Callable[[float], float]) -> "Mean":
+        low, high = (None if end is None else rising(end) for end in (self.low, self.high))
+        return Mean(rising(self.value), self.tokens, low, high)
 
 
 class ByPosition(NamedTuple):
@@ -42,6 +81,7 @@ class Score:
     loss: float
     by_reach: np.ndarray
     by_position: ByPosition | None = None
+    means: dict[Metric, Mean | Gap] = dataclasses.field(default_factory=dict)
 
     @property
     def tokens(self) -> int:
@@ -54,9 +94,3 @@ class Score:
     def share_past(self, keys: int) -> float:
         """Of the scored tokens, those that saw more than this many keys."""
         return float(self.by_reach[keys:].sum() / self.tokens)
-
-
-class Gap(NamedTuple):
-    """Stands for a measurement that would mean nothing, and says why."""
-
-    reason: str

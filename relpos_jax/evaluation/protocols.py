@@ -8,7 +8,7 @@ Every chunk, window and segment is placed from the start of its own document, ne
 """
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -66,10 +66,20 @@ class _Windows:
 def score_windows(scorer: Scorer, split: Split, length: int, stride: int, batch_size: int | None) -> ByPosition:
     """`sliding`, and `chunked` when the stride is the length."""
     width = min(length, split.longest_document())
+    return add_up(_read_windows(scorer, split, width, stride, batch_size), split, width)
+
+
+def token_losses(scorer: Scorer, split: Split, length: int, stride: int, batch_size: int | None) -> np.ndarray:
+    """What `score_windows` adds up, for each token of the split in turn."""
+    results = _read_windows(scorer, split, min(length, split.longest_document()), stride, batch_size)
+    return np.concatenate([result.nats[result.batch.scored] for result in results])
+
+
+def _read_windows(scorer: Scorer, split: Split, width: int, stride: int, batch_size: int | None) -> Iterator[Scored]:
     windows = _Windows(split, width, min(stride, width))
     rows = scorer.rows(min(batch_size or scorer.tokens_per_call // width, windows.count))
     batches = (windows.read(np.arange(first, first + rows)) for first in range(0, windows.count, rows))
-    return add_up(scorer.changed(memory_length=0).score(batches), split, width)
+    return scorer.changed(memory_length=0).score(batches)
 
 
 def fastest_segment(split: Split, window: int) -> int:

@@ -13,7 +13,7 @@ from relpos_jax.attention.backends import check_platform
 from relpos_jax.bearings import Bearing
 from relpos_jax.errors import printable
 from relpos_jax.evaluation.evaluator import Evaluator
-from relpos_jax.evaluation.metrics import ByPosition, Gap, Score
+from relpos_jax.evaluation.metrics import ByPosition, Gap, Mean, Score
 from relpos_jax.evaluation.scorer import Scorer
 from relpos_jax.mesh import make_mesh
 from relpos_jax.runs import code, hosts
@@ -80,17 +80,22 @@ class Results:
     def labelled(self, label: Row) -> "Results":
         return Results([row | label for row in self.rows], [row | label for row in self.by_position], self.corrections)
 
-    def checksum(self, scheme_code: str) -> str:
+    def checksum(self, made_by: str) -> str:
         """Of one measurement's rows, and of the code and the protocols that they are good for."""
-        rows = [[row.get(column) for column in (*Key._fields, *_CHECKED)] for row in self.rows + self.by_position]
-        return "sum-" + storage.digest([PROTOCOL_VERSION, scheme_code, rows])[:12]  # So that it stays text.
 
-    def signed(self, scheme_code: str) -> "Results":
-        signature = {"protocol_version": PROTOCOL_VERSION, "checksum": self.checksum(scheme_code)}
+        def cells(row: Row) -> list[object]:
+            interval = [row[end] for end in ("low", "high") if row.get(end) is not None]
+            return [*(row.get(column) for column in (*Key._fields, *_CHECKED)), *interval]
+
+        rows = list(map(cells, self.rows + self.by_position))
+        return "sum-" + storage.digest([PROTOCOL_VERSION, made_by, rows])[:12]  # So that it stays text.
+
+    def signed(self, made_by: str) -> "Results":
+        signature = {"protocol_version": PROTOCOL_VERSION, "checksum": self.checksum(made_by)}
         return Results([row | signature for row in self.rows], self.by_position)
 
-    def is_trusted(self, scheme_code: str) -> bool:
-        return {row.get("checksum") for row in self.rows} == {self.checksum(scheme_code)}
+    def is_trusted(self, made_by: str) -> bool:
+        return {row.get("checksum") for row in self.rows} == {self.checksum(made_by)}
 
 
 def measure_run(
@@ -103,14 +108,19 @@ def measure_run(
         changes: What differs from training outside `config.eval`.
     """
     config, model = evaluator.config, evaluator.config.eval_model
-    scheme_code = code.of_model(model)
     wanted: int | None = 0
     if config.train.steps:
         wanted = hosts.on_leader(folder.best_step if config.eval.checkpoint == "best" else folder.newest_step)
     stored = Results.read(folder).where({"step": wanted})
     keys = [_key(evaluator, protocol, length, changes or {}) for protocol, length in evaluator.measurements]
     results = {key: stored.where(key._asdict()) for key in keys}
-    missing = [key for key in keys if not (reuse and results[key].is_trusted(scheme_code))]
+    made_by = {key: code.of_model(model) + evaluator.depends_on(key.protocol, key.length) for key in keys}
+
+    def is_whole(key: Key) -> bool:
+        has_every_metric = len(results[key].rows) == len(evaluator.metrics_of(key.protocol))
+        return has_every_metric and results[key].is_trusted(made_by[key])
+
+    missing = [key for key in keys if not (reuse and is_whole(key))]
     missing = [Key(*key) for key in hosts.gather(missing)[0]]  # So that every host does the same work.
     if not missing:
         return Results.join(list(results.values()))
@@ -123,22 +133,25 @@ def measure_run(
     with progress_bar(f"{label}: evaluating", len(missing), leave=False) as bar:
         for key in missing:
             score = evaluator.measure(scorer, key.protocol, key.length)
-            new = to_results(evaluator, score, run | key._asdict()).signed(scheme_code)
-            if not results[key].is_trusted(scheme_code):
-                new.corrections.extend(_corrections(label, results[key].where({"step": step}), new))
+            new = to_results(evaluator, score, run | key._asdict()).signed(made_by[key])
+            if not results[key].is_trusted(made_by[key]):
+                may_be_outdated = bool(evaluator.depends_on(key.protocol, key.length))
+                new.corrections.extend(_corrections(label, results[key].where({"step": step}), new, may_be_outdated))
             hosts.on_leader(functools.partial(new.save, folder))
             results[key] = new
             bar.update()
     return Results.join(list(results.values()))
 
 
-def _corrections(label: str, old: Results, new: Results) -> list[str]:
+def _corrections(label: str, old: Results, new: Results, may_be_outdated: bool) -> list[str]:
     if not old.rows or old.rows[0].get("value") is None:
         return []
     before, row = old.rows[0]["value"], new.rows[0]
     if row["value"] is not None and math.isclose(before, row["value"], abs_tol=1e-4):
         return []
     cause = "had been altered since it was written"
+    if may_be_outdated:
+        cause = "was for a task, or for key tokens, that have changed since, or it had been altered"
     if old.rows[0].get("protocol_version") != PROTOCOL_VERSION:
         cause = "came from an earlier version of the protocol"
     now = "a gap" if row["value"] is None else f"{row['value']:.4f}"
@@ -149,17 +162,22 @@ def _corrections(label: str, old: Results, new: Results) -> list[str]:
 
 
 def to_results(evaluator: Evaluator, score: Score | Gap, label: Row) -> Results:
+    metrics = evaluator.metrics_of(label["protocol"])
     if isinstance(score, Gap):
-        facts: Row = {"tokens": 0, "note": score.reason, "longest_distance": None, "share_past_training": None}
-        return Results([label | {"metric": metric.name, "value": None} | facts for metric in evaluator.metrics], [])
-    facts = {
-        "tokens": score.tokens,
-        "note": "",
+        return Results([label | {"metric": metric.name} | _cells(score, {}) for metric in metrics], [])
+    reach = {
         "longest_distance": score.longest_distance,
         "share_past_training": score.share_past(evaluator.config.most_keys_in_training),
     }
-    rows = [label | {"metric": metric.name, "value": value} | facts for metric, value in score.values.items()]
+    means = {metric: Mean(value, score.tokens) for metric, value in score.values.items()} | score.means
+    rows = [label | {"metric": metric.name} | _cells(means[metric], reach) for metric in metrics]
     return Results(rows, _curve(score.by_position, label))
+
+
+def _cells(mean: Mean | Gap, reach: Row) -> Row:
+    empty: Row = {"value": None, "tokens": 0, "note": ""}
+    empty |= dict.fromkeys(("longest_distance", "share_past_training", "low", "high"))
+    return empty | ({"note": mean.reason} if isinstance(mean, Gap) else mean._asdict() | reach)
 
 
 def _curve(sums: ByPosition | None, label: Row) -> list[Row]:
@@ -177,7 +195,9 @@ def _key(evaluator: Evaluator, protocol: str, length: int, elsewhere: Settings) 
     config = evaluator.config
     changes = elsewhere | _model_changes(config)
     left_out = _SPELT_APART | evaluator.idle_options(protocol)
-    for name, value in bearings.select(config.eval, {Bearing.MEASUREMENT}).items():
+    for name, value in (
+        bearings.select(config.eval, {Bearing.MEASUREMENT}) | evaluator.implied_options(protocol)
+    ).items():
         if value and name not in left_out:
             changes[f"eval.{name}"] = value
     spelt = " ".join(f"{key}={spell(value)}" for key, value in sorted(changes.items()))

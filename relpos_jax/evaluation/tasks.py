@@ -1,7 +1,7 @@
-"""Measures a task by exact match.
+"""Measures a task by exact match, and by the share of its answers' tokens that are right.
 
-An answer matches if each of its tokens is the model's first choice given the true ones before it,
-which is so exactly when greedy decoding would produce it.
+A token is right if it is the model's first choice given the true ones before it. A problem matches if all of
+them are, which is so exactly when greedy decoding would produce its answers.
 """
 
 import numpy as np
@@ -9,33 +9,45 @@ import numpy as np
 from relpos_jax.data.tasks import Task
 from relpos_jax.errors import RelposError
 from relpos_jax.evaluation.evaluator import Evaluator
-from relpos_jax.evaluation.metrics import EXACT_MATCH, Score
+from relpos_jax.evaluation.metrics import EXACT_MATCH, TOKEN_ACCURACY, Gap, Mean, Metric, Score, at_depth
 from relpos_jax.evaluation.scorer import Scorer
 from relpos_jax.model.config import ModelConfig
 
-MOST_TOKENS = 2**24
+# The exact match at which a model counts as solving a size.
+_SOLVED = 0.9
 
 
 class TaskEvaluator(Evaluator):
-    metrics = (EXACT_MATCH,)
+    metrics = (EXACT_MATCH, TOKEN_ACCURACY)
     length_label = "problem size"
     dataset: Task
 
+    def metrics_of(self, protocol: str) -> tuple[Metric, ...]:
+        return (*self.metrics, *map(at_depth, self.dataset.depths))
+
     def check(self) -> None:
-        if "sliding" in self.config.eval.protocols:
-            raise RelposError("eval.protocols: a task is scored whole (chunked) or in segments (memory), not sliding.")
-        longest = max(self.config.eval_lengths)
-        if self.tokens_at(longest) > MOST_TOKENS:
+        for protocol in {"sliding", "context"} & {*self.config.eval.protocols}:
             raise RelposError(
-                f"eval.lengths: a problem of size {longest:,} is over the limit of {MOST_TOKENS:,} tokens."
+                f"eval.protocols: a task is scored whole (chunked) or in segments (memory), not {protocol}."
             )
+        for length in sorted(self.config.eval_lengths, reverse=True):
+            self.tokens_at(length)  # Refuses a size that the task cannot draw.
         super().check()
 
     def idle_options(self, protocol: str) -> set[str]:
         return super().idle_options(protocol) | {"max_tokens"}
 
+    def depends_on(self, protocol: str, length: int) -> str:
+        return self.dataset.digest(self.config.eval.split, length, self.config.eval.problems)
+
     def tokens_at(self, length: int) -> int:
-        return self.dataset.longest(length)
+        return self.dataset.longest(length, self.config.eval.split, self.config.eval.problems)
+
+    def shows_learning(self, headline: float) -> bool:
+        return headline >= _SOLVED
+
+    def holds(self, headline: float, at_trained_length: float) -> bool:
+        return headline >= _SOLVED
 
     def describe(self) -> str:
         return f"{self.config.eval.problems:,} problems of each size from {self.dataset.name}"
@@ -48,27 +60,40 @@ class TaskEvaluator(Evaluator):
 
         In segments, the problems start at every place in a segment in turn, as they do in training.
         """
-        options = self.config.eval
+        options, longest = self.config.eval, self.tokens_at(length)
         segment_length = None
         if protocol == "memory":
             segment_length = self.segment_length
         else:
             scorer = scorer.changed(memory_length=0)
-        per_call = options.batch_size or scorer.tokens_per_call // self.tokens_at(length)
-        rows = scorer.rows(min(per_call, options.problems))
+        rows = scorer.rows(min(options.batch_size or scorer.tokens_per_call // longest, options.problems))
 
-        matches, nats = 0, 0.0
-        by_reach = np.zeros(self.tokens_at(length), np.int64)
+        answers, right = np.zeros((2, options.problems), np.int64)  # The tokens of each problem.
+        nats, by_reach = 0.0, np.zeros(longest, np.int64)
         for first in range(0, options.problems, rows):
-            batch = self.dataset.held_out(options.split, length, range(first, first + rows), segment_length or 1)
+            numbers = range(first, first + rows)
+            batch = self.dataset.held_out(options.split, length, numbers, segment_length or 1, longest)
             (result,) = scorer.score([batch], segment_length)
             wanted = slice(options.problems - first)  # The last batch may hold more problems than are asked for.
             scored = batch.scored[wanted]
-            matches += int((result.correct[wanted] | ~scored).all(axis=1).sum())
+            answers[first : numbers.stop] = scored.sum(axis=1)
+            right[first : numbers.stop] = (result.correct[wanted] & scored).sum(axis=1)
             nats += float(result.nats[wanted][scored].sum(dtype=np.float64))
             reach = _reach(batch.document_ids[wanted], scorer.config, segment_length)
-            by_reach += np.bincount(reach[scored], minlength=len(by_reach))
-        return Score({EXACT_MATCH: matches / options.problems}, nats / int(by_reach.sum()), by_reach)
+            by_reach += np.bincount(reach[scored], minlength=longest)
+
+        values = {EXACT_MATCH: float(np.mean(right == answers)), TOKEN_ACCURACY: float(right.sum() / answers.sum())}
+        return Score(values, nats / int(answers.sum()), by_reach, means=self._by_depth(right == answers, answers))
+
+    def _by_depth(self, matches: np.ndarray, answers: np.ndarray) -> dict[Metric, Mean | Gap]:
+        means: dict[Metric, Mean | Gap] = {}
+        for turn, depth in enumerate(self.dataset.depths):
+            own = slice(turn, None, len(self.dataset.depths))
+            if turn < len(matches):
+                means[at_depth(depth)] = Mean(float(matches[own].mean()), int(answers[own].sum()))
+            else:
+                means[at_depth(depth)] = Gap("eval.problems is too few to reach this depth.")
+        return means
 
 
 def _reach(document_ids: np.ndarray, model: ModelConfig, segment_length: int | None) -> np.ndarray:

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 
 from relpos_jax import options
 from relpos_jax.arrays import Activations, Logits, Params, TokenMask, Tokens, check_array
-from relpos_jax.attention.masks import Mask
+from relpos_jax.attention.masks import Mask, make_mask
 from relpos_jax.errors import RelposError
 from relpos_jax.model import state
 from relpos_jax.model.blocks import Layer, Norm, drop, fold
@@ -101,7 +101,8 @@ class Transformer(nn.Module):
         if config.scale_embeddings:
             x *= config.d_model**0.5
         if positions.absolute is not None:
-            x = positions.absolute.embed(x)
+            in_the_segment = make_mask(batch, length, length, causal=True, document_ids=document_ids)
+            x = positions.absolute.given(mask=in_the_segment).embed(x)
         x = x.astype(config.dtype)
         if config.embedding_norm:
             x = Norm(config, name="embedding_norm")(x)

@@ -9,9 +9,9 @@ from typing import Self
 from relpos_jax import bearings, options
 from relpos_jax.bearings import FREE_AT_EVALUATION, Bearing
 from relpos_jax.data.config import DataConfig
-from relpos_jax.data.dataset import Dataset
+from relpos_jax.data.dataset import Dataset, default_task_length, longest_training_problem
 from relpos_jax.data.sources import NAMED
-from relpos_jax.data.tasks import TASKS
+from relpos_jax.data.tasks.registry import PASSKEY
 from relpos_jax.errors import RelposError, unknown
 from relpos_jax.mesh import MeshConfig
 from relpos_jax.model.config import DEFAULT_SCHEME, ModelConfig
@@ -48,7 +48,9 @@ class RunConfig(Checked):
             if key not in known:
                 raise unknown("key", key, [each for each in known if each != "origin"])
         own = {key: value for key, value in settings.items() if key != "study"}
-        return options.build(cls, merge({"model": {"scheme": DEFAULT_SCHEME}}, own))
+        task_length = default_task_length(flatten(own).get("data.source"))
+        defaults = {"model": {"scheme": DEFAULT_SCHEME}, "data": {"task_length": task_length}}
+        return options.build(cls, merge(defaults, own))
 
     def to_settings(self) -> Settings:
         return options.to_plain(self)
@@ -83,12 +85,10 @@ class RunConfig(Checked):
     def keys_at_the_origin(self) -> int:
         return self.origin.keys if self.origin else 0
 
-    @property
+    @functools.cached_property
     def most_keys_in_training(self) -> int:
         """`training_keys`, unless a task's problems are all shorter, or the origin saw more."""
-        own = self.training_keys
-        if self.data.task in TASKS:
-            own = min(own, TASKS[self.data.task].longest(self.data.task_length))
+        own = min(self.training_keys, longest_training_problem(self.data) or self.training_keys)
         return max(own, self.keys_at_the_origin)
 
     @property
@@ -99,6 +99,8 @@ class RunConfig(Checked):
     @property
     def training_length(self) -> int:
         """In the units of `eval.lengths`."""
+        if self.data.task == PASSKEY and not self.train.steps:  # Its sizes are tokens, as the origin's length is.
+            return self.training_keys
         return self.data.task_length if self.data.task else self.training_keys
 
     @property
@@ -154,7 +156,8 @@ class RunConfig(Checked):
 
     def with_absolute_source(self) -> Self:
         measured = self.eval.source and _absolute(self.eval.source)
-        return self.replaced(data={"source": _absolute(self.data.source)}, eval={"source": measured})
+        data = {"source": _absolute(self.data.source), "haystack": _absolute(self.data.haystack)}
+        return self.replaced(data=data, eval={"source": measured})
 
 
 def _has_the_same_kinds(model: ModelConfig, trained: ModelConfig) -> bool:

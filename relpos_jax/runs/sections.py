@@ -19,7 +19,7 @@ from relpos_jax.options import (
 )
 from relpos_jax.runs.settings import Settings
 
-Protocol = Literal["chunked", "sliding", "memory"]
+Protocol = Literal["chunked", "sliding", "memory", "context"]
 Checkpoint = Literal["newest", "best"]
 Protocols = Annotated[tuple[Protocol, ...], NOT_EMPTY, DISTINCT]
 Lengths = Annotated[tuple[Count, ...], NOT_EMPTY, DISTINCT]
@@ -108,6 +108,8 @@ class EvalConfig(Checked):
             where that changes only the speed.
         model: Options of the model that are changed for the evaluation, such as `scheme.clamp_len`.
         checkpoint: "best" is the one with the lowest validation loss. Training then keeps it.
+        short_length: The context that the protocol `context` compares with. The default is the least of `lengths`.
+        key_tokens_from: The model that picks the key tokens, named as `init_from` is. The default is the one measured.
     """
 
     protocols: Protocols = setting(("chunked", "memory"), Bearing.MEASUREMENT)
@@ -121,3 +123,5 @@ class EvalConfig(Checked):
     source: str | None = setting(None, Bearing.MEASUREMENT)
     model: Settings = made_setting(dict, Bearing.MEASUREMENT)
     checkpoint: Checkpoint = setting("newest", Bearing.MEASUREMENT)
+    short_length: Count | None = setting(None, Bearing.MEASUREMENT)
+    key_tokens_from: str | None = setting(None, Bearing.MEASUREMENT)

@@ -170,5 +170,5 @@ def _try(scheme: Scheme, context: Context, key: Array) -> _Trial:
     run("transform", Facts(mask, features), head, head)
     run("bias_keys", Facts(mask, features))
     run("rewrite_scores", Facts(mask, features), strip)
-    run("embed", Facts(), x)
+    run("embed", Facts(mask), x)
     return _Trial(unflatten_dict(params), dict.fromkeys(once, ()), features)

@@ -27,7 +27,8 @@ class Context:
     """Its fields and its offsets are static. `keys_seen`, `features` and `random_key` are traced.
 
     The keys are at positions 0 to `key_length` - 1, and the queries are the last `query_length` of them.
-    In `rewrite_scores`, `keys_seen` and `features` are those of the strip.
+    In `rewrite_scores`, `keys_seen` and `features` are those of the strip. In `embed`, `keys_seen` counts the
+    document's tokens so far in this segment.
     """
 
     query_length: int
@@ -54,7 +55,7 @@ class Context:
     def keys_seen(self) -> Int[Array, "B T"]:
         """By each query, its own included. Less one, it is a position that does not depend on the segments."""
         if self._facts is None or self._facts.mask is None:
-            raise RelposError("context.keys_seen is known only in transform, bias_keys and rewrite_scores.")
+            raise RelposError("context.keys_seen is known only in embed, transform, bias_keys and rewrite_scores.")
         return self._facts.mask.count()
 
     @property

@@ -15,9 +15,11 @@ class Learned(Scheme):
 
     Attributes:
         max_length: The rows of the table, and so the longest segment.
+        per_document: Positions also restart in each document, so that each of a row's packed problems starts at 0.
     """
 
     max_length: Count = 512
+    per_document: bool = False
 
     @nn.nowrap
     def longest_segment(self, trained: int) -> int:
@@ -28,4 +30,5 @@ class Learned(Scheme):
         _, length, width = x.shape
         if length > self.max_length:
             raise RelposError(f"Learned positions end at max_length = {self.max_length}, short of {length} tokens.")
-        return x + self.param("position_table", nn.initializers.normal(0.5**0.5), (self.max_length, width))[:length]
+        table = self.param("position_table", nn.initializers.normal(0.5**0.5), (self.max_length, width))
+        return x + (table[context.keys_seen - 1] if self.per_document else table[:length])

@@ -13,9 +13,14 @@ class Sinusoidal(Scheme):
     """Adds sin(t f_m) to feature 2m of the embedding at position t, and cos(t f_m) to feature 2m + 1.
 
     Positions restart in each segment.
+
+    Attributes:
+        per_document: They also restart in each document, so that each of a row's packed problems starts at 0.
     """
+
+    per_document: bool = False
 
     def embed(self, x: Activations, context: Context) -> Activations:
         _, length, width = x.shape
-        waves = jnp.stack(sin_cos(range(length), frequencies(width)), axis=-1)
-        return x + waves.reshape(length, -1)[:, :width]
+        waves = jnp.stack(sin_cos(range(length), frequencies(width)), axis=-1).reshape(length, -1)[:, :width]
+        return x + (waves[context.keys_seen - 1] if self.per_document else waves)

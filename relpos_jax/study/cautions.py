@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from relpos_jax.evaluation.metrics import OF_CONTEXT
 from relpos_jax.evaluation.probe import flat_from
 from relpos_jax.study.outcome import Outcome
 from relpos_jax.study.statistics import outlier
@@ -13,7 +14,7 @@ _SMALL_SHARE = 0.25
 
 def cautions(outcomes: Sequence[Outcome], tables: Sequence[Table]) -> Iterator[str]:
     if len(outcomes[0].metrics) == 1:
-        yield "There is one seed, so there are no intervals, and no difference counts as separated. Set study.seeds."
+        yield "There is one seed, so no difference counts as separated. Set study.seeds."
     for outcome in outcomes:
         yield from (f"{outcome.name}, seed {seed}: {failure}" for seed, failure in outcome.failures.items())
         yield from outcome.results.corrections
@@ -107,7 +108,7 @@ def _by_amount(names: dict[int, list[str]]) -> str:
 
 def _outliers(tables: Sequence[Table]) -> Iterator[str]:
     places: dict[tuple[str, int], list[str]] = {}
-    for table in tables:
+    for table in (table for table in tables if table.metric not in OF_CONTEXT):
         for variant, by_length in table.values.items():
             for length, by_seed in by_length.items():
                 if (seed := outlier(by_seed)) is not None:

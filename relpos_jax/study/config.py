@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Annotated, NamedTuple
 
 from relpos_jax import options
+from relpos_jax.data.config import task_in
 from relpos_jax.errors import RelposError, printable
 from relpos_jax.model.config import DEFAULT_SCHEME
 from relpos_jax.options import DISTINCT, NOT_EMPTY, Checked, Positive, Seed
@@ -79,7 +80,10 @@ def read_study(settings: Settings) -> tuple[StudyConfig, dict[str, RunConfig]]:
 
 
 def _configure(study: StudyConfig, settings: Settings, origin: Origin | None) -> RunConfig:
-    """From the bottom up: a study's own defaults for the scheme, the origin, `scheme_options`, and the settings."""
+    """From the bottom up: a study's own defaults for the scheme, the origin, `scheme_options`, and the settings.
+
+    On text, a study's default protocols also have `context`, from which its report says who gains from length.
+    """
     kind = _kind(origin.under(settings) if origin else settings)
     settings = merge({"model": {"scheme": study.scheme_options.get(kind, {})}}, settings)
     if origin:
@@ -87,6 +91,9 @@ def _configure(study: StudyConfig, settings: Settings, origin: Origin | None) ->
     config = RunConfig.from_settings(merge({"model": {"scheme": DEFAULT_SCHEME_OPTIONS.get(kind, {})}}, settings))
     if origin:
         check_fits(origin, config)
+    is_text = task_in(config.eval.source or config.data.source) is None
+    if is_text and "eval.protocols" not in flatten(settings):
+        config = config.replaced(eval={"protocols": (*config.eval.protocols, "context")})
     return config
 
 

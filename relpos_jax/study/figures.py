@@ -12,8 +12,11 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, NullLocator
 
 from relpos_jax.arrays import ceil_div
+from relpos_jax.data.tasks import Task
+from relpos_jax.evaluation.metrics import CONTEXT_GAIN, KEY_TOKEN_GAIN, at_depth
 from relpos_jax.study.outcome import Outcome
-from relpos_jax.study.summary import Table
+from relpos_jax.study.summary import GAP, Table
+from relpos_jax.tables import Row
 
 STYLE: Any = {
     "text.parse_math": False,  # A name with dollar signs in it is not a formula.
@@ -44,6 +47,7 @@ def render(figure: Figure, kind: str) -> bytes:
 
 
 def by_length(outcomes: Sequence[Outcome], tables: Sequence[Table]) -> Figure:
+    tables = [table for table in tables if table.metric != KEY_TOKEN_GAIN]
     figure, panels = _figure(len(tables), outcomes)
     for table, axes in zip(tables, panels, strict=True):
         for outcome, look in _looks(outcomes):
@@ -53,7 +57,8 @@ def by_length(outcomes: Sequence[Outcome], tables: Sequence[Table]) -> Figure:
                 means = np.array([np.nan if each is None else each.mean for each in points])
                 margins = np.array([(each and each.margin) or 0 for each in points])
                 axes.plot(lengths, means, **look)
-                axes.fill_between(lengths, means - margins, means + margins, color=look["color"], alpha=0.13, lw=0)
+                if len(table.values) <= len(_COLOURS):  # More bands than that hide the lines.
+                    axes.fill_between(lengths, means - margins, means + margins, color=look["color"], alpha=0.13, lw=0)
         axes.set_xscale("log")
         axes.set_xticks(table.lengths, [str(length) for length in table.lengths])
         axes.xaxis.set_minor_locator(NullLocator())
@@ -63,15 +68,51 @@ def by_length(outcomes: Sequence[Outcome], tables: Sequence[Table]) -> Figure:
         axes.set(title=textwrap.fill(title, 44), xlabel=shown[0].variant.evaluator.length_label)
         limits = (-0.03, 1.03) if table.metric.is_share else _range_of_seeds(tables, table)
         axes.set(ylabel=table.metric.label, ylim=limits)
+        if table.metric == CONTEXT_GAIN:  # Gains are hundredths of a bit, and losses whole bits.
+            axes.set_yscale("symlog", linthresh=0.02)
+            axes.yaxis.set_major_formatter(_PLAIN)
+            axes.axhline(0, color="black", linewidth=0.7)
+            axes.set(ylabel="context gain, bits a token")
+            axes.autoscale(axis="y")
     return figure
 
 
 def _range_of_seeds(tables: Sequence[Table], table: Table) -> tuple[float, float] | None:
     """One range for a corpus's panels. It holds every seed, and a very wide interval may run past it."""
-    cells = [cell for t in tables if t.corpus == table.corpus for row in t.values.values() for cell in row.values()]
+    alike = [each for each in tables if (each.corpus, each.metric) == (table.corpus, table.metric)]
+    cells = [cell for each in alike for row in each.values.values() for cell in row.values()]
     values = [value for cell in cells for value in cell.values()]
     pad = 0.08 * np.ptp(values) + 0.01 if values else 0
     return (min(values) - pad, max(values) + pad) if values else None
+
+
+def by_depth(outcomes: Sequence[Outcome]) -> Figure | None:
+    """A map of exact match by length and depth for each variant that has one, under its first protocol."""
+    shown = [(o, task.depths) for o in outcomes if isinstance(task := o.variant.measured_on, Task) and task.depths]
+    if not shown:
+        return None
+    figure, panels = _figure(len(shown), columns=3 if len(shown) < 7 else 4, height=2.4)
+    for (outcome, depths), axes in zip(shown, panels, strict=True):
+        config = outcome.variant.config
+        lengths, results = sorted(config.eval_lengths), outcome.results.where({"protocol": config.eval.protocols[0]})
+        cells = [[results.where({"metric": at_depth(depth).name, "length": n}) for n in lengths] for depth in depths]
+        means = np.array([[_mean(cell.rows) for cell in row] for row in cells])
+        axes.imshow(means, cmap="cividis", vmin=0, vmax=1, aspect="auto")
+        for (y, x), mean in np.ndenumerate(means):
+            colour = "white" if mean < 0.5 else "black"
+            axes.text(x, y, GAP if np.isnan(mean) else f"{mean:.2f}", color=colour, ha="center", va="center", size=7)
+        axes.set_xticks(range(len(lengths)), map(str, lengths))
+        axes.set_yticks(range(len(depths)), [f"{depth}%" for depth in depths])
+        axes.set_title(textwrap.fill(outcome.name, 28))
+        axes.grid(False)
+    figure.supxlabel("length", fontsize=9)
+    figure.supylabel("depth of the key", fontsize=9)
+    return figure
+
+
+def _mean(rows: Sequence[Row]) -> float:
+    values = [row["value"] for row in rows if row["value"] is not None]
+    return float(np.mean(values)) if values else np.nan
 
 
 def by_position(outcomes: Sequence[Outcome]) -> Figure | None:

@@ -41,8 +41,9 @@ class Outcome:
 
     @property
     def measured(self) -> list[Row]:
-        """The rows that are not gaps."""
-        return [row for row in self.results.rows if row["value"] is not None]
+        """The headline metric's rows that are not gaps."""
+        rows = self.results.where({"metric": self.variant.evaluator.metrics[0].name}).rows
+        return [row for row in rows if row["value"] is not None]
 
     @property
     def trained_distance(self) -> int:

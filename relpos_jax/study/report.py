@@ -1,9 +1,11 @@
 """Writes a study's results: CSV, Markdown and LaTeX tables, PDF figures, and one offline HTML page."""
 
 import base64
+import functools
 import math
 import warnings
 from collections.abc import Sequence
+from typing import NamedTuple, Self
 
 import jinja2
 import matplotlib
@@ -12,10 +14,12 @@ from etils import epath
 from relpos_jax import runtime, storage, tables
 from relpos_jax.errors import printable
 from relpos_jax.runs.settings import flatten, spell
-from relpos_jax.study import figures, summary
+from relpos_jax.study import answers, comparisons, figures, sheets, summary
+from relpos_jax.study.answers import Answer
 from relpos_jax.study.cautions import cautions
 from relpos_jax.study.outcome import Outcome
 from relpos_jax.study.rerun import Rerun
+from relpos_jax.study.sheets import Sheet
 from relpos_jax.study.summary import Table
 from relpos_jax.tables import Row
 
@@ -32,24 +36,42 @@ _RESULTS: tuple[str, ...] = (
     "run",
     "note",
 )
-_RESULTS += ("longest_distance", "share_past_training")
+_RESULTS += ("longest_distance", "share_past_training", "low", "high")
 
 
 def result_rows(outcomes: Sequence[Outcome]) -> list[Row]:
     """The rows of results.csv."""
-    return [{column: row[column] for column in _RESULTS} for outcome in outcomes for row in outcome.results.rows]
+    return [{column: row.get(column) for column in _RESULTS} for outcome in outcomes for row in outcome.results.rows]
 
 
-def make_tables(outcomes: Sequence[Outcome]) -> list[Table]:
-    names = {o.variant.measured_on.fingerprint[:12]: o.variant.measured_on.name for o in outcomes}
-    return summary.make_tables(result_rows(outcomes), names)
+class Findings(NamedTuple):
+    """`answers` are by variant, from the best down. `names` are the corpora's, by fingerprint."""
+
+    tables: list[Table]
+    answers: dict[str, Answer]
+    names: dict[str, str]
+
+    @classmethod
+    def of(cls, outcomes: Sequence[Outcome]) -> Self:
+        names = {o.variant.measured_on.fingerprint[:12]: o.variant.measured_on.name for o in outcomes}
+        results = summary.make_tables(result_rows(outcomes), names)
+        return cls(results, {each.variant: each for each in answers.find_answers(outcomes, results)}, names)
+
+    @property
+    def answer_sheets(self) -> list[Sheet]:
+        return answers.answer_sheets(list(self.answers.values()), self.names)
+
+    @property
+    def score_sheets(self) -> list[Sheet]:
+        return [table.sheet() for table in self.tables]
 
 
 def write_outputs(root: epath.Path, outcomes: Sequence[Outcome], notices: Sequence[str], rerun: Rerun) -> None:
     """`notices` are the warnings that were given on the way, which the page repeats."""
     storage.write(root / "rerun.json", rerun.settings)
-    results = make_tables(outcomes)
-    _write_tables(root, outcomes, results)
+    findings = Findings.of(outcomes)
+    results = findings.tables
+    _write_tables(root, outcomes, findings)
     with matplotlib.rc_context(figures.STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # The page's text is drawn by the browser.
         images = _write_figures(root / "figures", outcomes, results)
@@ -60,7 +82,8 @@ def write_outputs(root: epath.Path, outcomes: Sequence[Outcome], notices: Sequen
     )
     environment.globals |= {
         "show": summary.show,
-        "verdict": summary.verdict,
+        "compare": functools.partial(comparisons.compare, answers=findings.answers),
+        "ranked": functools.partial(comparisons.ranked, answers=findings.answers),
         "spell": lambda value: printable(spell(value)),
         "isnan": math.isnan,
     }
@@ -68,6 +91,8 @@ def write_outputs(root: epath.Path, outcomes: Sequence[Outcome], notices: Sequen
         outcomes=outcomes,
         seeds=list(outcomes[0].metrics),
         tables=results,
+        answers=findings.answers,
+        answer_sheets=findings.answer_sheets,
         images=images,
         cautions=[*notices, *cautions(outcomes, results)],
         rerun=rerun,
@@ -94,17 +119,20 @@ def _trained_by(outcomes: Sequence[Outcome]) -> dict[str, list[str]]:
     return runs
 
 
-def _write_tables(root: epath.Path, outcomes: Sequence[Outcome], results: list[Table]) -> None:
+def _write_tables(root: epath.Path, outcomes: Sequence[Outcome], findings: Findings) -> None:
     curves = [row for outcome in outcomes for row in outcome.results.by_position]
     storage.write(root / "results.csv", tables.to_csv(result_rows(outcomes), _RESULTS))
     by_position = (*_LABELS, "position", "metric", "value", "tokens")
     storage.write(root / "loss_by_position.csv", tables.to_csv(curves, by_position))
     interval = ("corpus", "split", "protocol", "length", "metric", "mean", "low", "high", "seeds")
+    tested = ("variant", "minus", *interval, "verdict", "p", "holm_p", "holm_verdict")
+    every_sheet = [*findings.answer_sheets, *findings.score_sheets]
     files = {
-        "summary.csv": tables.to_csv(summary.summary_rows(results), ("variant", *interval)),
-        "differences.csv": tables.to_csv(summary.difference_rows(results), ("variant", "minus", *interval, "verdict")),
-        "summary.md": summary.as_markdown(results),
-        "summary.tex": summary.as_latex(results),
+        "answers.csv": tables.to_csv(answers.answer_rows(list(findings.answers.values())), answers.COLUMNS),
+        "summary.csv": tables.to_csv(summary.summary_rows(findings.tables), ("variant", *interval)),
+        "differences.csv": tables.to_csv(comparisons.difference_rows(findings.tables, findings.answers), tested),
+        "summary.md": sheets.as_markdown(every_sheet),
+        "summary.tex": sheets.as_latex(every_sheet),
     }
     for name, text in files.items():
         storage.write(root / "tables" / name, text)
@@ -114,6 +142,7 @@ def _write_figures(folder: epath.Path, outcomes: Sequence[Outcome], results: lis
     """Writes each figure as a PDF, and returns it as the address of an image that holds itself."""
     drawn = {
         "length": figures.by_length(outcomes, results),
+        "depth": figures.by_depth(outcomes),
         "position": figures.by_position(outcomes),
         "training": figures.training_curves(outcomes),
         "bias": figures.by_distance(outcomes, "bias", "position score"),
@@ -122,9 +151,10 @@ def _write_figures(folder: epath.Path, outcomes: Sequence[Outcome], results: lis
     images = {}
     for name, figure in drawn.items():
         if figure is None:
-            (folder / f"{name}.pdf").unlink(missing_ok=True)  # An earlier study's.
+            for kind in ("pdf", "png"):
+                (folder / f"{name}.{kind}").unlink(missing_ok=True)  # An earlier study's.
             continue
         images[name] = "data:image/svg+xml;base64," + base64.b64encode(figures.render(figure, "svg")).decode()
-        for kind in ("pdf", "png") if name == "length" else ("pdf",):
+        for kind in ("pdf", "png") if name in ("length", "depth") else ("pdf",):
             storage.write(folder / f"{name}.{kind}", figures.render(figure, kind))
     return images

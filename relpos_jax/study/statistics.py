@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from scipy import special
 
 BySeed = Mapping[int, float]
+Name = TypeVar("Name")
 
 
 class Estimate(NamedTuple):
@@ -22,6 +23,16 @@ class Estimate(NamedTuple):
         """Whether the interval leaves out zero."""
         return self.margin is not None and abs(self.mean) > self.margin
 
+    @property
+    def p_value(self) -> float | None:
+        """Of the two-sided t-test that the mean is zero."""
+        if self.margin is None or self.seeds < 2:
+            return None
+        if self.margin == 0:
+            return float(self.mean == 0)
+        t = abs(self.mean) / self.margin * special.stdtrit(self.seeds - 1, 0.975)
+        return float(2 * special.stdtr(self.seeds - 1, -t))
+
 
 def estimate(values: BySeed) -> Estimate | None:
     x = np.array(list(values.values()), np.float64)
@@ -35,6 +46,14 @@ def estimate(values: BySeed) -> Estimate | None:
 def paired_difference(a: BySeed, b: BySeed) -> Estimate | None:
     """a - b over the seeds that both have. A seed gives both the same batches and shared initial weights."""
     return estimate({seed: a[seed] - b[seed] for seed in a if seed in b})
+
+
+def holm(p_values: Mapping[Name, float]) -> dict[Name, float]:
+    """Holm's (1979) correction. The chance that any true null hypothesis comes out below a level is at most that."""
+    corrected, floor = {}, 0.0
+    for rank, name in enumerate(sorted(p_values, key=p_values.__getitem__)):
+        floor = corrected[name] = min(max(floor, (len(p_values) - rank) * p_values[name]), 1.0)
+    return corrected
 
 
 def outlier(values: BySeed) -> int | None:

@@ -1,25 +1,26 @@
-"""Results as tables of variants by lengths, in plain text, Markdown and LaTeX."""
+"""Results as tables of variants by lengths with a value for each seed."""
 
 import dataclasses
 import itertools
+import math
 import re
+import statistics
 from collections.abc import Iterator, Sequence
 
-from relpos_jax.evaluation.evaluators import HEADLINES
-from relpos_jax.evaluation.metrics import Metric
+from relpos_jax.evaluation.metrics import OF_CONTEXT, TABULATED, Metric
+from relpos_jax.study.sheets import Sheet
 from relpos_jax.study.statistics import Estimate, estimate, paired_difference
 from relpos_jax.tables import Row
 
 GAP = "n/a"
 
-_LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
-_LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "]": "{]}", "*": "{*}", "±": r"$\pm$"}
-_LATEX |= {character: "\\" + character for character in "&%$#_{}"}
-
 
 @dataclasses.dataclass
 class Table:
-    """One metric under one protocol on one corpus: for each variant and length, each seed's value."""
+    """One metric under one protocol on one corpus: for each variant and length, each seed's value.
+
+    `margins` has, for each variant and length, half of each seed's own interval over the text, where it has one.
+    """
 
     metric: Metric
     protocol: str
@@ -27,9 +28,11 @@ class Table:
     corpus: str
     title: str = ""
     values: dict[str, dict[int, dict[int, float]]] = dataclasses.field(default_factory=dict)
-    notes: dict[str, None] = dataclasses.field(default_factory=dict)
+    margins: dict[tuple[str, int], list[float]] = dataclasses.field(default_factory=dict)
+    notes: dict[str, dict[str, None]] = dataclasses.field(default_factory=dict)
     seeds: dict[int, None] = dataclasses.field(default_factory=dict)
     caps: dict[str, None] = dataclasses.field(default_factory=dict)
+    shorts: dict[str, None] = dataclasses.field(default_factory=dict)
 
     @property
     def method(self) -> str:
@@ -38,6 +41,12 @@ class Table:
         method = f"Means over the seeds {seeds}, with 95% Student-t intervals."
         if len(self.seeds) == 1:
             method = f"One seed ({seeds}), so there is no interval."
+        if self.margins:
+            method = f"One seed ({seeds}), with 95% intervals over documents or blocks."
+            if len(self.seeds) > 1:
+                method = f"Means over the seeds {seeds}, with 95% intervals over both seeds and documents or blocks."
+        if self.metric in OF_CONTEXT:
+            method = f"In bits for each token, over a context of {' or '.join(self.shorts)}. {method}"
         return f"{method} Scored: {' or '.join(self.caps) or 'nothing'}."
 
     @property
@@ -45,34 +54,51 @@ class Table:
         return sorted({length for by_length in self.values.values() for length in by_length})
 
     def estimate(self, variant: str, length: int) -> Estimate | None:
-        return estimate(self.values[variant].get(length, {}))
+        """The two sources of doubt, the seeds and the text, add in quadrature."""
+        over_seeds = estimate(self.values[variant].get(length, {}))
+        if over_seeds is None or (variant, length) not in self.margins:
+            return over_seeds
+        over_text = statistics.fmean(self.margins[variant, length])
+        return over_seeds._replace(margin=math.hypot(over_seeds.margin or 0, over_text))
 
     def difference(self, a: str, b: str, length: int) -> Estimate | None:
         return paired_difference(self.values[a].get(length, {}), self.values[b].get(length, {}))
 
-    def best(self, length: int) -> float | None:
-        means = [each.mean for variant in self.values if (each := self.estimate(variant, length))]
+    def best(self, length: int, among: Sequence[str]) -> float | None:
+        means = [each.mean for variant in among if (each := self.estimate(variant, length))]
         return min(means, key=self.metric.cost, default=None)
 
-    def cells(self) -> list[list[str]]:
-        """The header, then a row for each variant."""
+    @property
+    def gaps(self) -> list[str]:
+        """Each reason once, with the places that it is given for."""
+        return [f"{'; '.join(places)}: {reason}" for reason, places in self.notes.items()]
+
+    def sheet(self) -> Sheet:
         rows = [[variant, *(show(self.estimate(variant, n)) for n in self.lengths)] for variant in self.values]
-        return [["variant", *map(str, self.lengths)], *rows]
+        header = ["variant", *map(str, self.lengths)]
+        return Sheet(self.title, [header, *rows], self.method, [f"{GAP}: {each}" for each in self.gaps])
+
+    def add(self, row: Row) -> None:
+        variant, length = row["variant"], row["length"]
+        by_seed = self.values.setdefault(variant, {}).setdefault(length, {})
+        self.seeds[row["seed"]] = None
+        if short := _change(row, "eval.short_length"):
+            self.shorts[f"{short:,}"] = None
+        if row["value"] is None:
+            self.notes.setdefault(row["note"], {})[f"{variant}, length {length}"] = None
+            return
+        by_seed[row["seed"]] = row["value"]
+        self.caps[_cap(row)] = None
+        if row.get("low") is not None:
+            self.margins.setdefault((variant, length), []).append((row["high"] - row["low"]) / 2)
 
 
 def make_tables(rows: Sequence[Row], names: dict[str, str] | None = None) -> list[Table]:
-    """The tables of the headline metrics. `names` are the corpora's, by fingerprint."""
+    """`names` are the corpora's, by fingerprint."""
     tables: dict[tuple[Metric, str, str, str], Table] = {}
-    for row in (row for row in rows if row["metric"] in HEADLINES):
-        key = (HEADLINES[row["metric"]], row["protocol"], row["split"], row["corpus"])
-        table = tables.setdefault(key, Table(*key))
-        by_seed = table.values.setdefault(row["variant"], {}).setdefault(row["length"], {})
-        table.seeds[row["seed"]] = None
-        if row["value"] is None:
-            table.notes[f"{row['variant']}, length {row['length']}: {row['note']}"] = None
-        else:
-            by_seed[row["seed"]] = row["value"]
-            table.caps[_cap(row)] = None
+    for row in (row for row in rows if row["metric"] in TABULATED):
+        key = (TABULATED[row["metric"]], row["protocol"], row["split"], row["corpus"])
+        tables.setdefault(key, Table(*key)).add(row)
     several = len({table.corpus for table in tables.values()}) > 1
     for table in tables.values():
         corpus = f" of {(names or {}).get(table.corpus, table.corpus)}" if several else ""
@@ -81,11 +107,16 @@ def make_tables(rows: Sequence[Row], names: dict[str, str] | None = None) -> lis
     return list(tables.values())
 
 
+def _change(row: Row, key: str) -> int | None:
+    found = re.search(rf"{re.escape(key)}=(\d+)", row["changes"])
+    return int(found[1]) if found else None
+
+
 def _cap(row: Row) -> str:
-    if found := re.search(r"eval\.max_tokens=(\d+)", row["changes"]):
-        return f"the first {int(found[1]):,} tokens (eval.max_tokens)"
-    if found := re.search(r"eval\.problems=(\d+)", row["changes"]):
-        return f"{int(found[1]):,} problems of each size"
+    if tokens := _change(row, "eval.max_tokens"):
+        return f"the first {tokens:,} tokens (eval.max_tokens)"
+    if problems := _change(row, "eval.problems"):
+        return f"{problems:,} problems of each size"
     return "every token"
 
 
@@ -104,64 +135,11 @@ def verdict(difference: Estimate) -> str:
 def summary_rows(tables: Sequence[Table]) -> Iterator[Row]:
     for table in tables:
         for variant, length in itertools.product(table.values, table.lengths):
-            yield _row(table, length, table.estimate(variant, length), variant=variant)
+            yield interval_row(table, length, table.estimate(variant, length), variant=variant)
 
 
-def difference_rows(tables: Sequence[Table]) -> Iterator[Row]:
-    for table in tables:
-        for (a, b), length in itertools.product(itertools.combinations(table.values, 2), table.lengths):
-            if difference := table.difference(a, b, length):
-                yield _row(table, length, difference, variant=a, minus=b) | {"verdict": verdict(difference)}
-
-
-def _row(table: Table, length: int, value: Estimate | None, **names: str) -> Row:
+def interval_row(table: Table, length: int, value: Estimate | None, **names: str) -> Row:
     mean, margin, count = value or (None, None, 0)
     low, high = (None, None) if mean is None or margin is None else (mean - margin, mean + margin)
     label = {"corpus": table.corpus, "split": table.split, "protocol": table.protocol, "length": length}
     return names | label | {"metric": table.metric.name, "mean": mean, "low": low, "high": high, "seeds": count}
-
-
-def as_text(tables: Sequence[Table]) -> str:
-    def lines(table: Table) -> Iterator[str]:
-        cells = [[_one_line(cell).replace("±", "+-") for cell in row] for row in table.cells()]
-        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-        yield table.title
-        for name, *values in cells:
-            yield "  ".join([name.ljust(widths[0]), *(v.rjust(w) for v, w in zip(values, widths[1:], strict=True))])
-        yield from (f"{GAP}: {_one_line(note)}" for note in table.notes)
-
-    return "\n\n".join("\n".join(lines(table)) for table in tables)
-
-
-def as_markdown(tables: Sequence[Table]) -> str:
-    def escape(text: str) -> str:
-        return re.sub(r"([\\`*_\[\]<>|&#~$!@:])", r"\\\1", _one_line(text))
-
-    def lines(table: Table) -> Iterator[str]:
-        header, *rows = (f"| {' | '.join(map(escape, row))} |" for row in table.cells())
-        yield from (f"**{escape(table.title)}**", "", header, "|---" + "|--:" * len(table.lengths) + "|", *rows, "")
-        yield from (escape(table.method), "")
-        yield from (f"- {GAP}, {escape(note)}" for note in table.notes)
-
-    return "\n".join("\n".join(lines(table)) + "\n" for table in tables)
-
-
-def as_latex(tables: Sequence[Table]) -> str:
-    def escape(text: str) -> str:
-        return "".join(_LATEX.get(character, character) for character in _one_line(text))
-
-    def lines(table: Table) -> Iterator[str]:
-        header, *rows = (" & ".join(map(escape, row)) + r" \\" for row in table.cells())
-        yield from (
-            r"\begin{table}",
-            r"\centering",
-            rf"\caption{{{escape(' '.join([table.title + '.', table.method, *table.notes]))}}}",
-        )
-        yield rf"\begin{{tabular}}{{l{'r' * len(table.lengths)}}}"
-        yield from (r"\toprule", header, r"\midrule", *rows, r"\bottomrule", r"\end{tabular}", r"\end{table}")
-
-    return "% Needs \\usepackage{booktabs}.\n" + "\n\n".join("\n".join(lines(table)) for table in tables) + "\n"
-
-
-def _one_line(text: str) -> str:
-    return " ".join(text.split())

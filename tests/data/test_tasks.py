@@ -1,3 +1,5 @@
+import hashlib
+import json
 import re
 
 import numpy as np
@@ -5,38 +7,71 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import relpos_jax as rp
+from relpos_jax.data.config import DataConfig
+from relpos_jax.data.dataset import open_dataset
 from relpos_jax.data.tasks import TASKS, Task
+from tests.data.tokenizer_shapes import SHAPES
 
 
 def solve(kind, problem):
     """The answers, from the prompt's text alone."""
-    if kind == "recall":
-        values = dict(re.findall(r"([A-Z])(\d)", problem))
-        return "".join(values[key.upper()] for key in re.findall("[a-z]", problem))
-    prompt = problem.partition("=")[0]
-    answer = str(sum(map(int, prompt.split("+")))) if kind == "addition" else prompt
-    return (answer[::-1] if kind == "reverse" else answer) + "\n"
+    prompt, _, questions = problem.partition("=")
+    match kind:
+        case "recall":
+            values = dict(re.findall(r"([A-Z])(\d)", problem))
+            return "".join(values[key.upper()] for key in re.findall("[a-z]", problem))
+        case "multi_recall":
+            return "".join(prompt[prompt.index(key) + 1] for key in re.findall("[a-z]", questions))
+        case "flip_flop":
+            return "".join(problem[problem.rindex("w", 0, read.start()) + 1] for read in re.finditer("r", problem))
+        case "lag":
+            return "".join(problem[i - 5] if i >= 5 else "-" for i in range(len(problem)))
+        case "addition":
+            return f"{sum(map(int, prompt.split('+')))}\n"
+        case "reverse":
+            return prompt[::-1] + "\n"
+        case "copy" | "selective_copy":
+            return prompt.replace(".", "") + "\n"
 
 
 def problems(batch):
-    """Each document's text, and the part of it that is scored."""
-    for targets, ids, scored in zip(batch.targets.astype(np.uint8), batch.document_ids, batch.scored, strict=True):
+    """What the model reads of each document, after its first token, and the targets that are scored."""
+    for inputs, targets, ids, scored in zip(*batch, strict=True):
         for i in np.unique(ids[scored]):
-            yield targets[ids == i].tobytes().decode(), targets[(ids == i) & scored].tobytes().decode()
+            yield bytes(inputs[ids == i][1:].tolist()).decode(), bytes(targets[(ids == i) & scored].tolist()).decode()
 
 
-@pytest.mark.parametrize("kind", TASKS)
+@pytest.mark.parametrize("kind", [kind for kind, recipe in TASKS.items() if recipe.is_built_in])
 @settings(max_examples=20)
 @given(size=st.integers(1, 40), seed=st.integers(0, 99))
 def test_an_independent_solver_agrees_with_every_answer(kind, size, seed):
     task = Task(kind, size)
     for batch in (
-        task.training_batch(seed, 3, np.arange(4), 4, task.longest(size)),
+        task.training_batch(seed, 3, np.arange(4), 4, task.longest_in_training),
         task.held_out("test", size, range(4), 3),
     ):
         found = list(problems(batch))
         assert len(found) >= 4 and all(answer == solve(kind, text) for text, answer in found)
-        assert (batch.inputs[:, 1:] == batch.targets[:, :-1]).all()
+        assert kind == "lag" or (batch.inputs[:, 1:] == batch.targets[:, :-1]).all()
+
+
+@pytest.mark.parametrize(
+    ("kind", "released"),
+    [("copy", "d665af7e6ea1"), ("reverse", "2fe3d28d1670"), ("addition", "074100503a8c"), ("recall", "d437c44e3ca2")],
+)
+def test_the_first_releases_tasks_keep_their_data(kind, released):
+    task = Task(kind, 9)
+    batches = [task.training_batch(1, step, np.arange(8), 8, 64) for step in (0, 1)]
+    batches += [task.held_out("test", size, range(40), 3) for size in (1, 30)]
+    data = b"".join(x.tobytes() for batch in batches for x in batch)
+    assert hashlib.sha256(data + task.fingerprint.encode()).hexdigest()[:12] == released
+
+
+def test_flip_flop_writes_as_often_as_the_paper_at_24_and_a_tenth_of_that_at_240():
+    for size, rate in ((24, 0.1), (240, 0.01)):
+        texts = [text for text, _ in problems(Task("flip_flop", 24).held_out("test", size, range(3000)))]
+        assert np.mean([(text.count("w") - 1) / (size - 1) for text in texts]) == pytest.approx(rate, rel=0.1)
 
 
 @pytest.mark.parametrize("distance", [1, 2, 7, 50])
@@ -49,3 +84,62 @@ def test_recall_asks_once_at_exactly_the_distance(distance):
 def test_a_lane_does_not_depend_on_the_host_that_reads_it():
     whole, part = (Task("copy", 5).training_batch(0, 7, lanes, 4, 30) for lanes in (np.arange(4), np.arange(2, 4)))
     assert (whole.targets[2:] == part.targets).all() and (whole.targets[0] != whole.targets[1]).any()
+
+
+def test_a_users_answers_alone_are_scored_and_a_newline_does_not_cut_a_problem():
+    @rp.register_task("two_answers")
+    def two_answers(rng, size):
+        return [("é\nfirst?", "ü"), (" second?", "b" * size)]
+
+    batch = Task("two_answers", 1).held_out("test", 3, range(2))
+    assert list(problems(batch)) == [("é\nfirst?ü second?bbb", "übbb")] * 2
+
+
+@pytest.mark.parametrize(
+    ("draw", "options", "message"),
+    [
+        (lambda rng, size: "ab", {}, r"task:faulty, at size \d+: It must return two strings"),
+        (lambda rng, size: ("a", 1), {}, "must return two strings"),
+        (lambda rng, size: ("a", ""), {}, "no answer"),
+        (lambda rng, size: ("a", "bc"), {"shows_answers": False}, "no answer longer than one byte"),
+        (lambda rng, size: ("a", "b"[size]), {}, r"task:faulty failed at size \d+, with IndexError"),
+        (lambda rng, size: ("a", str(np.random.default_rng().random())), {}, "other problems each time"),
+    ],
+)
+def test_a_faulty_task_is_refused_by_name(draw, options, message):
+    rp.register_task("faulty", **options)(draw)
+    with pytest.raises(rp.RelposError, match=message):
+        _ = Task("faulty", 4).fingerprint
+
+
+def test_a_rare_problem_that_fits_no_row_is_not_passed_over():
+    rp.register_task("rare")(lambda rng, size: ("a" * (99 if rng.random() < 0.002 else 1), "b"))
+    with pytest.raises(rp.RelposError, match="problems of up to 101 tokens"):
+        Task("rare", 1).training_batch(0, 0, np.arange(200), 200, 64)
+
+
+@pytest.mark.parametrize("name", ["copy", "passkey"])
+def test_a_name_is_not_taken_twice(name):
+    with pytest.raises(rp.RelposError, match="already a task"):
+        rp.register_task(name)(lambda rng, size: ("a", "b"))
+
+
+@pytest.mark.parametrize("shape", [None, *SHAPES])
+def test_a_passkey_lies_at_its_depth_in_its_own_splits_text_with_any_tokenizer(tmp_path, shape):
+    words = {"train": "cat", "validation": "act", "test": "tact"}
+    for split, word in words.items():
+        (tmp_path / f"{split}.txt").write_text(f"{word} " * 500)
+    (tokenizer := tmp_path / ".tokenizer.json").write_text(json.dumps(SHAPES.get(shape)))
+    name = str(tokenizer) if shape else "bytes"
+    task = open_dataset(DataConfig(source="task:passkey", haystack=str(tmp_path), tokenizer=name, task_length=300))
+
+    batch = task.held_out("test", 300, range(10))
+    assert batch.inputs.shape == (10, 300) and (batch.document_ids == 1).all()
+    for row, (targets, scored) in enumerate(zip(batch.targets, batch.scored, strict=True)):
+        prompt, answer = (task.tokenizer.decode(targets[part].tolist()) for part in (~scored, scored))
+        before, key, after = re.fullmatch(r"(.*)\nThe passkey is (\d{5})\.\n(.*)\nThe passkey is ?", prompt).groups()
+        assert answer.strip() == key and "cat" not in prompt and "tact" in prompt
+        assert len(before) / len(before + after) == pytest.approx(row % 5 / 4, abs=0.02)
+    assert "tact" not in task.tokenizer.decode(task.training_batch(0, 0, np.arange(2), 2, 300).targets[0].tolist())
+    with pytest.raises(rp.RelposError, match="needs a length from 46"):
+        task.longest(45)

@@ -163,3 +163,13 @@ def test_a_token_out_of_range_is_refused_or_under_jit_gives_nan(token):
 def test_mistakes_are_refused_by_name(call, message):
     with pytest.raises(rp.RelposError, match=message):
         call(*tiny_model(rp.ALiBi(), memory_length=2), random_tokens(2, 4))
+
+
+@pytest.mark.parametrize("kind", ["sinusoidal", "learned"])
+def test_absolute_positions_start_at_each_document_on_request(kind):
+    tokens, documents = random_tokens(1, 9), np.array([[0, 0, 0, 0, 1, 1, 1, 1, 1]])
+    plain, variables = tiny_model(rp.make_scheme(kind))
+    model, _ = tiny_model(rp.make_scheme(kind, per_document=True))
+    alone, _ = plain.apply(variables, tokens[:, 4:])
+    assert_close(model.apply(variables, tokens, None, documents)[0][:, 4:], alone)
+    assert np.abs(plain.apply(variables, tokens, None, documents)[0][:, 4:] - alone).max() > 0.01

@@ -44,7 +44,7 @@ def test_the_cautions_are_those_that_the_rows_call_for(study):
     assert re.findall("<li>(.*?)</li>", listed) == [
         "Where eval.lengths is not set, the lengths are [12, 48, 192], from the variant that trains shortest, narrow. "
         "Others train at up to 16.",
-        "There is one seed, so there are no intervals, and no difference counts as separated. Set study.seeds.",
+        "There is one seed, so no difference counts as separated. Set study.seeds.",
         r"Untrained distances: evaluation reaches 47, and training never went past 15, for sinusoidal; longer\x01.",
         "Untrained distances: evaluation reaches 47, and training never went past 15, for clamped. "
         "Their offset terms stop changing within the trained distances.",

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from relpos_jax.study.statistics import estimate, outlier, paired_difference
+from relpos_jax.study.statistics import estimate, holm, outlier, paired_difference
 from relpos_jax.study.summary import verdict
 
 
@@ -16,6 +16,14 @@ def test_intervals_and_verdicts_are_scipys(count, seed, shift):
     for ours, theirs in ((one, stats.ttest_1samp(a, 0)), (paired, stats.ttest_rel(a, b))):
         assert (ours.mean - ours.margin, ours.mean + ours.margin) == pytest.approx(tuple(theirs.confidence_interval()))
         assert (verdict(ours) == "not separated") == (theirs.pvalue > 0.05)
+        assert ours.p_value == pytest.approx(theirs.pvalue)
+
+
+def test_holms_correction_is_that_of_a_worked_example():
+    # 4 x 0.005, 3 x 0.01, 2 x 0.03, and 1 x 0.04 raised to the one before it.
+    corrected = holm({"a": 0.01, "b": 0.04, "c": 0.03, "d": 0.005})
+    assert corrected == pytest.approx({"a": 0.03, "b": 0.06, "c": 0.06, "d": 0.02})
+    assert holm({"a": 0.7, "b": 0.8}) == {"a": 1, "b": 1}
 
 
 def test_one_seed_separates_nothing():

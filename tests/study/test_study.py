@@ -5,7 +5,7 @@ import pytest
 
 from relpos_jax import RelposError, tables
 from relpos_jax.runs import reading
-from relpos_jax.study import summary
+from relpos_jax.study import sheets, summary
 from relpos_jax.study.plan import make_plan
 from tests.jobs import contents, flags, read_csv
 
@@ -104,5 +104,5 @@ def test_a_gap_is_shown_with_its_reason_and_never_as_a_number():
     row = {"metric": "bits_per_byte", "protocol": "chunked", "split": "test", "corpus": "", "variant": "a", "seed": 0}
     row |= {"changes": ""}
     rows = [row | {"length": 8, "value": 2.5}, row | {"length": 16, "value": None, "note": "Too long."}]
-    lines = summary.as_text(summary.make_tables(rows)).splitlines()
+    lines = sheets.as_text([table.sheet() for table in summary.make_tables(rows)]).splitlines()
     assert lines[2].split() == ["a", "2.500", "n/a"] and lines[3] == "n/a: a, length 16: Too long."

@@ -1,0 +1,77 @@
+"""Problems as tokens, and rows of them as a batch."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from relpos_jax.data.batch import Batch
+from relpos_jax.data.tasks.registry import Pair
+from relpos_jax.data.tokenizers import Tokenizer
+from relpos_jax.errors import RelposError
+
+
+class Problem(NamedTuple):
+    """What a model reads, what it should say after each token, and which of those are answers."""
+
+    inputs: np.ndarray
+    targets: np.ndarray
+    scored: np.ndarray
+
+    @classmethod
+    def of_tokens(cls, tokens: np.ndarray, scored: np.ndarray, prime: int) -> Self:
+        return cls(np.concatenate([[prime], tokens[:-1]]), tokens, scored)
+
+    @property
+    def length(self) -> int:
+        return len(self.inputs)
+
+
+def from_text(drawn: object, shows_answers: bool) -> Problem:
+    """What a task's function returned, as bytes. A newline primes it."""
+    pairs = [(prompt.encode(), answer.encode()) for prompt, answer in _as_pairs(drawn)]
+    if not any(answer for _, answer in pairs):
+        raise RelposError("It gave a problem with no answer.")
+    return _with_answers(pairs) if shows_answers else _without_answers(pairs)
+
+
+def _with_answers(pairs: list[tuple[bytes, bytes]]) -> Problem:
+    text = b"".join(prompt + answer for prompt, answer in pairs).removesuffix(b"\n") + b"\n"
+    marks = b"".join(b"\0" * len(prompt) + b"\1" * len(answer) for prompt, answer in pairs).ljust(len(text), b"\0")
+    return Problem.of_tokens(np.frombuffer(text, np.uint8), np.frombuffer(marks, bool), Tokenizer.prime)
+
+
+def _without_answers(pairs: list[tuple[bytes, bytes]]) -> Problem:
+    """Each answer is the target at the last byte of its prompt."""
+    if any(len(answer) > 1 or not prompt for prompt, answer in pairs):
+        raise RelposError("With shows_answers=False, no prompt may be empty, and no answer longer than one byte.")
+    text = np.frombuffer(b"".join(prompt for prompt, _ in pairs) + b"\n", np.uint8)
+    problem = Problem.of_tokens(text.copy(), np.zeros(len(text), bool), Tokenizer.prime)
+    ends = np.cumsum([len(prompt) for prompt, _ in pairs])[[bool(answer) for _, answer in pairs]]
+    problem.targets[ends], problem.scored[ends] = list(b"".join(answer for _, answer in pairs)), True
+    return problem
+
+
+def _as_pairs(drawn: object) -> Sequence[Pair]:
+    def is_pair(x: object) -> bool:
+        return isinstance(x, tuple | list) and len(x) == 2 and isinstance(x[0], str) and isinstance(x[1], str)
+
+    pairs = [drawn] if is_pair(drawn) else drawn
+    if not (isinstance(pairs, tuple | list) and all(map(is_pair, pairs))):
+        raise RelposError(f"It must return two strings, (prompt, answer), or a list of such pairs, not {drawn!r:.80}.")
+    return pairs
+
+
+def to_batch(rows: list[list[Problem]], length: int, prime: int, leads: Sequence[int] | None = None) -> Batch:
+    """Each problem is a document, and so is each token of padding. A row's problems start after its lead."""
+    shape = (len(rows), length)
+    inputs, targets = np.full(shape, prime, np.int32), np.full(shape, prime, np.int32)
+    opens, scored = np.ones(shape, bool), np.zeros(shape, bool)
+    for lane, problems in enumerate(rows):
+        start = leads[lane] if leads else 0
+        for problem in problems:
+            place = slice(start, start + problem.length)
+            inputs[lane, place], targets[lane, place], scored[lane, place] = problem
+            opens[lane, start + 1 : place.stop] = False
+            start = place.stop
+    return Batch(inputs, targets, np.cumsum(opens, axis=1, dtype=np.int32), scored)

@@ -1,0 +1,72 @@
+"""The door through which every written task comes, ours and users' alike."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from relpos_jax import options
+from relpos_jax.errors import RelposError
+
+Pair = tuple[str, str]
+Draw = Callable[[np.random.Generator, int], Pair | Sequence[Pair]]
+D = TypeVar("D", bound=Draw)
+
+PASSKEY = "passkey"  # It is made of a corpus's tokens, and so is no function of a size alone.
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """A function, and the arguments of `register_task`."""
+
+    draw: Draw
+    size: int | None
+    in_training: Draw | None
+    shows_answers: bool
+
+    @property
+    def module(self) -> str:
+        return getattr(self.draw, "__module__", None) or "__main__"
+
+    @property
+    def origin(self) -> str:
+        return f"{self.module}.{getattr(self.draw, '__qualname__', type(self.draw).__name__)}"
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.module.startswith("relpos_jax.")
+
+
+TASKS: dict[str, Recipe] = {}
+
+
+def register_task(
+    name: str, *, size: int | None = None, in_training: Draw | None = None, shows_answers: bool = True
+) -> Callable[[D], D]:
+    """A decorator that makes `draw(rng, size)` known as `data.source = "task:<name>"`.
+
+    The function returns a prompt and its answer, or a list of such pairs, which follow one another in one problem.
+    Only answers are scored. It must take all its randomness from `rng`.
+
+    Args:
+        size: The default of `data.task_length`.
+        in_training: Draws a training problem, given `rng` and `data.task_length`. By default the function
+            itself does, at a size drawn evenly from 1 up to that.
+        shows_answers: False leaves the answers out of what the model reads. Each is then one byte.
+    """
+    name = options.convert(name, str, "The name in @register_task(name)")
+    size = options.convert(size, options.Count | None, "size")
+    shows_answers = options.convert(shows_answers, bool, "shows_answers")
+
+    def register(draw: D) -> D:
+        if not callable(draw) or not (in_training is None or callable(in_training)):
+            raise RelposError(f"The task {name!r}, and its in_training, must be functions of (rng, size).")
+        recipe = Recipe(draw, size, in_training, shows_answers)
+        # The same function may register again, as it does when a notebook cell is rerun.
+        if name == PASSKEY or TASKS.get(name, recipe).origin != recipe.origin:
+            raise RelposError(f"There is already a task named {name!r}. Choose another name.")
+        TASKS[name] = recipe
+        return draw
+
+    return register

@@ -1,0 +1,52 @@
+import json
+
+import pytest
+
+import relpos_jax as rp
+from relpos_jax.runs import reading
+from relpos_jax.study.plan import make_plan
+from tests.jobs import TINY, read_csv
+
+SMALL = TINY | {"model.memory_length": 0, "train.checkpoint_every": 6, "eval.problems": 10}
+
+MODULE = """
+import relpos_jax as rp
+
+@rp.register_task("first_letter", size=4)
+def first_letter(rng, size):
+    text = "".join(rng.choice(list("{letters}"), size))
+    return text + "=", text[0] * (1 if size <= 4 else {repeats})
+"""
+
+
+def test_a_task_may_have_its_own_default_size():
+    assert make_plan(reading.read({"data.source": "task:lag"})).variants[0].config.eval_lengths == (32, 128, 512)
+    given = {"data.source": "task:lag", "data.task_length": 16}
+    assert make_plan(reading.read(given)).variants[0].config.eval_lengths == (16, 64, 256)
+
+
+@pytest.mark.jobs
+def test_an_edit_to_a_users_task_trains_or_measures_again_whatever_it_bears_on(tmp_path, warned):
+    def study(**parts):
+        (module := tmp_path / "my_task.py").write_text(MODULE.format(**parts))
+        settings = SMALL | {"imports": [module], "data.source": "task:first_letter", "eval.lengths": [4, 5]}
+        rows = rp.run_study(tmp_path / "study", settings)
+        assert [row["metric"] for row in rows] == ["exact_match", "token_accuracy"] * 2
+        return rows[0]["run"], [row["tokens"] for row in rows[::2]]
+
+    run, tokens = study(letters="ab", repeats=1)
+    assert tokens == [10, 10] and study(letters="ab", repeats=2) == (run, [10, 20])
+    assert study(letters="abc", repeats=2)[0] != run
+    assert json.loads((tmp_path / "study/rerun.json").read_text())["imports"] == [str(tmp_path / "my_task.py")]
+    assert "never learned" in (tmp_path / "study/report.html").read_text("utf-8")
+
+
+@pytest.mark.jobs
+def test_a_model_of_text_is_mapped_by_a_passkeys_length_and_depth(tmp_path, corpus):
+    passkeys = {"eval.source": "task:passkey", "data.haystack": corpus, "eval.lengths": [48, 64], "eval.problems": 7}
+    rp.run_study(tmp_path, SMALL | {"data.source": corpus} | passkeys)
+    rows = [row for row in read_csv(tmp_path / "results.csv") if row["length"] == "64"]
+    assert {row["metric"]: int(row["tokens"]) for row in rows} == {"exact_match": 35, "token_accuracy": 35} | {
+        f"exact_match_at_depth_{depth}": tokens for depth, tokens in {0: 10, 25: 10, 50: 5, 75: 5, 100: 5}.items()
+    }
+    assert rows[0]["longest_distance"] == "63" and (tmp_path / "figures/depth.png").exists()
