@@ -53,6 +53,7 @@ class Stop:
     def __init__(self) -> None:
         self.signal: signal.Signals | None = None
         self._cancelled = False
+        self.is_requested()  # Call 0, so that a SIGTERM in start-up stops the hosts at their very next look.
 
     def is_requested(self) -> bool:
         if _PREEMPTION.has_come():
@@ -93,7 +94,6 @@ def stop_on_signals() -> Iterator[Stop]:
     A distributed job leaves signals to JAX, which tells every host. Only the main thread can have handlers.
     """
     stop = Stop()
-    stop.is_requested()  # Call 0, so that a SIGTERM in start-up stops the hosts at their very next look.
 
     def note(number: int, _: object) -> None:
         if number == signal.SIGINT and stop.signal is not None:

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from typing import Annotated, NamedTuple
 
 from relpos_jax import options
-from relpos_jax.data.config import task_in
 from relpos_jax.errors import RelposError, printable
 from relpos_jax.model.config import DEFAULT_SCHEME
 from relpos_jax.options import DISTINCT, NOT_EMPTY, Checked, Positive, Seed
@@ -54,8 +53,15 @@ class _Choice(NamedTuple):
     changes: Settings
 
 
-def read_study(settings: Settings) -> tuple[StudyConfig, dict[str, RunConfig]]:
-    """The options under [study], and each variant's config by its name."""
+class Study(NamedTuple):
+    """The options under [study], each variant's config by its name, and those that leave `eval.protocols` unset."""
+
+    options: StudyConfig
+    configs: dict[str, RunConfig]
+    with_default_protocols: set[str]
+
+
+def read_study(settings: Settings) -> Study:
     study = options.convert(settings.get("study", {}), StudyConfig, "study")
     base = {key: value for key, value in settings.items() if key != "study"}
     for kind, values in study.scheme_options.items():
@@ -66,7 +72,7 @@ def read_study(settings: Settings) -> tuple[StudyConfig, dict[str, RunConfig]]:
     if count > MOST_RUNS:
         raise RelposError(f"The study has {count:,} runs (variants x seeds x rates), and the limit is {MOST_RUNS:,}.")
 
-    configs, origins = {}, Origins()
+    configs, with_default_protocols, origins = {}, set(), Origins()
     for choices in itertools.product(*axes):
         combined = _lay_over(base, choices)
         name = printable(" ".join(choice.name for choice in choices))
@@ -76,14 +82,13 @@ def read_study(settings: Settings) -> tuple[StudyConfig, dict[str, RunConfig]]:
         if name in configs:
             raise RelposError("Two of the study's variants come out with the same name. Rename one.")
         configs[name] = config
-    return study, configs
+        if "eval.protocols" not in flatten(combined):
+            with_default_protocols.add(name)
+    return Study(study, configs, with_default_protocols)
 
 
 def _configure(study: StudyConfig, settings: Settings, origin: Origin | None) -> RunConfig:
-    """From the bottom up: a study's own defaults for the scheme, the origin, `scheme_options`, and the settings.
-
-    On text, a study's default protocols also have `context`, from which its report says who gains from length.
-    """
+    """From the bottom up: a study's own defaults for the scheme, the origin, `scheme_options`, and the settings."""
     kind = _kind(origin.under(settings) if origin else settings)
     settings = merge({"model": {"scheme": study.scheme_options.get(kind, {})}}, settings)
     if origin:
@@ -91,9 +96,6 @@ def _configure(study: StudyConfig, settings: Settings, origin: Origin | None) ->
     config = RunConfig.from_settings(merge({"model": {"scheme": DEFAULT_SCHEME_OPTIONS.get(kind, {})}}, settings))
     if origin:
         check_fits(origin, config)
-    is_text = task_in(config.eval.source or config.data.source) is None
-    if is_text and "eval.protocols" not in flatten(settings):
-        config = config.replaced(eval={"protocols": (*config.eval.protocols, "context")})
     return config
 
 

@@ -9,6 +9,7 @@ from etils import epath
 
 from relpos_jax.attention.backends import check_platform
 from relpos_jax.bearings import Bearing
+from relpos_jax.data.corpus import Corpus
 from relpos_jax.data.dataset import Dataset
 from relpos_jax.errors import RelposError, printable
 from relpos_jax.evaluation import corpora
@@ -27,13 +28,18 @@ _ONE_DEVICE = MeshConfig(data=1)
 
 @dataclasses.dataclass(frozen=True)
 class Variant:
-    """`compared` are the settings of speed in which the study's variants differ. Each value gets runs of its own."""
+    """
+    Attributes:
+        compared: The settings of speed in which the study's variants differ. Each value gets runs of its own.
+        unasked: The protocols that are measured for the report alone. results.csv has only what was asked for.
+    """
 
     name: str
     config: RunConfig
     dataset: Dataset
     measured_on: Dataset
     compared: tuple[str, ...] = ()
+    unasked: tuple[str, ...] = ()
 
     def replaced(self, **sections: Settings) -> Self:
         return dataclasses.replace(self, config=self.config.replaced(**sections))
@@ -89,7 +95,7 @@ def make_plan(settings: Settings, root: epath.Path | None = None) -> StudyPlan:
     Args:
         root: The study's folder, whose runs may have begun on an earlier release's split.
     """
-    study, configs = read_study(settings)
+    study, configs, with_default_protocols = read_study(settings)
     for config in configs.values():
         if study.learning_rates and config.eval.source is None and config.eval.split in ("validation", "all"):
             raise RelposError("study.learning_rates picks on validation, so eval.split must be another split.")
@@ -108,7 +114,8 @@ def make_plan(settings: Settings, root: epath.Path | None = None) -> StudyPlan:
     for name, config in configs.items():
         with in_variant(name):
             config = config.replaced(eval={"lengths": config.eval.lengths or lengths})
-            variants.append(_make_variant(name, config, opened))
+            variant = _make_variant(name, config, opened)
+            variants.append(_with_context(variant) if name in with_default_protocols else variant)
     warnings += [*opened.warnings, *_about_the_data(variants)]
     return StudyPlan(_told_apart(variants), study.seeds or (variants[0].seed,), study.learning_rates, warnings)
 
@@ -124,6 +131,15 @@ def _make_variant(name: str, config: RunConfig, opened: Corpora) -> Variant:
         check_platform(model.backend, jax.default_backend())
     check_size(variant.config, make_mesh(config.mesh, config.train.batch_size, config.model.num_heads))
     return variant
+
+
+def _with_context(variant: Variant) -> Variant:
+    """On text, the report says from this protocol who gains from length."""
+    if not isinstance(variant.measured_on, Corpus):
+        return variant
+    wider = variant.replaced(eval={"protocols": (*variant.config.eval.protocols, "context")})
+    wider.evaluator.check()
+    return dataclasses.replace(wider, unasked=("context",))
 
 
 def _told_apart(variants: list[Variant]) -> list[Variant]:

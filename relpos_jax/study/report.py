@@ -41,7 +41,8 @@ _RESULTS += ("longest_distance", "share_past_training", "low", "high")
 
 def result_rows(outcomes: Sequence[Outcome]) -> list[Row]:
     """The rows of results.csv."""
-    return [{column: row.get(column) for column in _RESULTS} for outcome in outcomes for row in outcome.results.rows]
+    rows = [row for each in outcomes for row in each.results.rows if row["protocol"] not in each.variant.unasked]
+    return [{column: row.get(column) for column in _RESULTS} for row in rows]
 
 
 class Findings(NamedTuple):
@@ -54,7 +55,7 @@ class Findings(NamedTuple):
     @classmethod
     def of(cls, outcomes: Sequence[Outcome]) -> Self:
         names = {o.variant.measured_on.fingerprint[:12]: o.variant.measured_on.name for o in outcomes}
-        results = summary.make_tables(result_rows(outcomes), names)
+        results = summary.make_tables([row for outcome in outcomes for row in outcome.results.rows], names)
         return cls(results, {each.variant: each for each in answers.find_answers(outcomes, results)}, names)
 
     @property

@@ -37,7 +37,9 @@ def test_a_study_of_format_1_is_reused_with_no_retraining_and_the_same_results(t
     printed = relpos("study", "--config", "study.toml", "--workdir", study)
     assert trained.items() <= contents(study / "runs").items() and sorted((study / "runs").iterdir()) == folders
     assert "no record of their code" in printed.err and "Corrected" not in printed.err
-    for old, new in zip(old_rows, read_csv(study / "results.csv"), strict=True):
+    *new_rows, added = read_csv(study / "results.csv")
+    assert (added["variant"], added["metric"]) == ("task", "token_accuracy")
+    for old, new in zip(old_rows, new_rows, strict=True):
         assert float(new.pop("value")) == pytest.approx(float(old.pop("value")), rel=1e-5)
         assert old.items() <= new.items()
 

@@ -50,3 +50,11 @@ def test_a_model_of_text_is_mapped_by_a_passkeys_length_and_depth(tmp_path, corp
         f"exact_match_at_depth_{depth}": tokens for depth, tokens in {0: 10, 25: 10, 50: 5, 75: 5, 100: 5}.items()
     }
     assert rows[0]["longest_distance"] == "63" and (tmp_path / "figures/depth.png").exists()
+
+
+@pytest.mark.jobs
+def test_the_report_has_the_gain_from_length_and_the_rows_only_what_was_asked_for(tmp_path, corpus):
+    settings = {key: value for key, value in SMALL.items() if key != "eval.protocols"}
+    rows = rp.run_study(tmp_path, settings | {"data.source": corpus, "eval.lengths": [8, 16]})
+    assert {row["protocol"] for row in rows} == {"chunked", "memory"}
+    assert "context_gain" in {row["metric"] for row in read_csv(tmp_path / "tables/summary.csv")}
