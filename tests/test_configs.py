@@ -2,10 +2,12 @@
 
 import dataclasses
 import functools
+import runpy
 
 import jax
 import pytest
 
+import relpos_jax as rp
 from relpos_jax import mesh as meshes
 from relpos_jax.model.weights import weight_shapes
 from relpos_jax.runs import reading
@@ -35,14 +37,30 @@ def test_the_enwik8_recipe_has_41_million_parameters_and_the_papers_evaluation()
     assert (config.eval.segment_length, config.eval_lengths, config.eval_model.scheme.clamp_len) == (80, (2100,), 820)
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("experiments/*/*.toml")), ids=lambda path: path.parent.name)
-def test_an_experiment_still_makes_a_plan(path, tmp_path):
-    given = reading.read(path, [])
-    if given.get("data", {}).get("source") == "tinyshakespeare":
-        given["data"]["source"] = str(tmp_path / "text.txt")
-        (tmp_path / "text.txt").write_text(" ".join(map(str, range(20_000))))
+def experiments():
+    """The settings of each study. The reference comparison's files hold several."""
+    read_parts = runpy.run_path(ROOT / "experiments/reference/run.py")["read_parts"]
+    for path in sorted(ROOT.glob("experiments/*/*.toml")):
+        given = reading.read(path, [])
+        for part, settings in (read_parts(path) if "parts" in given else {"": given}).items():
+            yield pytest.param(settings, id=f"{path.parent.name} {path.stem} {part}")
+
+
+@pytest.mark.parametrize("given", list(experiments()))
+def test_an_experiment_still_makes_a_plan(given, tmp_path):
+    (tmp_path / "text.txt").write_text(" ".join(map(str, range(20_000))))
+    for key, source in given.get("data", {}).items():
+        if source in ("tinyshakespeare", "enwik8"):
+            given["data"][key] = str(tmp_path / "text.txt")
     if "init_from" in given:
         given["init_from"] = str(write_llama(tmp_path / "llama"))
     plan = make_plan(given)
     assert len(plan.variants) > 1
     assert len(plan.seeds) >= 3 or "init_from" in given  # There is only one pretrained model.
+
+
+@pytest.mark.parametrize("plan", ["two_cores", "one_gpu"])
+def test_the_reference_comparison_has_every_scheme_that_we_ship(plan):
+    variants = reading.read(ROOT / f"experiments/reference/{plan}.toml", [])["shared"]["study"]["variants"]
+    classes = [each for each in vars(rp).values() if isinstance(each, type) and issubclass(each, rp.Scheme)]
+    assert {*variants} == {each.kind for each in classes if each is not rp.Scheme} | {"hybrid"}
