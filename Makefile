@@ -76,7 +76,7 @@ $(VENV)/has-%: $(VENV)/has-base
 
 # libtpu gets a venv of its own: wherever it is installed, JAX loads it, and it queries a cloud metadata address.
 # With no device to ask, jax 0.12.2 writes kernels in a newer format than its own libtpu reads.
-$(VENV)-tpu/ready: NEEDS = . "jax[tpu]!=0.12.2"
+$(VENV)-tpu/ready: NEEDS = . "jax[tpu]>=0.11.2,!=0.12.2"
 $(VENV)-gpu/ready: NEEDS = ".[gpu]" "jax[cuda13-local]"
 $(VENV)-old-gpu/ready: NEEDS = . triton==3.6.0 "jax[cuda13-local]==0.11.2"
 $(VENV)-tpu/ready $(VENV)-gpu/ready $(VENV)-old-gpu/ready: setup.cfg

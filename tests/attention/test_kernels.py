@@ -84,6 +84,13 @@ def test_the_tpu_kernel_lowers(kind, dtype):
     assert "attention_backward_along_columns" in lowered_for_tpu(kind, "tpu", dtype=dtype).mlir_module()
 
 
+@pytest.mark.parametrize("case", [case for case in conformance.CASES["pallas"] if case.key_bias])
+def test_the_tpu_kernel_lowers_with_a_key_bias(case):
+    function = jax.jit(case.with_gradients(backends.load("tpu"), case.dtype))
+    lowered = jax.export.export(function, platforms=["tpu"])(*case.inputs())
+    assert "attention_backward_along_columns" in lowered.mlir_module()
+
+
 def test_a_scheme_with_no_terms_lowers_to_splash():
     assert "splash_mha" in lowered_for_tpu("rope", "tpu", queries=1024).mlir_module()
 
