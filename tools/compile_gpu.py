@@ -60,11 +60,12 @@ def lower_scheme(kind: str, head_dim: int, dtype: str, call: launch.TritonCall, 
     return count_calls(jax.vmap(with_gradients(layer), (0, None, 0, None, None)), stacked, variables, stacked, k, k)
 
 
-def show(name: str, lower: Callable[[launch.TritonCall], int]) -> None:
+def show(name: str, lower: Callable[[launch.TritonCall], int], has_tables: bool = True) -> None:
+    """The walks are the forward one, rows, columns and, for the gradients of tables, diagonals."""
     report: dict[str, str] = {}
     calls = lower(functools.partial(measure_and_launch, report))
     print(f"{name:34}{calls} calls ", *(f"{kernel} {needs} " for kernel, needs in report.items()), flush=True)
-    if calls < 4:
+    if calls < 3 + has_tables:
         sys.exit("A walk is missing from the program.")
 
 
@@ -83,7 +84,7 @@ def main() -> None:
             backend = functools.partial(gpu.by_triton, call=call)
             return count_calls(case.with_gradients(backend, case.dtype), *case.inputs())
 
-        show(f"the check, D={case.head_dim} {case.dtype}", lower_case)
+        show(f"the check, D={case.head_dim} {case.dtype}", lower_case, has_tables=bool(case.tables))
 
     if importlib.util.find_spec("jax_triton"):
         second_route = functools.partial(launch.through_jax_triton, compute_capability=CAPABILITY)
