@@ -17,7 +17,8 @@ COLUMNS = ("variant", "corpus", "rank", "learned", "seeds", "protocol", "holds_t
 METHOD = (
     "A run learned a task if its exact match at the trained size is 0.9 or more, and a text if it beats the tokens' "
     "frequencies. A variant holds while the mean of those runs stays at 0.9, or within 2% of its bits per byte at the "
-    "trained length. It is ranked by how far it holds under the first protocol, and only if every seed learned."
+    "trained length, under that protocol or in chunks if that is better. It is ranked by how far it holds under the "
+    "first protocol, and only if every seed learned."
 )
 
 
@@ -113,8 +114,10 @@ def _answer(outcome: Outcome, tables: Sequence[Table]) -> Answer:
         return statistics.fmean(values) if values else math.nan
 
     def first_failure(protocol: str) -> int | None:
+        # A protocol that already breaks the model at the trained length is no standard for it to keep.
+        standard = min((mean(each, base) for each in (protocol, "chunked") if each in scores), key=headline.cost)
         onwards = lengths[lengths.index(base) :]
-        return next((n for n in onwards if not evaluator.holds(mean(protocol, n), mean(protocol, base))), None)
+        return next((n for n in onwards if not evaluator.holds(mean(protocol, n), standard)), None)
 
     def holds_to(protocol: str) -> int | None:
         return max((n for n in lengths if base <= n < (first_failure(protocol) or math.inf)), default=None)

@@ -12,8 +12,11 @@ from relpos_jax.study.report import Findings
 LENGTHS = [8, 16, 32]
 
 
-def findings(settings, scores, gains=None):
-    """`scores` has, for each variant and seed, the headline at each length. `gains` has those past the first."""
+def findings(settings, scores, gains=None, streamed=None):
+    """`scores` has, for each variant and seed, the headline at each length, in chunks.
+
+    `streamed` has it with memory, and `gains` has the gains past the first length, for all seeds alike.
+    """
     settings = settings | {"eval.lengths": LENGTHS, "study.variants": {name: {} for name in scores}}
     outcomes = []
     for variant in make_plan(reading.read(settings)).variants:
@@ -23,6 +26,9 @@ def findings(settings, scores, gains=None):
         for seed, values in enumerate(scores[variant.name]):
             own = label | {"seed": seed, "protocol": "chunked", "metric": variant.evaluator.metrics[0].name}
             rows += [own | {"length": n, "value": x} for n, x in zip(LENGTHS, values, strict=True)]
+            own |= {"protocol": "memory"}
+            for n, x in zip(LENGTHS, (streamed or {}).get(variant.name, ()), strict=False):
+                rows.append(own | {"length": n, "value": x})
             own |= {"protocol": "context", "metric": "context_gain"}
             for n, x in zip(LENGTHS[1:], (gains or {}).get(variant.name, ()), strict=False):
                 rows.append(own | {"length": n, "value": x, "low": x - 0.01, "high": x + 0.01})
@@ -71,6 +77,15 @@ def test_on_text_holding_is_told_from_gaining(settings):
         ["ignores", "1", "yes", "32 (4x)", "no: +0.005 ± 0.010 at 32"],
         ["breaks", "3", "yes", "8 (1x)", "loses: -0.200 ± 0.010 at 16"],
         ["guesses", "none", "never", "-", "-"],
+    ]
+
+
+def test_a_model_that_memory_breaks_at_every_length_does_not_hold_there(settings):
+    scores = {"broken": [[2, 3, 3]], "warmer": [[2, 2, 2]]}
+    streamed = {"broken": [3, 2.9, 2.8], "warmer": [1.9, 1.9, 2]}
+    assert findings(settings | {"model.memory_length": 0}, scores, streamed=streamed).answer_sheets[0].cells[1:] == [
+        ["warmer", "1", "yes", "32 (4x)", "16 (2x)"],
+        ["broken", "2", "yes", "8 (1x)", "-"],
     ]
 
 
