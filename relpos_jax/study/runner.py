@@ -39,7 +39,7 @@ from relpos_jax.training.run import train_run
 log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
-Sweep = dict[float, float]  # Each learning rate's mean on validation.
+Sweep = dict[float, list[float]]  # For each learning rate, each metric's mean on validation, the headline first.
 
 
 def run_study(workdir: epath.PathLike, settings: Settings, shard: str = "0/1") -> list[Outcome]:
@@ -126,22 +126,25 @@ class _Runner:
 
     def _sweep(self) -> dict[str, Sweep]:
         """For each variant. It is empty unless the study has `learning_rates`."""
-        scores: dict[str, dict[float, list[float]]] = {variant.name: {} for variant in self._plan.variants}
+        scores: dict[str, dict[float, list[list[float]]]] = {variant.name: {} for variant in self._plan.variants}
         if self._plan.learning_rates:
             for run, score in zip(self._runs, self._train_and(self._validate, self._runs), strict=True):
                 scores[run.name].setdefault(run.config.train.learning_rate, []).append(score)
-        return {name: {rate: float(np.mean(each)) for rate, each in rates.items()} for name, rates in scores.items()}
+        return {name: {rate: np.mean(each, 0).tolist() for rate, each in own.items()} for name, own in scores.items()}
 
     def _at_best_rate(self, variant: Variant, sweep: Sweep) -> list[Variant]:
-        """A run for each seed."""
-        headline = variant.evaluator.metrics[0]
-
-        def cost(rate: float) -> float:
-            score = sweep.get(rate, math.nan)
-            return headline.cost(score) if math.isfinite(score) else math.inf
-
+        """A run for each seed. The next metric breaks a tie, such as an exact match of 0 at every rate."""
         by_rate = self._plan.runs(variant)
-        return by_rate[min(by_rate, key=cost)]
+        if not sweep:
+            (runs,) = by_rate.values()
+            return runs
+        metrics = variant.validator.metrics
+
+        def costs(rate: float) -> list[float]:
+            scores = zip(metrics, sweep[rate], strict=True)
+            return [metric.cost(score) if math.isfinite(score) else math.inf for metric, score in scores]
+
+        return by_rate[min(by_rate, key=costs)]
 
     def _outcome(self, runs: list[Variant], results: list[Results], sweep: Sweep) -> Outcome:
         failures = {run.seed: self._why_diverged[run.run_name] for run in runs if self._diverged(run)}
@@ -150,7 +153,7 @@ class _Runner:
             variant=runs[0],
             results=Results.join(results),
             metrics={run.seed: read_metrics(self._folder(run).metrics) for run in runs},
-            sweep=sweep,
+            sweep={rate: scores[0] for rate, scores in sweep.items()},
             failures=failures,
             probe=self._probe(*whole[0]) if whole else None,
             records={run.seed: self._folder(run).read_provenance() for run in runs},
@@ -188,12 +191,13 @@ class _Runner:
             log.warning("%s: %s", self._label(run), reason)
         self._trained.add(run.run_name)
 
-    def _validate(self, run: Variant) -> float:
-        """The headline metric on validation, at the training length."""
-        if self._diverged(run):
-            return math.nan
-        headline = measure_run(self._folder(run), run.validator, self._label(run), self._stop, reuse=True).rows[0]
-        return math.nan if headline["value"] is None else headline["value"]
+    def _validate(self, run: Variant) -> list[float]:
+        """Each metric on validation, at the training length."""
+        validator, rows = run.validator, []
+        if not self._diverged(run):
+            rows = measure_run(self._folder(run), validator, self._label(run), self._stop, reuse=True).rows
+        values = {row["metric"]: row["value"] for row in rows if row["value"] is not None}
+        return [values.get(metric.name, math.nan) for metric in validator.metrics]
 
     def _measure(self, run: Variant) -> Results:
         if self._diverged(run):

@@ -58,3 +58,14 @@ def test_the_report_has_the_gain_from_length_and_the_rows_only_what_was_asked_fo
     rows = rp.run_study(tmp_path, settings | {"data.source": corpus, "eval.lengths": [8, 16]})
     assert {row["protocol"] for row in rows} == {"chunked", "memory"}
     assert "context_gain" in {row["metric"] for row in read_csv(tmp_path / "tables/summary.csv")}
+
+
+@pytest.mark.jobs
+def test_among_rates_that_solve_no_problem_a_sweep_takes_the_one_with_the_most_right_tokens(tmp_path):
+    settings = {"data.source": "task:lag", "data.task_length": 16, "eval.lengths": [16], "eval.protocols": ["chunked"]}
+    settings |= {"study.schemes": ["none"], "study.learning_rates": [1e-7, 0.03], "train.steps": 30}
+    settings |= {"train.segment_length": 32}
+    rows = rp.run_study(tmp_path, SMALL | settings)
+    on_validation = [row for path in tmp_path.glob("runs/*/results.csv") for row in read_csv(path)]
+    assert {float(row["value"]) for row in on_validation if row["metric"] == "exact_match"} == {0}
+    assert {row["learning_rate"] for row in rows} == {0.03}
