@@ -104,6 +104,10 @@ class Evaluator(abc.ABC):
     def tokens_at(self, length: int) -> int:
         """The tokens in a chunk or a problem of this length."""
 
+    def trained_size(self) -> int:
+        """The length up to which training asked for what is measured."""
+        return self.config.training_length
+
     @abc.abstractmethod
     def shows_learning(self, headline: float) -> bool:
         """Whether a model with this score at a trained length has learned."""

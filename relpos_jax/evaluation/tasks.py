@@ -43,6 +43,11 @@ class TaskEvaluator(Evaluator):
     def tokens_at(self, length: int) -> int:
         return self.dataset.longest(length, self.config.eval.split, self.config.eval.problems)
 
+    def trained_size(self) -> int:
+        """0 if the run did not train on this task, as when a model of text is asked for passkeys."""
+        trained_on_it = self.config.train.steps and self.config.eval.source in (None, self.config.data.source)
+        return super().trained_size() if trained_on_it else 0
+
     def shows_learning(self, headline: float) -> bool:
         return headline >= _SOLVED
 

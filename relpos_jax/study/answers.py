@@ -15,10 +15,10 @@ from relpos_jax.tables import Row
 COLUMNS = ("variant", "corpus", "rank", "learned", "seeds", "protocol", "holds_to", "gains", "gain_length", "gain")
 
 METHOD = (
-    "A run learned a task if its exact match at the trained size is 0.9 or more, and a text if it beats the tokens' "
-    "frequencies. A variant holds while the mean of those runs stays at 0.9, or within 2% of its bits per byte at the "
-    "trained length, under that protocol or in chunks if that is better. It is ranked by how far it holds under the "
-    "first protocol, and only if every seed learned."
+    "A run learned a task if its exact match is 0.9 or more at the trained size, or at the shortest if it did not "
+    "train on the task. It learned a text if it beats the tokens' frequencies. A variant holds while the mean of those "
+    "runs stays at 0.9, or within 2% of its bits per byte at the trained length, under that protocol or in chunks if "
+    "that is better. It is ranked by how far it holds under the first protocol, and only if every seed learned."
 )
 
 
@@ -99,7 +99,7 @@ def _answer(outcome: Outcome, tables: Sequence[Table]) -> Answer:
     scores = {table.protocol: table.values[name] for table in tables if table.metric == headline}
     lengths = sorted(outcome.variant.config.eval_lengths)
     # Where no trained length was measured, the shortest stands in. It can show learning, but not a lack of it.
-    base = max((length for length in lengths if length <= training_length), default=lengths[0])
+    base = max((length for length in lengths if length <= evaluator.trained_size()), default=lengths[0])
 
     at_base = [by_length[base] for by_length in scores.values()]
     learned = [

@@ -92,3 +92,9 @@ def test_a_model_that_memory_breaks_at_every_length_does_not_hold_there(settings
 def test_failing_at_untrained_sizes_alone_does_not_show_that_a_run_never_learned():
     found = findings({"data.source": "task:copy", "data.task_length": 4}, {"a": [[0, 0, 0]], "b": [[1, 0, 0]]})
     assert found.answer_sheets[0].cells[1:] == [["b", "1", "yes", "8 (2x)"], ["a", "none", "not measured", "-"]]
+
+
+def test_a_model_that_did_not_train_on_a_task_is_judged_from_the_shortest_size(settings):
+    settings |= {"eval.source": "task:copy", "train.segment_length": 32, "model.memory_length": 0}
+    found = findings(settings, {"windowed": [[1, 1, 0.2]], "unable": [[0, 0, 0]]})
+    assert found.answer_sheets[0].cells[1:] == [["windowed", "1", "yes", "16 (0.5x)"], ["unable", "none", "never", "-"]]
