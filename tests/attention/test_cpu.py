@@ -1,6 +1,7 @@
 """What is particular to the C++ kernel: its blocks, its exponential, its threads, and how it is built."""
 
 import functools
+import itertools
 import logging
 import os
 import shlex
@@ -11,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from scipy import special
 
 import relpos_jax as rp
 from relpos_jax import storage
@@ -30,7 +32,9 @@ LARGE = {
     "window": Case(200, 333, window=131, offsets=range(-60, 1), head_dim=7, documents=True),
     "tall strips": Case(250, 4400, offsets=range(-4399, 1), tables=("bias", "keys")),
     "wide heads": Case(50, 50, tables=("keys",), head_dim=136),
-    "one query": Case(1, 300, offsets=range(-200, 1), head_dim=19, masked=True, key_bias="between"),
+    "one query": Case(1, 700, offsets=range(-200, 1), head_dim=19, masked=True, key_bias="between"),
+    "three spans": Case(60, 1100, causal=False, offsets=range(-600, 9), masked=True, key_bias="of"),
+    "a window that misses a span": Case(60, 1100, window=520, offsets=range(-300, 1), head_dim=70),
     "two shares of a head": Case(790, 800, window=40, offsets=range(-9, 1), masked=True, key_bias="between"),
 }
 
@@ -103,12 +107,21 @@ def test_weights_are_right_to_float32_rounding_however_small():
     np.testing.assert_allclose(out.ravel(), 1 / (1 + np.exp(-np.float64(scores))), rtol=3e-7)
 
 
+@pytest.mark.parametrize("peaks", list(itertools.permutations([-1e30, -200, 2, 3])))
+def test_spans_of_keys_add_up_to_one_softmax_wherever_its_peak_is(peaks):
+    k, v = normal(0, *[(1, 2048, 1, 1)] * 2)
+    k[0, :, 0, 0] += np.repeat(peaks, 512)
+    out = rp.RelativeAttention(rp.NoPositions(), backend="cpu").apply({}, np.ones_like(k[:, :2]), k, v)
+    np.testing.assert_allclose(out[0, -1], special.softmax(np.float64(k.ravel())) @ v.ravel(), atol=1e-7)
+
+
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
-def test_a_score_that_is_not_finite_shows_in_the_rows_that_see_it(bad):
-    q, k, v = map(abs, normal(0, *[(1, 60, 1, 4)] * 3))
+@pytest.mark.parametrize("window", [10, 600])
+def test_a_score_that_is_not_finite_shows_in_the_rows_that_see_it(bad, window):
+    q, k, v = map(abs, normal(0, *[(1, window + 50, 1, 4)] * 3))
     k[0, 30] = bad
-    out = rp.RelativeAttention(rp.ALiBi(), window=10, backend="cpu").apply({}, q, k, v)
-    assert np.flatnonzero(np.isnan(out).any((0, 2, 3))).tolist() == list(range(30, 40))
+    out = rp.RelativeAttention(rp.ALiBi(), window=window, backend="cpu").apply({}, q, k, v)
+    assert np.flatnonzero(np.isnan(out).any((0, 2, 3))).tolist() == list(range(30, 30 + window))
 
 
 def test_results_do_not_depend_on_which_thread_does_what():

@@ -1,9 +1,12 @@
 // The formula for one head of one lane, and its gradients.
 //
 // It is the reference, a strip of queries at a time, over only the keys that the strip sees and only the table
-// rows that those need. A strip holds whole rows of scores, so the backward pass needs nothing saved.
+// rows that those need. The forward pass takes those keys a span at a time, so that the scores stay in the cache.
+// The backward pass holds whole rows of scores, so it needs nothing saved.
 
 #pragma once
+
+#include <vector>
 
 #include "matrices.h"
 #include "rows.h"
@@ -39,10 +42,21 @@ class Head {
  public:
   void forward(const Arrays& x, const Setting& setting, Share share, Matrix out, Matrix sums) {
     for (start(x, setting, share); next_strip();) {
-      Matrix weights = weigh(scaled_queries());
-      copy(sums_.matrix(queries_.size(), 2), sums.slice(queries_));
-      drop(weights);
-      copy(mix(weights, by_offset(weights, values_), values_), out.slice(queries_));
+      Matrix q = scaled_queries(), mixed = zeroed(mixed_.matrix(q.rows, padded(q.columns)));
+      softmaxes_.assign(q.rows, {});
+      for (Index key = all_seen_.begin; key < all_seen_.end; key += kSpan) {
+        look_at({key, std::min(key + kSpan, all_seen_.end)});
+        Matrix s = match(q, keys_, scores_);
+        for (Index i = 0; i < q.rows; ++i) scale(mixed[i], mixed.columns, weigh(i, s[i], softmaxes_[i]));
+        drop(s);
+        mix(s, by_offset(s, values_), values_, mixed);
+      }
+      for (Index i = 0; i < q.rows; ++i) {
+        Index t = queries_.begin + i;
+        scale(mixed[i], mixed.columns, softmaxes_[i].share());
+        sums[t][0] = softmaxes_[i].peak, sums[t][1] = softmaxes_[i].total;
+      }
+      copy(mixed, out.slice(queries_));
     }
   }
 
@@ -53,9 +67,13 @@ class Head {
     Matrix d_key_bias = zeroed(d_key_bias_.matrix(d.key_bias.rows, padded(setting.key_length)));
     for (start(x, setting, share); next_strip();) {
       Matrix q = scaled_queries(), g = copy(d_out.slice(queries_), g_.matrix(q.rows, q.columns));
-      Matrix weights = weigh(q), d_s = match(g, values_, d_scores_);
+      look_at(all_seen_);
+      Matrix weights = match(q, keys_, scores_), d_s = match(g, values_, d_scores_);
       drop(d_s);
       for (Index i = 0; i < q.rows; ++i) {
+        Softmax softmax;
+        weigh(i, weights[i], softmax);
+        scale(weights[i], weights.columns, softmax.share());
         softmax_backward(weights[i], d_s[i], d_s.columns, d_log_total[queries_.begin + i][0]);
         if (d.bias.rows) skew(i).collect(d_s[i], d.bias[band_.begin]);
         if (d.key_bias.rows)
@@ -63,9 +81,10 @@ class Head {
       }
       drop(weights);
       credit(weights, by_offset(weights, values_), g, values_);
-      Matrix d_s_by_offset = by_offset(d_s, keys_);
+      Matrix d_s_by_offset = by_offset(d_s, keys_), d_q = zeroed(mixed_.matrix(q.rows, padded(q.columns)));
       credit(d_s, d_s_by_offset, q, keys_);
-      copy(mix(d_s, d_s_by_offset, keys_), d.q.slice(queries_), setting.scale);
+      mix(d_s, d_s_by_offset, keys_, d_q);
+      copy(d_q, d.q.slice(queries_), setting.scale);
     }
     keys_.content.write_gradient(d.k), keys_.table.write_gradient(d.keys);
     values_.content.write_gradient(d.v), values_.table.write_gradient(d.values);
@@ -73,6 +92,8 @@ class Head {
   }
 
  private:
+  static constexpr Index kSpan = 512;
+
   // content_j + table[offset]: the key that a query meets, or the value.
   struct Side {
     Source content, table;
@@ -85,13 +106,14 @@ class Head {
     values_.content.reset({x.v, setting.oldest, keys, setting.key_mask}, x.q.rows);
     keys_.table.reset(x.keys, x.q.rows), values_.table.reset(x.values, x.q.rows);
     table_size_ = std::max({x.bias.rows, x.keys.rows, x.values.rows, Index{1}});
-    admitted_ = key_mask_.zeros(padded(keys));
-    std::copy_n(setting.key_mask, keys, admitted_);
-    first_real_key_ = std::find(setting.key_mask, setting.key_mask + keys, true) - setting.key_mask;
+    const bool *mask = setting.key_mask, *first_real = std::find(mask, mask + keys, true);
+    first_real_key_ = first_real - mask, admitted_ = nullptr;
+    if (std::find(first_real, mask + keys, false) < mask + keys)
+      std::copy_n(mask, keys, admitted_ = key_mask_.zeros(padded(keys)));
     x_.key_bias = copy(x.key_bias, zeroed(key_bias_.matrix(x.key_bias.rows, padded(keys))));
   }
 
-  // Moves on to the next queries, and finds the keys that they see and the band of table rows between them.
+  // Moves on to the next queries, and finds the keys that they see.
   bool next_strip() {
     Index begin = queries_.end;
     while (!share_.has(begin)) begin += Share::kBlock;
@@ -106,11 +128,16 @@ class Head {
     Range any{setting_.key_length - 1, 0};
     for (Index i = 0; i < queries_.size(); ++i)
       if (Range row = seen(i); row.size() > 0) any = {std::min(any.begin, row.begin), std::max(any.end, row.end)};
-    span_ = Range{any.begin, std::max(any.end, any.begin + 1)}.in_whole_panels();
+    all_seen_ = Range{any.begin, std::max(any.end, any.begin + 1)}.in_whole_panels();
+    return true;
+  }
+
+  // Moves on to these keys, and finds the band of table rows between them and the queries.
+  void look_at(Range keys) {
+    span_ = keys;
     auto clip = [&](Index row) { return std::clamp<Index>(row, 0, table_size_ - 1); };
     band_ = {clip(table_row(queries_.size() - 1, span_.begin)), clip(table_row(0, span_.end - 1)) + 1};
     band_ = band_.in_whole_panels();
-    return true;
   }
 
   // From here on, i counts the strip's queries.
@@ -132,16 +159,12 @@ class Head {
     return copy(x_.q.slice(queries_), q_.matrix(queries_.size(), x_.q.columns), setting_.scale);
   }
 
-  Matrix weigh(Matrix q) {
-    Matrix s = match(q, keys_, scores_), sums = sums_.matrix(q.rows, 2);
-    for (Index i = 0; i < s.rows; ++i) {
-      if (x_.bias.rows) skew(i).spread(x_.bias[band_.begin], s[i]);
-      if (x_.key_bias.rows)
-        add_key_bias(s[i], span_, x_.key_bias[0], x_.query_bias[0][queries_.begin + i], x_.key_bias[1]);
-      Range own{seen(i).begin - span_.begin, seen(i).end - span_.begin};
-      softmax(s[i], s.columns, own, admitted_ + span_.begin, sums[i]);
-    }
-    return s;
+  // Adds the biases to a query's row of products, masks it, and hands it to `softmax`.
+  float weigh(Index i, float* row, Softmax& softmax) const {
+    if (x_.bias.rows) skew(i).spread(x_.bias[band_.begin], row);
+    if (x_.key_bias.rows) add_key_bias(row, span_, x_.key_bias[0], x_.query_bias[0][queries_.begin + i], x_.key_bias[1]);
+    if (admitted_) hide(row, span_.size(), admitted_ + span_.begin);
+    return softmax.weigh(row, span_.size(), seen(i).within(span_));
   }
 
   void drop(Matrix weights) const {
@@ -168,12 +191,10 @@ class Head {
     return sums;
   }
 
-  // sum_j w_ij (content_j + table[offset]): the output, and the gradient of the queries.
-  Matrix mix(Matrix by_key, Matrix by_offset, Side& side) {
-    Matrix mixed = zeroed(mixed_.matrix(by_key.rows, padded(x_.q.columns)));
-    side.content.mix(by_key, span_, mixed);
-    if (side.table.present()) side.table.mix(by_offset, band_, mixed);
-    return mixed;
+  // to_i += sum_j w_ij (content_j + table[offset]): the output, and the gradient of the queries.
+  void mix(Matrix by_key, Matrix by_offset, Side& side, Matrix to) {
+    side.content.mix(by_key, span_, to);
+    if (side.table.present()) side.table.mix(by_offset, band_, to);
   }
 
   // sum_i w_ij x_i for each key and for each offset: the gradients of the content and of the table.
@@ -188,9 +209,10 @@ class Head {
   Share share_;
   Side keys_, values_;
   Index table_size_, first_real_key_, height_;
-  float* admitted_;
-  Range queries_, span_, band_;
-  Scratch key_mask_, key_bias_, d_key_bias_, q_, g_, scores_, d_scores_, by_offset_, mixed_, sums_;
+  float* admitted_;  // Null if every key from the first real one on is real.
+  Range queries_, all_seen_, span_, band_;
+  std::vector<Softmax> softmaxes_;
+  Scratch key_mask_, key_bias_, d_key_bias_, q_, g_, scores_, d_scores_, by_offset_, mixed_;
   Panels panels_;
 };
 

@@ -13,8 +13,8 @@
 
 namespace relpos {
 
-// A product is made in blocks of kBlockRows x kPanel, which fill 12 vector registers.
-constexpr int kBlockRows = 6, kPanel = 2 * kLanes;
+// A product is made in blocks of kBlockRows x kBlockPanels panels, which fill three quarters of the vector registers.
+constexpr int kBlockRows = 6, kBlockPanels = kRegisters / 16, kPanel = 2 * kLanes;
 
 // So much of a product's right side, each way, stays in the cache while the rows of its left side go by.
 constexpr Index kChunk = 128;
@@ -28,6 +28,11 @@ struct Range {
 
   Index size() const { return end - begin; }
   Range in_whole_panels() const { return {begin / kPanel * kPanel, padded(end)}; }
+
+  // The part that lies in `other`, counted from the start of that.
+  Range within(Range other) const {
+    return {std::max(begin, other.begin) - other.begin, std::min(end, other.end) - other.begin};
+  }
 };
 
 // A view of memory that something else owns.
@@ -135,6 +140,7 @@ class Panels {
   }
 
   float* at(size_t i, size_t j) const { return data_ + (j / kPanel * rows_ + i) * kPanel + j % kPanel; }
+  Index panel_step() const { return rows_ * kPanel; }
 
  private:
   void reserve(Index rows, Index columns) {
@@ -148,21 +154,26 @@ class Panels {
   Index rows_ = 0;
 };
 
-template <int kRows>
-inline void multiply_block(Matrix a, const float* panel, float* c, Index c_step, bool add) {
+// As much of c as fits in kRows x kPanels panels. `b` is the first of the panels, which are `b_step` apart.
+template <int kRows, int kPanels>
+inline void multiply_block(Matrix a, const float* b, Index b_step, Matrix c, bool add) {
   if constexpr (kRows > 1)
-    if (a.rows < kRows) return multiply_block<kRows - 1>(a, panel, c, c_step, add);
-  Floats sums[kRows][2] = {};
-  for (Index k = 0; k < a.columns; ++k, panel += kPanel) {
-    Floats left = load(panel), right = load(panel + kLanes);
+    if (c.rows < kRows) return multiply_block<kRows - 1, kPanels>(a, b, b_step, c, add);
+  if constexpr (kPanels > 1)
+    if (c.columns <= kPanel) return multiply_block<kRows, 1>(a, b, b_step, c, add);
+  Floats sums[kRows][2 * kPanels] = {};
+  for (Index k = 0; k < a.columns; ++k, b += kPanel)
 #pragma GCC unroll 6
-    for (int i = 0; i < kRows; ++i) sums[i][0] += a(i, k) * left, sums[i][1] += a(i, k) * right;
-  }
-#pragma GCC unroll 12
-  for (int i = 0; i < 2 * kRows; ++i) {
-    float* to = c + i / 2 * c_step + i % 2 * kLanes;
-    store(to, add ? load(to) + sums[i / 2][i % 2] : sums[i / 2][i % 2]);
-  }
+    for (int i = 0; i < kRows; ++i)
+#pragma GCC unroll 4
+      for (int j = 0; j < 2 * kPanels; ++j) sums[i][j] += a(i, k) * load(b + j / 2 * b_step + j % 2 * kLanes);
+#pragma GCC unroll 6
+  for (int i = 0; i < kRows; ++i)
+#pragma GCC unroll 4
+    for (int j = 0; j < 2 * kPanels; ++j) {
+      float* to = c[i] + j * kLanes;
+      store(to, add ? load(to) + sums[i][j] : sums[i][j]);
+    }
 }
 
 // c = a b, or c += a b, for the part of b that starts at (b_row, b_column). It writes whole panels of c.
@@ -170,9 +181,12 @@ inline void multiply_block(Matrix a, const float* panel, float* c, Index c_step,
   for (Index k = 0; k < a.columns; k += kChunk)
     for (Index chunk = 0; chunk < c.columns; chunk += kChunk)
       for (Index i = 0; i < a.rows; i += kBlockRows) {
-        Matrix block{&a(i, k), a.rows - i, std::min(kChunk, a.columns - k), a.row_step, a.column_step};
-        for (Index j = chunk; j < std::min(chunk + kChunk, c.columns); j += kPanel)
-          multiply_block<kBlockRows>(block, b.at(b_row + k, b_column + j), c[i] + j, c.row_step, add || k > 0);
+        Matrix left{&a(i, k), a.rows - i, std::min(kChunk, a.columns - k), a.row_step, a.column_step};
+        for (Index j = chunk; j < std::min(chunk + kChunk, c.columns); j += kBlockPanels * kPanel) {
+          Matrix to{c[i] + j, left.rows, c.columns - j, c.row_step};
+          const float* right = b.at(b_row + k, b_column + j);
+          multiply_block<kBlockRows, kBlockPanels>(left, right, b.panel_step(), to, add || k > 0);
+        }
       }
 }
 

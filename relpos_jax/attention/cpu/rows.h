@@ -53,33 +53,47 @@ inline float add_and_total(const float* row, float* to, Index size) {
   return sum(sums);
 }
 
-// The softmax over the keys in `seen` at which `admitted` is not 0. Every other weight is 0.
-// The peak and the total, as in parts.py, go to `sums`.
-inline void softmax(float* row, Index size, Range seen, const float* admitted, float* sums) {
-  constexpr float kHidden = -std::numeric_limits<float>::infinity();
-  if (seen.size() <= 0) seen = {0, 0};
-  auto [begin, end] = seen.in_whole_panels();
-  std::fill(row, row + begin, 0.f);
-  std::fill(row + begin, row + seen.begin, kHidden);
-  std::fill(row + seen.end, row + end, kHidden);
-  std::fill(row + end, row + size, 0.f);
+constexpr float kHidden = -std::numeric_limits<float>::infinity();
 
-  Floats peaks = splat(std::numeric_limits<float>::lowest()), totals{};
-  for (Index j = begin; j < end; j += kLanes) {
-    Floats s = load(admitted + j) != 0 ? load(row + j) : splat(kHidden);
-    store(row + j, s);
-    peaks = s > peaks ? s : peaks;
-  }
-  float peak = max(peaks);
-  for (Index j = begin; j < end; j += kLanes) {
-    Floats weights = exp(load(row + j) - peak);
-    store(row + j, weights);
-    totals += weights;
-  }
-  float total = sum(totals), share = total == 0 ? 0 : 1 / total;
-  sums[0] = peak, sums[1] = total;
-  for (Index j = begin; j < end; j += kLanes) store(row + j, load(row + j) * share);
+// Hides the keys at which `admitted` is 0.
+inline void hide(float* row, Index size, const float* admitted) {
+  for (Index j = 0; j < size; j += kLanes) store(row + j, load(admitted + j) != 0 ? load(row + j) : splat(kHidden));
 }
+
+inline void scale(float* row, Index size, float factor) {
+  for (Index j = 0; j < size; j += kLanes) store(row + j, load(row + j) * factor);
+}
+
+// A softmax that takes its scores a row at a time. The peak and the total are as in parts.py.
+struct Softmax {
+  float peak = std::numeric_limits<float>::lowest(), total = 0;
+
+  // Turns the scores in `seen` into e^(score - peak), and the others into 0.
+  // It returns the factor by which the weights that it gave before shrink, now that the peak may have risen.
+  float weigh(float* row, Index size, Range seen) {
+    if (seen.size() <= 0) seen = {0, 0};
+    auto [begin, end] = seen.in_whole_panels();
+    std::fill(row, row + begin, 0.f);
+    std::fill(row + begin, row + seen.begin, kHidden);
+    std::fill(row + seen.end, row + end, kHidden);
+    std::fill(row + end, row + size, 0.f);
+
+    Floats left = splat(peak), right = left, totals{};  // Two, so that neither waits for the other.
+    for (Index j = begin; j < end; j += kPanel)
+      left = larger(load(row + j), left), right = larger(load(row + j + kLanes), right);
+    float new_peak = reduce(larger(left, right), larger), shrink = exp(splat(peak - new_peak))[0];
+    for (Index j = begin; j < end; j += kLanes) {
+      Floats weights = exp(load(row + j) - new_peak);
+      store(row + j, weights);
+      totals += weights;
+    }
+    peak = new_peak, total = shrink * total + sum(totals);
+    return shrink;
+  }
+
+  // The factor that makes the weights add up to 1.
+  float share() const { return total == 0 ? 0 : 1 / total; }
+};
 
 // Turns `d` from the gradient of the softmax's weights into that of its scores.
 // `d_log_total` is the gradient of the logarithm of the total.

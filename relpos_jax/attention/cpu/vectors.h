@@ -17,6 +17,7 @@ constexpr int kLanes = 8;
 #else
 constexpr int kLanes = 4;
 #endif
+constexpr int kRegisters = kLanes == 16 ? 32 : 16;
 
 using Index = int64_t;
 using Floats = float __attribute__((vector_size(4 * kLanes)));
@@ -44,30 +45,31 @@ inline Bits count_from(uint32_t start) {
   return start + x;
 }
 
-inline float sum(Floats x) {
-  float total = 0;
+// Combines the lanes down to four.
+template <typename Combine>
+Four fold(Floats x, Combine combine) {
+  Four folded{x[0], x[1], x[2], x[3]};
 #pragma GCC unroll 4
-  for (int lane = 0; lane < kLanes; lane += 4) total += (x[lane] + x[lane + 1]) + (x[lane + 2] + x[lane + 3]);
-  return total;
+  for (int lane = 4; lane < kLanes; lane += 4)
+    folded = combine(folded, Four{x[lane], x[lane + 1], x[lane + 2], x[lane + 3]});
+  return folded;
 }
+
+constexpr auto plus = [](auto x, auto y) { return x + y; };
+constexpr auto larger = [](auto x, auto y) { return x > y ? x : y; };  // If either is NaN, it is y.
+
+template <typename Combine>
+float reduce(Floats x, Combine combine) {
+  Four four = fold(x, combine);
+  return combine(combine(four[0], four[1]), combine(four[2], four[3]));
+}
+
+inline float sum(Floats x) { return reduce(x, plus); }
 
 // Four sums at once, in fewer steps than `sum` takes for them.
 inline Four sum_each(Floats a, Floats b, Floats c, Floats d) {
-  auto fold = [](Floats x) {
-    Four folded{x[0], x[1], x[2], x[3]};
-#pragma GCC unroll 4
-    for (int lane = 4; lane < kLanes; lane += 4) folded += Four{x[lane], x[lane + 1], x[lane + 2], x[lane + 3]};
-    return folded;
-  };
   auto add_pairs = [](Four x, Four y) { return Four{x[0], x[2], y[0], y[2]} + Four{x[1], x[3], y[1], y[3]}; };
-  return add_pairs(add_pairs(fold(a), fold(b)), add_pairs(fold(c), fold(d)));
-}
-
-inline float max(Floats x) {
-  float most = x[0];
-#pragma GCC unroll 16
-  for (int lane = 1; lane < kLanes; ++lane) most = x[lane] > most ? x[lane] : most;
-  return most;
+  return add_pairs(add_pairs(fold(a, plus), fold(b, plus)), add_pairs(fold(c, plus), fold(d, plus)));
 }
 
 // x . rows_i, for each i.
