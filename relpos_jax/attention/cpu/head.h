@@ -46,10 +46,13 @@ class Head {
       softmaxes_.assign(q.rows, {});
       for (Index key = all_seen_.begin; key < all_seen_.end; key += kSpan) {
         look_at({key, std::min(key + kSpan, all_seen_.end)});
-        Matrix s = match(q, keys_, scores_);
-        for (Index i = 0; i < q.rows; ++i) scale(mixed[i], mixed.columns, weigh(i, s[i], softmaxes_[i]));
-        drop(s);
-        mix(s, by_offset(s, values_), values_, mixed);
+        Matrix weights = match(q, keys_, scores_);
+        for (Index i = 0; i < q.rows; ++i) {
+          float shrink = weigh(i, weights[i], softmaxes_[i]);
+          scale(mixed[i], mixed.columns, shrink);
+        }
+        drop(weights);
+        mix(weights, by_offset(weights, values_), values_, mixed);
       }
       for (Index i = 0; i < q.rows; ++i) {
         Index t = queries_.begin + i;
@@ -92,7 +95,7 @@ class Head {
   }
 
  private:
-  static constexpr Index kSpan = 512;
+  static constexpr Index kSpan = 512;  // In keys, and a whole number of panels.
 
   // content_j + table[offset]: the key that a query meets, or the value.
   struct Side {
@@ -106,10 +109,11 @@ class Head {
     values_.content.reset({x.v, setting.oldest, keys, setting.key_mask}, x.q.rows);
     keys_.table.reset(x.keys, x.q.rows), values_.table.reset(x.values, x.q.rows);
     table_size_ = std::max({x.bias.rows, x.keys.rows, x.values.rows, Index{1}});
-    const bool *mask = setting.key_mask, *first_real = std::find(mask, mask + keys, true);
-    first_real_key_ = first_real - mask, admitted_ = nullptr;
-    if (std::find(first_real, mask + keys, false) < mask + keys)
-      std::copy_n(mask, keys, admitted_ = key_mask_.zeros(padded(keys)));
+    const bool *mask = setting.key_mask, *end = mask + keys;
+    first_real_key_ = std::find(mask, end, true) - mask;
+    bool has_gaps = std::find(mask + first_real_key_, end, false) != end;
+    admitted_ = has_gaps ? key_mask_.zeros(padded(keys)) : nullptr;
+    if (has_gaps) std::copy(mask, end, admitted_);
     x_.key_bias = copy(x.key_bias, zeroed(key_bias_.matrix(x.key_bias.rows, padded(keys))));
   }
 
@@ -159,10 +163,11 @@ class Head {
     return copy(x_.q.slice(queries_), q_.matrix(queries_.size(), x_.q.columns), setting_.scale);
   }
 
-  // Adds the biases to a query's row of products, masks it, and hands it to `softmax`.
+  // Adds the biases to a query's row of products, masks it, and returns what `softmax.weigh` does.
   float weigh(Index i, float* row, Softmax& softmax) const {
     if (x_.bias.rows) skew(i).spread(x_.bias[band_.begin], row);
-    if (x_.key_bias.rows) add_key_bias(row, span_, x_.key_bias[0], x_.query_bias[0][queries_.begin + i], x_.key_bias[1]);
+    if (x_.key_bias.rows)
+      add_key_bias(row, span_, x_.key_bias[0], x_.query_bias[0][queries_.begin + i], x_.key_bias[1]);
     if (admitted_) hide(row, span_.size(), admitted_ + span_.begin);
     return softmax.weigh(row, span_.size(), seen(i).within(span_));
   }

@@ -64,7 +64,7 @@ inline void scale(float* row, Index size, float factor) {
   for (Index j = 0; j < size; j += kLanes) store(row + j, load(row + j) * factor);
 }
 
-// A softmax that takes its scores a row at a time. The peak and the total are as in parts.py.
+// One query's softmax, which may take its scores in several spans. The peak and the total are as in parts.py.
 struct Softmax {
   float peak = std::numeric_limits<float>::lowest(), total = 0;
 
