@@ -10,6 +10,7 @@ from relpos_jax.arrays import dot
 from relpos_jax.attention.sharding import platform
 
 _BLOCKS = 4
+_LEAST_WEIGHTS_TO_SHARE = 1 << 17  # One core reads fewer in the time that it takes to wake another.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Linear(nn.Module):
     @nn.compact
     def __call__(self, x: Float[Array, "B T in"]) -> Float[Array, "B T out"]:
         kernel = self.param("kernel", nn.initializers.lecun_normal(), (x.shape[-1], self.features))
-        y = _in_blocks(x, kernel) if _is_one_token_on_a_cpu(x) else matmul(x, kernel)
+        y = _for_one_token(x, kernel) if _is_one_token_on_a_cpu(x) else matmul(x, kernel)
         if self.use_bias:
             y += self.param("bias", nn.initializers.zeros, (self.features,))
         return y.astype(x.dtype)
@@ -57,9 +58,12 @@ def _is_one_token_on_a_cpu(x: Array) -> bool:
     return x.shape[:2] == (1, 1) and x.shape[2] % _BLOCKS == 0 and platform() == "cpu" and on_one_device
 
 
-def _in_blocks(x: Float[Array, "1 1 in"], w: Float[Array, "in out"]) -> Float[Array, "1 1 out"]:
+def _for_one_token(x: Float[Array, "1 1 in"], w: Float[Array, "in out"]) -> Float[Array, "1 1 out"]:
     """XLA gives a vector's product to one core, which cannot read the weights as fast as several. It shares a batch."""
-    x, w = x.reshape(_BLOCKS, -1), w.astype(x.dtype).reshape(_BLOCKS, -1, w.shape[1])
+    w = w.astype(x.dtype)
+    if w.size < _LEAST_WEIGHTS_TO_SHARE:
+        return dot("i,io->o", x[0, 0], w)[None, None]
+    x, w = x.reshape(_BLOCKS, -1), w.reshape(_BLOCKS, -1, w.shape[1])
     return dot("ni,nio->no", x, w).sum(0)[None, None]
 
 
