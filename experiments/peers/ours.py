@@ -9,12 +9,12 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
+from profiles import seconds_by_kind
 from worker import SMOL, seconds, serve
 
 import relpos_jax as rp
@@ -49,11 +49,9 @@ def matmul_gflops() -> float:
 
 
 def bytes_a_second(size: int) -> float:
-    """How fast all the cores can read `size` bytes over and over, each its own share."""
-    cores, passes = runtime.usable_cores(), max(2**32 // size, 1)
-    shares = [np.ones(size // (4 * cores), np.float32) for _ in range(cores)]
-    with ThreadPoolExecutor(cores) as pool:
-        return size * passes / seconds(lambda: list(pool.map(lambda x: [x @ x for _ in range(passes)], shares)))
+    """How fast all the cores can read `size` bytes over and over, in NumPy's product of a matrix and a vector."""
+    matrix = np.ones((size // 4096, 1024), np.float32)
+    return matrix.nbytes / seconds(lambda: matrix @ matrix[0], 1.0)
 
 
 @functools.cache
@@ -144,14 +142,14 @@ def _decoder(name: str) -> tuple[rp.Transformer, Any]:
     return model, model.init(jax.random.key(0), np.zeros((1, 1), np.int32))
 
 
+def generate(name: str, context: int, steps: int) -> None:
+    jax.block_until_ready(rp.generate(*_decoder(name), np.ones((1, context), np.int32), steps))
+
+
 def decode(name: str, context: int, steps: int) -> float:
     """Tokens a second from `rp.generate`, less the time that it takes to read the prompt and give one."""
-
-    def generating(count: int) -> float:
-        prompt = np.ones((1, context), np.int32)
-        return seconds(lambda: jax.block_until_ready(rp.generate(*_decoder(name), prompt, count)), 1.0)
-
-    return steps / (generating(steps + 1) - generating(1))
+    whole, prompt = (seconds(functools.partial(generate, name, context, count), 1.0) for count in (steps + 1, 1))
+    return steps / (whole - prompt)
 
 
 def bytes_for_a_token(name: str, keys: int) -> int:
@@ -172,6 +170,11 @@ def score(length: int, chunks: int) -> float:
     size = length * chunks
     scorer, split = _smol_scorer(), Split(np.random.default_rng(0).integers(0, 49_152, size), np.array([size]), prime=0)
     return size / seconds(lambda: protocols.score_windows(scorer, split, length, length, None))
+
+
+def profile(job: str, *arguments: Any) -> dict[str, float]:
+    """Of another function in this file."""
+    return seconds_by_kind(lambda: globals()[job](*arguments))
 
 
 if __name__ == "__main__":

@@ -31,6 +31,11 @@ def _tokens(speeds: list[float]) -> str:
     return f"{rate(speeds)} tokens/s"
 
 
+def _print_profile(seconds: dict[str, float]) -> None:
+    total = sum(seconds.values())
+    print("  Its profile:", ", ".join(f"{kind} {each / total:.0%}" for kind, each in seconds.items()))
+
+
 def attention(ours: Worker, peer: Worker, dtype: str, rounds: int) -> None:
     kinds = ("none", "alibi", "t5", "shaw", "xl")
     calls = {kind: (ours, "attention", kind, dtype) for kind in kinds}
@@ -70,6 +75,7 @@ def model(ours: Worker, peer: Worker, dtype: str, rounds: int) -> None:
             calls["stream, in our own segments"] = (ours, job, kind, dtype, "none")
         found = in_turn(rounds, calls)
         _print_with_limit(kind, found, FLOPS[job])
+        _print_profile(ours("profile", job, kind, dtype))
 
 
 def _print_with_limit(title: str, found: dict, flops_for_a_token: int) -> None:
@@ -89,8 +95,11 @@ def decoding(ours: Worker, peer: Worker, _: str, rounds: int) -> None:
         found = in_turn(rounds, calls)
         limit = [each / size for each in found["limit"]]
         for name in names:
-            share = f"{ratio(found[name], limit, '.0%')} of the limit, {_tokens(limit)}"
+            share = f"{ratio(found[name], limit, '.0%')} of the memory limit"
             print(f"{name} after {context}: {_tokens(found[name])}; {against(found[name], found['peer'])}; {share}")
+        print(f"  That limit is {_tokens(limit)}, and {against(limit, found['peer'])}")
+        whole, prompt = (ours("profile", "generate", names[0], context, count) for count in (steps + 1, 1))
+        _print_profile({kind: max(whole[kind] - prompt[kind], 0) for kind in whole})
 
 
 def scoring(ours: Worker, peer: Worker, _: str, rounds: int) -> None:
@@ -100,6 +109,7 @@ def scoring(ours: Worker, peer: Worker, _: str, rounds: int) -> None:
         calls = {"peer": (peer, "score", length), "limit": (ours, "matmul_gflops")}
         calls["score"] = (ours, "score", length, chunks)
         _print_with_limit(f"{chunks} x {length}", in_turn(rounds, calls), _SMOL_WEIGHTS + length // 2 * _SMOL_KEY)
+        _print_profile(ours("profile", "score", length, chunks))
 
 
 def recurrence(ours: Worker, _: Worker, dtype: str, rounds: int) -> None:
