@@ -87,7 +87,7 @@ class SelfAttention(nn.Module):
         config, scheme = self.config, positions.scheme
 
         def to_heads(name: str, heads: int, h: Activations) -> Keys:
-            projected = Linear(heads * config.head_size, SPLIT_OUTPUT, config.qkv_bias, name=name)(h)
+            projected = Linear(heads * config.head_size, SPLIT_OUTPUT, config.qkv_bias, config.backend, name=name)(h)
             return projected.reshape(*h.shape[:2], heads, config.head_size)
 
         # A ring's keys are turned once, as they are written. Sinks stand at another distance for each query.
@@ -116,7 +116,8 @@ class SelfAttention(nn.Module):
             self.sow("intermediates", "scores", call.scores())
         attended = call.attend(config.backend)
 
-        out = Linear(config.d_model, SPLIT_INPUT, config.out_bias, name="out")(attended.reshape(*x.shape[:2], -1))
+        joined = attended.reshape(*x.shape[:2], -1)
+        out = Linear(config.d_model, SPLIT_INPUT, config.out_bias, config.backend, name="out")(joined)
         out = drop(out, config.dropout, fold(key, _Site.ATTENTION_OUTPUT))
         return out, past.after(x, heads, config, mask)
 
@@ -135,12 +136,13 @@ class FeedForward(nn.Module):
     @nn.compact
     def __call__(self, h: Activations, key: Array | None) -> Activations:
         config = self.config
-        widen = functools.partial(Linear, config.d_ff or 4 * config.d_model, SPLIT_OUTPUT, config.ff_bias)
+        width = config.d_ff or 4 * config.d_model
+        widen = functools.partial(Linear, width, SPLIT_OUTPUT, config.ff_bias, config.backend)
         activation = _ACTIVATIONS[config.activation]
         hidden = widen(name="up")(h)
         hidden = activation(widen(name="gate")(h)) * hidden if config.gated else activation(hidden)
         hidden = drop(hidden, config.dropout, fold(key, _Site.HIDDEN))
-        out = Linear(config.d_model, SPLIT_INPUT, config.ff_bias, name="down")(hidden)
+        out = Linear(config.d_model, SPLIT_INPUT, config.ff_bias, config.backend, name="down")(hidden)
         return drop(out, config.dropout, fold(key, _Site.FEED_FORWARD_OUTPUT))
 
 

@@ -7,10 +7,10 @@ import jax
 from jaxtyping import Array, Float
 
 from relpos_jax.arrays import dot
+from relpos_jax.attention.auto import has_cpu_kernel
+from relpos_jax.attention.backends import OwnBackend
+from relpos_jax.attention.cpu import product
 from relpos_jax.attention.sharding import platform
-
-_BLOCKS = 4
-_LEAST_WEIGHTS_TO_SHARE = 1 << 17  # One core reads fewer in the time that it takes to wake another.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,16 +31,18 @@ SPLIT_INPUT = Role(decays=True, tensor_axis=0)
 
 
 class Linear(nn.Module):
-    """`nn.Dense`, with its parameters, in the dtype of its input."""
+    """`nn.Dense`, with its parameters, in the dtype of its input. It uses C++ only if attention's `backend` may."""
 
     features: int
     kernel_role: Role
-    use_bias: bool = True
+    use_bias: bool
+    backend: str | OwnBackend
 
     @nn.compact
     def __call__(self, x: Float[Array, "B T in"]) -> Float[Array, "B T out"]:
         kernel = self.param("kernel", nn.initializers.lecun_normal(), (x.shape[-1], self.features))
-        y = _for_one_token(x, kernel) if _is_one_token_on_a_cpu(x) else matmul(x, kernel)
+        suits_cpp = self.backend in ("auto", "cpu") and _is_one_token_on_a_cpu(x) and product.takes(x)
+        y = _matmul_in_cpp(x, kernel) if suits_cpp and has_cpu_kernel() else matmul(x, kernel)
         if self.use_bias:
             y += self.param("bias", nn.initializers.zeros, (self.features,))
         return y.astype(x.dtype)
@@ -55,22 +57,19 @@ def match_rows(x: Float[Array, "B T in"], rows: Float[Array, "out in"]) -> Float
 
 def _is_one_token_on_a_cpu(x: Array) -> bool:
     on_one_device = jax.sharding.get_abstract_mesh().size <= 1
-    return x.shape[:2] == (1, 1) and x.shape[2] % _BLOCKS == 0 and platform() == "cpu" and on_one_device
-
-
-def _for_one_token(x: Float[Array, "1 1 in"], w: Float[Array, "in out"]) -> Float[Array, "1 1 out"]:
-    """XLA gives a vector's product to one core, which cannot read the weights as fast as several. It shares a batch."""
-    w = w.astype(x.dtype)
-    if w.size < _LEAST_WEIGHTS_TO_SHARE:
-        return dot("i,io->o", x[0, 0], w)[None, None]
-    x, w = x.reshape(_BLOCKS, -1), w.reshape(_BLOCKS, -1, w.shape[1])
-    return dot("ni,nio->no", x, w).sum(0)[None, None]
+    return x.shape[:2] == (1, 1) and platform() == "cpu" and on_one_device
 
 
 @jax.custom_vjp
 def matmul(x: Float[Array, "B T in"], w: Float[Array, "in out"]) -> Float[Array, "B T out"]:
     """x @ w with w rounded to the dtype of x. The result, and the gradient of w, are float32."""
     return dot("bti,io->bto", x, w.astype(x.dtype))
+
+
+@jax.custom_vjp
+def _matmul_in_cpp(x: Float[Array, "1 1 in"], w: Float[Array, "in out"]) -> Float[Array, "1 1 out"]:
+    """Unless this trace is lowered for another platform."""
+    return jax.lax.platform_dependent(x, w, cpu=product.multiply, default=matmul)
 
 
 def _backward(saved: tuple[Array, Array], g: Array) -> tuple[Array, Array]:
@@ -82,3 +81,4 @@ def _backward(saved: tuple[Array, Array], g: Array) -> tuple[Array, Array]:
 
 
 matmul.defvjp(lambda x, w: (matmul(x, w), (x, w)), _backward)
+_matmul_in_cpp.defvjp(lambda x, w: (_matmul_in_cpp(x, w), (x, w)), _backward)

@@ -1,15 +1,44 @@
-"""One token on a CPU takes ways of its own through a product."""
+"""One token on a CPU goes through a product in C++."""
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from relpos_jax.attention.cpu import build
 from relpos_jax.model.linear import SPLIT_OUTPUT, Linear
+from tests.attention.cases import with_gradients
 from tests.helpers import assert_close, normal
 
 
-@pytest.mark.parametrize("shape", [(8, 5), (512, 255), (512, 256), (514, 256)])
-def test_one_token_gets_the_plain_product_at_any_size(shape):
-    x, kernel, bias = normal(0, (1, 1, shape[0]), shape, shape[1:])
-    kernel /= np.sqrt(shape[0])
-    found = Linear(shape[1], SPLIT_OUTPUT).apply({"params": {"kernel": kernel, "bias": bias}}, x)
-    assert_close(found, np.float64(x) @ kernel + bias, 1e-5)
+def product(x, kernel, backend="auto"):
+    return Linear(kernel.shape[1], SPLIT_OUTPUT, False, backend).apply({"params": {"kernel": kernel}}, x)
+
+
+@pytest.mark.parametrize("shape", [(4, 5), (4, 40_000), (260, 259), (396, 255), (1028, 256), (514, 256)])
+def test_one_token_gets_the_plain_product_and_its_gradients_at_any_size(shape):
+    g, x, kernel = normal(0, (1, 1, shape[1]), (1, 1, shape[0]), shape)
+    g, x = g / shape[1] ** 0.5, x / shape[0] ** 0.5
+    assert_close(with_gradients(product, g, x, kernel), with_gradients(jnp.matmul, g, x, kernel), 1e-5)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 0), ("float64", 1e-12)])
+def test_other_types_get_what_they_do_in_pure_jax(dtype, tolerance):
+    with jax.enable_x64(dtype == "float64"):
+        x, kernel = (jnp.asarray(each) for each in normal(0, (1, 1, 8), (8, 50)))
+        found, expected = (product(x.astype(dtype), kernel, backend) for backend in ("auto", "reference"))
+        assert found.dtype == dtype
+        np.testing.assert_allclose(np.float64(found), np.float64(expected), atol=tolerance, rtol=0)
+
+
+def test_vmap():
+    x, kernel = normal(0, (3, 1, 1, 8), (8, 5))
+    assert_close(jax.vmap(product, (0, None))(x, kernel), x @ kernel, 1e-5)
+
+
+@pytest.mark.parametrize("backend", ["auto", "cpu", "reference", "blockwise"])
+@pytest.mark.parametrize("platform", ["cpu", "tpu"])
+def test_cpp_is_used_on_a_cpu_alone_and_only_if_attention_may_use_it(backend, platform):
+    traced = jax.jit(product, static_argnums=2).trace(*normal(0, (1, 1, 8), (8, 5)), backend)
+    is_used = build.product_target() in traced.lower(lowering_platforms=(platform,)).as_text()
+    assert is_used == (platform == "cpu" and backend in ("auto", "cpu"))

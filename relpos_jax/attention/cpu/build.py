@@ -22,6 +22,7 @@ _FLAGS = "-std=c++17 -O2 -ftree-vectorize -ffp-contract=fast -fno-fast-math -fPI
 # How to ask for this processor's instructions. Older Clang on Arm refuses the first.
 _NATIVE = ("-march=native", "-mcpu=native")
 _BUILDING = threading.Lock()
+_PRODUCT = "_product"
 
 
 def target() -> str:
@@ -33,6 +34,11 @@ def target() -> str:
             f"The backend 'cpu' needs a C++17 compiler, GCC or Clang, as `c++` or in $CXX. Building it failed: {found}"
         )
     return found
+
+
+def product_target() -> str:
+    """The same for one token's product with a layer's weights."""
+    return target() + _PRODUCT
 
 
 def name_of_build() -> str | None:
@@ -66,6 +72,7 @@ def _register(compiler: str) -> str | Exception:
     except (OSError, ValueError, RuntimeError) as error:
         return error
     jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(library.relpos_attend), platform="cpu")
+    jax.ffi.register_ffi_target(name + _PRODUCT, jax.ffi.pycapsule(library.relpos_multiply), platform="cpu")
     return name
 
 

@@ -1,9 +1,9 @@
-// The two functions that XLA calls, as backend.py declares them. They share the work among threads.
+// The two functions that XLA calls, as backend.py and product.py declare them. They share the work among threads.
 
 #include <atomic>
-#include <functional>
 #include <memory>
 #include <thread>
+#include <variant>
 
 #include "head.h"
 #include "xla/ffi/api/ffi.h"
@@ -46,17 +46,19 @@ const T* of_lane(const Buffer& x, Index lane) {
 }
 
 // Runs `task` for each number below `count`, on this thread and on any of `helpers` that start in time.
-ffi::Error share_out(ffi::ThreadPool pool, Index helpers, Index count, std::function<void(Head&, Index)> task) {
+// It is given its thread's `Workspace`.
+template <typename Workspace, typename Task>
+ffi::Error share_out(ffi::ThreadPool pool, Index helpers, Index count, const Task& task) {
   struct Progress {
     std::atomic<Index> taken{0}, done{0};
     std::atomic<bool> out_of_memory{false};
   };
   auto progress = std::make_shared<Progress>();  // A helper may start after this call has returned.
   auto work = [progress, count, &task] {
-    Head head;
+    Workspace workspace;
     for (Index number; (number = progress->taken++) < count; ++progress->done) {
       try {
-        task(head, number);
+        task(workspace, number);
       } catch (const std::bad_alloc&) {
         progress->out_of_memory = true;
       }
@@ -89,7 +91,7 @@ ffi::Error attend(ffi::ThreadPool pool, ffi::RemainingArgs arguments, ffi::Remai
   bool is_forward = out.size() == 2, in_rings = in[12].element_count() > 0;
   Index shares = is_forward ? forward_shares(threads, lanes * heads, shape[1]) : out[1].dimensions()[2] / heads;
 
-  return share_out(pool, threads - 1, lanes * heads * shares, [&](Head& head, Index number) {
+  return share_out<Head>(pool, threads - 1, lanes * heads * shares, [&](Head& head, Index number) {
     Index b = number / (heads * shares), task = number % (heads * shares), h = task / shares;
     Share share{task % shares, shares};
     Arrays x = arrays(in.data(), b, h, heads, in_rings);
@@ -111,8 +113,33 @@ ffi::Error attend(ffi::ThreadPool pool, ffi::RemainingArgs arguments, ffi::Remai
   });
 }
 
+// x w, for a vector x. Each row of `sums` gets the sum over a share of the rows of w.
+// A task walks through the four quarters of w at once, because memory serves several walks faster than one.
+ffi::Error multiply_vector(ffi::ThreadPool pool, ffi::BufferR3<ffi::F32> x, ffi::BufferR2<ffi::F32> w,
+                           ffi::ResultBufferR3<ffi::F32> sums) {
+  Index quarter = w.dimensions()[0] / 4, columns = w.dimensions()[1], shares = sums->dimensions()[1];
+  Matrix weights{w.typed_data(), 4 * quarter, columns, columns}, all{sums->typed_data(), shares, columns, columns};
+  const float* factors = x.typed_data();
+
+  return share_out<std::monostate>(pool, pool.num_threads() - 1, shares, [&](std::monostate, Index share) {
+    float* own = zeroed(all.slice({share, share + 1}))[0];
+    for (Index i = quarter * share / shares; i < quarter * (share + 1) / shares; ++i) {
+      Index j = i + quarter, k = j + quarter, l = k + quarter;
+      add_multiples(Four{factors[i], factors[j], factors[k], factors[l]},
+                    {weights[i], weights[j], weights[k], weights[l]}, own, columns);
+    }
+  });
+}
+
 }  // namespace
 }  // namespace relpos
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(relpos_multiply, relpos::multiply_vector,
+                              xla::ffi::Ffi::Bind()
+                                  .Ctx<xla::ffi::ThreadPool>()
+                                  .Arg<xla::ffi::BufferR3<xla::ffi::F32>>()
+                                  .Arg<xla::ffi::BufferR2<xla::ffi::F32>>()
+                                  .Ret<xla::ffi::BufferR3<xla::ffi::F32>>());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(relpos_attend, relpos::attend,
                               xla::ffi::Ffi::Bind()
