@@ -113,21 +113,17 @@ ffi::Error attend(ffi::ThreadPool pool, ffi::RemainingArgs arguments, ffi::Remai
   });
 }
 
-// x w, for a vector x. Each row of `sums` gets the sum over a share of the rows of w.
-// A task walks through the four quarters of w at once, because memory serves several walks faster than one.
+// x w, for a vector x whose length four divides. Each row of `sums` gets the sum over a share of the rows of w.
 ffi::Error multiply_vector(ffi::ThreadPool pool, ffi::BufferR3<ffi::F32> x, ffi::BufferR2<ffi::F32> w,
                            ffi::ResultBufferR3<ffi::F32> sums) {
-  Index quarter = w.dimensions()[0] / 4, columns = w.dimensions()[1], shares = sums->dimensions()[1];
-  Matrix weights{w.typed_data(), 4 * quarter, columns, columns}, all{sums->typed_data(), shares, columns, columns};
-  const float* factors = x.typed_data();
+  Index rows = w.dimensions()[0], columns = w.dimensions()[1], quarter = rows / 4, shares = sums->dimensions()[1];
+  Rows weights{Matrix{w.typed_data(), rows, columns, columns}};
+  Matrix all{sums->typed_data(), shares, columns, columns};
 
   return share_out<std::monostate>(pool, pool.num_threads() - 1, shares, [&](std::monostate, Index share) {
     float* own = zeroed(all.slice({share, share + 1}))[0];
-    for (Index i = quarter * share / shares; i < quarter * (share + 1) / shares; ++i) {
-      Index j = i + quarter, k = j + quarter, l = k + quarter;
-      add_multiples(Four{factors[i], factors[j], factors[k], factors[l]},
-                    {weights[i], weights[j], weights[k], weights[l]}, own, columns);
-    }
+    for (Index i = quarter * share / shares; i < quarter * (share + 1) / shares; ++i)
+      add_multiples(load_apart(x.typed_data() + i, quarter), weights.of_quarters({0, rows}, i, nullptr), own, columns);
   });
 }
 

@@ -82,6 +82,12 @@ struct Rows {
     return {walk(i) ?: zeros, walk(i + 1) ?: zeros, walk(i + 2) ?: zeros, walk(i + 3) ?: zeros};
   }
 
+  // Row i of each quarter of `range`, likewise. Memory serves four walks at once faster than one.
+  FourRows of_quarters(Range range, Index i, const float* zeros) const {
+    auto row = [&](int quarter) { return (*this)[range.begin + quarter * (range.size() / 4) + i] ?: zeros; };
+    return {row(0), row(1), row(2), row(3)};
+  }
+
   Matrix slots;
   Index rows, columns, oldest = 0;
   const bool* real = nullptr;

@@ -48,17 +48,19 @@ class Source {
   // Four rows at a time, which divides a range of whole panels. One at a time, the loop is slower than the memory.
   void match_one(const float* query, Range range, float* to) {
     const float* zeros = zeros_.zeros(x_.columns);
-    for (Index j = range.begin; j < range.end; j += 4)
-      store(to + (j - range.begin), dots(query, x_.walk_four(j, zeros), x_.columns));
+    Index quarter = range.size() / 4;
+    for (Index i = 0; i < quarter; ++i)
+      store_apart(to + i, quarter, dots(query, x_.of_quarters(range, i, zeros), x_.columns));
   }
 
-  // A chunk at a time, as `multiply` adds up, so that a long sum loses no more.
+  // kChunk rows at a time, as `multiply` adds up, so that a long sum loses no more.
   void mix_one(const float* weights, Range range, float* to) {
     const float* zeros = zeros_.zeros(x_.columns);
-    for (Index chunk = range.begin; chunk < range.end; chunk += kChunk) {
+    Index quarter = range.size() / 4;
+    for (Index chunk = 0; chunk < quarter; chunk += kChunk / 4) {
       float* sums = sums_.zeros(x_.columns);
-      for (Index j = chunk; j < std::min(chunk + kChunk, range.end); j += 4)
-        add_multiples(load<Four>(weights + (j - range.begin)), x_.walk_four(j, zeros), sums, x_.columns);
+      for (Index i = chunk; i < std::min(chunk + kChunk / 4, quarter); ++i)
+        add_multiples(load_apart(weights + i, quarter), x_.of_quarters(range, i, zeros), sums, x_.columns);
       for (Index c = 0; c < x_.columns; ++c) to[c] += sums[c];
     }
   }

@@ -37,6 +37,15 @@ void store(float* to, Vector x) {
   std::memcpy(to, &x, sizeof x);
 }
 
+// Four floats that lie `step` apart.
+inline Four load_apart(const float* from, Index step) {
+  return Four{from[0], from[step], from[2 * step], from[3 * step]};
+}
+
+inline void store_apart(float* to, Index step, Four x) {
+  for (int i = 0; i < 4; ++i) to[i * step] = x[i];
+}
+
 inline Floats splat(float x) { return x - Floats{}; }
 
 inline Bits count_from(uint32_t start) {
