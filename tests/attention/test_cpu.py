@@ -115,6 +115,15 @@ def test_spans_of_keys_add_up_to_one_softmax_wherever_its_peak_is(peaks):
     np.testing.assert_allclose(out[0, -1], special.softmax(np.float64(k.ravel())) @ v.ravel(), atol=1e-7)
 
 
+def test_one_span_rounds_its_weights_before_it_mixes_the_values():
+    """As every release has. Training magnifies any other rounding, until a study's figures move."""
+    q, k, value = normal(0, (1, 40, 1, 8), (1, 512, 1, 8), (8,))
+    value[0], v = 1, np.zeros_like(k)
+    v[0, 3, 0] = value
+    out = np.asarray(rp.RelativeAttention(rp.NoPositions(), backend="cpu").apply({}, q, k, v))
+    np.testing.assert_array_equal(out, out[..., :1] * value)
+
+
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 @pytest.mark.parametrize("window", [10, 600])
 def test_a_score_that_is_not_finite_shows_in_the_rows_that_see_it(bad, window):

@@ -49,16 +49,16 @@ class Head {
         Matrix weights = match(q, keys_, scores_);
         for (Index i = 0; i < q.rows; ++i) {
           float shrink = weigh(i, weights[i], softmaxes_[i]);
+          // The total divides the last span's weights, not the result. So one span rounds as a plain softmax does,
+          // and training on up to kSpan keys repeats the losses of earlier releases.
+          if (span_.end == all_seen_.end) shrink *= softmaxes_[i].normalize(weights[i], weights.columns);
           scale(mixed[i], mixed.columns, shrink);
         }
         drop(weights);
         mix(weights, by_offset(weights, values_), values_, mixed);
       }
-      for (Index i = 0; i < q.rows; ++i) {
-        Index t = queries_.begin + i;
-        scale(mixed[i], mixed.columns, softmaxes_[i].share());
+      for (Index i = 0, t = queries_.begin; i < q.rows; ++i, ++t)
         sums[t][0] = softmaxes_[i].peak, sums[t][1] = softmaxes_[i].total;
-      }
       copy(mixed, out.slice(queries_));
     }
   }
@@ -76,7 +76,7 @@ class Head {
       for (Index i = 0; i < q.rows; ++i) {
         Softmax softmax;
         weigh(i, weights[i], softmax);
-        scale(weights[i], weights.columns, softmax.share());
+        softmax.normalize(weights[i], weights.columns);
         softmax_backward(weights[i], d_s[i], d_s.columns, d_log_total[queries_.begin + i][0]);
         if (d.bias.rows) skew(i).collect(d_s[i], d.bias[band_.begin]);
         if (d.key_bias.rows)

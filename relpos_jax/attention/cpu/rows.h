@@ -91,8 +91,12 @@ struct Softmax {
     return shrink;
   }
 
-  // The factor that makes the weights add up to 1.
-  float share() const { return total == 0 ? 0 : 1 / total; }
+  // Divides weights by the total, and returns the factor.
+  float normalize(float* row, Index size) const {
+    float share = total == 0 ? 0 : 1 / total;
+    scale(row, size, share);
+    return share;
+  }
 };
 
 // Turns `d` from the gradient of the softmax's weights into that of its scores.

@@ -54,31 +54,30 @@ inline Bits count_from(uint32_t start) {
   return start + x;
 }
 
-// Combines the lanes down to four.
-template <typename Combine>
-Four fold(Floats x, Combine combine) {
-  Four folded{x[0], x[1], x[2], x[3]};
-#pragma GCC unroll 4
-  for (int lane = 4; lane < kLanes; lane += 4)
-    folded = combine(folded, Four{x[lane], x[lane + 1], x[lane + 2], x[lane + 3]});
-  return folded;
-}
-
 constexpr auto plus = [](auto x, auto y) { return x + y; };
 constexpr auto larger = [](auto x, auto y) { return x > y ? x : y; };  // If either is NaN, it is y.
 
 template <typename Combine>
 float reduce(Floats x, Combine combine) {
-  Four four = fold(x, combine);
-  return combine(combine(four[0], four[1]), combine(four[2], four[3]));
+  auto four = [&](int lane) { return combine(combine(x[lane], x[lane + 1]), combine(x[lane + 2], x[lane + 3])); };
+  float result = four(0);
+#pragma GCC unroll 4
+  for (int lane = 4; lane < kLanes; lane += 4) result = combine(result, four(lane));
+  return result;
 }
 
 inline float sum(Floats x) { return reduce(x, plus); }
 
 // Four sums at once, in fewer steps than `sum` takes for them.
 inline Four sum_each(Floats a, Floats b, Floats c, Floats d) {
+  auto fold = [](Floats x) {
+    Four folded{x[0], x[1], x[2], x[3]};
+#pragma GCC unroll 4
+    for (int lane = 4; lane < kLanes; lane += 4) folded += Four{x[lane], x[lane + 1], x[lane + 2], x[lane + 3]};
+    return folded;
+  };
   auto add_pairs = [](Four x, Four y) { return Four{x[0], x[2], y[0], y[2]} + Four{x[1], x[3], y[1], y[3]}; };
-  return add_pairs(add_pairs(fold(a, plus), fold(b, plus)), add_pairs(fold(c, plus), fold(d, plus)));
+  return add_pairs(add_pairs(fold(a), fold(b)), add_pairs(fold(c), fold(d)));
 }
 
 // x . rows_i, for each i.
