@@ -29,8 +29,8 @@ PASSED, FAILED = Verdict(None, 1e-3), Verdict("it crashed with SIGSEGV")
 @pytest.mark.parametrize(
     ("old", "new", "fault"),
     [
-        ("  return share_out(", "  std::abort(); return share_out(", "it crashed with SIGABRT"),
-        ("  return share_out(", "  scale *= 1.01; return share_out(", "it differs from the reference"),
+        ("  return share_out<Head>(", "  std::abort(); return share_out<Head>(", "it crashed with SIGABRT"),
+        ("  return share_out<Head>(", "  scale *= 1.01; return share_out<Head>(", "it differs from the reference"),
     ],
 )
 def test_a_kernel_that_fails_costs_one_warning_and_is_not_checked_again(tmp_path, corpus, monkeypatch, old, new, fault):
