@@ -16,6 +16,7 @@ from jaxtyping import Array, PyTree
 
 from relpos_jax.attention import backends, reference
 from relpos_jax.attention.backends import Backend
+from relpos_jax.attention.cpu import product
 from relpos_jax.attention.dropout import Dropout
 from relpos_jax.attention.kernels import KERNELS
 from relpos_jax.attention.key_bias import KeyBias
@@ -112,9 +113,15 @@ _FOR_VENDORS = (
     Case("bfloat16", 64, queries=256, keys=256, causal=False),
 )
 
+# A single query has code of its own. This one sees more keys than the kernel takes at a time.
+_FOR_THE_CPU = (
+    dataclasses.replace(_EVERYTHING, queries=150, keys=300, window=200),
+    Case("float32", 24, queries=1, keys=1100),
+)
+
 CASES = {
     "blockwise": (_EVERYTHING, _BIDIRECTIONAL),
-    "cpu": (dataclasses.replace(_EVERYTHING, queries=150, keys=300, window=200),),
+    "cpu": _FOR_THE_CPU,
     "triton": _FOR_OUR_KERNELS,
     "jax-triton": _FOR_OUR_KERNELS,
     "pallas": _FOR_OUR_KERNELS,
@@ -145,6 +152,16 @@ def check(backend: Backend, cases: tuple[Case, ...]) -> Verdict:
     return Verdict(None, largest)
 
 
+def _check_product() -> Verdict | None:
+    """The fault, if any, of the one-token product that is built with the CPU kernel and shares its verdict."""
+    rng = np.random.default_rng(0)
+    x, w = (rng.standard_normal(shape, np.float32) for shape in ((1, 1, 388), (388, 259)))  # In three uneven shares.
+    error = relative_error(jax.jit(product.multiply)(x, w), x @ w)
+    if error <= TOLERANCES["float32"]:
+        return None
+    return Verdict(f"it differs from the reference by {error:.1e} in one token's product with weights")
+
+
 def main(name: str) -> None:
     """Prints the device, `STARTED`, and the verdict. That is null if the kernel could not be tried."""
     print(json.dumps(Device.local()), flush=True)
@@ -156,6 +173,8 @@ def main(name: str) -> None:
     verdict: Verdict | None
     try:
         verdict = check(backend, CASES[name])
+        if name == "cpu":
+            verdict = _check_product() or verdict
     except Exception as error:  # On untried hardware, finding out what fails is the point.
         verdict = Verdict(f"{type(error).__name__}: {' '.join(str(error).split())[-600:]}")
         is_busy = is_out_of_memory(error) and "vmem" not in str(error).lower()  # A TPU's VMEM is the kernel's alone.

@@ -4,7 +4,9 @@ import dataclasses
 import json
 import os
 import shlex
+import shutil
 import signal
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +17,7 @@ from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 import relpos_jax as rp
 from relpos_jax import runtime
 from relpos_jax.attention import backends, conformance, reference, verdicts
+from relpos_jax.attention.cpu import build
 from relpos_jax.attention.kernels import KERNELS, Kernel
 from relpos_jax.attention.labels import backends_in, label
 from relpos_jax.attention.verdicts import Device, Verdict
@@ -25,26 +28,49 @@ H100 = Device("gpu", "NVIDIA H100 80GB HBM3", "cuda 13000")
 PASSED, FAILED = Verdict(None, 1e-3), Verdict("it crashed with SIGSEGV")
 
 
+@pytest.fixture
+def miscompile(tmp_path, monkeypatch):
+    """Gives a function that makes the compiler read `new` for `old` in the CPU kernel's source."""
+
+    def plant(old, new):
+        sources = shutil.copytree(Path(build.__file__).parent, tmp_path / "sources")
+        (source,) = (each for each in (*sources.glob("*.cc"), *sources.glob("*.h")) if old in each.read_text())
+        source.write_text(source.read_text().replace(old, new))
+        script = f"""
+            for word; do shift; case "$word" in
+                *calls.cc) set -- "$@" {sources}/calls.cc;;
+                *) set -- "$@" "$word";;
+            esac; done
+            {os.environ.get("CXX", "c++")} "$@"
+        """
+        (tmp_path / "compiler").write_text(script)
+        monkeypatch.setenv("CXX", shlex.join(["sh", str(tmp_path / "compiler")]))
+        monkeypatch.setenv("RELPOS_CACHE", str(tmp_path / "cache"))
+
+    return plant
+
+
 @pytest.mark.jobs
 @pytest.mark.parametrize(
-    ("old", "new", "fault"),
+    ("old", "new"),
     [
-        ("  return share_out<Head>(", "  std::abort(); return share_out<Head>(", "it crashed with SIGABRT"),
-        ("  return share_out<Head>(", "  scale *= 1.01; return share_out<Head>(", "it differs from the reference"),
+        pytest.param("total = shrink * total +", "total = total +", id="a second span"),
+        pytest.param("to[c] += sums[c]", "to[c] = sums[c]", id="one query"),
+        pytest.param("i < quarter * (share + 1) / shares", "i < quarter / shares * (share + 1)", id="the product"),
     ],
 )
-def test_a_kernel_that_fails_costs_one_warning_and_is_not_checked_again(tmp_path, corpus, monkeypatch, old, new, fault):
-    script = f"""
-        for word; do shift; case "$word" in
-            *calls.cc) sed 's/{old}/{new}/' "$word" > {tmp_path}/faulty.cc
-                       set -- "$@" "-I$(dirname "$word")" {tmp_path}/faulty.cc;;
-            *) set -- "$@" "$word";;
-        esac; done
-        {os.environ.get("CXX", "c++")} "$@"
-    """
-    (tmp_path / "compiler").write_text(script)
-    monkeypatch.setenv("CXX", shlex.join(["sh", str(tmp_path / "compiler")]))
-    monkeypatch.setenv("RELPOS_CACHE", str(tmp_path / "cache"))
+def test_the_check_reaches_what_only_long_texts_and_decoders_use(miscompile, old, new):
+    miscompile(old, new)
+    assert "it differs from the reference" in kernel_checks.run_check("cpu", Device.local()).fault
+
+
+@pytest.mark.jobs
+@pytest.mark.parametrize(
+    ("statement", "fault"),
+    [("std::abort();", "it crashed with SIGABRT"), ("scale *= 1.01;", "it differs from the reference")],
+)
+def test_a_kernel_that_fails_costs_one_warning_and_is_not_checked_again(tmp_path, corpus, miscompile, statement, fault):
+    miscompile("return share_out<Head>(", f"{statement} return share_out<Head>(")
 
     def train(*more, status=0):
         with python("-m", "relpos_jax", "train", "--workdir", tmp_path / "run", *flags(corpus), *more) as job:
