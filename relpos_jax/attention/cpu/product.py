@@ -16,8 +16,8 @@ _LEAST_WEIGHTS_IN_A_SHARE = 1 << 15
 _MOST_SHARES = 4
 
 
-def takes(x: Array) -> bool:
-    return x.shape[:2] == (1, 1) and x.shape[2] % 4 == 0 and x.dtype != jnp.float64
+def takes(x: Float[Array, "1 1 in"]) -> bool:
+    return x.shape[2] % 4 == 0 and x.dtype != jnp.float64
 
 
 def multiply(x: Float[Array, "1 1 in"], w: Float[Array, "in out"]) -> Float[Array, "1 1 out"]:
