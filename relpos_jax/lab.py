@@ -18,8 +18,11 @@ from relpos_jax.errors import RelposError
 if TYPE_CHECKING:
     from relpos_jax.runs.loading import Run
     from relpos_jax.runs.reading import Source
+    from relpos_jax.runs.settings import Settings
     from relpos_jax.study.outcome import Outcome
     from relpos_jax.tables import Row
+
+log = logging.getLogger(__name__)
 
 Workdir = str | os.PathLike[str]
 
@@ -46,7 +49,7 @@ def evaluate(workdir: Workdir, settings: "Source" = None) -> list["Row"]:
         from relpos_jax.runs import reading
         from relpos_jax.runs.folder import RunFolder
 
-        return run.evaluate(RunFolder(workdir), reading.read(settings))
+        return run.evaluate(RunFolder(workdir), _for_one_run(settings, is_a_file=reading.is_file(settings)))
 
 
 def run_study(workdir: Workdir, settings: "Source" = None, *, shard: str = "0/1") -> list["Row"]:
@@ -69,10 +72,8 @@ def load_run(workdir: Workdir, *, checkpoint: Literal["newest", "best"] = "newes
     Args:
         checkpoint: "best" is the one with the lowest validation loss, of a run that kept it.
     """
-    from relpos_jax.runs import code
     from relpos_jax.runs.sections import Checkpoint
 
-    code.look_again()
     return _load(workdir, options.convert(checkpoint, Checkpoint, "checkpoint"))
 
 
@@ -91,9 +92,25 @@ def load_pretrained(name: Workdir) -> "Run":
 def load_untrained(settings: "Source") -> "Run":
     """The model that `init_from` names, with the other settings laid over it."""
     with _as_a_guest(), _one_job():
-        from relpos_jax.runs import loading, origins, reading
+        from relpos_jax.runs import loading
+        from relpos_jax.runs.resolve import resolve
+        from relpos_jax.runs.settings import merge
 
-        return loading.load_untrained(origins.configure(reading.read(settings)).replaced(train={"steps": 0}))
+        given = _for_one_run(settings, is_a_file=False)
+        return loading.load_untrained(resolve(merge(given, {"train": {"steps": 0}})))
+
+
+def _for_one_run(settings: "Source", *, is_a_file: bool) -> "Settings":
+    """A file may serve a study too. Anywhere else, settings for one are a mistake."""
+    from relpos_jax.runs import reading
+
+    given = reading.read(settings)
+    study = options.convert(given.get("study", {}), dict, "study")
+    if idle := [key for key in study if key != "scheme_options" and study[key]]:
+        if not is_a_file:
+            raise RelposError(f"study.{idle[0]} has no effect on a single run. It is for `relpos study`.")
+        log.warning("This is a single run, so study.%s is not used.", ", study.".join(idle))
+    return given
 
 
 def _load(workdir: Workdir, checkpoint: Literal["newest", "best"] = "newest") -> "Run":
@@ -107,12 +124,12 @@ def _load(workdir: Workdir, checkpoint: Literal["newest", "best"] = "newest") ->
 def train_folder(workdir: Workdir, settings: "Source", *, inherit: bool) -> None:
     """`train`, without loading the result onto one device, where a sharded model may not fit."""
     with _as_a_guest(), _one_job():
-        from relpos_jax.runs import kernel_checks, reading
+        from relpos_jax.runs import kernel_checks
         from relpos_jax.runs.folder import RunFolder
         from relpos_jax.training import run
 
         kernel_checks.check_accelerator()
-        run.train(RunFolder(workdir), reading.read(settings), inherit=inherit)
+        run.train(RunFolder(workdir), _for_one_run(settings, is_a_file=not inherit), inherit=inherit)
 
 
 def study_outcomes(workdir: Workdir, settings: "Source", shard: str) -> list["Outcome"]:
@@ -143,11 +160,9 @@ def _as_a_guest() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _one_job() -> Iterator[None]:
-    """Takes users' code as it is now, and turns a lack of room or of access into a RelposError."""
-    from relpos_jax.runs import code
+    """Turns a lack of room or of access into a RelposError."""
     from relpos_jax.runtime import is_out_of_memory
 
-    code.look_again()
     try:
         with storage.as_os_errors():
             yield

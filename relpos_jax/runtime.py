@@ -5,8 +5,11 @@ import ctypes
 import functools
 import importlib.metadata
 import importlib.util
+import math
 import os
 import platform
+from collections.abc import Sequence
+from pathlib import Path
 
 import jax
 
@@ -29,8 +32,8 @@ def configure(use_every_core: bool, side_by_side: bool = False, shared_folder: s
             so the others would never find any in a cache of their own.
     """
     if jax.config.values["jax_compilation_cache_dir"] is None:
-        folder = storage.resolve(shared_folder) / "compiled" if shared_folder else storage.cache_folder("compiled")
-        jax.config.update("jax_compilation_cache_dir", os.fspath(folder))
+        shared = shared_folder and storage.resolve(shared_folder) / "compiled"
+        jax.config.update("jax_compilation_cache_dir", os.fspath(shared or storage.writable_cache_folder("compiled")))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
 
     cores = usable_cores()
@@ -73,6 +76,13 @@ def keep_freed_memory(side_by_side: bool = False) -> None:
             ctypes.CDLL(None).mallopt(option, value)
 
 
+def memory_of_a_device(devices: Sequence[jax.Device]) -> float:
+    """In bytes. CPU devices share the host's."""
+    if devices[0].platform == "cpu":
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / len(devices)
+    return (devices[0].memory_stats() or {}).get("bytes_limit", math.inf)
+
+
 def is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, MemoryError) or getattr(error, "error_code_string", None) == "RESOURCE_EXHAUSTED"
 
@@ -85,6 +95,15 @@ def versions(packages: tuple[str, ...]) -> dict[str, str]:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             found[package] = importlib.metadata.version(package)
     return found
+
+
+def digest_of_sources() -> str:
+    """Of this package's code, as it is on the disk."""
+    paths = Path(__file__).parent.rglob("[!.]*")
+    return storage.digest_of_files(path for path in paths if path.suffix in (".py", ".cc", ".h"))
+
+
+SOURCES_AT_IMPORT = digest_of_sources()
 
 
 def software() -> dict[str, str]:

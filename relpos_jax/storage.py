@@ -2,13 +2,15 @@
 
 import contextlib
 import fnmatch
+import functools
 import glob
 import hashlib
 import itertools
 import json
 import os
+import tempfile
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -52,6 +54,23 @@ def cache_folder(name: str) -> Path:
     return Path(os.environ.get("RELPOS_CACHE") or default).expanduser().absolute() / name
 
 
+def writable_cache_folder(name: str) -> Path:
+    """`cache_folder` or, if that is read-only, one that lasts as long as this process."""
+    folder = cache_folder(name)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError:
+        folder = Path(_stand_in_cache().name, name)
+        folder.mkdir(exist_ok=True)
+    return folder
+
+
+@functools.cache
+def _stand_in_cache() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="relpos_jax-", ignore_cleanup_errors=True)
+
+
 def write(path: epath.Path, content: str | bytes) -> None:
     """Replaces a file whole or not at all. An object in a bucket does that by itself."""
     data = content.encode(errors="backslashreplace") if isinstance(content, str) else content
@@ -85,7 +104,8 @@ def move_aside(folder: epath.Path, into: epath.Path, last: str = "") -> epath.Pa
         return place
     write(place / "moved_from.txt", f"{folder}\n")  # In a flat bucket, a folder exists only if it holds a file.
     for part in sorted(folder.iterdir(), key=lambda part: fnmatch.fnmatch(part.name, last)):
-        part.rename(place / part.name)
+        if not part.name.startswith("."):  # The mover's own lease stays.
+            part.rename(place / part.name)
     return place
 
 
@@ -123,6 +143,11 @@ def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
+def digest_of_files(paths: Iterable[Path]) -> str:
+    """Of their contents, wherever they lie."""
+    return digest(sorted(hashlib.sha256(path.read_bytes()).hexdigest() for path in paths))[:16]
+
+
 def check_version(stored: Mapping[str, object], newest: int, path: epath.PathLike) -> None:
     version = stored.get("format_version")
     if not isinstance(version, int):
@@ -133,7 +158,7 @@ def check_version(stored: Mapping[str, object], newest: int, path: epath.PathLik
 
 @contextlib.contextmanager
 def lock(path: epath.PathLike, refusal: str | None = None) -> Iterator[None]:
-    """Holds a lock that dies with the process. It waits its turn, or raises `refusal`. Buckets have no locks."""
+    """Holds a lock that dies with the process. It waits its turn, or raises `refusal`. A bucket needs a lease."""
     with contextlib.ExitStack() as stack:
         if is_local(path):
             try:

@@ -18,8 +18,9 @@ log = logging.getLogger(__name__)
 Row = dict[str, Any]
 
 _FORMULA = re.compile(r"'*\s*[=+\-@\t\r]")
-_INTEGERS = ("seed", "step", "length", "position", "tokens", "longest_distance", "protocol_version")
-_NUMBERS = dict.fromkeys(_INTEGERS, int) | dict.fromkeys(("value", "share_past_training", "low", "high"), float)
+_INTEGERS = ("seed", "step", "length", "position", "tokens", "longest_distance", "protocol_version", "group")
+_FLOATS = ("value", "share_past_training", "low", "high", "sample_loss", "sum", "weight")
+_NUMBERS = dict.fromkeys(_INTEGERS, int) | dict.fromkeys(_FLOATS, float)
 
 
 def to_csv(rows: Iterable[Mapping[str, Any]], columns: Sequence[str]) -> str:

@@ -15,8 +15,9 @@ from relpos_jax.attention import backends
 from relpos_jax.attention.conformance import CASES
 from relpos_jax.attention.kernels import KERNELS
 from relpos_jax.bench.attention import with_gradients
-from relpos_jax.runs import origins, reading
+from relpos_jax.runs import reading
 from relpos_jax.runs.config import RunConfig
+from relpos_jax.runs.resolve import resolve
 from relpos_jax.training.optimizer import Optimizer
 from relpos_jax.training.state import state_shapes
 from relpos_jax.training.step import batch_shapes, train_step
@@ -108,7 +109,7 @@ def main() -> None:
         elif arguments.what == "meshes":
             slices()
         else:
-            step(origins.configure(reading.read(arguments.config, arguments.set)), arguments.topology)
+            step(resolve(reading.read(arguments.config, arguments.set)), arguments.topology)
     except (rp.RelposError, jax.errors.JaxRuntimeError) as error:
         parser.exit(2, f"error: {error}\n")
 

@@ -21,7 +21,7 @@ import relpos_jax as rp
 from relpos_jax import runtime
 from relpos_jax.bench.attention import make_inputs, with_gradients
 from relpos_jax.cli.main import main
-from relpos_jax.data.corpus import Split
+from relpos_jax.data.split import Split
 from relpos_jax.evaluation import protocols
 from relpos_jax.evaluation.scorer import Scorer
 from relpos_jax.mesh import MeshConfig, make_mesh, replicated
@@ -128,7 +128,7 @@ def xl_evaluation(protocol: str, length: int) -> float:
     size = length + count - 1 if protocol == "sliding" else count
     split = Split(np.random.default_rng(0).integers(0, 256, size), np.array([size]), prime=10)
     score: Callable[..., Any] = protocols.score_windows if protocol == "sliding" else protocols.score_stream
-    return count / seconds(lambda: score(scorer, split, length, 1 if protocol == "sliding" else 128, None))
+    return count / seconds(lambda: list(score(scorer, split, length, 1 if protocol == "sliding" else 128, None)))
 
 
 @functools.cache
@@ -169,7 +169,7 @@ def score(length: int, chunks: int) -> float:
     """Tokens a second under the protocol `chunked`."""
     size = length * chunks
     scorer, split = _smol_scorer(), Split(np.random.default_rng(0).integers(0, 49_152, size), np.array([size]), prime=0)
-    return size / seconds(lambda: protocols.score_windows(scorer, split, length, length, None))
+    return size / seconds(lambda: list(protocols.score_windows(scorer, split, length, length, None)))
 
 
 def profile(job: str, *arguments: Any) -> dict[str, float]:

@@ -19,8 +19,9 @@ from relpos_jax.bench.timing import attempt, median_ms, temporary_mib
 from relpos_jax.data.batch import Batch
 from relpos_jax.model.attention import RelativeAttention
 from relpos_jax.options import DISTINCT, NOT_EMPTY, Checked, Count, Positive
-from relpos_jax.runs import kernel_checks, origins
+from relpos_jax.runs import kernel_checks
 from relpos_jax.runs.config import RunConfig
+from relpos_jax.runs.resolve import resolve
 from relpos_jax.runs.settings import Settings, merge, nest
 from relpos_jax.schemes.base import make_scheme
 from relpos_jax.tables import Row
@@ -79,7 +80,7 @@ def bench(settings: Settings) -> Iterator[dict[str, Any]]:
     on_cpu = jax.default_backend() == "cpu"
     settings = merge(default_settings(), settings)
     config = options.convert(settings.pop("bench", {}), BenchConfig, "bench")
-    run = origins.configure(merge({"model": {"dtype": config.dtype, "scan_layers": not on_cpu}}, settings))
+    run = resolve(merge({"model": {"dtype": config.dtype, "scan_layers": not on_cpu}}, settings))
     for kind in config.schemes:
         RelativeAttention(make_scheme(kind))  # Refuses an unknown or an absolute one now.
     kernel_checks.settle(check=True)

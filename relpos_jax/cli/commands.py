@@ -4,13 +4,14 @@ import contextlib
 import json
 import re
 from argparse import Namespace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
 import jax
 
 import relpos_jax as rp
 from relpos_jax import lab, options, runtime, storage
 from relpos_jax.errors import RelposError, printable
+from relpos_jax.model.sampling import MOST_STEPS
 from relpos_jax.runs import hosts, kernel_checks, reading
 from relpos_jax.runs.settings import Settings, flatten
 from relpos_jax.runs.stopping import holding_sigterm
@@ -74,14 +75,11 @@ def _model_to_start_from(settings: Settings) -> str:
 def generate(arguments: Namespace) -> None:
     """Continue a prompt with a trained model."""
     settings = _start(arguments)
-    steps = options.convert(arguments.tokens, options.Count, "--tokens")
+    steps = options.convert(arguments.tokens, Annotated[options.Count, options.at_most(MOST_STEPS)], "--tokens")
     key = jax.random.key(options.convert(arguments.seed, options.Seed, "--seed"))
     run = _to_generate_with(arguments.workdir, settings)
-    window = run.model.config.most_keys(run.training_length) if arguments.window is None else arguments.window
-    prompt = run.encode(arguments.prompt)[None]
-    choices = {"temperature": arguments.temperature, "top_k": arguments.top_k, "key": key, "window": window}
-    sample = rp.generate(run.model, run.variables, prompt, steps, **choices)
-    print(printable(arguments.prompt) + run.decode(sample.tokens[0]))
+    choices = {"temperature": arguments.temperature, "top_k": arguments.top_k, "window": arguments.window}
+    print(printable(arguments.prompt) + run.generate(arguments.prompt, steps, key=key, **choices))
 
 
 def _to_generate_with(workdir: str | None, settings: Settings) -> "Run":

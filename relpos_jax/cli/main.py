@@ -45,10 +45,10 @@ def make_parser() -> argparse.ArgumentParser:
     for sub in (evaluate, generate):
         sub.add_argument("--workdir", metavar="DIR", help="the run's folder; optional with --set init_from=MODEL")
     generate.add_argument("--prompt", required=True, metavar="TEXT")
-    generate.add_argument("--tokens", type=int, default=200, metavar="N", help="how many to add (default: 200)")
+    generate.add_argument("--tokens", type=int, default=200, metavar="N", help="the most to add (default: 200)")
     generate.add_argument("--temperature", type=float, default=1.0, metavar="T", help="0 is greedy (default: 1)")
     generate.add_argument("--top-k", type=int, metavar="K", help="draw from the K likeliest tokens")
-    generate.add_argument("--window", type=int, metavar="N", help="the most keys seen (default: as in training)")
+    generate.add_argument("--window", type=int, metavar="N", help="the most keys seen (default: all it can use)")
     generate.add_argument("--seed", type=int, default=0)
     bench = command("bench", config=True)
     bench.add_argument("--output", default="bench.json", metavar="FILE", help="default: %(default)s")

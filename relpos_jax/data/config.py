@@ -10,6 +10,9 @@ from relpos_jax.options import Checked, Count, Natural
 
 SPLITS = ("train", "validation", "test")
 
+# The version of the rules by which a source becomes splits. A run keeps those that it began with.
+RULES = 3
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SplitFiles(Checked):
@@ -35,6 +38,8 @@ class DataConfig(Checked):
         text_field: The key that holds the text in JSON Lines, or the column in Parquet.
         tokenizer: "bytes", a Hugging Face model's name, or the path of a tokenizer.json.
         prime: The id of the token that stands before each document. The default is a newline's.
+        eos: The ids that end a document. Training predicts the first after each one, and generation stops at any.
+        shuffle: Train on the documents in a new order in each epoch.
         task_length: The largest problem in a task's training data. A task may have a default of its own.
         haystack: The corpus in which a task such as "task:passkey" hides its keys. It is given as `source` is.
         splits: Each split's files, or "hash" to ignore their names. By default, names that give splits are honoured.
@@ -46,6 +51,8 @@ class DataConfig(Checked):
     text_field: str = setting("text", Bearing.DATA)
     tokenizer: str = setting("bytes", Bearing.DATA)
     prime: Natural | None = setting(None, Bearing.DATA)
+    eos: tuple[Natural, ...] = setting((), Bearing.DATA)
+    shuffle: bool = setting(True, Bearing.DATA)
     task_length: Count = setting(16, Bearing.DATA)
     haystack: str = setting("stdlib", Bearing.DATA)
     splits: SplitFiles | Literal["hash"] | None = setting(None, Bearing.DATA)

@@ -1,81 +1,39 @@
 """A prepared corpus, and the lanes in which training reads it."""
 
 import dataclasses
-import hashlib
-from pathlib import Path
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
+from relpos_jax import storage
 from relpos_jax.data.batch import Batch
+from relpos_jax.data.config import RULES
+from relpos_jax.data.split import Split
 from relpos_jax.data.tokenizers import Tokenizer
+from relpos_jax.data.trained_on import TrainedOn
 from relpos_jax.errors import RelposError
 
 
-@dataclasses.dataclass(frozen=True)
-class Split:
-    """Documents end to end.
+class _Order(NamedTuple):
+    """The training documents by number as one epoch has them, and where each then ends, with any EOS."""
 
-    Attributes:
-        ends: Where each document ends.
-        prime: The input from which a document's first token is predicted.
-        widths: The bytes that each token stands for, unless tokens are bytes.
-        names: Of the first few documents.
-    """
-
-    tokens: np.ndarray
+    documents: np.ndarray
     ends: np.ndarray
-    prime: int
-    widths: np.ndarray | None = None
-    names: tuple[str, ...] = ()
-
-    def __len__(self) -> int:
-        return len(self.tokens)
-
-    def head(self, count: int | None) -> "Split":
-        """The first `count` tokens."""
-        if count is None or count >= len(self):
-            return self
-        ends = np.append(self.ends[: np.searchsorted(self.ends, count)], count)
-        widths = None if self.widths is None else self.widths[:count]
-        return Split(self.tokens[:count], ends, self.prime, widths, self.names[: len(ends)])
-
-    def document_lengths(self) -> np.ndarray:
-        return np.diff(self.ends, prepend=0)
-
-    def longest_document(self) -> int:
-        return int(self.document_lengths().max())
-
-    def count_copies_in(self, other: "Split") -> int:
-        """How many of its documents `other` has too."""
-        return int(np.isin(self._digests_at_lengths_of(other), other._digests_at_lengths_of(self)).sum())
-
-    def _digests_at_lengths_of(self, other: "Split") -> np.ndarray:
-        lengths = self.document_lengths()
-        wanted = np.isin(lengths, other.document_lengths())
-        documents = (self.tokens[end - n : end] for end, n in zip(self.ends[wanted], lengths[wanted], strict=True))
-        return np.fromiter((int.from_bytes(hashlib.sha256(x.data).digest()[:8]) for x in documents), np.uint64)
-
-    def count_bytes(self) -> int:
-        return len(self) if self.widths is None else int(self.widths.sum(dtype=np.int64))
-
-    def read(self, positions: np.ndarray) -> Batch:
-        """The tokens at `positions` as targets. Past the end the split starts again, as new documents."""
-        lap, at = np.divmod(positions, len(self))
-        document = np.searchsorted(self.ends, at, side="right")
-        opens = at == np.where(document > 0, self.ends[document - 1], 0)
-        inputs = np.where(opens, self.prime, self.tokens[at - 1])
-        ids = (document + lap * len(self.ends)) % 2**31
-        inputs, targets, ids = (x.astype(np.int32) for x in (inputs, self.tokens[at], ids))
-        return Batch(inputs, targets, ids, np.ones(at.shape, bool))
 
 
 @dataclasses.dataclass(frozen=True)
 class Corpus:
     """
     Attributes:
+        fingerprint: Of the tokens of every split.
         how: How the source was split.
-        files: Where each file really is, and its split if it is all in one by its name.
-        by_first_rules: Whether it was prepared as the first release would have.
+        files: Each one's size and time of change, by its name in the source.
+        rules: The version of those by which it was split.
+        fault: What was wrong with those, if they are earlier ones.
+        eos: The token that training predicts after each document. It is never scored.
+        history: What the weights that are scored on it were trained on.
     """
 
     name: str
@@ -84,8 +42,41 @@ class Corpus:
     splits: dict[str, Split]
     how: str = ""
     warnings: tuple[str, ...] = ()
-    files: dict[Path, str | None] = dataclasses.field(default_factory=dict)
-    by_first_rules: bool = False
+    files: dict[str, list[int]] = dataclasses.field(default_factory=dict)
+    rules: int = RULES
+    fault: str | None = None
+    shuffles: bool = False
+    eos: int | None = None
+    history: tuple[TrainedOn, ...] = ()
+
+    @property
+    def training_fingerprint(self) -> str:
+        """Of the batches that a seed gives."""
+        if not self.shuffles and self.eos is None:
+            return self.fingerprint
+        return storage.digest([self.fingerprint, self.shuffles, self.eos])
+
+    @property
+    def longest_in_training(self) -> int:
+        return self.splits["train"].longest_document()
+
+    @functools.cached_property
+    def trained_on(self) -> TrainedOn:
+        return TrainedOn.of_text(self.splits["train"], "" if self.fault else self.fingerprint)
+
+    def held_out(self, name: str) -> Split:
+        """A split, less the documents that are in `history`. To ask for "train" is to ask for those."""
+        if name not in self._held_out:
+            split = self.splits[name]
+            is_unseen = np.ones(len(split.ends), bool)
+            for each in () if name == "train" else self.history:
+                is_unseen &= ~each.has_documents(split)
+            self._held_out[name] = split.select(is_unseen)
+        return self._held_out[name]
+
+    @functools.cached_property
+    def _held_out(self) -> dict[str, Split]:
+        return {}
 
     def check_batches(self, batch_size: int, length: int) -> None:
         if (size := len(self.splits["train"])) < batch_size * length:
@@ -97,12 +88,52 @@ class Corpus:
     def training_batch(self, seed: int, step: int, lanes: np.ndarray, batch_size: int, length: int) -> Batch:
         """Each lane reads on from where it stopped. The lanes are evenly spaced, from a place set by `seed`.
 
+        An epoch ends when each lane has reached the next one's start. If the corpus shuffles, all then go back to
+        their own, in a new order of the documents.
         A batch depends on nothing but these arguments, so the step is all that a checkpoint must hold.
         """
+        total = int(self._as_stored.ends[-1])
+        origin = int(np.random.SeedSequence(seed).generate_state(1, np.uint64)[0]) % total
+        share, read = total // batch_size, step * length + np.arange(length)
+        starts = origin + lanes.astype(np.int64)[:, None] * share
+        if not self.shuffles:
+            laps, places = np.divmod(starts + read, total)
+            return self._read(self._as_stored, places, laps)
+        epochs, along = np.divmod(read, share)
+        parts = [
+            self._read(self._shuffled(seed, epoch), (starts + along[epochs == epoch]) % total, epoch)
+            for epoch in np.unique(epochs).tolist()
+        ]
+        return Batch._make(np.concatenate(each, axis=1) for each in zip(*parts, strict=True))
+
+    def _read(self, order: _Order, places: np.ndarray, epoch: np.ndarray | int) -> Batch:
         train = self.splits["train"]
-        origin = int(np.random.SeedSequence(seed).generate_state(1, np.uint64)[0]) % len(train)
-        starts = origin + lanes.astype(np.int64) * (len(train) // batch_size) + step * length
-        return train.read(starts[:, None] + np.arange(length))
+        turn = np.searchsorted(order.ends, places, side="right")
+        offset = places - np.where(turn > 0, order.ends[turn - 1], 0)
+        document = order.documents[turn]
+        at = np.where(document > 0, train.ends[document - 1], 0) + offset
+        inputs = np.where(offset == 0, train.prime, train.tokens[at - 1].astype(np.int32))
+        targets = np.where(at == train.ends[document], self.eos or 0, train.tokens[at % len(train)].astype(np.int32))
+        ids = (turn + epoch * len(train.ends)) % 2**31
+        return Batch(inputs, targets, ids.astype(np.int32), np.ones(at.shape, bool))
+
+    @functools.cached_property
+    def _as_stored(self) -> _Order:
+        train = self.splits["train"]
+        lacks_eos = 0 if self.eos is None else train.tokens[train.ends - 1] != self.eos
+        return _Order(np.arange(len(train.ends)), np.cumsum(train.document_lengths() + lacks_eos))
+
+    @functools.cached_property
+    def _shuffled(self) -> Callable[[int, int], _Order]:
+        lengths = np.diff(self._as_stored.ends, prepend=0)
+
+        @functools.lru_cache(maxsize=8)  # A study trains several seeds at once.
+        def order(seed: int, epoch: int) -> _Order:
+            # NumPy promises the same raw bits in every version, but not the same permutations.
+            documents = np.argsort(np.random.PCG64([seed, epoch]).random_raw(len(lengths)), kind="stable")
+            return _Order(documents, np.cumsum(lengths[documents]))
+
+        return order
 
     def sample(self, rows: int, length: int) -> Batch:
         """Held-out text, to look at a trained model with."""

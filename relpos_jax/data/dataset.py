@@ -1,11 +1,14 @@
 """Opens whatever `data.source` names."""
 
+import contextlib
 import dataclasses
 import logging
+from collections.abc import Collection
 
-from relpos_jax.data.config import DataConfig, task_in
+from relpos_jax.data import earlier_rules
+from relpos_jax.data.config import RULES, DataConfig, task_in
 from relpos_jax.data.corpus import Corpus
-from relpos_jax.data.prepare import Rules, prepare
+from relpos_jax.data.prepare import prepare
 from relpos_jax.data.tasks import TASKS, Task
 from relpos_jax.data.tasks.haystack import InHaystack
 from relpos_jax.data.tasks.registry import is_in_haystack
@@ -17,23 +20,44 @@ log = logging.getLogger(__name__)
 Dataset = Corpus | Task
 
 
-def open_dataset(config: DataConfig, tokenizer: Tokenizer | None = None, rules: Rules = "split") -> Dataset:
-    """`tokenizer` stands in for the one that `config` names, as a run's own copy does."""
+def open_dataset(
+    config: DataConfig,
+    tokenizer: Tokenizer | None = None,
+    rules: int = RULES,
+    whole: bool = False,
+    only: Collection[str] | None = None,
+) -> Dataset:
+    """`tokenizer` stands in for the one that `config` names, as a run's own copy does. The rest are `prepare`'s."""
+
+    def open_corpus(config: DataConfig) -> Corpus:
+        corpus = prepare(config, tokenizer or load_tokenizer(config.tokenizer), rules, whole, only)
+        return corpus if rules == RULES else dataclasses.replace(corpus, fault=earlier_rules.fault(config, corpus))
+
     if config.task is None:
-        return prepare(config, tokenizer or load_tokenizer(config.tokenizer), rules)
-    if rules == "whole":
+        return open_corpus(config)
+    if whole:
         raise RelposError(f'eval.split = "all" needs a corpus, and {config.source} never ends.')
     if config.task not in TASKS:
         advice = "For a task of your own, import its module first, or name that in the setting `imports`."
         raise RelposError(f"{unknown('task', config.task, TASKS, 'task:')} {advice}")
     if is_in_haystack(config.task):
-        text = dataclasses.replace(config, source=config.haystack)
-        return InHaystack(config.task, config.task_length, prepare(text, tokenizer or load_tokenizer(config.tokenizer)))
+        haystack = open_corpus(dataclasses.replace(config, source=config.haystack))
+        return InHaystack(config.task, config.task_length, haystack, rules=rules)
     if config.tokenizer != "bytes":
         raise RelposError(f'{config.source} is in bytes, so data.tokenizer must be "bytes", not {config.tokenizer!r}.')
-    if config.prime is not None:
-        raise RelposError("A task has its own first token, so data.prime must be none.")
-    return Task(config.task, config.task_length)
+    if config.prime is not None or config.eos:
+        raise RelposError("A task has its own first and last token, so data.prime must be none, and data.eos empty.")
+    return Task(config.task, config.task_length, rules=rules)
+
+
+def open_by_earlier_rules(config: DataConfig, tokenizer: Tokenizer, fingerprints: Collection[str]) -> Dataset | None:
+    """As an earlier release opened it, if that gives one of these fingerprints."""
+    for rules in (2,) if config.task or config.splits else (2, 1):
+        with contextlib.suppress(RelposError):
+            dataset = open_dataset(config, tokenizer, rules)
+            if dataset.fingerprint in fingerprints:
+                return dataset
+    return None
 
 
 def default_task_length(source: object) -> int:
@@ -41,17 +65,10 @@ def default_task_length(source: object) -> int:
     return (task in TASKS and TASKS[task].size) or DataConfig.task_length
 
 
-def longest_training_problem(config: DataConfig) -> int | None:
-    """In tokens. It is None for a corpus, and for a user's task that has not been imported."""
-    if config.task not in TASKS:
-        return None
-    if is_in_haystack(config.task):
-        return config.task_length
-    return Task(config.task, config.task_length).longest_in_training
-
-
 def announce(dataset: Dataset) -> None:
     """Says how it was split, and what to beware of."""
     log.info("%s", dataset.describe())
+    if dataset.fault:
+        log.warning("The run keeps the split that it began with, in which %s.", dataset.fault)
     for warning in dataset.warnings:
         log.warning("%s", warning)

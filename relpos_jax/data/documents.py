@@ -25,6 +25,7 @@ class Document(NamedTuple):
     identity: bytes
     split: str | None
     chunks: Iterable[bytes]
+    is_file: bool = True
 
 
 def read_documents(file: File, config: DataConfig) -> Iterator[Document]:
@@ -52,7 +53,7 @@ def _records(file: File, unit: str, records: Iterable[tuple[int, object]], field
             text = re.sub(r"\r\n?", "\n", record[field]).encode()
         except UnicodeEncodeError:
             raise RelposError(f"{where} holds half of a surrogate pair, which is not text.") from None
-        yield Document(f"{file.name}, {unit} {number}", text, file.split, [text])
+        yield Document(f"{file.name}, {unit} {number}", text, file.split, [text], is_file=False)
 
 
 def _instead(record: object, field: str) -> str:

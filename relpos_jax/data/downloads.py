@@ -1,5 +1,7 @@
 """The corpora that can be had by name."""
 
+import contextlib
+import hashlib
 import zipfile
 from pathlib import Path
 from typing import NamedTuple
@@ -29,10 +31,14 @@ DOWNLOADS = {
 
 def fetch(name: str) -> Path:
     """The checked file of a named corpus, downloaded unless it is already in the cache."""
-    import pooch  # It brings `requests`, which a run on local text has no use for.
-
     url, algorithm, checksum = DOWNLOADS[name]
     path = storage.cache_folder("downloads") / name
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError), path.open("rb") as file:
+        if hashlib.file_digest(file, algorithm).hexdigest() == checksum:
+            return path
+    import pooch  # It brings `requests`, which a run on local text has no use for.
+
+    path = storage.writable_cache_folder("downloads") / name
 
     def download_and_unzip(url: str, draft: str, _: object) -> None:
         pooch.HTTPDownloader(progressbar=True, timeout=60)(url, draft, None)

@@ -2,7 +2,7 @@
 
 import posixpath
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
@@ -10,17 +10,40 @@ from relpos_jax.data.config import SPLITS
 from relpos_jax.data.listing import Listed
 from relpos_jax.errors import RelposError
 
-NOTES = re.compile(r"(readme|licen[cs]e)(\.\w+)?", re.IGNORECASE)
+NOTES = re.compile(r"(readme|licen[cs]e|copying|citation|dataset_infos?)(-(mit|apache))?(\.\w+)*", re.IGNORECASE)
 
 # People use these for validation and for test, so one stands for whichever the other names leave.
 _HELD_OUT = "held out"
-_WORDS = {
+WORDS = {
     **dict.fromkeys(("train", "training", "trainset"), "train"),
     **dict.fromkeys(("validation", "validate", "valid", "val", "dev", "devel", "development", "devset"), "validation"),
     **dict.fromkeys(("test", "testing", "testset"), "test"),
     **dict.fromkeys(("eval", "evaluation", "heldout", "holdout"), _HELD_OUT),
 }
+
+# Words that are run together, as in testdata and newstest. Too many ordinary words start or end with the short ones.
+_PART = "(data|set|split|file|text|doc|corpus|sample|example|news|wiki|my|new|full|mini)s?"
+_COMPOUNDS = {
+    "train": re.compile(rf"({_PART})*train(ing)?({_PART})*"),
+    "validation": re.compile(rf"({_PART})*(val|dev)({_PART})*|valid.*|.*valid(ation)?({_PART})*"),
+    "test": re.compile(rf"test.*|.*test(ing)?({_PART})*|tst"),
+    _HELD_OUT: re.compile(rf"eval.*|.*(eval|h[eo]ldout)({_PART})*|h[eo]ldout.*|unseen({_PART})+"),
+}
+_ORDINARY = re.compile(
+    r"test(ament|at|e[sr]|i[cfm]|os|y).*|(con|pro|at|de)test(ing)?|invalid.*|validity|validators?|evaluators?"
+    r"|.*(medi|media|retri|prim|co)eval"
+    r"|(la|grea|shor|fas|hot|wet|fit|fat|flat|smar|cu|acu|whi|swee|nea|sof|swif|quie|stric|fain|poli|remo|minu|vas"
+    r"|stou|.*gh)test"
+)
 _ADVICE = 'Name each split\'s files under data.splits, or set data.splits = "hash" to ignore the names.'
+
+Meaning = Callable[[str], str | None]
+
+
+def split_meant_by(word: str) -> str | None:
+    if word in WORDS or _ORDINARY.fullmatch(word):
+        return WORDS.get(word)
+    return next((split for split, pattern in _COMPOUNDS.items() if pattern.fullmatch(word)), None)
 
 
 class _Label(NamedTuple):
@@ -30,25 +53,22 @@ class _Label(NamedTuple):
     is_whole_name: bool
 
 
-class Naming(NamedTuple):
-    """Each file's split, by its first name, if the names say. Otherwise it is empty, and there may be a warning."""
-
-    splits: dict[str, str]
-    warning: str | None = None
+def without_notes(files: Sequence[Listed]) -> list[Listed]:
+    """Less any README or licence, unless there is nothing else."""
+    return [file for file in files if not NOTES.fullmatch(file.path.name)] or list(files)
 
 
-def read_names(source: str, files: Sequence[Listed]) -> Naming:
-    """Names that split the files are honoured, and names that seem meant to, but do not, are refused."""
-    files = [file for file in files if not NOTES.fullmatch(file.path.name)]
+def read_names(source: str, files: Sequence[Listed], meaning: Meaning = split_meant_by) -> dict[str, str]:
+    """Each file's split, by its first name, or nothing if no name may mean held-out data. Any doubt is refused."""
     # A folder that holds everything, such as test_corpus/, says nothing of any one file.
     common = posixpath.commonpath([posixpath.dirname(name) for file in files for name in file.names] or [""])
-    found = {file.names[0]: _label(source, file, skip=len(PurePosixPath(common).parts)) for file in files}
+    found = {file.names[0]: _label(source, file, len(PurePosixPath(common).parts), meaning) for file in files}
     labels = _settle_held_out({name: label for name, label in found.items() if label})
     named = {label.split for label in labels.values()}
     strays = [name for name in found if name not in labels]
 
     if len(named) == len(SPLITS) and not strays:
-        return Naming({name: label.split for name, label in labels.items()})
+        return {name: label.split for name, label in labels.items()}
     if len(named) == 2 and not strays:
         (missing,) = set(SPLITS) - named
         raise RelposError(f"data.source: the files of {source} are named for splits, but none for {missing}. {_ADVICE}")
@@ -59,18 +79,18 @@ def read_names(source: str, files: Sequence[Listed]) -> Naming:
             f"Move it away. Or else: {_ADVICE}"
         )
 
-    held_out = [name for name, label in found.items() if label and label.split != "train"]
-    if not held_out:
-        return Naming({})
-    return Naming(
-        {},
-        f"In {source}, {held_out[0]} is named like held-out data, but the names do not give three splits. "
-        f"They are ignored, so it may go to the train split. {_ADVICE}",
-    )
+    for file in files:
+        words = _words("/".join(name.removeprefix(common) for name in file.names))
+        if set(map(meaning, words)) - {None, "train"}:
+            raise RelposError(
+                f"data.source: in {source}, {file.names[0]} is named like held-out data, but the names do not give "
+                f"three splits, so it might be trained on. {_ADVICE} To score all of it, set eval.split = all."
+            )
+    return {}
 
 
-def _label(source: str, file: Listed, skip: int) -> _Label | None:
-    labels = {label.split: label for name in file.names if (label := _label_of_name(name.split("/")[skip:]))}
+def _label(source: str, file: Listed, skip: int, meaning: Meaning) -> _Label | None:
+    labels = {label.split: label for name in file.names if (label := _label_of_name(name.split("/")[skip:], meaning))}
     if len(labels) > 1:
         raise RelposError(
             f"data.source: in {source}, {' and '.join(file.names[:4])} are one file, named for different splits."
@@ -78,15 +98,15 @@ def _label(source: str, file: Listed, skip: int) -> _Label | None:
     return next(iter(labels.values()), None)
 
 
-def _label_of_name(parts: list[str]) -> _Label | None:
+def _label_of_name(parts: list[str], meaning: Meaning) -> _Label | None:
     """The outermost part that names one split decides, so train/the-acid-test.txt is training data."""
     for part in parts:
-        splits = {_WORDS[word] for word in _words(part) if word in _WORDS}
+        splits = set(filter(None, map(meaning, _words(part))))
         if len(splits) > 1:
             splits.discard(_HELD_OUT)
         if len(splits) == 1:
             stem = [word for word in _words(part.partition(".")[0]) if word != "of"]  # As in train-0-of-2.
-            return _Label(splits.pop(), is_whole_name=len(stem) == 1 and stem[0] in _WORDS)
+            return _Label(splits.pop(), is_whole_name=len(stem) == 1 and meaning(stem[0]) is not None)
     return None
 
 

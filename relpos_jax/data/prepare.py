@@ -2,36 +2,47 @@
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
-import itertools
 import json
 import logging
 import shutil
 import tempfile
-from collections.abc import Iterable
-from typing import Literal
+from collections.abc import Collection, Iterable
+from pathlib import Path
 
 from relpos_jax import storage
-from relpos_jax.data import first_rules, prepared
-from relpos_jax.data.config import SPLITS, DataConfig
+from relpos_jax.data import earlier_rules, prepared
+from relpos_jax.data.config import RULES, SPLITS, DataConfig
 from relpos_jax.data.corpus import Corpus
 from relpos_jax.data.documents import read_documents
 from relpos_jax.data.sources import find_source
 from relpos_jax.data.spool import Dealt, Spool
-from relpos_jax.data.tokenizers import Tokenizer
+from relpos_jax.data.tokenizers import Tokenizer, without_bos
 from relpos_jax.errors import DamagedError, RelposError, printable
 
 log = logging.getLogger(__name__)
 
-# Three splits, the whole source as the one split "all", or three splits by the first release's rules.
-Rules = Literal["split", "whole", "first"]
-
 _NAMES_KEPT = 30
 
 
-def prepare(config: DataConfig, tokenizer: Tokenizer, rules: Rules = "split") -> Corpus:
-    """The corpus, which is prepared now unless it is in the cache, whole, and its files are unchanged."""
-    job = _Preparation(config, tokenizer, rules)
+def prepare(
+    config: DataConfig,
+    tokenizer: Tokenizer,
+    rules: int = RULES,
+    whole: bool = False,
+    only: Collection[str] | None = None,
+) -> Corpus:
+    """The corpus, which is prepared now unless it is in the cache, whole, and its files are unchanged.
+
+    Args:
+        whole: Make the one split "all" of it.
+        only: The names of the files to read, where a source has others too.
+    """
+    job = _Preparation(config, tokenizer, rules, whole, only)
+    with contextlib.suppress(DamagedError, OSError):  # The manifest is written last, so reading needs no lock.
+        return job.open()
+    job.folder = storage.writable_cache_folder("corpora") / job.folder.name
     with storage.lock(f"{job.folder}.lock"):
         if (job.folder / "manifest.json").exists():
             try:
@@ -51,42 +62,51 @@ def prepare(config: DataConfig, tokenizer: Tokenizer, rules: Rules = "split") ->
 
 
 class _Preparation:
-    def __init__(self, config: DataConfig, tokenizer: Tokenizer, rules: Rules) -> None:
+    def __init__(
+        self, config: DataConfig, tokenizer: Tokenizer, rules: int, whole: bool, only: Collection[str] | None
+    ) -> None:
         self._config, self._tokenizer, self._rules = config, tokenizer.primed_with(config.prime), rules
-        self._splits = ("all",) if rules == "whole" else SPLITS
-        if rules == "first":
-            self._source, self._read = first_rules.find(config), first_rules.read_documents
-            self._tokenizer = first_rules.tokenizer(self._tokenizer)
-        else:
-            self._source, self._read = find_source(config, whole=rules == "whole"), read_documents
+        self._splits = ("all",) if whole else SPLITS
+        self._source = find_source(config, whole, only) if rules == RULES else earlier_rules.find(config, rules)
+        self._read = read_documents
+        if rules == 1:
+            self._read, self._tokenizer = earlier_rules.read_documents, earlier_rules.tokenizer(self._tokenizer)
+        self._bos = self._tokenizer.bos if rules == RULES else None
+        self._stats = [file.path.stat() for file in self._source.files]
         self.name = printable(config.source)
         self.folder = storage.cache_folder("corpora") / self._key()
+        if outside := [each for each in config.eos if each >= tokenizer.vocab_size]:
+            raise RelposError(f"data.eos has {outside[0]}, but the tokenizer has {tokenizer.vocab_size} ids.")
 
     def _key(self) -> str:
-        stamps = []
-        for file in self._source.files:
-            stat = file.path.stat()
-            where = (str(file.path.absolute()), file.name, file.split)
-            stamps.append((*where, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
+        stamps = [
+            (str(file.path.absolute()), file.name, file.split, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+            for file, stat in zip(self._source.files, self._stats, strict=True)
+        ]
         recipe: list[object] = [stamps, self._config.encoding, self._config.text_field, self._tokenizer.definition]
-        if self._rules != "first":
+        if self._rules > 1:
             recipe += [prepared.FORMAT_VERSION, self._config.allow_changed_text, self._source.split_by]
+        if self._rules > 2:
+            recipe += [self._rules, self._bos, _digest_of_this_folder()]
         return hashlib.sha256(json.dumps(recipe).encode()).hexdigest()[:20]
 
     def open(self) -> Corpus:
         corpus = prepared.open_corpus(self.name, self.folder, self._splits, self._tokenizer)
-        warnings = [*self._source.warnings, *(f"{self.name}: {each}" for each in corpus.warnings)]
         if self._config.prime is not None:  # It is in no file, but changes every score.
             corpus = dataclasses.replace(corpus, fingerprint=storage.digest([corpus.fingerprint, self._config.prime]))
+        files = zip(self._source.files, self._stats, strict=True)
         return dataclasses.replace(
             corpus,
-            warnings=tuple(map(printable, warnings)),
-            files={file.path.resolve(): file.split for file in self._source.files},
-            by_first_rules=self._rules == "first",
+            how=printable(". ".join([corpus.how, *self._source.notes])),
+            warnings=tuple(printable(f"{self.name}: {each}") for each in corpus.warnings),
+            files={file.name: [stat.st_size, stat.st_mtime_ns] for file, stat in files},
+            rules=self._rules,
+            shuffles=self._config.shuffle and len(corpus.splits[self._splits[0]].ends) > 1,
+            eos=next(iter(self._config.eos), None),
         )
 
     def check_room(self) -> None:
-        size = sum(file.path.stat().st_size for file in self._source.files)
+        size = sum(stat.st_size for stat in self._stats)
         needed = size * (2 if self._tokenizer.definition is None else 4)
         free = shutil.disk_usage(self.folder.parent).free
         if needed > free:
@@ -101,11 +121,12 @@ class _Preparation:
             spool = Spool(text, index, documents)
             if spool.size == 0:
                 raise RelposError(f"data.source: {self.name} is empty.")
-            deal = spool.deal(whole_characters=self._tokenizer.definition is not None)
-            names, changed_bytes = self._write_tokens(deal.documents)
+            deal = spool.deal(self._tokenizer.definition is not None, carefully=self._rules == RULES)
+            names, changed_bytes = self._write_tokens(deal.documents, spool.copies)
 
-        warnings = [deal.warning] if deal.warning else []
-        warnings += self._copies_across_splits()
+        warnings = []
+        if spool.copies:
+            warnings.append(f"{spool.copies:,} documents are copies of others, and are left out of training.")
         if changed_bytes:
             warnings.append(
                 f"The tokenizer changes or drops {changed_bytes:,} of its {spool.size:,} bytes "
@@ -123,7 +144,7 @@ class _Preparation:
         )
         prepared.write_manifest(self.folder, manifest)
 
-    def _write_tokens(self, documents: Iterable[Dealt]) -> tuple[dict[str, list[str]], int]:
+    def _write_tokens(self, documents: Iterable[Dealt], copies: int) -> tuple[dict[str, list[str]], int]:
         """Returns the names of each split's first documents, and how many bytes the tokenizer changed."""
         dtype = prepared.token_dtype(self._tokenizer)
         counts = dict.fromkeys(self._splits, 0)
@@ -134,7 +155,7 @@ class _Preparation:
             out = {name: stack.enter_context((self.folder / name).open("wb")) for name in files}
             for split, name, chunks in documents:
                 start = counts[split]
-                for ids, widths, change in self._tokenizer.encode(chunks):
+                for ids, widths, change in without_bos(self._tokenizer.encode(chunks), self._bos):
                     if change and not self._config.allow_changed_text:
                         raise self._changes_text(name, change.describe())
                     changed_bytes += change.bytes if change else 0
@@ -147,7 +168,8 @@ class _Preparation:
                     if len(names[split]) < _NAMES_KEPT:
                         names[split].append(printable(name))
         if empty := [split for split in self._splits if counts[split] == 0]:
-            raise RelposError(f"data.source: {self.name} is too short: its {empty[0]} split is empty.")
+            aside = f", once {copies:,} copies of other documents are left out" if copies else ""
+            raise RelposError(f"data.source: {self.name} is too short: its {empty[0]} split is empty{aside}.")
         return names, changed_bytes
 
     def _changes_text(self, document: str, character: str) -> RelposError:
@@ -157,11 +179,8 @@ class _Preparation:
             "Set data.allow_changed_text = true to go on, with a record of the share of bytes that change."
         )
 
-    def _copies_across_splits(self) -> list[str]:
-        splits = {split: prepared.read_split(self.folder, split, self._tokenizer) for split in self._splits}
-        warnings = []
-        for first, second in itertools.combinations(splits, 2):
-            if copies := splits[second].count_copies_in(splits[first]):
-                total = len(splits[second].ends)
-                warnings.append(f"{copies:,} of the {total:,} {second} documents have an identical copy in {first}.")
-        return warnings
+
+@functools.cache
+def _digest_of_this_folder() -> str:
+    """After an edit to the code that prepares it, a corpus is prepared again. Its runs stay if its tokens do."""
+    return storage.digest_of_files(Path(__file__).parent.glob("*.py"))

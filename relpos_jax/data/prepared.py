@@ -17,7 +17,8 @@ from typing import NotRequired, TypedDict, cast
 import numpy as np
 
 from relpos_jax import storage
-from relpos_jax.data.corpus import Corpus, Split
+from relpos_jax.data.corpus import Corpus
+from relpos_jax.data.split import Split
 from relpos_jax.data.tokenizers import Tokenizer
 from relpos_jax.errors import DamagedError
 
@@ -56,7 +57,7 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
     storage.write(storage.resolve(folder / "manifest.json"), json.dumps(signed, indent=2))
 
 
-def read_split(folder: Path, split: str, tokenizer: Tokenizer, names: Iterable[str] = ()) -> Split:
+def _read_split(folder: Path, split: str, tokenizer: Tokenizer, names: Iterable[str] = ()) -> Split:
     def mapped(part: str, dtype: np.dtype | str) -> np.ndarray:
         return np.asarray(np.memmap(folder / f"{split}.{part}", dtype, "r"))
 
@@ -79,7 +80,7 @@ def open_corpus(name: str, folder: Path, splits: Iterable[str], tokenizer: Token
         name,
         manifest["fingerprint"],
         tokenizer,
-        {split: read_split(folder, split, tokenizer, names.get(split, ())) for split in splits},
+        {split: _read_split(folder, split, tokenizer, names.get(split, ())) for split in splits},
         how=manifest.get("how", "as the first release did"),
         warnings=tuple(manifest.get("warnings", ())),
     )

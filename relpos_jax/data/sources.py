@@ -2,13 +2,14 @@
 
 import glob
 import sysconfig
+from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
 from relpos_jax.data.config import SPLITS, DataConfig, SplitFiles
 from relpos_jax.data.downloads import DOWNLOADS, fetch
 from relpos_jax.data.listing import Listed, list_files
-from relpos_jax.data.naming import read_names
+from relpos_jax.data.naming import read_names, without_notes
 from relpos_jax.errors import RelposError, unknown
 
 NAMED = ("stdlib", *DOWNLOADS)
@@ -23,61 +24,67 @@ class File(NamedTuple):
 
 
 class Source(NamedTuple):
-    """`split_by` says what gave the files their splits, if they have any."""
+    """`split_by` says what gave the files their splits, if they have any. `notes` say what is not read."""
 
     files: list[File]
     split_by: str | None = None
-    warnings: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
 
 
-def find_source(config: DataConfig, whole: bool = False) -> Source:
-    """With `whole`, every file is in the one split "all"."""
+def find_source(config: DataConfig, whole: bool = False, only: Collection[str] | None = None) -> Source:
+    """With `whole`, every file is in the one split "all". With `only`, files of other names are passed over."""
     if isinstance(config.splits, SplitFiles):
-        source = _named_outright(config.source, config.splits)
+        source = _named_outright(config.source, config.splits, only)
     else:
-        source = _found(config.source, by_name=not whole and config.splits is None)
+        source = _found(config.source, by_name=not whole and config.splits is None, only=only)
     if whole:
-        return Source([file._replace(split="all") for file in source.files], "not at all", source.warnings)
+        return Source([file._replace(split="all") for file in source.files], "not at all", source.notes)
     return source
 
 
-def _found(source: str, by_name: bool) -> Source:
+def has_own_splits(source: str) -> bool:
+    """Whether it is a task, a corpus that we know by name, or files that are named for three splits."""
+    try:
+        return source in NAMED or source.startswith("task:") or _found(source, by_name=True).split_by is not None
+    except RelposError:
+        return False
+
+
+def _found(source: str, by_name: bool, only: Collection[str] | None = None) -> Source:
     if source == "stdlib":
         return Source([File(path, path.name) for path in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))])
     if source in DOWNLOADS:
         return Source([File(fetch(source), source)])
-    listed = _list("data.source", source)
-    warnings = []
+    every = [file for file in list_source("data.source", source) if only is None or file.names[0] in only]
+    listed, notes = without_notes(every), []
+    if len(listed) < len(every):
+        notes.append(f"{len(every) - len(listed):,} files such as a README or a licence are left out")
     if linked := [file for file in listed if len(file.names) > 1]:
         example = " is also ".join(linked[0].names[:2])
-        warnings.append(f"In {source}, {len(linked):,} files have several names ({example}). Each is read once.")
+        notes.append(f"{len(linked):,} files have several names ({example}), and each is read once")
 
-    splits: dict[str, str] = {}
-    if by_name:
-        splits, warning = read_names(source, listed)
-        warnings += [warning] if warning else []
+    splits = read_names(source, listed) if by_name else {}
     files = [File(file.path, file.names[0], splits.get(file.names[0])) for file in listed]
-    if splits:
-        return Source([file for file in files if file.split], "by the files' names", tuple(warnings))
-    return Source(files, None, tuple(warnings))
+    return Source(files, "by the files' names" if splits else None, tuple(notes))
 
 
-def _named_outright(source: str, splits: SplitFiles) -> Source:
+def _named_outright(source: str, splits: SplitFiles, only: Collection[str] | None) -> Source:
     folder = Path(source).expanduser().absolute()
     if source in NAMED or not folder.is_dir():
         raise RelposError(f"With data.splits, data.source must be the folder that holds the files, not {source}.")
     files: dict[tuple[str, Path], File] = {}
     for split in SPLITS:
         for pattern in splits.patterns(split):
-            for path, _ in _list(f"data.splits.{split}", str(folder / Path(pattern).expanduser())):
+            for path, _ in list_source(f"data.splits.{split}", str(folder / Path(pattern).expanduser())):
                 name = path.relative_to(folder).as_posix() if path.is_relative_to(folder) else str(path)
                 if split != "train" and ("train", path.resolve()) in files:
                     raise RelposError(f"data.splits: {name} is in both train and {split}.")
-                files[split, path.resolve()] = File(path, name, split)
+                if only is None or name in only:
+                    files[split, path.resolve()] = File(path, name, split)
     return Source(list(files.values()), "as data.splits says")
 
 
-def _list(setting: str, source: str) -> list[Listed]:
+def list_source(setting: str, source: str) -> list[Listed]:
     if "://" in source:
         raise RelposError(f"{setting} must be on this machine. Copy {source} here, or mount it.")
     path = Path(source).expanduser()

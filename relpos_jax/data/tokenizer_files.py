@@ -39,6 +39,13 @@ def load(name: str, definition: str | None) -> tuple[str, Any]:
         raise RelposError(f"data.tokenizer: could not load {name}: {error}") from None
 
 
+def own_bos(name: str) -> int | None:
+    """The token that the tokenizer itself puts before a text, if it puts one."""
+    _, tokenizer = load(name, None)
+    bare, full = (list(tokenizer.encode("a", add_special_tokens=each).ids) for each in (False, True))
+    return full[0] if full[:1] != bare[:1] else None
+
+
 def in_the_older_form(new: Json) -> Json:
     """Version 2.0 of the file as version 1.0, where the marking of spaces and bytes were pre-tokenizers."""
     model, marking = dict(new["model"]), new.get("piece_normalizer") or {}

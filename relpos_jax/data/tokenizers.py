@@ -60,6 +60,11 @@ class Tokenizer:
         primed.prime = prime
         return primed
 
+    @property
+    def bos(self) -> int | None:
+        """`prime`, if that is a special token, and not text."""
+        return None
+
     def encode(self, chunks: Iterable[bytes]) -> Iterator[Encoded]:
         """Encodes one document, a part at a time."""
         return (Encoded(np.frombuffer(chunk, np.uint8)) for chunk in chunks)
@@ -91,6 +96,10 @@ class HuggingFaceTokenizer(Tokenizer):
                 "Use one that can spell any text, such as openai-community/gpt2."
             )
         self.prime = self._newline[-1]
+
+    @property
+    def bos(self) -> int | None:
+        return self.prime if self.prime in self._special else None
 
     def encode(self, chunks: Iterable[bytes]) -> Iterator[Encoded]:
         for number, piece in enumerate(_pieces(chunks)):
@@ -157,6 +166,14 @@ class HuggingFaceTokenizer(Tokenizer):
             pairs = zip(text.lstrip(" "), self._text(ids).lstrip(" "), strict=False)
             changed = [(next((given for given, back in pairs if given != back), text[-1]), 1)]
         return Change(sum(len(part.encode()) * count for part, count in changed), changed[0][0][0])
+
+
+def without_bos(parts: Iterable[Encoded], bos: int | None) -> Iterator[Encoded]:
+    """A document is given its start token. One that its text has already would make two."""
+    for number, part in enumerate(parts):
+        if number == 0 and part.widths is not None and part.ids[:1].tolist() == [bos]:
+            part = Encoded(part.ids[1:], part.widths[1:], part.change)
+        yield part
 
 
 def _stretched(widths: np.ndarray, total: int) -> np.ndarray:

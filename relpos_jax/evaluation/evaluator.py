@@ -1,6 +1,7 @@
 """The one interface behind which text and tasks are measured."""
 
 import abc
+import functools
 import math
 from typing import ClassVar, Self
 
@@ -27,10 +28,17 @@ class Evaluator(abc.ABC):
         self.config = config
         self.dataset = dataset
 
+    @functools.cached_property
+    def lengths(self) -> tuple[int, ...]:
+        return self.config.eval.lengths or self.default_lengths(self.config.training_length)
+
+    def default_lengths(self, training_length: int) -> tuple[int, ...]:
+        return tuple(training_length * times for times in (1, 4, 16))
+
     @property
     def measurements(self) -> list[tuple[str, int]]:
         """Each protocol at each length."""
-        return [(protocol, length) for protocol in self.config.eval.protocols for length in self.config.eval_lengths]
+        return [(protocol, length) for protocol in self.config.eval.protocols for length in self.lengths]
 
     def metrics_of(self, protocol: str) -> tuple[Metric, ...]:
         """`metrics` and any others, in the order of their rows."""
@@ -38,38 +46,46 @@ class Evaluator(abc.ABC):
 
     def check(self) -> None:
         """Refuses what `measure` cannot do, before any time is spent on training."""
-        stride, shortest = self.config.eval.stride, min(self.config.eval_lengths)
+        stride, shortest = self.config.eval.stride, min(self.lengths)
         if "sliding" in self.config.eval.protocols and stride and stride > shortest:
             raise RelposError(f"eval.stride ({stride}) is above the length {shortest}, and would skip tokens.")
-        if self.config.eval.checkpoint == "best" and not self.config.train.validate_every:
+        if self.config.eval.checkpoint == "best" and self.config.train.steps and not self.config.train.validate_every:
             raise RelposError("eval.checkpoint = best picks by validation, but train.validate_every is 0.")
         if "memory" in self.config.eval.protocols and self.tokens_at(shortest) <= self.config.eval_model.sinks:
             raise RelposError(f"eval.lengths: {shortest} leaves no room beside model.sinks.")
         _ = self.config.eval_model
 
     def measure(self, scorer: Scorer, protocol: str, length: int) -> Score | Gap:
-        at_once = self.segment_length if protocol == "memory" else self.tokens_at(length)
-        limit = scorer.config.longest_segment(self.config.longest_trained_segment)
-        if limit is not None and at_once > limit:
-            return Gap(f"It needs {at_once} positions, and the scheme has trained {limit}.")
+        if protocol == "memory" and not scorer.config.allows_memory:
+            return Gap(f"The scheme {scorer.config.kind} has new positions in each call, so it cannot have memory.")
         if reason := self.why_unreached(length):
             return Gap(reason)
+        streams = protocol == "memory" or (protocol == "context" and scorer.config.memory_length)
+        at_once = self.segment_length if streams else self.tokens_at(length)
+        if self.most_positions is not None and at_once > self.most_positions:
+            return Gap(f"It needs {at_once} positions, and the scheme has trained {self.most_positions}.")
         score = self.score(scorer, protocol, length)
         if not math.isfinite(score.loss):
             return Gap("The model's loss is not finite.")
         return score
 
     @property
+    def most_positions(self) -> int | None:
+        """In one pass, where the scheme has a limit."""
+        return self.config.eval_model.longest_segment(self.config.trained_lengths.positions)
+
+    @property
     def segment_length(self) -> int:
         """Of the protocol `memory`."""
-        return self.config.eval.segment_length or self.config.train.segment_length
+        trained = self.config.train.segment_length
+        return self.config.eval.segment_length or min(trained, self.most_positions or trained)
 
     def idle_options(self, protocol: str) -> set[str]:
         """The options under `eval` that have no effect on this protocol's scores here."""
         idle = set()
         if protocol != "sliding":
             idle.add("stride")
-        if protocol != "memory":
+        if protocol != "memory" and not (protocol == "context" and self.config.model.memory_length):
             idle.add("segment_length")
         if protocol != "context":
             idle |= {"short_length", "key_tokens_from"}
@@ -78,7 +94,7 @@ class Evaluator(abc.ABC):
         return idle
 
     def implied_options(self, protocol: str) -> Settings:
-        """Those under `eval` whose default follows from other settings, as they come out."""
+        """Those under `eval` that bear on a score in a way that their values alone do not show, as they come out."""
         return {}
 
     def depends_on(self, protocol: str, length: int) -> str:
@@ -86,16 +102,20 @@ class Evaluator(abc.ABC):
         return ""
 
     def why_unreached(self, length: int) -> str | None:
-        """Why no query would have this much before it, if that is so."""
+        """Why there is nothing to score at this length, if that is so."""
         return None
 
     def within_reach(self) -> Self:
         """With the lengths cut to what the data reaches, which changes no score, so that validation has one."""
         return self
 
-    def scope(self) -> str | None:
-        """What a user should be told about how much is scored."""
+    def left_out(self) -> str | None:
+        """What is not scored because it was trained on."""
         return None
+
+    @abc.abstractmethod
+    def sample(self, length: int) -> Self:
+        """Measures so little that it is quick, but at this length, to see whether a stored score still holds."""
 
     @abc.abstractmethod
     def score(self, scorer: Scorer, protocol: str, length: int) -> Score: ...
@@ -113,13 +133,9 @@ class Evaluator(abc.ABC):
         """Whether a model with this score at a trained length has learned."""
 
     @abc.abstractmethod
-    def holds(self, headline: float, at_trained_length: float) -> bool:
+    def holds(self, headline: float, at_trained_length: float, share_past_training: float) -> bool:
         """Whether a model that learned still works where it has this score."""
 
     @abc.abstractmethod
     def describe(self) -> str:
         """What is scored, for a report."""
-
-    @abc.abstractmethod
-    def most_keys_in_training(self) -> int:
-        """If this dataset is the one that was trained on."""

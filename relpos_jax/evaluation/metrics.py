@@ -75,13 +75,18 @@ class ByPosition(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Score:
-    """`loss` is in nats for each token. `by_reach[d]` counts the scored tokens whose furthest key was d back."""
+    """
+    Attributes:
+        loss: In nats for each token.
+        by_reach: At d, how many of the scored tokens had their furthest key d back.
+        by_unit: The headline's sums and weights in each document, by which two models are paired.
+    """
 
-    values: dict[Metric, float]
+    means: dict[Metric, Mean | Gap]
     loss: float
     by_reach: np.ndarray
     by_position: ByPosition | None = None
-    means: dict[Metric, Mean | Gap] = dataclasses.field(default_factory=dict)
+    by_unit: tuple[np.ndarray, np.ndarray] | None = None
 
     @property
     def tokens(self) -> int:

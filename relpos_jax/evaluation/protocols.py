@@ -8,88 +8,137 @@ Every chunk, window and segment is placed from the start of its own document, ne
 """
 
 import dataclasses
+import itertools
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from relpos_jax.arrays import ceil_div
 from relpos_jax.data.batch import Batch
-from relpos_jax.data.corpus import Split
+from relpos_jax.data.split import Split
 from relpos_jax.errors import RelposError
-from relpos_jax.evaluation.metrics import ByPosition
-from relpos_jax.evaluation.scorer import Scored, Scorer
+from relpos_jax.evaluation.scorer import Scorer
 from relpos_jax.model.state import MOST_TOKENS_IN_RINGS
 
+# Narrower windows get a program of their own if that saves this many tokens of padding, and this share of all tokens.
+_LEAST_SAVING, _LEAST_SHARE_SAVED = 8192, 1 / 8
 
-def add_up(results: Iterable[Scored], split: Split, width: int) -> ByPosition:
-    nats, counts = np.zeros(width), np.zeros(width, np.int64)
-    for result in results:
-        scored = result.batch.scored
-        nats += np.where(scored, result.nats, 0).reshape(-1, width).sum(0, dtype=np.float64)
-        counts += scored.reshape(-1, width).sum(0)
-    if counts.sum() != len(split):
-        raise AssertionError(f"Scored {counts.sum()} tokens of {len(split)}. This is a fault in relpos_jax.")
-    return ByPosition(nats, counts)
+Documents = np.ndarray | slice  # An index into a split's.
+_ALL = slice(None)
+
+
+class _Read(NamedTuple):
+    """A batch, and where in the split each of its targets is."""
+
+    batch: Batch
+    positions: np.ndarray
+
+
+class Losses(NamedTuple):
+    """Of some tokens, in nats, and where each is in the split."""
+
+    positions: np.ndarray
+    nats: np.ndarray
+
+
+def _score(scorer: Scorer, reads: Iterable[_Read], segment_length: int | None = None) -> Iterator[Losses]:
+    for_the_model, for_us = itertools.tee(reads)
+    results = scorer.score((each.batch for each in for_the_model), segment_length)
+    for result, (batch, positions) in zip(results, for_us, strict=True):
+        yield Losses(positions[batch.scored], result.nats[batch.scored])
+
+
+def in_order(losses: Iterable[Losses], split: Split) -> np.ndarray:
+    """The loss of each token of the split."""
+    nats = np.full(len(split), np.nan, np.float32)
+    for each in losses:
+        nats[each.positions] = each.nats
+    return nats
 
 
 class _Windows:
-    """The windows of `length` that cover each document of a split in steps of `stride`, by number."""
+    """The windows of `length` that cover some documents of a split in steps of `stride`, by number."""
 
-    def __init__(self, split: Split, length: int, stride: int) -> None:
+    def __init__(self, split: Split, length: int, stride: int, documents: Documents) -> None:
         self.split, self.length, self.stride = split, length, stride
-        self.document_starts = np.append(0, split.ends[:-1])
-        past_the_first_window = np.maximum(split.ends - self.document_starts - length, 0)
+        self.starts, self.ends = np.append(0, split.ends[:-1])[documents], split.ends[documents]
+        past_the_first_window = np.maximum(self.ends - self.starts - length, 0)
         per_document = 1 + (past_the_first_window + stride - 1) // stride
         self.first_numbers = np.cumsum(per_document) - per_document
         self.count = int(per_document.sum())
 
     def first_of_document(self, numbers: np.ndarray) -> np.ndarray:
-        return self.first_numbers[np.searchsorted(self.first_numbers, numbers, side="right") - 1]
+        return self.first_numbers[self._document(numbers)]
 
-    def read(self, numbers: np.ndarray) -> Batch:
+    def _document(self, numbers: np.ndarray) -> np.ndarray:
+        return np.searchsorted(self.first_numbers, numbers, side="right") - 1
+
+    def _start(self, numbers: np.ndarray) -> np.ndarray:
+        document = self._document(numbers)
+        return self.starts[document] + (numbers - self.first_numbers[document]) * self.stride
+
+    def sizes(self) -> np.ndarray:
+        """The tokens in each."""
+        numbers = np.arange(self.count)
+        return np.minimum(self.ends[self._document(numbers)] - self._start(numbers), self.length)
+
+    def read(self, numbers: np.ndarray, width: int) -> _Read:
         """A row for each of `numbers`. One out of range gives a row of a document of its own, not scored."""
         numbers = numbers[..., None]
         exists = (numbers >= 0) & (numbers < self.count)
         numbers = np.where(exists, numbers, 0)
 
-        document = np.searchsorted(self.first_numbers, numbers, side="right") - 1
-        place_in_document = numbers - self.first_numbers[document]
-        column = np.arange(self.length)
-        positions = self.document_starts[document] + place_in_document * self.stride + column
-
-        end = self.split.ends[document]
-        is_new = (place_in_document == 0) | (column >= self.length - self.stride)
+        column = np.arange(width)
+        positions, end = self._start(numbers) + column, self.ends[self._document(numbers)]
+        is_new = (numbers == self.first_of_document(numbers)) | (column >= self.length - self.stride)
         batch = self.split.read(np.minimum(positions, end - 1))
-        return batch._replace(
-            document_ids=np.where(exists, batch.document_ids, -1), scored=exists & is_new & (positions < end)
-        )
+        ids, scored = np.where(exists, batch.document_ids, -1), exists & is_new & (positions < end)
+        return _Read(batch._replace(document_ids=ids, scored=scored), positions)
 
 
-def score_windows(scorer: Scorer, split: Split, length: int, stride: int, batch_size: int | None) -> ByPosition:
+def places(split: Split, positions: np.ndarray, length: int | None = None, stride: int | None = None) -> np.ndarray:
+    """How many tokens come before each of these in the window that scores it or, with no `length`, in its document."""
+    documents = np.searchsorted(split.ends, positions, side="right")
+    offsets = positions - np.where(documents > 0, split.ends[documents - 1], 0)
+    if length is None:
+        return offsets
+    stride = min(stride or length, length)
+    return np.where(offsets < length, offsets, (offsets - length) % stride + length - stride)
+
+
+def score_windows(
+    scorer: Scorer, split: Split, length: int, stride: int, batch_size: int | None, documents: Documents = _ALL
+) -> Iterator[Losses]:
     """`sliding`, and `chunked` when the stride is the length."""
-    width = min(length, split.longest_document())
-    return add_up(_read_windows(scorer, split, width, stride, batch_size), split, width)
+    length = min(length, split.longest_document())
+    windows = _Windows(split, length, min(stride, length), documents)
+    for numbers, width, text_length in _groups(windows.sizes(), scorer.config.unscaled_up_to):
+        own = dataclasses.replace(scorer.changed(memory_length=0).for_lanes(len(numbers)), text_length=text_length)
+        rows = own.rows(min(batch_size or own.tokens_per_call // width, len(numbers)))
+        numbers = np.pad(numbers, (0, -len(numbers) % rows), constant_values=-1)
+        yield from _score(own, (windows.read(each, width) for each in numbers.reshape(-1, rows)))
 
 
-def token_losses(scorer: Scorer, split: Split, length: int, stride: int, batch_size: int | None) -> np.ndarray:
-    """What `score_windows` adds up, for each token of the split in turn."""
-    results = _read_windows(scorer, split, min(length, split.longest_document()), stride, batch_size)
-    return np.concatenate([result.nats[result.batch.scored] for result in results])
+def _groups(sizes: np.ndarray, unscaled_up_to: int | None) -> Iterator[tuple[np.ndarray, int, int | None]]:
+    """Windows that are scored together, the width that they are padded to, and their length if a scaling follows it."""
+    widths = _widths(sizes)
+    lengths = np.zeros_like(sizes) if unscaled_up_to is None else np.maximum(sizes, unscaled_up_to)
+    for width in np.unique(widths).tolist():
+        for length in np.unique(lengths[widths == width]).tolist():
+            yield np.flatnonzero((widths == width) & (lengths == length)), width, length or None
 
 
-def _read_windows(scorer: Scorer, split: Split, width: int, stride: int, batch_size: int | None) -> Iterator[Scored]:
-    windows = _Windows(split, width, min(stride, width))
-    scorer = scorer.for_lanes(windows.count)
-    rows = scorer.rows(min(batch_size or scorer.tokens_per_call // width, windows.count))
-    batches = (windows.read(np.arange(first, first + rows)) for first in range(0, windows.count, rows))
-    return scorer.changed(memory_length=0).score(batches)
-
-
-def fastest_segment(split: Split, window: int) -> int:
-    """A relative scheme scores the same in any segments. Long ones read the cache less often, but each
-    document is padded to a whole number of them."""
-    mean_document = len(split) // len(split.ends)
-    return min(window, 512, mean_document // 8)
+def _widths(sizes: np.ndarray) -> np.ndarray:
+    """The greatest size, halved as often as a window allows and the saving is worth another program."""
+    widths = np.full_like(sizes, half := int(sizes.max()))
+    while half > 1:
+        fits = sizes <= (half := ceil_div(half, 2))
+        narrower_fits = sizes <= ceil_div(half, 2)
+        least = max(_LEAST_SAVING, _LEAST_SHARE_SAVED * sizes.sum())
+        if (widths[fits] - half).sum() >= least and (fits & ~narrower_fits).any():
+            widths[fits] = half
+    return widths
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,16 +163,17 @@ class _Lanes:
     def steps(self) -> int:
         return self.warm_up + self.share
 
-    def read(self, segments: _Windows, steps: range) -> Batch:
+    def read(self, segments: _Windows, steps: range) -> _Read:
         """Each lane's segments at these steps, end to end."""
         lane, step = np.arange(self.count)[:, None], np.array(steps)
         numbers = lane * self.share + step
         from_the_start = segments.first_of_document(lane * self.share + self.opening) + step
-        batch = segments.read(np.where(step < self.opening, np.minimum(from_the_start, numbers), numbers))
+        numbers = np.where(step < self.opening, np.minimum(from_the_start, numbers), numbers)
+        batch, positions = segments.read(numbers, segments.length)
         is_warm = (lane == 0) | (step >= self.warm_up)
         is_own = is_warm & (step < self.steps)
         batch = batch._replace(scored=batch.scored & is_own[..., None])
-        return Batch._make(x.reshape(self.count, -1) for x in batch)
+        return _Read(Batch._make(x.reshape(self.count, -1) for x in batch), positions.reshape(self.count, -1))
 
 
 def _share_out(scorer: Scorer, segments: _Windows, window: int, batch_size: int | None) -> _Lanes:
@@ -142,10 +192,32 @@ def _share_out(scorer: Scorer, segments: _Windows, window: int, batch_size: int 
     return _Lanes(count, warm_up, share=ceil_div(segments.count - warm_up, count), opening=opening)
 
 
-def score_stream(scorer: Scorer, split: Split, length: int, segment_length: int, batch_size: int | None) -> ByPosition:
-    """`memory`. All positions are added up as one."""
+def score_memory(
+    scorer: Scorer, split: Split, length: int, segment_length: int, batch_size: int | None
+) -> Iterator[Losses]:
+    """`memory`, for a model that scores the same in any segments. They are at least `segment_length` long.
+
+    Documents that fit the window take one pass, if they are many or a scaling must follow their own length.
+    """
+    lengths = split.document_lengths()
+    is_short = lengths < min(length, lengths.max())
+    padded = np.maximum(lengths, segment_length)
+    are_many = padded[is_short].sum() >= max(_LEAST_SAVING, _LEAST_SHARE_SAVED * padded.sum())
+    is_short &= are_many or scorer.config.follows_the_length
+    if is_short.any():
+        yield from score_windows(scorer, split, length, length, batch_size, is_short)
+
+    # Long segments read the cache less often, but each document is padded to a whole number of them.
+    fastest = min(length, 512, int(lengths[~is_short].mean()) // 8)
+    yield from score_stream(scorer, split, length, max(segment_length, fastest), batch_size, ~is_short)
+
+
+def score_stream(
+    scorer: Scorer, split: Split, length: int, segment_length: int, batch_size: int | None, documents: Documents = _ALL
+) -> Iterator[Losses]:
+    """`memory`, in segments of just this length."""
     window = min(length, split.longest_document())
-    segments = _Windows(split, segment_length, segment_length)
+    segments = _Windows(split, segment_length, segment_length, documents)
     lanes = _share_out(scorer, segments, window, batch_size)
 
     if lanes.steps * segment_length >= MOST_TOKENS_IN_RINGS:
@@ -154,8 +226,8 @@ def score_stream(scorer: Scorer, split: Split, length: int, segment_length: int,
     # Calls of one size, so that one program serves them all.
     most_steps = max(scorer.tokens_per_call // (lanes.count * segment_length), 1)
     steps = ceil_div(lanes.steps, ceil_div(lanes.steps, most_steps))
-    batches = (lanes.read(segments, range(first, first + steps)) for first in range(0, lanes.steps, steps))
+    reads = (lanes.read(segments, range(first, first + steps)) for first in range(0, lanes.steps, steps))
 
     config = scorer.config.streaming(window, memory_length=window)  # One slot more than is seen, for round sizes.
     streamer = dataclasses.replace(scorer.for_lanes(lanes.count), config=config)
-    return add_up(streamer.score(batches, segment_length), split, 1)
+    return _score(streamer, reads, segment_length)

@@ -1,6 +1,5 @@
 """Evaluates one run folder."""
 
-import dataclasses
 import logging
 
 from relpos_jax import options
@@ -8,11 +7,11 @@ from relpos_jax.data.dataset import Dataset, announce
 from relpos_jax.errors import RelposError
 from relpos_jax.evaluation import corpora
 from relpos_jax.evaluation.evaluators import make_evaluator
-from relpos_jax.evaluation.results import measure_run
-from relpos_jax.mesh import MeshConfig
-from relpos_jax.runs import code, hosts, kernel_checks, origins
+from relpos_jax.evaluation.measuring import measure_run
+from relpos_jax.runs import code, history, hosts, kernel_checks
 from relpos_jax.runs.config import RunConfig
 from relpos_jax.runs.folder import RunFolder
+from relpos_jax.runs.resolve import refuse_idle_options, resolve
 from relpos_jax.runs.settings import Settings, merge
 from relpos_jax.runs.stopping import Stop
 from relpos_jax.tables import Row
@@ -23,18 +22,14 @@ log = logging.getLogger(__name__)
 def evaluate(folder: RunFolder, settings: Settings) -> list[Row]:
     """Measures the run's checkpoint, with `settings` laid over its own. With `init_from`, it measures that model."""
     is_new = hosts.on_leader(lambda: "init_from" in settings and _has_no_training(folder))
-    trained = _of_no_steps(folder, settings) if is_new else folder.read_config()
-    config = _for_evaluation(trained, {"model": settings.get("model", {})} if is_new else settings)
-    if config.origin and not config.train.steps:
-        origins.check_fits(origins.open_origin(config.origin.source, config.origin.revision), config)
+    trained = _of_no_steps(folder, settings) if is_new else folder.with_lengths(folder.read_config())
+    config = _for_evaluation(trained, settings)
+    refuse_idle_options(settings, config.eval.protocols)
+    code.look_again([config.model, config.eval_model])
 
-    if corpora.is_apart(config):
-        dataset = corpora.open_apart(config, folder.tokenizer(config.data.tokenizer))
-    else:
-        dataset = folder.open_dataset(config)
-        if "data" not in settings and config.train.steps:
-            folder.check_corpus(config, dataset, advice="To score the run on that, set data.source yourself.")
-    evaluator = make_evaluator(config, dataset)
+    dataset = _open(folder, config, is_its_own="data" not in settings)
+    trained_on = history.of_run(folder, trained)
+    evaluator = make_evaluator(config, trained_on.left_out_of(dataset))
     evaluator.check()
     if is_new:
         fitted = trained.fitted_to(dataset)
@@ -42,20 +37,20 @@ def evaluate(folder: RunFolder, settings: Settings) -> list[Row]:
 
     announce(dataset)
     kernel_checks.settle(check=False)
-    if not config.train.steps or dataset.fingerprint != folder.fingerprint():
-        trained_on = _training_data(folder, trained) if config.train.steps else None
-        for warning in corpora.warnings_for(dataset, config.eval.split, trained_on):
-            log.warning("%s", warning)
-    if scope := evaluator.scope():
-        log.info("%s", scope)
+    log.info("Scoring %s", evaluator.describe())
+    for warning in [] if config.measured_task else trained_on.warnings:
+        log.warning("%s", warning)
 
     changes = {}
     if config.with_absolute_source().data != trained.with_absolute_source().data:
         changes["data.source"] = config.data.source
     if folder.has_other_code(config):
-        log.warning("The scheme's code has changed since %s trained. The rows' `changes` say so.", folder.path)
-        changes["code"] = code.of_model(config.model)
-    return measure_run(folder, evaluator, config.eval_model.kind, Stop(), reuse=False, changes=changes).rows
+        log.warning("The model's code has changed since %s trained. The rows' `changes` say so.", folder.path)
+        changes["code"] = code.stamp_of_training(config)
+    rows = measure_run(folder, evaluator, config.eval_model.kind, Stop(), reuse=False, changes=changes).rows
+    for remark in dict.fromkeys(row["note"] for row in rows if row["note"] and row["value"] is not None):
+        log.warning("%s", remark)
+    return rows
 
 
 def _has_no_training(folder: RunFolder) -> bool:
@@ -67,9 +62,9 @@ def _of_no_steps(folder: RunFolder, settings: Settings) -> RunConfig:
 
     Nothing is taken from an earlier call but the revision, since all the rows of a folder are of one model.
     """
-    own = merge({key: value for key, value in settings.items() if key != "model"}, {"train": {"steps": 0}})
+    own = {key: value for key, value in settings.items() if key not in ("model", "study")}
     earlier = folder.read_config().origin if folder.config.exists() else None
-    config = origins.configure(own | {"origin": options.to_plain(earlier)})
+    config = resolve(merge(own, {"train": {"steps": 0}}) | {"origin": options.to_plain(earlier)})
     if earlier and config.origin and earlier.revision != config.origin.revision:
         raise RelposError(
             f"{folder.path} has the results of {earlier.source} at {earlier.revision}. Use another workdir."
@@ -77,23 +72,25 @@ def _of_no_steps(folder: RunFolder, settings: Settings) -> RunConfig:
     return config
 
 
-def _training_data(folder: RunFolder, trained: RunConfig) -> Dataset | None:
-    try:
-        dataset = folder.open_dataset(trained)
-    except RelposError:
-        return None
-    return dataset if dataset.fingerprint == folder.fingerprint() else None
-
-
 def _for_evaluation(trained: RunConfig, settings: Settings) -> RunConfig:
-    """A changed option of the model is a change for this evaluation alone, so it moves under `eval.model`."""
-    as_trained = options.to_plain(trained.model)
-    given = options.convert(settings.get("model", {}), dict, "model")
-    changes = {key: value for key, value in given.items() if key not in as_trained or value != as_trained[key]}
-    others = {key: value for key, value in settings.items() if key != "model"}
-
-    here = dataclasses.replace(trained, mesh=MeshConfig())  # The mesh that trained it may not exist here.
-    config = here.updated(others).updated({"eval": {"model": changes}})
+    """An option of the model holds for this evaluation alone, so it goes under `eval.model`, over the stored ones."""
+    stored = trained.to_settings() | {"recorded_lengths": options.to_plain(trained.trained_lengths)}
+    del stored["mesh"]  # The one that trained it may not exist here.
+    changes = options.convert(settings.get("model", {}), dict, "model")
+    if changes.get("memory_length") == trained.model.memory_length and "memory_length" not in trained.eval.model:
+        del changes["memory_length"]  # It only repeats the training's settings.
+    others = {key: value for key, value in settings.items() if key not in ("model", "study")}
+    given = merge({"eval": {"model": changes}}, others)
+    config = resolve(given, stored=stored, has_weights=bool(trained.train.steps))
     if config.train != trained.train or config.data.tokenizer != trained.data.tokenizer:
         raise RelposError("The options under train, and data.tokenizer, cannot change at evaluation.")
     return config
+
+
+def _open(folder: RunFolder, config: RunConfig, is_its_own: bool) -> Dataset:
+    if corpora.is_apart(config):
+        return corpora.open_apart(config, folder.tokenizer(config.data.tokenizer))
+    dataset = folder.open_dataset(config)
+    if is_its_own and config.train.steps:
+        folder.check_corpus(config, dataset, advice="To score the run on that, set data.source yourself.")
+    return dataset

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -18,6 +18,8 @@ from relpos_jax.model.loss import Head, Predicted
 from relpos_jax.model.segments import Apply, Step, apply_to_segments, apply_with, fold_segments
 from relpos_jax.model.state import Rings, empty_cache, empty_rings
 from relpos_jax.model.transformer import Transformer
+from relpos_jax.model.weights import weight_shapes
+from relpos_jax.runtime import memory_of_a_device
 
 # On a CPU, for all devices together. More only spills out of the cache.
 TOKENS_PER_CALL = 4096
@@ -39,12 +41,13 @@ class Scored(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Scorer:
-    """A model's weights on a mesh."""
+    """A model's weights on a mesh. `text_length` is that of each row less its padding, for a scaling to follow."""
 
     config: ModelConfig
     params: Params
     mesh: Mesh
     before_batch: Callable[[], None] = lambda: None
+    text_length: int | None = None
 
     def changed(self, **options: Any) -> Self:
         return dataclasses.replace(self, config=dataclasses.replace(self.config, **options))
@@ -91,7 +94,8 @@ class Scorer:
                 if segment_length is not None and cache is None:
                     cache = self._empty_cache(len(batch.inputs), segment_length)
                 on_devices = Batch._make(meshes.from_host(x, meshes.by_lane(self.mesh)) for x in batch)
-                cache, (nats, correct) = _score(model, self.mesh, segment_length, self.params, cache, on_devices)
+                inputs = (self.params, cache, on_devices, self.text_length)
+                cache, (nats, correct) = _score(model, self.mesh, segment_length, *inputs)
             pending.append(Scored(batch, nats, correct))
             if len(pending) > 1:  # The device works on this batch while the host reads the one before.
                 yield jax.device_get(pending.popleft())
@@ -102,13 +106,30 @@ class Scorer:
         return meshes.zeros(meshes.placed_rings(self.mesh, shapes))
 
 
+def longest_that_fits(model: ModelConfig, devices: Sequence[jax.Device], shards: int) -> int:
+    """Roughly, the tokens of one row whose activations and cache leave half of a device's free memory to spare."""
+    weights = 4 * sum(x.size for x in jax.tree.leaves(weight_shapes(model))) / shards
+    in_a_layer = 8 * model.d_model + 3 * (model.d_ff or 4 * model.d_model)
+    in_the_cache = 4 * model.num_layers * model.kv_heads * model.head_size
+    room = (memory_of_a_device(devices) - weights) / 2
+    return int(np.clip(room / (4 * (in_a_layer + in_the_cache)), 1024, 2**31))
+
+
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=4)
 def _score(
-    model: Transformer, mesh: Mesh, segment_length: int | None, params: Params, cache: Rings | None, batch: Batch
+    model: Transformer,
+    mesh: Mesh,
+    segment_length: int | None,
+    params: Params,
+    cache: Rings | None,
+    batch: Batch,
+    text_length: int | None,
 ) -> tuple[Rings | None, Predicted]:
     def score(apply: Apply, cache: Rings | None, segment: Batch) -> tuple[Rings, Predicted]:
         predict = functools.partial(Head.predict, targets=segment.targets)
-        predicted, after = apply(segment.inputs, cache, segment.document_ids, _read_out=predict)
+        predicted, after = apply(
+            segment.inputs, cache, segment.document_ids, _read_out=predict, _text_length=text_length
+        )
         return after, predicted
 
     def make_step(length: int) -> Step[Rings]:

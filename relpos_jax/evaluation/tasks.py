@@ -4,14 +4,23 @@ A token is right if it is the model's first choice given the true ones before it
 them are, which is so exactly when greedy decoding would produce its answers.
 """
 
+import dataclasses
+from collections.abc import Iterator
+from typing import Self
+
 import numpy as np
 
+from relpos_jax.arrays import ceil_div
 from relpos_jax.data.tasks import Task
+from relpos_jax.data.tasks.problems import Problem, to_batch
 from relpos_jax.errors import RelposError
 from relpos_jax.evaluation.evaluator import Evaluator
+from relpos_jax.evaluation.intervals import ByUnit, independent_units
 from relpos_jax.evaluation.metrics import EXACT_MATCH, TOKEN_ACCURACY, Gap, Mean, Metric, Score, at_depth
-from relpos_jax.evaluation.scorer import Scorer
-from relpos_jax.model.config import ModelConfig
+from relpos_jax.evaluation.scorer import Scored, Scorer
+from relpos_jax.runs.settings import Settings
+
+MOST_TOKENS_AT_A_SIZE = 2**26
 
 # The exact match at which a model counts as solving a size.
 _SOLVED = 0.9
@@ -25,70 +34,105 @@ class TaskEvaluator(Evaluator):
     def metrics_of(self, protocol: str) -> tuple[Metric, ...]:
         return (*self.metrics, *map(at_depth, self.dataset.depths))
 
+    def default_lengths(self, training_length: int) -> tuple[int, ...]:
+        most = min(self.dataset.largest_size, MOST_TOKENS_AT_A_SIZE // self.config.eval.problems)
+        return tuple(n for n in super().default_lengths(training_length) if n <= most) or (training_length,)
+
     def check(self) -> None:
         for protocol in {"sliding", "context"} & {*self.config.eval.protocols}:
             raise RelposError(
                 f"eval.protocols: a task is scored whole (chunked) or in segments (memory), not {protocol}."
             )
-        for length in sorted(self.config.eval_lengths, reverse=True):
-            self.tokens_at(length)  # Refuses a size that the task cannot draw.
+        for length in sorted(self.lengths, reverse=True):
+            if (tokens := self.dataset.longest(length) * self.config.eval.problems) > MOST_TOKENS_AT_A_SIZE:
+                raise RelposError(
+                    f"eval.problems of size {length:,} have {tokens:,} tokens, and the limit is "
+                    f"{MOST_TOKENS_AT_A_SIZE:,}. Ask for fewer."
+                )
         super().check()
+
+    @property
+    def _has_own_memory(self) -> bool:
+        return "memory_length" in self.config.eval.model
 
     def idle_options(self, protocol: str) -> set[str]:
         return super().idle_options(protocol) | {"max_tokens"}
 
+    def implied_options(self, protocol: str) -> Settings:
+        is_limited = protocol == "memory" and self._has_own_memory
+        return {"model.memory_length": str(self.config.eval_model.memory_length)} if is_limited else {}
+
     def depends_on(self, protocol: str, length: int) -> str:
         return self.dataset.digest(self.config.eval.split, length, self.config.eval.problems)
 
+    def _problems(self, length: int) -> list[Problem]:
+        return self.dataset.held_out(self.config.eval.split, length, self.config.eval.problems)
+
     def tokens_at(self, length: int) -> int:
-        return self.dataset.longest(length, self.config.eval.split, self.config.eval.problems)
+        return max((each.length for each in self._problems(length)), default=self.dataset.longest(length))
+
+    def why_unreached(self, length: int) -> str | None:
+        return None if self._problems(length) else "This size has too few problems to keep some out of training."
+
+    def sample(self, length: int) -> Self:
+        return type(self)(self.config.replaced(eval={"problems": min(self.config.eval.problems, 5)}), self.dataset)
 
     def trained_size(self) -> int:
-        """0 if the run did not train on this task, as when a model of text is asked for passkeys."""
-        trained_on_it = self.config.train.steps and self.config.eval.source in (None, self.config.data.source)
-        return super().trained_size() if trained_on_it else 0
+        """0 if the weights did not train on this task, as when a model of text is asked for passkeys."""
+        return self.config.trained_lengths.task_sizes.get(self.dataset.kind, 0)
 
     def shows_learning(self, headline: float) -> bool:
         return headline >= _SOLVED
 
-    def holds(self, headline: float, at_trained_length: float) -> bool:
+    def holds(self, headline: float, at_trained_length: float, share_past_training: float) -> bool:
         return headline >= _SOLVED
 
     def describe(self) -> str:
         return f"{self.config.eval.problems:,} problems of each size from {self.dataset.name}"
 
-    def most_keys_in_training(self) -> int:
-        return self.config.most_keys_in_training
-
     def score(self, scorer: Scorer, protocol: str, length: int) -> Score:
-        """Runs each problem in one pass or, under `memory`, in segments through the model's memory.
+        problems = self._problems(length)
+        answers, right = np.zeros((2, len(problems)), np.int64)  # The tokens of each problem.
+        nats, by_reach = 0.0, np.zeros(self.tokens_at(length), np.int64)
+        for numbers, result, reach in self._run(scorer, protocol, problems):
+            scored = result.batch.scored
+            answers[numbers], right[numbers] = (
+                x.sum(axis=1)[: len(numbers)] for x in (scored, result.correct & scored)
+            )
+            nats += float(result.nats[scored].sum(dtype=np.float64))
+            by_reach += np.bincount(reach[scored], minlength=len(by_reach))
 
-        In segments, the problems start at every place in a segment in turn, as they do in training.
+        units, tokens = independent_units(np.arange(len(problems))), int(answers.sum())
+        matches = ByUnit.of(units, right == answers)
+        means = {EXACT_MATCH: matches.mean(tokens), TOKEN_ACCURACY: ByUnit.of(units, right, answers).mean(tokens)}
+        shares = {metric: mean.mapped(lambda x: min(max(x, 0.0), 1.0)) for metric, mean in means.items()}
+        return Score(shares | self._by_depth(right == answers, answers), nats / tokens, by_reach, by_unit=matches)
+
+    def _run(
+        self, scorer: Scorer, protocol: str, problems: list[Problem]
+    ) -> Iterator[tuple[np.ndarray, Scored, np.ndarray]]:
+        """For each batch: its problems by number, its scores, and how far back each token saw.
+
+        `memory` streams each problem through a cache that holds all of it. Given a `memory_length`, it does as training
+        does: the memory is that long, and the problems start at every place in a segment in turn.
         """
-        options, longest = self.config.eval, self.tokens_at(length)
-        segment_length = None
-        if protocol == "memory":
-            segment_length = self.segment_length
-        else:
-            scorer = scorer.changed(memory_length=0)
-        rows = scorer.rows(min(options.batch_size or scorer.tokens_per_call // longest, options.problems))
-
-        answers, right = np.zeros((2, options.problems), np.int64)  # The tokens of each problem.
-        nats, by_reach = 0.0, np.zeros(longest, np.int64)
-        for first in range(0, options.problems, rows):
-            numbers = range(first, first + rows)
-            batch = self.dataset.held_out(options.split, length, numbers, segment_length or 1, longest)
-            (result,) = scorer.score([batch], segment_length)
-            wanted = slice(options.problems - first)  # The last batch may hold more problems than are asked for.
-            scored = batch.scored[wanted]
-            answers[first : numbers.stop] = scored.sum(axis=1)
-            right[first : numbers.stop] = (result.correct[wanted] & scored).sum(axis=1)
-            nats += float(result.nats[wanted][scored].sum(dtype=np.float64))
-            reach = _reach(batch.document_ids[wanted], scorer.config, segment_length)
-            by_reach += np.bincount(reach[scored], minlength=longest)
-
-        values = {EXACT_MATCH: float(np.mean(right == answers)), TOKEN_ACCURACY: float(right.sum() / answers.sum())}
-        return Score(values, nats / int(answers.sum()), by_reach, means=self._by_depth(right == answers, answers))
+        lengths = np.array([each.length for each in problems])
+        widths = lengths if scorer.config.follows_the_length else np.full_like(lengths, lengths.max())
+        segment_length = self.segment_length if protocol == "memory" else None
+        stagger = self.segment_length if segment_length and self._has_own_memory else 1
+        for width in np.unique(widths).tolist():
+            own = scorer if segment_length else scorer.changed(memory_length=0)
+            if segment_length and not self._has_own_memory:
+                own = dataclasses.replace(scorer, config=scorer.config.streaming(width, memory_length=width))
+            alike = np.flatnonzero(widths == width)
+            rows = own.rows(min(self.config.eval.batch_size or own.tokens_per_call // width, len(alike)))
+            padded = ceil_div(width + stagger - 1, segment_length or 1) * (segment_length or 1)
+            for numbers in np.split(alike, range(rows, len(alike), rows)):
+                leads = np.pad(numbers % stagger, (0, rows - len(numbers))).tolist()
+                in_rows = [[problems[i]] for i in numbers] + [[]] * (rows - len(numbers))
+                batch = to_batch(in_rows, padded, self.dataset.tokenizer.prime, leads)
+                (result,) = own.score([batch], segment_length)
+                yield numbers, result, _reach(batch.document_ids, own, segment_length)
 
     def _by_depth(self, matches: np.ndarray, answers: np.ndarray) -> dict[Metric, Mean | Gap]:
         means: dict[Metric, Mean | Gap] = {}
@@ -101,11 +145,11 @@ class TaskEvaluator(Evaluator):
         return means
 
 
-def _reach(document_ids: np.ndarray, model: ModelConfig, segment_length: int | None) -> np.ndarray:
+def _reach(document_ids: np.ndarray, scorer: Scorer, segment_length: int | None) -> np.ndarray:
     """How far back each token sees: to the start of its problem, of the memory, or of the window."""
     column = np.arange(document_ids.shape[1])
     opens = np.diff(document_ids, axis=1, prepend=document_ids[:, :1]) != 0
     reach = column - np.maximum.accumulate(np.where(opens, column, 0), axis=1)
     if segment_length is not None:
-        reach = np.minimum(reach, model.memory_length + column % segment_length)
-    return np.minimum(reach, model.most_keys(len(column)) - 1)
+        reach = np.minimum(reach, scorer.config.memory_length + column % segment_length)
+    return np.minimum(reach, scorer.config.most_keys(len(column)) - 1)

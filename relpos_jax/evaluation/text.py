@@ -3,33 +3,40 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Iterator
 from typing import Self
 
+import jax
 import numpy as np
 
-from relpos_jax.data.corpus import Corpus, Split
+from relpos_jax import storage
+from relpos_jax.data.corpus import Corpus
+from relpos_jax.data.split import Split
 from relpos_jax.data.tokenizers import load_tokenizer
 from relpos_jax.errors import RelposError
 from relpos_jax.evaluation import context_use, protocols
 from relpos_jax.evaluation.evaluator import Evaluator
+from relpos_jax.evaluation.intervals import ByUnit, add_up
 from relpos_jax.evaluation.metrics import (
     BITS_PER_BYTE,
     OF_CONTEXT,
     PERPLEXITY,
-    ByPosition,
     Gap,
+    Mean,
     Metric,
     Score,
     perplexity,
 )
-from relpos_jax.evaluation.scorer import Scorer
+from relpos_jax.evaluation.scorer import Scorer, longest_that_fits
 from relpos_jax.runs.origins import Origin, open_origin
 from relpos_jax.runs.settings import Settings
 from relpos_jax.runs.weights import fitting_weights
 from relpos_jax.schemes.base import is_built_in
 
-# A model holds at a length while its bits per byte are within this share of those at the training length.
+# A model holds at a length while the tokens past its training length lose no more than this share.
 _SLACK = 0.02
+
+_SHORTEST_DEFAULT = 16
 
 _Readers = tuple[context_use.Reader, context_use.Reader | None]
 
@@ -42,11 +49,25 @@ class TextEvaluator(Evaluator):
 
     @property
     def _whole_split(self) -> Split:
-        return self.dataset.splits[self.config.eval.split]
+        return self.dataset.held_out(self.config.eval.split)
 
     @property
     def _split(self) -> Split:
         return self._whole_split.head(self.config.eval.max_tokens)
+
+    def default_lengths(self, training_length: int) -> tuple[int, ...]:
+        """Those that the text or the device cannot reach give way to the longest power of two that they can."""
+        model, mesh = self.config.eval_model, self.config.mesh
+        fits = longest_that_fits(model, jax.local_devices(), shards=mesh.fsdp * mesh.tensor)
+        reach = min(self._split.longest_document() or training_length, fits)
+        wanted = super().default_lengths(training_length)
+        if wanted[-1] <= reach:
+            return wanted
+        longest = 2 ** (reach.bit_length() - 1)
+        lengths = [n for n in wanted if n <= reach] or [
+            n for n in (longest // 16, longest // 4) if n >= _SHORTEST_DEFAULT
+        ]
+        return (*lengths, longest) if longest > max(lengths, default=0) else tuple(lengths)
 
     @property
     def _is_capped(self) -> bool:
@@ -54,7 +75,7 @@ class TextEvaluator(Evaluator):
 
     @property
     def _short(self) -> int:
-        return self.config.eval.short_length or min(self.config.eval_lengths)
+        return self.config.eval.short_length or min(self.lengths)
 
     @property
     def measurements(self) -> list[tuple[str, int]]:
@@ -68,7 +89,7 @@ class TextEvaluator(Evaluator):
             raise RelposError(f"The protocol `context` needs a length above eval.short_length, which is {self._short}.")
         if "context" in self.config.eval.protocols:
             _ = self._selector  # Refuses one with another tokenizer.
-        if "memory_length" in self.config.eval.model:
+        if self.config.eval_model.memory_length != self.config.model.memory_length:
             raise RelposError("On text, eval.lengths sets the memory at evaluation, so model.memory_length would not.")
         super().check()
 
@@ -82,39 +103,44 @@ class TextEvaluator(Evaluator):
         return {"short_length": self._short}
 
     def depends_on(self, protocol: str, length: int) -> str:
-        return self._selector.record.revision if protocol == "context" and self._selector else ""
+        picker = self._selector.record.revision if protocol == "context" and self._selector else ""
+        return picker + (storage.digest(self._whole_split.ends.tolist()) if self.left_out() else "")
 
     def shows_learning(self, headline: float) -> bool:
         """It must beat the best model that looks at no context: the frequencies of the scored tokens."""
         counts = np.unique(self._split.tokens, return_counts=True)[1]
         return bool(headline < -(counts * np.log2(counts / counts.sum())).sum() / self._split.count_bytes())
 
-    def holds(self, headline: float, at_trained_length: float) -> bool:
-        return headline <= (1 + _SLACK) * at_trained_length
+    def holds(self, headline: float, at_trained_length: float, share_past_training: float) -> bool:
+        return headline <= (1 + _SLACK * (share_past_training or 1)) * at_trained_length
 
-    def scope(self) -> str | None:
-        if not self._is_capped:
-            return None
-        scored, total = len(self._split), len(self._whole_split)
-        return f"Scoring the first {scored} of {total} tokens. eval.max_tokens=none scores all."
+    def left_out(self) -> str | None:
+        every, kept = len(self.dataset.splits[self.config.eval.split].ends), len(self._whole_split.ends)
+        return (
+            f"{every - kept:,} of the {every:,} documents were trained on, and are left out." if kept < every else None
+        )
+
+    def sample(self, length: int) -> Self:
+        """From the start of the longest document."""
+        split, name = self._split, self.config.eval.split
+        longest = int(split.document_lengths().argmax())
+        start = split.select(np.arange(len(split.ends)) >= longest).head(length + length // 2)
+        return type(self)(self.config, dataclasses.replace(self.dataset, splits={name: start}, history=()))
 
     def tokens_at(self, length: int) -> int:
         return length
 
     def why_unreached(self, length: int) -> str | None:
         longest = self._split.longest_document()
+        if not longest:
+            return "Every document was trained on."
         if length <= longest:
             return None
         within = f" within eval.max_tokens = {self.config.eval.max_tokens}" if self._is_capped else ""
         return f"No query reached this length: the longest document{within} has {longest:,} tokens."
 
-    def measure(self, scorer: Scorer, protocol: str, length: int) -> Score | Gap:
-        if protocol == "memory" and not scorer.config.allows_memory:
-            return Gap(f"The scheme {scorer.config.kind} has new positions in each call, so it cannot have memory.")
-        return super().measure(scorer, protocol, length)
-
     def within_reach(self) -> Self:
-        lengths = {min(length, self._split.longest_document()) for length in self.config.eval_lengths}
+        lengths = {min(length, self._split.longest_document() or length) for length in self.lengths}
         return type(self)(self.config.replaced(eval={"lengths": sorted(lengths)}), self.dataset)
 
     def describe(self) -> str:
@@ -124,65 +150,47 @@ class TextEvaluator(Evaluator):
         names = "; ".join(split.names)
         if len(split.names) < len(split.ends):
             names += f"; and {len(split.ends) - len(split.names):,} more"
-        return f"{amount} tokens of {part}{self.dataset.name}. The documents: {names.removeprefix('; and ')}"
-
-    def most_keys_in_training(self) -> int:
-        if not self.config.train.steps:
-            return self.config.most_keys_in_training
-        own = min(self.config.training_keys, self.dataset.splits["train"].longest_document())
-        return max(own, self.config.keys_at_the_origin)
+        sentences = (f"{amount} tokens of {part}{self.dataset.name}.", self.left_out(), "The documents:")
+        return " ".join([*filter(None, sentences), names.removeprefix("; and ") or "none"])
 
     def score(self, scorer: Scorer, protocol: str, length: int) -> Score:
         if protocol == "context":
             return self._use_of_context(scorer, length)
-        sums = self._add_up(scorer, protocol, length)
-        nats, tokens = float(sums.nats.sum()), int(sums.counts.sum())
-        loss = nats / tokens
-        values = {
-            BITS_PER_BYTE: nats / math.log(2) / self._split.count_bytes(),
-            PERPLEXITY: perplexity(loss),
-        }
-        by_reach = self._by_reach(sums, protocol, scorer.config.most_keys(length))
-        return Score(values, loss, by_reach, by_position=sums if protocol == "chunked" else None)
-
-    def _by_reach(self, sums: ByPosition, protocol: str, window: int) -> np.ndarray:
-        """A token sees back to the start of its chunk or, in a stream, of its document, but only within the window."""
-        by_place = sums.counts[: window - 1]
-        if protocol == "memory":
-            lengths = np.sort(self._split.document_lengths())
-            by_place = len(lengths) - np.searchsorted(lengths, np.arange(window - 1), side="right")
-        return np.append(by_place, len(self._split) - by_place.sum())
-
-    def _add_up(self, scorer: Scorer, protocol: str, length: int) -> ByPosition:
         split, options = self._split, self.config.eval
-        if protocol == "chunked":
-            return protocols.score_windows(scorer, split, length, length, options.batch_size)
-        if protocol == "sliding":
-            stride = options.stride or max(length // 2, 1)
-            return protocols.score_windows(scorer, split, length, stride, options.batch_size)
-        window = scorer.config.most_keys(length)
-        segment_length = self.segment_length
-        # Only our own relative schemes are known to score the same in any segments.
-        if (
-            options.segment_length is None
-            and scorer.config.is_relative
-            and all(map(is_built_in, scorer.config.schemes))
-        ):
-            segment_length = max(segment_length, protocols.fastest_segment(split, window))
-        return protocols.score_stream(scorer, split, window, segment_length, options.batch_size)
+        stride = length if protocol == "chunked" else options.stride or max(length // 2, 1)
+        if protocol == "memory":
+            sums = add_up(self._stream(scorer, length), split, length, None)
+        else:
+            sums = add_up(
+                protocols.score_windows(scorer, split, length, stride, options.batch_size), split, length, stride
+            )
+
+        bits, loss = ByUnit(sums.nats / math.log(2), sums.bytes), ByUnit(sums.nats, sums.tokens).mean(len(split))
+        means: dict[Metric, Mean | Gap] = {BITS_PER_BYTE: bits.mean(len(split)), PERPLEXITY: loss.mapped(perplexity)}
+        window, counts = scorer.config.most_keys(length), sums.by_position.counts
+        by_reach = np.append(counts[: window - 1], counts[window - 1 :].sum())
+        return Score(means, loss.value, by_reach, sums.by_position if protocol == "chunked" else None, by_unit=bits)
+
+    def _stream(self, scorer: Scorer, length: int) -> Iterator[protocols.Losses]:
+        """Only our own relative schemes are known to score the same in any segments."""
+        model, options = scorer.config, self.config.eval
+        any_segments = model.is_relative and all(map(is_built_in, model.schemes))
+        is_free = any_segments and (options.segment_length is None or model.follows_the_length)
+        score = protocols.score_memory if is_free else protocols.score_stream
+        return score(scorer, self._split, model.most_keys(length), self.segment_length, options.batch_size)
 
     def _use_of_context(self, scorer: Scorer, length: int) -> Score:
         if self._readers is None or self._readers[0].scorer is not scorer:
             self._readers = self._make_readers(scorer)
         own, other = self._readers
-        limit = self._selector and self._selector.model.longest_segment(self._selector.record.segment_length)
+        limit = self._selector and self._selector.model.longest_segment(self._selector.record.lengths.positions)
         if limit and length > limit:
             return context_use.score(own, length, Gap(f"The model that picks key tokens has only {limit} positions."))
         return context_use.score(own, length, other)
 
     def _make_readers(self, scorer: Scorer) -> _Readers:
         """Of the model, and of any other that picks the key tokens."""
-        own = context_use.Reader(scorer, self._split, self._short, self.config.eval.batch_size)
+        own = context_use.Reader(scorer, self._split, self._short, self.config.eval.batch_size, self._stream)
         if self._selector is None:
             return own, None
         model = self._selector.model
@@ -195,6 +203,6 @@ class TextEvaluator(Evaluator):
         if name is None:
             return None
         origin = open_origin(name)
-        if load_tokenizer(origin.data.get("tokenizer", "bytes")).definition != self.dataset.tokenizer.definition:
+        if load_tokenizer(origin.tokenizer or "bytes").definition != self.dataset.tokenizer.definition:
             raise RelposError(f"eval.key_tokens_from: {name} has another tokenizer, so its tokens are not these.")
         return origin

@@ -142,6 +142,11 @@ class ModelConfig(Checked):
     def kv_heads(self) -> int:
         return self.num_kv_heads or self.num_heads
 
+    @property
+    def embedding_size(self) -> float:
+        """The root mean square of an untrained embedding, after any scaling."""
+        return 1.0 if self.scale_embeddings else self.d_model**-0.5
+
     @functools.cached_property
     def period(self) -> tuple[Attends, ...]:
         """`layers`, with nothing left out."""
@@ -166,6 +171,16 @@ class ModelConfig(Checked):
     @property
     def decodes_through_a_cache(self) -> bool:
         return self.is_relative and self.allows_memory
+
+    @property
+    def unscaled_up_to(self) -> int | None:
+        """The length past which every logit depends on how long the text is, as under dynamic NTK scaling."""
+        scalings = [each for scheme in self.schemes if (each := scheme.rope_scaling()) and each.follows_the_length]
+        return min((each.original_max_position_embeddings or 1 for each in scalings), default=None)
+
+    @property
+    def follows_the_length(self) -> bool:
+        return self.unscaled_up_to is not None
 
     @property
     def feature_width(self) -> int:
@@ -196,6 +211,14 @@ class ModelConfig(Checked):
         """That any layer lets a query see."""
         return min(available, self.widest_window or available)
 
+    def with_widest_window(self, window: int) -> Self:
+        """The layers that see furthest get `window`. A hybrid's local layers keep their own, if that is narrower."""
+        if self.layers is None:
+            return dataclasses.replace(self, window=window)
+        windows = [window if own == self.widest_window else min(own or window, window) for _, own in self.period]
+        layers = tuple(dataclasses.replace(each, window=own) for each, own in zip(self.layers, windows, strict=True))
+        return dataclasses.replace(self, layers=layers)
+
     def streaming(self, window: int, memory_length: int) -> Self:
         """With no layer's window wider than `window`."""
         layers = None
@@ -220,4 +243,5 @@ class ModelConfig(Checked):
             scale=self.scale or self.head_size**-0.5,
             causal=True,
             window=self.layer(layer).window,
+            embedding_size=self.embedding_size,
         )

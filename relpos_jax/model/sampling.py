@@ -1,9 +1,8 @@
 """Text generation, at a constant cost per token."""
 
-import dataclasses
 import functools
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Annotated, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,11 +16,17 @@ from relpos_jax.model.segments import apply_to_segments, apply_with, scan_segmen
 from relpos_jax.model.state import Rings, empty_rings
 from relpos_jax.model.transformer import Transformer, check_inputs, is_readable
 
+MOST_STEPS = 2**20
+MOST_LOGITS = 2**30  # Rows x steps x vocabulary: 4 GiB.
+
 _PROMPT_SEGMENT = 256
 
 
 class Sample(NamedTuple):
-    """The new tokens, and the model's logits from which each was drawn."""
+    """The new tokens, and the model's logits from which each was drawn.
+
+    After a stop token a row repeats it. Once every row has stopped, the logits are zeros.
+    """
 
     tokens: Tokens
     logits: Logits
@@ -38,6 +43,8 @@ def generate(
     key: Array | None = None,
     window: int | None = None,
     token_mask: TokenMask | None = None,
+    stop_tokens: Sequence[int] = (),
+    _keeps_logits: bool = True,
 ) -> Sample:
     """Continues each row of `prompt` by `steps` tokens.
 
@@ -48,16 +55,21 @@ def generate(
         temperature: 0 takes the likeliest token. Any other needs `key`.
         top_k: Draw from only this many of the likeliest tokens.
         window: The most keys that a token sees, which sets its cost. The default is the model's
-            window or, if it has none, the whole text.
+            window or, if it has none, the whole text. A hybrid's local layers are never widened.
         token_mask: False at the padding of a shorter prompt, on either side.
+        stop_tokens: A row ends at any of these, such as a run's `stop_tokens`.
     """
     check_inputs(model.config, prompt, None, None, token_mask)
-    steps = options.convert(steps, options.Count, "steps")
+    steps = options.convert(steps, Annotated[options.Count, options.at_most(MOST_STEPS)], "The number of new tokens")
+    stop_tokens = options.convert(stop_tokens, tuple[options.Natural, ...], "stop_tokens")
+    logits_kept = model.config.vocab_size if _keeps_logits else 0
+    if (count := len(prompt) * steps * logits_kept) > MOST_LOGITS:
+        raise RelposError(f"Rows x steps x vocabulary is {count:,} logits, and the limit is {MOST_LOGITS:,}.")
     temperature = options.convert(temperature, options.NonNegative, "temperature")
     top_k = options.convert(top_k, options.Count | None, "top_k")
     window = options.convert(window, options.Count | None, "window")
     total = prompt.shape[1] + steps - 1
-    config = model.config if window is None else dataclasses.replace(model.config, window=window)
+    config = model.config if window is None else model.config.with_widest_window(window)
     window = window or config.widest_window or total
     if temperature and key is None:
         raise RelposError("Sampling at a temperature above 0 needs a random key.")
@@ -68,17 +80,46 @@ def generate(
     if token_mask is not None and is_readable(token_mask) and not np.any(token_mask, axis=1).all():
         raise RelposError("token_mask leaves a prompt with no token to continue from.")
     step_keys = jax.random.split(jax.random.key(0) if key is None else key, steps)
-    held = min(window, total)
-    model = Transformer(config.streaming(window, memory_length=held - 1 if config.decodes_through_a_cache else 0))
-    return _generate(model, held, temperature, top_k, variables, prompt, token_mask, step_keys)
+    choices = _Choices(temperature, top_k, stop_tokens, logits_kept)
+
+    def continued(prompt: Tokens, token_mask: TokenMask | None, step_keys: Array) -> Sample:
+        held = min(window, prompt.shape[1] + steps - 1)
+        memory_length = held - 1 if config.decodes_through_a_cache else 0
+        streaming = Transformer(config.streaming(held if config.follows_the_length else window, memory_length))
+        return _generate(streaming, held, choices, variables, prompt, token_mask, step_keys)
+
+    if token_mask is None or not config.follows_the_length:
+        return continued(prompt, token_mask, step_keys)
+    if not is_readable(token_mask):
+        raise RelposError("This scaling follows the length of each text, so under jit the prompts cannot be padded.")
+    rows = [
+        continued(row[np.asarray(real)][None], None, jax.vmap(jax.random.fold_in, (0, None))(step_keys, i))
+        for i, (row, real) in enumerate(zip(prompt, token_mask, strict=True))
+    ]
+    return jax.tree.map(lambda *each: jnp.concatenate(each), *rows)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+class _Choices(NamedTuple):
+    temperature: float
+    top_k: int | None
+    stop_tokens: tuple[int, ...]
+    logits_kept: int
+
+
+class _Progress(NamedTuple):
+    step: Array
+    state: PyTree
+    last_token: Array
+    has_stopped: Array
+    tokens: Int[Array, "T B"]
+    logits: Float[Array, "T B V"]
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _generate(
     model: Transformer,
     held: int,
-    temperature: float,
-    top_k: int | None,
+    choices: _Choices,
     variables: Variables,
     prompt: Tokens,
     token_mask: TokenMask | None,
@@ -90,15 +131,27 @@ def _generate(
         decoder = _through_cache(model, variables, prompt, token_mask)
     else:
         decoder = _by_recomputing(model, variables, prompt, held)
+    steps, batch = len(step_keys), len(prompt)
 
-    def step(carry: tuple[PyTree, Array], key: Array) -> tuple[tuple[PyTree, Array], Sample]:
-        state, logits = decoder.read(*carry)
-        token = _draw(logits, key, temperature, top_k)
-        return (state, token), Sample(token, logits)
+    def advance(now: _Progress) -> _Progress:
+        state, logits = decoder.read(now.state, now.last_token)
+        drawn = _draw(logits, step_keys[now.step], choices.temperature, choices.top_k)
+        token = jnp.where(now.has_stopped, now.last_token, drawn)
+        has_stopped = (token[:, None] == np.array(choices.stop_tokens, np.int32)).any(axis=1)
+        kept = now.logits.at[now.step].set(logits[:, : choices.logits_kept])
+        return _Progress(now.step + 1, state, token, has_stopped, now.tokens.at[now.step].set(token), kept)
 
-    last_token = jnp.asarray(prompt[:, -1], jnp.int32)
-    _, sample = jax.lax.scan(step, (decoder.state, last_token), step_keys)
-    return jax.tree.map(lambda x: x.swapaxes(0, 1), sample)
+    start = _Progress(
+        step=jnp.int32(0),
+        state=decoder.state,
+        last_token=jnp.asarray(prompt[:, -1], jnp.int32),
+        has_stopped=jnp.zeros(batch, bool),
+        tokens=jnp.zeros((steps, batch), jnp.int32),
+        logits=jnp.zeros((steps, batch, choices.logits_kept), jnp.result_type(float)),
+    )
+    end = jax.lax.while_loop(lambda now: (now.step < steps) & ~now.has_stopped.all(), advance, start)
+    tokens = jnp.where(jnp.arange(steps) < end.step, end.tokens.T, end.last_token[:, None])
+    return Sample(tokens, end.logits.swapaxes(0, 1))
 
 
 def _pad_on_the_left(prompt: Tokens, token_mask: TokenMask) -> tuple[Tokens, TokenMask]:

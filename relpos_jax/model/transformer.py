@@ -74,6 +74,7 @@ class Transformer(nn.Module):
         *,
         _positions: BoundPositions | None = None,
         _read_out: Callable[[Head], Any] = Head.logits,
+        _text_length: Array | None = None,
     ) -> tuple[Logits, State]:
         """Runs one segment.
 
@@ -96,6 +97,7 @@ class Transformer(nn.Module):
         key = drawn if has_dropout else None
         positions = _positions or self.bind_positions(length, mask.key_length)
         positions = positions.given(key=fold(drawn, config.num_layers + 2), deterministic=deterministic)
+        positions = positions.given(text_length=_text_length)
 
         embedding = self._embedding("embedding")
         x = _look_up(embedding, tokens, token_mask)

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from flax.traverse_util import flatten_dict
 
 from relpos_jax import storage
+from relpos_jax.data import tokenizer_files
 from relpos_jax.errors import RelposError, printable, unknown
 from relpos_jax.model.weights import weight_shapes
-from relpos_jax.options import Natural
+from relpos_jax.options import Count, Natural
 from relpos_jax.pretrained import bloom, files, gpt2, gpt_neox, llama
 from relpos_jax.pretrained.stored import Options, Tensors, Weights
 
@@ -26,7 +27,8 @@ class Checkpoint:
     """`name` is a folder's, or the hub's. Its weights are not touched until they are asked for.
 
     Attributes:
-        prime: The token that starts a document: BOS, or else EOS.
+        training_length: The most keys that a query saw, by the config.
+        dropout: The rates above 0 that the config gives, by name. `config` does not take them.
     """
 
     def __init__(self, name: str, revision: str | None = None) -> None:
@@ -37,9 +39,37 @@ class Checkpoint:
             if model_type not in FAMILIES:
                 raise unknown("family of model", model_type, FAMILIES)
             self._family = FAMILIES[model_type]
-            self.config, self.training_length = self._family.describe(given)
+            self.config, self._positions = self._family.describe(given)
+            stretched_to = given.get("max_sequence_length", Count | None, None) or 0  # As Vicuna-16k says it.
             given.check_all_read()
-            self.prime = _first_id(given)
+            self._bos, self._eos = _ids(given, "bos_token_id"), _ids(given, "eos_token_id")
+        self.training_length = self._positions
+        if self.config.scheme.rope_scaling():
+            self.training_length = self.config.most_keys(max(self._positions, stretched_to))
+        self.dropout = {name: rate for name, rate in given.matching("*drop*").items() if "summary" not in name}
+
+    @property
+    def unscaled_length(self) -> float:
+        """The length that RoPE's scaling stretches. transformers leaves it in the config, unless that has both."""
+        scaling = self.config.scheme.rope_scaling()
+        if scaling and (scaling.original_max_position_embeddings or self._positions) < self._positions:
+            return self._positions / scaling.factor
+        return self._positions
+
+    def bos(self) -> int | None:
+        """The token that starts a document: the one that the tokenizer adds, or else the config's BOS, or its EOS."""
+        tokenizer, added = self.files.tokenizer(), None
+        with contextlib.suppress(RelposError):  # A tokenizer that does not load says so when it is needed.
+            added = tokenizer_files.own_bos(tokenizer) if tokenizer else None
+        return next((each for each in (added, *self._bos, *self._eos) if each is not None), None)
+
+    def eos(self) -> list[int]:
+        """The tokens that end one. A chat model may list more for generation than in its config."""
+        more: tuple[int, ...] = ()
+        with contextlib.suppress(RelposError):  # Offline, the hub's cache may not know that there is no such file.
+            if path := self.files.find("generation_config.json"):
+                more = _ids(Options(storage.read_json(path)), "eos_token_id")
+        return [each for each in dict.fromkeys([*self._eos, *more]) if each < self.config.vocab_size]
 
     def weights(self) -> Weights:
         """One at a time, so that the host never needs room for them all."""
@@ -61,11 +91,8 @@ class Checkpoint:
             raise RelposError(f"Cannot load {printable(self.files.name)}. {error}") from None
 
 
-def _first_id(given: Options) -> int | None:
-    for name in ("bos_token_id", "eos_token_id"):
-        ids = given.get(name, int | tuple[Natural, ...] | None, None)
-        if isinstance(ids, tuple):
-            ids = ids[0] if ids else None
-        if ids is not None and ids >= 0:
-            return ids
-    return None
+def _ids(given: Options, name: str) -> tuple[int, ...]:
+    ids = given.get(name, int | tuple[Natural, ...] | None, None)
+    if isinstance(ids, tuple):
+        return ids
+    return () if ids is None or ids < 0 else (ids,)

@@ -55,6 +55,10 @@ class Options:
             raise unknown(name, given, _ACTIVATIONS)
         return _ACTIVATIONS[given]
 
+    def matching(self, pattern: str) -> dict[str, Any]:
+        """The options of such names that are not off."""
+        return {name: self._values[name] for name in fnmatch.filter(self._values, pattern) if self._values[name]}
+
     def ignore(self, *patterns: str) -> None:
         self._unread = set(_matching_none(self._unread, patterns))
 

@@ -8,8 +8,8 @@ from typing import Self
 
 from relpos_jax import bearings, options
 from relpos_jax.bearings import FREE_AT_EVALUATION, Bearing
-from relpos_jax.data.config import DataConfig
-from relpos_jax.data.dataset import Dataset, default_task_length, longest_training_problem
+from relpos_jax.data.config import DataConfig, task_in
+from relpos_jax.data.dataset import Dataset, default_task_length
 from relpos_jax.data.sources import NAMED
 from relpos_jax.data.tasks.registry import is_in_haystack
 from relpos_jax.errors import RelposError, unknown
@@ -17,6 +17,8 @@ from relpos_jax.mesh import MeshConfig
 from relpos_jax.model.config import DEFAULT_SCHEME, ModelConfig
 from relpos_jax.model.weights import weight_shapes
 from relpos_jax.options import Checked
+from relpos_jax.runs import model_settings
+from relpos_jax.runs.lengths import TrainedLengths
 from relpos_jax.runs.sections import EvalConfig, OriginRecord, TrainConfig
 from relpos_jax.runs.settings import Settings, flatten, merge
 
@@ -25,6 +27,8 @@ SECTIONS = ("model", "data", "train", "eval", "mesh")
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RunConfig(Checked):
+    """`origin` and `recorded_lengths` are records, which users do not set."""
+
     model: ModelConfig = dataclasses.field(default_factory=ModelConfig)
     data: DataConfig = dataclasses.field(default_factory=DataConfig)
     train: TrainConfig = dataclasses.field(default_factory=TrainConfig)
@@ -32,6 +36,7 @@ class RunConfig(Checked):
     mesh: MeshConfig = dataclasses.field(default_factory=MeshConfig)
     init_from: str | None = None
     origin: OriginRecord | None = None
+    recorded_lengths: TrainedLengths | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -42,11 +47,11 @@ class RunConfig(Checked):
 
     @classmethod
     def from_settings(cls, settings: Mapping[str, object]) -> Self:
-        """The config that `settings` describe, less any [study], which a single run has no use for."""
+        """Of settings that are resolved already, as a run's are. A user's go through `resolve`."""
         known = [*options.schema(cls), "study", "imports"]
         for key in settings:
             if key not in known:
-                raise unknown("key", key, [each for each in known if each != "origin"])
+                raise unknown("key", key, [each for each in known if each not in ("origin", "recorded_lengths")])
         own = {key: value for key, value in settings.items() if key != "study"}
         task_length = default_task_length(flatten(own).get("data.source"))
         defaults = {"model": {"scheme": DEFAULT_SCHEME}, "data": {"task_length": task_length}}
@@ -54,10 +59,6 @@ class RunConfig(Checked):
 
     def to_settings(self) -> Settings:
         return options.to_plain(self)
-
-    def updated(self, settings: Mapping[str, object]) -> Self:
-        """With a user's `settings` laid over it."""
-        return self.from_settings(merge(self.to_settings(), settings))
 
     def replaced(self, **sections: Mapping[str, object]) -> Self:
         """With some fields replaced, as in `config.replaced(train={"seed": 1})`."""
@@ -74,50 +75,47 @@ class RunConfig(Checked):
             selected["init_from"] = self.origin.revision
         return selected
 
-    @property
-    def training_keys(self) -> int:
-        """The most keys that a query sees in this run's training or, if it has none, saw in its origin's."""
-        if not self.train.steps:
-            return self.keys_at_the_origin
-        return self.model.most_keys(self.train.segment_length + self.model.memory_length)
-
-    @property
-    def keys_at_the_origin(self) -> int:
-        return self.origin.keys if self.origin else 0
-
     @functools.cached_property
-    def most_keys_in_training(self) -> int:
-        """`training_keys`, unless a task's problems are all shorter, or the origin saw more."""
-        own = min(self.training_keys, longest_training_problem(self.data) or self.training_keys)
-        return max(own, self.keys_at_the_origin)
+    def trained_lengths(self) -> TrainedLengths:
+        """Until the run has met its data, its documents are taken to be long enough."""
+        return self.recorded_lengths or self._lengths_on(None)
+
+    def _lengths_on(self, longest_document: int | None) -> TrainedLengths:
+        lengths = self.origin.lengths if self.origin else TrainedLengths()
+        if self.train.steps:
+            own = TrainedLengths.of_training(self.model, self.train.segment_length, longest_document)
+            sizes = {self.data.task: self.data.task_length} if self.data.task else {}
+            lengths = lengths.joined(dataclasses.replace(own, task_sizes=sizes))
+        return lengths.within(self.model)
+
+    def with_lengths_on(self, dataset: Dataset) -> Self:
+        longest = dataset.longest_in_training if self.train.steps else None
+        return dataclasses.replace(self, recorded_lengths=self._lengths_on(longest))
 
     @property
-    def longest_trained_segment(self) -> int:
-        own = self.train.segment_length if self.train.steps else 0
-        return max(own, self.origin.segment_length if self.origin else 0)
+    def measured_task(self) -> str | None:
+        return task_in(self.eval.source or self.data.source)
 
     @property
     def training_length(self) -> int:
-        """In the units of `eval.lengths`."""
-        if is_in_haystack(self.data.task) and not self.train.steps:  # Its sizes are tokens, as the origin's length is.
-            return self.training_keys
-        return self.data.task_length if self.data.task else self.training_keys
-
-    @property
-    def eval_lengths(self) -> tuple[int, ...]:
-        return self.eval.lengths or tuple(self.training_length * times for times in (1, 4, 16))
+        """In the units of `eval.lengths`. A task that was not trained on has only its default size to go by."""
+        task, lengths = self.measured_task, self.trained_lengths
+        if task in lengths.task_sizes:
+            return lengths.task_sizes[task]
+        return self.data.task_length if task and self.data.task and not is_in_haystack(task) else lengths.keys
 
     @functools.cached_property
     def eval_model(self) -> ModelConfig:
         """The model with the changes of `eval.model`."""
         if not self.eval.model:
             return self.model
-        trained, model = self.model, self.updated({"model": self.eval.model}).model
+        trained = self.model
+        model = options.build(ModelConfig, model_settings.lay_over(options.to_plain(trained), self.eval.model), "model")
         if not self.train.steps:
             return model  # Its weights are yet to be fitted to it.
         free = bearings.select(self.model, FREE_AT_EVALUATION)
         for key in self.eval.model:
-            if key not in free:
+            if key not in free and getattr(model, key) != getattr(trained, key):
                 raise RelposError(f"model.{key} cannot change after training. These can: {', '.join(free)}.")
         if not _has_the_same_kinds(model, trained):
             raise RelposError(f"model.scheme.kind cannot change after training, and it was {trained.kind}.")
@@ -125,16 +123,18 @@ class RunConfig(Checked):
             raise RelposError(f"model: {self.eval.model} would need other weights than the trained.")
         return model
 
-    def at_training_length(self) -> Self:
-        """The config that scores the validation split the way that the model was trained."""
+    def as_trained(self) -> Self:
+        """The config that scores the validation split the way that this run trains."""
+        own = TrainedLengths.of_training(self.model, self.train.segment_length, None)
         cuts_problems = self.data.task and self.train.segments_per_step > 1
+        streams = self.model.memory_length or cuts_problems
         as_trained: Settings = {
-            "protocols": ("memory" if self.model.memory_length or cuts_problems else "chunked",),
-            "lengths": (self.training_length,),
+            "protocols": ("memory" if streams else "chunked",),
+            "lengths": (self.data.task_length if self.data.task else min(own.keys, self.trained_lengths.keys),),
             "split": "validation",
             "source": None,
             "segment_length": None,
-            "model": {},
+            "model": {"memory_length": self.model.memory_length} if streams and self.data.task else {},
         }
         return self.replaced(eval=as_trained)
 
@@ -145,11 +145,11 @@ class RunConfig(Checked):
             raise RelposError(f"model.vocab_size is {vocab_size}, but the tokenizer has {needed} ids.")
         segment_length = self.train.segment_length
         limit = self.model.longest_segment(segment_length)
-        if limit and limit < segment_length:
-            raise RelposError(f"train.segment_length ({segment_length}) is over the scheme's max_length, {limit}.")
         if self.train.steps:
+            if limit and limit < segment_length:
+                raise RelposError(f"train.segment_length ({segment_length}) is over the scheme's max_length, {limit}.")
             dataset.check_batches(self.train.batch_size, self.train.step_length)
-        return self.with_absolute_source().replaced(
+        return (self.with_absolute_source().with_lengths_on(dataset)).replaced(
             model={"vocab_size": max(vocab_size, needed)},
             train={"schedule_steps": self.train.schedule_steps or self.train.steps or None},
         )

@@ -1,9 +1,9 @@
 """A run's folder: what is in it, and whether a config may continue it."""
 
 import contextlib
-import dataclasses
 import json
 import re
+from collections.abc import Callable, Iterator
 
 from etils import epath
 from jax.sharding import Mesh
@@ -11,21 +11,20 @@ from jax.sharding import Mesh
 from relpos_jax import mesh as meshes
 from relpos_jax import storage
 from relpos_jax.arrays import Params
-from relpos_jax.data import first_rules
-from relpos_jax.data.corpus import Corpus
-from relpos_jax.data.dataset import Dataset, open_dataset
-from relpos_jax.data.prepare import prepare
+from relpos_jax.data.config import RULES
+from relpos_jax.data.dataset import Dataset, open_by_earlier_rules, open_dataset
 from relpos_jax.data.tokenizers import Tokenizer, load_tokenizer
 from relpos_jax.errors import DamagedError, RelposError, printable
 from relpos_jax.model.config import ModelConfig
-from relpos_jax.runs import checkpoints, code, hosts, identity
+from relpos_jax.runs import checkpoints, hosts, identity, migration
 from relpos_jax.runs.config import RunConfig
+from relpos_jax.runs.lease import lease
 from relpos_jax.runs.metrics_log import best_validation, read_metrics
 from relpos_jax.runs.provenance import Provenance, Stretch, followed_by
 from relpos_jax.runs.sections import Checkpoint
-from relpos_jax.runs.settings import Settings, of_a_run
+from relpos_jax.runs.settings import Settings
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class RunFolder:
@@ -38,11 +37,21 @@ class RunFolder:
         self.checkpoints = self.path / "checkpoints"
         self.results = self.path / "results.csv"
         self.loss_by_position = self.path / "loss_by_position.csv"
+        self.loss_by_document = self.path / "loss_by_document.csv"
+        self.trained_on = self.path / "trained_on.npz"
         self._provenance = self.path / "provenance.json"
         self._tokenizer = self.path / "tokenizer.json"
 
-    def lock(self) -> contextlib.AbstractContextManager[None]:
-        return storage.lock(self.path / ".lock", f"Another job is already running in {self.path}.")
+    @contextlib.contextmanager
+    def lock(self) -> Iterator[Callable[[], None]]:
+        """Keeps other jobs out. It gives a function that raises if one has taken over, as can happen in a bucket."""
+        refusal = f"Another job is already running in {self.path}."
+        with (
+            storage.lock(self.path / ".lock", refusal)
+            if storage.is_local(self.path)
+            else lease(self.path, refusal) as check
+        ):
+            yield check or (lambda: None)
 
     def newest_step(self) -> int | None:
         """Of the checkpoints, whole or not."""
@@ -52,7 +61,7 @@ class RunFolder:
         """A section or an option that is newer than the run takes its default."""
         stored = self._read()
         try:
-            return RunConfig.from_settings(of_a_run(stored))
+            return RunConfig.from_settings(migration.settings_in(stored))
         except RelposError as error:
             raise RelposError(f"{error} (In the saved settings, {self.config}.)") from None
 
@@ -63,7 +72,7 @@ class RunFolder:
         storage.check_version(stored, FORMAT_VERSION, self.config)
         if not isinstance(stored.get("corpus"), str):
             raise DamagedError(f"{self.config} is damaged: it has no fingerprint of a corpus.")
-        return stored
+        return migration.upgraded(stored)
 
     def fingerprint(self) -> str:
         """Of the corpus that the run trains on."""
@@ -72,32 +81,27 @@ class RunFolder:
     def read_provenance(self) -> Provenance | None:
         return Provenance.read(self._provenance)
 
-    def began_by_first_rules(self) -> bool:
-        record = self.read_provenance()
-        return record is None or record.by_first_rules
+    def began_by_earlier_rules(self) -> bool:
+        return self._read().get("rules") != RULES
 
     def has_other_code(self, config: RunConfig) -> bool:
-        """Whether its scheme's code is known to have changed since the run last trained."""
+        """Whether the code is known to compute another model than when the run last trained."""
         record = self.read_provenance()
-        return record is not None and record.stretches[-1].code != code.of_model(config.model)
-
-    def assume_code(self, saved: RunConfig) -> None:
-        """Gives a run with no record today's code for its own, so that any later change is seen."""
-        if code.of_model(saved.model) != code.BUILT_IN:
-            Provenance([Stretch.assumed(saved)], [], by_first_rules=True).write(self._provenance)
+        return record is not None and record.stretches[-1].has_other_code(config)
 
     def write(self, config: RunConfig, dataset: Dataset, step: int, backend: str) -> None:
         """Records what the steps after `step` are made with."""
         stretches = []
         if step:
             record = self.read_provenance()
-            stretches = record.stretches if record else [Stretch.assumed(self.read_config())]
+            stretches = record.stretches if record else [Stretch.unrecorded(self.read_config())]
         stretches = followed_by(stretches, Stretch.now(config, step + 1, backend))
-        Provenance(stretches, [dataset.describe(), *dataset.warnings], dataset.by_first_rules).write(self._provenance)
+        Provenance(stretches, [dataset.describe(), *dataset.warnings], dataset.files).write(self._provenance)
 
         if dataset.tokenizer.definition is not None:
             storage.write(self._tokenizer, dataset.tokenizer.definition)
-        stored = {"format_version": FORMAT_VERSION, "corpus": dataset.fingerprint, **config.to_settings()}
+        data = {"corpus": dataset.fingerprint, "batches": dataset.training_fingerprint, "rules": dataset.rules}
+        stored = {"format_version": FORMAT_VERSION, **data, **config.to_settings()}
         storage.write(self.config, json.dumps(stored, indent=2) + "\n")
 
     def tokenizer(self, name: str) -> Tokenizer:
@@ -111,15 +115,33 @@ class RunFolder:
         return str(self._tokenizer) if self._tokenizer.exists() else config.data.tokenizer
 
     def open_dataset(self, config: RunConfig) -> Dataset:
-        """By the first release's rules, if those and not today's give the corpus that the run began with."""
+        """The corpus that the run began with, if the source still holds that. Otherwise it is the source as it is."""
         tokenizer = self.tokenizer(config.data.tokenizer)
-        if config.data.task or config.data.splits or self.newest_step() is None or not self.began_by_first_rules():
+        if self.newest_step() is None:
             return open_dataset(config.data, tokenizer)
-        with contextlib.suppress(RelposError):
-            old = prepare(config.data, tokenizer, "first")
-            if old.fingerprint == self.fingerprint():
-                return _with_any_fault(old, config)
+        if self.began_by_earlier_rules():
+            as_begun = open_by_earlier_rules(config.data, tokenizer, [self.fingerprint()])
+            return as_begun or open_dataset(config.data, tokenizer)
+        record = self.read_provenance()
+        if record and record.files and config.with_absolute_source().data.source == self._read()["data"]["source"]:
+            with contextlib.suppress(RelposError):
+                as_begun = open_dataset(config.data, tokenizer, only=record.files)
+                if as_begun.fingerprint == self.fingerprint():
+                    return as_begun
         return open_dataset(config.data, tokenizer)
+
+    def training_data(self, saved: RunConfig) -> Dataset | None:
+        """None if it has changed or gone."""
+        try:
+            dataset = self.open_dataset(saved)
+        except RelposError:
+            return None
+        return dataset if dataset.fingerprint == self.fingerprint() else None
+
+    def with_lengths(self, saved: RunConfig) -> RunConfig:
+        """Format 1 did not record how long the training documents were."""
+        dataset = self.training_data(saved) if saved.train.steps and not saved.recorded_lengths else None
+        return saved.with_lengths_on(dataset) if dataset else saved
 
     def check_continues(self, config: RunConfig, dataset: Dataset) -> None:
         """Refuses to write `config` over a run that it does not continue, or over somebody else's config.json."""
@@ -131,14 +153,29 @@ class RunFolder:
         if difference := identity.fixed_difference(self.read_config(), config):
             raise RelposError(f"{self.path} holds a run with {difference}. {advice}")
         self.check_corpus(config, dataset, advice)
+        if self._read().get("batches") != dataset.training_fingerprint:
+            raise RelposError(f"{self.path} holds a run with another data.shuffle or data.eos. {advice}")
 
     def check_corpus(self, config: RunConfig, dataset: Dataset, advice: str) -> None:
-        trained_on = self.fingerprint()
-        if trained_on != dataset.fingerprint:
+        if self.fingerprint() != dataset.fingerprint:
             raise RelposError(
-                f"The corpus has changed: {self.path} was trained on data with the fingerprint {trained_on[:12]}, "
-                f"and data.source = {config.data.source} now gives {dataset.fingerprint[:12]}. {advice}"
+                f"The corpus has changed: data.source = {config.data.source} does not give the tokens that "
+                f"{self.path} was trained on. {self._changed_files(dataset)}{advice}"
             )
+
+    def _changed_files(self, dataset: Dataset) -> str:
+        """A run of format 1 has no list of files, so there they are those that are newer than its config."""
+        record, now = self.read_provenance(), dataset.files
+        if record and record.files:
+            changes = {
+                "Gone": [name for name in record.files if name not in now],
+                "Changed": [name for name in record.files if now.get(name, record.files[name]) != record.files[name]],
+            }
+        else:
+            written = self.config.stat().mtime
+            changes = {"New or changed": [name for name, (_, mtime) in now.items() if mtime // 10**9 >= written]}
+        shown = {what: ", ".join(names[:5]) + ", ..." * (len(names) > 5) for what, names in changes.items() if names}
+        return printable("".join(f"{what}: {names}. " for what, names in shown.items()))
 
     def best_step(self) -> int:
         """Of the lowest validation loss, up to the newest checkpoint."""
@@ -165,11 +202,3 @@ class RunFolder:
             raise RelposError(f"{self.path} has no checkpoint yet.")
         step, restored = found
         return step, restored["params"]
-
-
-def _with_any_fault(corpus: Corpus, config: RunConfig) -> Corpus:
-    fault = first_rules.fault(config.data)
-    if fault is None:
-        return corpus
-    warning = f"The run keeps the split that it began with, in which {fault}. For right results, train a new run."
-    return dataclasses.replace(corpus, warnings=(*corpus.warnings, warning))

@@ -1,9 +1,10 @@
 """A trained model, as users get it."""
 
 import dataclasses
+import itertools
 import logging
 from collections.abc import Iterable, Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -11,14 +12,17 @@ import numpy as np
 from jax.sharding import Mesh
 
 from relpos_jax.arrays import Params
-from relpos_jax.data.tokenizers import Tokenizer, load_tokenizer
+from relpos_jax.data.tokenizers import Tokenizer, load_tokenizer, without_bos
 from relpos_jax.errors import RelposError
 from relpos_jax.mesh import one_device
+from relpos_jax.model.config import ModelConfig
+from relpos_jax.model.sampling import generate
 from relpos_jax.model.transformer import Transformer
-from relpos_jax.runs import weights
+from relpos_jax.runs import code, weights
 from relpos_jax.runs.config import RunConfig
 from relpos_jax.runs.folder import RunFolder
-from relpos_jax.runs.origins import open_origin
+from relpos_jax.runs.lengths import TrainedLengths
+from relpos_jax.runs.origins import open_origin, origin_of
 from relpos_jax.runs.sections import Checkpoint
 
 log = logging.getLogger(__name__)
@@ -31,16 +35,27 @@ class Run:
     Attributes:
         variables: For `model.apply`.
         step: The step of the checkpoint that they came from. It is 0 for a pretrained model as it came.
-        training_length: The most keys that a query saw in training.
+        stop_tokens: Those that end a document.
         revision: Of the pretrained model, or the run, that it started from.
     """
 
     model: Transformer
     variables: dict[str, Params]
     step: int
-    training_length: int
+    _lengths: TrainedLengths
     _tokenizer: Tokenizer
+    stop_tokens: tuple[int, ...] = ()
     revision: str | None = None
+
+    @property
+    def training_length(self) -> int:
+        """The most keys that a query saw in training, here or in any run that the weights came from."""
+        return self._lengths.keys
+
+    @property
+    def context_length(self) -> int:
+        """The keys that it can use: `training_length`, or as many as a scaling of RoPE stretches that to."""
+        return self._lengths.context_length(self.model.config)
 
     def __repr__(self) -> str:
         """One line, because a notebook shows what a cell returns."""
@@ -48,13 +63,31 @@ class Run:
         return f"<Run: {self.model.config.kind}, {parameters:,} parameters, step {self.step}>"
 
     def encode(self, text: str) -> np.ndarray:
-        """The tokens of a document that starts with `text`, after the token that primes every document."""
-        parts = self._tokenizer.encode([text.encode(errors="surrogateescape")])
+        """The tokens of a document that starts with `text`, after one start token, even if `text` has its own."""
+        parts = without_bos(self._tokenizer.encode([text.encode(errors="surrogateescape")]), self._tokenizer.bos)
         return np.concatenate([[self._tokenizer.prime], *(part.ids for part in parts)]).astype(np.int32)
 
     def decode(self, tokens: Sequence[int] | np.ndarray | jax.Array) -> str:
         """The text that `tokens` add to a document, with any space that they start with."""
         return self._tokenizer.decode(np.asarray(tokens).tolist())
+
+    def generate(
+        self,
+        prompt: str,
+        tokens: int = 200,
+        *,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        key: jax.Array | None = None,
+        window: int | None = None,
+    ) -> str:
+        """The text that follows `prompt`, up to a stop token. The default `window` is `context_length`."""
+        window = self.context_length if window is None else window
+        choices: Any = {"temperature": temperature, "top_k": top_k, "key": key, "stop_tokens": self.stop_tokens}
+        encoded = self.encode(prompt)[None]
+        sample = generate(self.model, self.variables, encoded, tokens, window=window, _keeps_logits=False, **choices)
+        drawn = np.asarray(sample.tokens[0]).tolist()
+        return self.decode(list(itertools.takewhile(lambda token: token not in self.stop_tokens, drawn)))
 
 
 class _NoTokenizer(Tokenizer):
@@ -72,34 +105,47 @@ class _NoTokenizer(Tokenizer):
 
 def load(folder: RunFolder, checkpoint: Checkpoint) -> Run:
     config = folder.read_config().replaced(eval={"checkpoint": checkpoint})
+    code.look_again([config.model])
     if folder.has_other_code(config):
-        log.warning("The scheme's code has changed since %s trained. Its weights are used with the new.", folder.path)
-    step, params = weights.trained_weights(folder, config, config.model, _here())
-    return _as_run(config, step, params, folder.tokenizer(config.data.tokenizer))
+        log.warning("The model's code has changed since %s trained. Its weights are used with the new.", folder.path)
+    tokenizer = folder.tokenizer(config.data.tokenizer)
+    if not config.train.steps:
+        return _untrained(config, config.model, tokenizer)
+    step, params = folder.read_weights(config.model, _here(), checkpoint)
+    return _as_run(config, config.model, step, params, tokenizer)
 
 
 def load_untrained(config: RunConfig) -> Run:
     """The origin of `config` as it is, under that config's model."""
-    params = weights.starting_weights(config, config.model, _here())
-    return _as_run(config, 0, params, load_tokenizer(config.data.tokenizer))
+    code.look_again([config.eval_model])
+    return _untrained(config, config.eval_model, load_tokenizer(config.data.tokenizer))
+
+
+def _untrained(config: RunConfig, model: ModelConfig, tokenizer: Tokenizer) -> Run:
+    origin = origin_of(config)
+    if reason := weights.why_untrained(origin, model):
+        raise RelposError(reason)
+    return _as_run(config, model, 0, weights.fitting_weights(origin, model, _here()), tokenizer)
 
 
 def load_origin(name: str) -> Run:
     origin = open_origin(name)
     tokenizer: Tokenizer = _NoTokenizer(f"{name} has no tokenizer.json, so it takes and gives only token ids.")
-    if origin.data:
+    if origin.tokenizer:
         try:
-            tokenizer = load_tokenizer(origin.data["tokenizer"]).primed_with(origin.data["prime"])
+            tokenizer = load_tokenizer(origin.tokenizer).primed_with(origin.ends["prime"])
         except RelposError as error:
             tokenizer = _NoTokenizer(str(error))
-    variables = _free_of_our_mesh(weights.fitting_weights(origin, origin.model, _here()))
-    return Run(Transformer(origin.model), variables, 0, origin.record.keys, tokenizer, origin.record.revision)
+    variables, record = _free_of_our_mesh(weights.fitting_weights(origin, origin.model, _here())), origin.record
+    return Run(
+        Transformer(origin.model), variables, 0, record.lengths, tokenizer, tuple(origin.ends["eos"]), record.revision
+    )
 
 
-def _as_run(config: RunConfig, step: int, params: Params, tokenizer: Tokenizer) -> Run:
-    model = Transformer(dataclasses.replace(config.model, backend="auto"))  # It may have trained on other hardware.
+def _as_run(config: RunConfig, model: ModelConfig, step: int, params: Params, tokenizer: Tokenizer) -> Run:
+    anywhere = Transformer(dataclasses.replace(model, backend="auto"))  # It may have trained on other hardware.
     primed, revision = tokenizer.primed_with(config.data.prime), config.origin.revision if config.origin else None
-    return Run(model, _free_of_our_mesh(params), step, config.training_keys, primed, revision)
+    return Run(anywhere, _free_of_our_mesh(params), step, config.trained_lengths, primed, config.data.eos, revision)
 
 
 def _here() -> Mesh:

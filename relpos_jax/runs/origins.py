@@ -23,9 +23,10 @@ from relpos_jax.pretrained.files import is_hub_name
 from relpos_jax.runs import checkpoints, hosts
 from relpos_jax.runs.config import RunConfig
 from relpos_jax.runs.folder import RunFolder
+from relpos_jax.runs.lengths import TrainedLengths
 from relpos_jax.runs.progress import progress_bar
 from relpos_jax.runs.sections import OriginRecord
-from relpos_jax.runs.settings import Settings, flatten, merge
+from relpos_jax.runs.settings import Settings, as_given, flatten
 
 log = logging.getLogger(__name__)
 
@@ -37,38 +38,65 @@ _FINE_TUNING_SEGMENT = 512
 class Origin(abc.ABC):
     """
     Attributes:
-        data: Its tokenizer, as options under `data`. It is empty if there is none.
+        tokenizer: As `data.tokenizer` takes it, if there is one.
+        ends: Its `data.prime` and `data.eos`.
         train: Defaults for training on from it.
     """
 
     record: OriginRecord
     model: ModelConfig
-    data: Settings
+    tokenizer: str | None
+    ends: Settings
     train: Settings
 
     @abc.abstractmethod
     def weights(self, mesh: Mesh) -> Iterator[tuple[str, np.ndarray | Array]]:
         """By names such as "layer_0/query/kernel"."""
 
-    def under(self, settings: Settings) -> Settings:
-        """A user's settings, laid over its own."""
-        tokenizer = flatten(settings).get("data.tokenizer")
-        if tokenizer is None and not self.data and self.model.vocab_size != 256:
+    def settings_for(self, given: Settings) -> Settings:
+        """What it supplies. `given` may name a tokenizer that it lacks."""
+        tokenizer = flatten(given).get("data.tokenizer", self.tokenizer)
+        if tokenizer is None and self.model.vocab_size != 256:
             raise RelposError(f"{self.record.source} has no tokenizer.json. Name one in data.tokenizer.")
-        own = {"model": options.to_plain(self.model), "data": self.data, "train": self.train}
-        return merge(own, settings) | {"init_from": self.record.source, "origin": options.to_plain(self.record)}
+        data = {"tokenizer": tokenizer, **self.ends} if self.tokenizer or tokenizer not in (None, "bytes") else {}
+        return {"model": as_given(self.model), "data": data, "train": self.train}
+
+    def record_for(self, config: RunConfig) -> OriginRecord:
+        """Refuses another tokenizer, or sizes at which the weights would mean nothing."""
+        name, own, given = self.record.source, self.tokenizer, config.data.tokenizer
+        if own not in (None, given) and load_tokenizer(own).definition != load_tokenizer(given).definition:
+            raise RelposError(f"The weights of {name} are for its own tokenizer, not for data.tokenizer = {given}.")
+        for model in (config.model, config.eval_model):
+            self._check_shapes(model)
+        if config.model.is_relative or type(config.model.scheme) is type(self.model.scheme):
+            return self.record
+        return dataclasses.replace(self.record, lengths=dataclasses.replace(self.record.lengths, positions=0))
+
+    def _check_shapes(self, model: ModelConfig) -> None:
+        old, new = (flatten_dict(weight_shapes(each), sep="/") for each in (self.model, model))
+        for weight in new:
+            if weight in old and old[weight].shape != new[weight].shape and not weight.startswith("positions_"):
+                raise RelposError(
+                    f"The model's settings do not fit {self.record.source}: its {weight} has the shape "
+                    f"{old[weight].shape}, and they ask for {new[weight].shape}."
+                )
+
+    def not_taken(self, model: ModelConfig) -> str | None:
+        """What its own config says about training, and `model` does not follow."""
+        return None
 
 
 class _Pretrained(Origin):
     def __init__(self, name: str, revision: str | None) -> None:
         with hosts.failing_together():
             self._checkpoint = checkpoint = Checkpoint(name, revision)
-            revision, tokenizer = checkpoint.files.revision(), checkpoint.files.tokenizer()
+            revision, self.tokenizer = checkpoint.files.revision(), checkpoint.files.tokenizer()
+            self.ends = {"prime": checkpoint.bos(), "eos": checkpoint.eos()}
         if len(set(hosts.gather(revision))) > 1:
             raise RelposError(f"The hosts have different revisions of {name}.")
         self.model, length = checkpoint.config, checkpoint.training_length
-        self.record = OriginRecord(source=name, revision=revision, keys=length, segment_length=length)
-        self.data = {"tokenizer": tokenizer, "prime": checkpoint.prime} if tokenizer else {}
+        lengths = TrainedLengths(keys=length, positions=length, unscaled_keys=checkpoint.unscaled_length)
+        self.record = OriginRecord(source=name, revision=revision, lengths=lengths)
         segment_length = min(length, _FINE_TUNING_SEGMENT) if self.model.is_relative else length
         self.train = {"learning_rate": _FINE_TUNING_RATE, "segment_length": segment_length}
 
@@ -78,25 +106,32 @@ class _Pretrained(Origin):
                 yield weight
                 bar.update()
 
+    def not_taken(self, model: ModelConfig) -> str | None:
+        if not self._checkpoint.dropout or model.dropout or model.attention_dropout:
+            return None
+        rates = ", ".join(f"{name} = {rate}" for name, rate in self._checkpoint.dropout.items())
+        return (
+            f"The dropout in the config of {self.record.source} ({rates}) is not taken, since ours acts in other "
+            "places. Training has none unless you set model.dropout or model.attention_dropout."
+        )
+
 
 class _OfARun(Origin):
     """Its revision names a step, and that step's checksums."""
 
-    def __init__(self, folder: RunFolder, revision: str | None) -> None:
+    def __init__(self, folder: RunFolder, revision: str | None, best: bool) -> None:
         self._folder, self._config = folder, folder.read_config()
-        config = self._config
-        self._step, revision = hosts.on_leader(lambda: self._find(revision))
+        self._step, revision = hosts.on_leader(lambda: self._find(revision, best))
+        config = folder.with_lengths(self._config)
+        if folder.has_other_code(config):
+            log.warning("The code of its model has changed since %s trained.", folder.path)
         self.model = dataclasses.replace(config.model, backend="auto")
-        self.record = OriginRecord(
-            source=str(folder.path),
-            revision=revision,
-            keys=config.most_keys_in_training,
-            segment_length=config.longest_trained_segment,
-        )
-        self.data = {"tokenizer": folder.name_of_tokenizer(config), "prime": config.data.prime}
+        self.record = OriginRecord(source=str(folder.path), revision=revision, lengths=config.trained_lengths)
+        self.tokenizer = folder.name_of_tokenizer(config)
+        self.ends = {"prime": config.data.prime, "eos": config.data.eos}
         self.train = {"segment_length": config.train.segment_length, "learning_rate": config.train.learning_rate}
 
-    def _find(self, wanted: str | None) -> tuple[int, str]:
+    def _find(self, wanted: str | None, best: bool) -> tuple[int, str]:
         if self._config.origin and not self._config.train.steps:
             raise RelposError(
                 f"{self._folder.path} has no weights of its own. Start from {self._config.origin.source}."
@@ -106,6 +141,7 @@ class _OfARun(Origin):
         if not steps:
             raise RelposError(f"init_from: {self._folder.path} has no checkpoint yet.")
         step = next((each for each in steps if (wanted or "").startswith(f"step-{each}-")), steps[0])
+        step = self._folder.best_step() if best else step
         return step, f"step-{step}-{checkpoints.digest_of_weights(folder, step)[:16]}"
 
     def weights(self, mesh: Mesh) -> Iterator[tuple[str, Array]]:
@@ -122,7 +158,7 @@ def open_origin(name: str, revision: str | None = None) -> Origin:
     elif not (folder := RunFolder(name)).config.exists():
         raise RelposError(f"{name} is neither a folder with a config.json, nor a name on the Hugging Face hub.")
     elif "format_version" in storage.read_json(folder.config):
-        origin = _OfARun(folder, revision)
+        origin = _OfARun(folder, revision, best=False)
     elif storage.is_local(name):
         origin = _Pretrained(os.fspath(folder.path), revision)
     else:
@@ -134,9 +170,19 @@ def open_origin(name: str, revision: str | None = None) -> Origin:
     return origin
 
 
-def is_named(record: OriginRecord, name: object) -> bool:
-    """Whether `name`, as a user gives it, is that of the record."""
-    return isinstance(name, str) and record.source in (name, str(storage.resolve(name)))
+def origin_of(config: RunConfig) -> Origin:
+    """A run of no steps has no checkpoints of its own, so `eval.checkpoint` picks among its origin's."""
+    assert config.origin is not None
+    if config.train.steps or config.eval.checkpoint == "newest":
+        return open_origin(config.origin.source, config.origin.revision)
+    if not config.origin.is_a_run:
+        raise RelposError(f"eval.checkpoint = best picks among a run's checkpoints, and {config.init_from} has one.")
+    return _OfARun(RunFolder(config.origin.source), None, best=True)
+
+
+def is_named(source: str, name: object) -> bool:
+    """Whether `name`, as a user gives it, is the source that a run recorded."""
+    return isinstance(name, str) and source in (name, str(storage.resolve(name)))
 
 
 class Origins:
@@ -154,29 +200,3 @@ class Origins:
         if (name, revision) not in self._opened:
             self._opened[name, revision] = open_origin(name, revision)
         return self._opened[name, revision]
-
-
-def configure(settings: Settings) -> RunConfig:
-    """The config that `settings` describe, with whatever their `init_from` supplies."""
-    origin = Origins().named_by(settings)
-    if origin is None:
-        return RunConfig.from_settings(settings)
-    config = RunConfig.from_settings(origin.under(settings))
-    check_fits(origin, config)
-    return config
-
-
-def check_fits(origin: Origin, config: RunConfig) -> None:
-    """Refuses another tokenizer, or sizes at which the origin's weights would mean nothing."""
-    name = origin.record.source
-    own, given = origin.data.get("tokenizer"), config.data.tokenizer
-    if own not in (None, given) and load_tokenizer(own).definition != load_tokenizer(given).definition:
-        raise RelposError(f"The weights of {name} are for its own tokenizer, not for data.tokenizer = {given}.")
-    for model in (config.model, config.eval_model):
-        old, new = (flatten_dict(weight_shapes(each), sep="/") for each in (origin.model, model))
-        for weight in new:
-            if weight in old and old[weight].shape != new[weight].shape and not weight.startswith("positions_"):
-                raise RelposError(
-                    f"The model's settings do not fit {name}: its {weight} has the shape {old[weight].shape}, "
-                    f"and they ask for {new[weight].shape}."
-                )

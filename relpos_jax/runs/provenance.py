@@ -16,7 +16,7 @@ from relpos_jax.runs.settings import Settings
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,33 +25,41 @@ class Stretch:
 
     Attributes:
         settings: Those that bear on the weights, by dotted key.
-        code: The digest of the user's scheme.
-        software: The versions, the devices and the backend. A stretch that was found with no record
-            has none, and its `code` is that of the program that found it.
+        code: Its `code.stamp`.
+        software: The versions, the devices and the backend, unless the run is older than this record.
+        logits: Its `code.sample_logits`, unless it is from format 1.
     """
 
     first_step: int
     settings: Settings
     code: str
     software: dict[str, str] | None
+    logits: list[float] | None = None
 
     @classmethod
     def now(cls, config: RunConfig, first_step: int, backend: str) -> Self:
         software = runtime.describe() | {"backend": backend}
-        return cls(first_step, config.select(NAMES_A_RUN), code.of_model(config.model), software)
+        logits = code.sample_logits(config) if config.train.steps else None
+        return cls(first_step, config.select(NAMES_A_RUN), code.stamp_of_training(config), software, logits)
 
     @classmethod
-    def assumed(cls, config: RunConfig) -> Self:
-        return cls(1, config.select(NAMES_A_RUN), code.of_model(config.model), None)
+    def unrecorded(cls, config: RunConfig) -> Self:
+        return cls(1, config.select(NAMES_A_RUN), "", None)
+
+    def has_other_code(self, config: RunConfig) -> bool:
+        """Whether today's is known to make another model of the same config."""
+        if self.logits is None or self.code == code.stamp_of_training(config):
+            return False
+        return not code.gives_logits(config, self.logits)
 
 
 @dataclasses.dataclass(frozen=True)
 class Provenance:
-    """`data` says how the corpus was split, with any warnings."""
+    """`data` says how the corpus was split, with any warnings. `files` are the corpus's, as `Corpus` has them."""
 
     stretches: list[Stretch]
     data: list[str]
-    by_first_rules: bool
+    files: dict[str, list[int]]
 
     @classmethod
     def read(cls, path: epath.Path) -> Self | None:
@@ -60,20 +68,13 @@ class Provenance:
         try:
             stored = storage.read_json(path)
             storage.check_version(stored, FORMAT_VERSION, path)
-            return cls([Stretch(**each) for each in stored["stretches"]], stored["data"], stored["by_first_rules"])
+            return cls([Stretch(**each) for each in stored["stretches"]], stored["data"], stored.get("files", {}))
         except (DamagedError, KeyError, TypeError):
             log.warning("%s is damaged, so the run counts as having no record.", path)
             return None
 
     def write(self, path: epath.Path) -> None:
         storage.write(path, json.dumps({"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}, indent=2) + "\n")
-
-    @property
-    def is_complete(self) -> bool:
-        return all(stretch.software for stretch in self.stretches)
-
-    def is_all_by(self, scheme_code: str) -> bool:
-        return all(stretch.code == scheme_code for stretch in self.stretches)
 
 
 def followed_by(stretches: list[Stretch], new: Stretch) -> list[Stretch]:

@@ -11,14 +11,16 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from relpos_jax import options
-from relpos_jax.data.decoding import read_text
+from relpos_jax.data.decoding import read_text, without_compression
 from relpos_jax.errors import RelposError
-from relpos_jax.runs.settings import Settings, combine, merge, nest, of_a_run
+from relpos_jax.runs import migration
+from relpos_jax.runs.settings import Settings, as_given, combine, merge, nest
 
 # A mapping, nested or with dotted keys, or the path of a file.
 Source = Mapping[str, object] | str | os.PathLike[str] | None
 
 MOST_DEPTH = 32
+MOST_CHARACTERS = 2**24
 
 _imported: dict[str, bytes] = {}  # The text of each user's module when it last ran, by its file.
 
@@ -54,7 +56,7 @@ def _read_source(source: Source) -> Settings:
     if source is None:
         return {}
     if isinstance(source, Mapping):
-        return nest(options.to_plain(source))
+        return nest(as_given(source))
     if not is_file(source):
         raise RelposError(f"settings must be a mapping or the path of a TOML file, not {source!r}.")
     return _read_file(Path(source).expanduser())
@@ -63,16 +65,19 @@ def _read_source(source: Source) -> Settings:
 def _read_file(path: Path) -> Settings:
     if not path.is_file():
         raise RelposError(f"Cannot read the settings: there is no file {path}.")
-    text = "".join(read_text(path, advice="Save it as UTF-8."))
+    text = ""
+    for chunk in read_text(path, advice="Save it as UTF-8."):
+        if len(text := text + chunk) > MOST_CHARACTERS:
+            raise RelposError(f"{path} is too long for settings. The limit is {MOST_CHARACTERS:,} characters.")
     try:
-        if path.suffix != ".json":
-            return tomllib.loads(text)
+        if not without_compression(path.name).endswith(".json"):
+            return nest(tomllib.loads(text))
         stored = dict(json.loads(text))
     except (ValueError, TypeError) as error:
         raise RelposError(f"{path}: {error}") from None
     if "corpus" in stored:
-        return of_a_run(stored)
-    return {key: value for key, value in stored.items() if key != "format_version"}
+        return migration.settings_in(migration.upgraded(stored))
+    return nest({key: value for key, value in stored.items() if key != "format_version"})
 
 
 def _parse(assignment: str) -> Settings:

@@ -17,6 +17,7 @@ from relpos_jax.options import (
     Seed,
     Share,
 )
+from relpos_jax.runs.lengths import TrainedLengths
 from relpos_jax.runs.settings import Settings
 
 Protocol = Literal["chunked", "sliding", "memory", "context"]
@@ -34,14 +35,15 @@ class OriginRecord(Checked):
 
     Attributes:
         revision: A commit on the hub, a digest of a folder's files, or a run's step and checksums.
-        keys: The most that a query saw in its training.
-        segment_length: The longest that it trained on.
     """
 
     source: str
     revision: str
-    keys: Count
-    segment_length: Count
+    lengths: TrainedLengths
+
+    @property
+    def is_a_run(self) -> bool:
+        return self.revision.startswith("step-")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -51,7 +53,7 @@ class TrainConfig(Checked):
     Attributes:
         steps: 0 takes the weights of `init_from` as they are.
         segments_per_step: A step adds up the gradients of this many consecutive segments.
-        seed: Sets the initial weights, the dropout masks and where in the corpus the lanes start.
+        seed: Sets the initial weights, the dropout masks and the order of the data.
         schedule_steps: The length of the schedule. The default is the `steps` that the run began with.
         warmup: The share of the schedule spent rising to `learning_rate`.
         final_rate: The share of `learning_rate` at which the cosine ends and stays.
@@ -97,10 +99,10 @@ class EvalConfig(Checked):
 
     Attributes:
         lengths: The most keys that a query sees or, in a task, the size of the problems. The default
-            is 1, 4 and 16 times the training length.
-        split: "all" is the whole source, with nothing cut.
+            is 1, 4 and 16 times the training length, as far as the text and the device's memory reach.
+        split: "all" is the whole source. That is the default for a `source` with no splits of its own.
         source: Another corpus or task to measure on, read with the options under `data`.
-        max_tokens: Score only this many tokens from the start of the split. "none" scores them all.
+        max_tokens: Score only this many tokens from the start of the split.
         problems: How many problems of each size a task is scored on.
         batch_size: It changes only the speed.
         stride: How far `sliding` moves its window. The default is half the length.
@@ -115,7 +117,7 @@ class EvalConfig(Checked):
     protocols: Protocols = setting(("chunked", "memory"), Bearing.MEASUREMENT)
     lengths: Lengths | None = setting(None, Bearing.MEASUREMENT)
     split: Literal["train", "validation", "test", "all"] = setting("test", Bearing.MEASUREMENT)
-    max_tokens: Count | None = setting(32768, Bearing.MEASUREMENT)
+    max_tokens: Count | None = setting(None, Bearing.MEASUREMENT)
     problems: Count = setting(256, Bearing.MEASUREMENT)
     batch_size: Count | None = setting(None, Bearing.SPEED)
     stride: Count | None = setting(None, Bearing.MEASUREMENT)

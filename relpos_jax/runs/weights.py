@@ -1,8 +1,11 @@
 """The weights that a run starts from, and those that it is measured with."""
 
 import collections
+import functools
 import logging
 import re
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -12,63 +15,120 @@ from jaxtyping import Array
 
 from relpos_jax import mesh as meshes
 from relpos_jax.arrays import Params
+from relpos_jax.errors import printable
 from relpos_jax.model.config import ModelConfig
 from relpos_jax.model.transformer import owner_of_shared
-from relpos_jax.model.weights import initial_weights, run_keys
+from relpos_jax.model.weights import initial_weights, run_keys, weight_shapes
 from relpos_jax.runs.config import RunConfig
 from relpos_jax.runs.folder import RunFolder
-from relpos_jax.runs.origins import Origin, open_origin
+from relpos_jax.runs.origins import Origin, origin_of
 from relpos_jax.runtime import RUN_ONCE
-from relpos_jax.schemes.base import is_built_in
+from relpos_jax.schemes.base import Scheme, is_built_in
 
 log = logging.getLogger(__name__)
 
 
 def trained_weights(folder: RunFolder, config: RunConfig, model: ModelConfig, mesh: Mesh) -> tuple[int, Params]:
     """The step and weights of the checkpoint that `config.eval` names. A run of no steps has its origin's."""
-    if config.train.steps:
-        return folder.read_weights(model, mesh, config.eval.checkpoint)
-    return 0, starting_weights(config, model, mesh)
-
-
-def starting_weights(config: RunConfig, model: ModelConfig, mesh: Mesh) -> Params:
-    """The origin's weights that fit `model`, on the mesh. Any others are new, as from scratch with the run's seed."""
-    assert config.origin is not None
-    origin = open_origin(config.origin.source, config.origin.revision)
-    return fitting_weights(origin, model, mesh, config.train.seed)
+    if not config.train.steps:
+        return 0, fitting_weights(origin_of(config), model, mesh)
+    step, params = folder.read_weights(config.model, mesh, config.eval.checkpoint)
+    if model.schemes != config.model.schemes:
+        params = _carry_over(flatten_dict(params, sep="/").items(), config.model, model, mesh, config.train.seed)
+    return step, params
 
 
 def fitting_weights(origin: Origin, model: ModelConfig, mesh: Mesh, seed: int = 0) -> Params:
-    wanted = flatten_dict(meshes.placed_weights(mesh, model), sep="/")
-    old_kinds, new_kinds = _kinds_by_owner(origin.model), _kinds_by_owner(model)
-    found, dropped = {}, []
-    for name, x in origin.weights(mesh):
-        owner = name.partition("/")[0]
-        if name in wanted and x.shape == wanted[name].shape and old_kinds.get(owner) == new_kinds.get(owner):
-            sharding = wanted[name].sharding
-            found[name] = meshes.from_host(x, sharding) if isinstance(x, np.ndarray) else jax.device_put(x, sharding)
-        else:
-            dropped.append(name)
+    """The origin's weights that apply to `model`, on the mesh. Any others are new, as from scratch with `seed`."""
+    return _carry_over(origin.weights(mesh), origin.model, model, mesh, seed)
 
-    if dropped:
+
+def why_untrained(origin: Origin, model: ModelConfig) -> str | None:
+    """Why `model` is of no use before it has trained, if that is so."""
+    new = _new_weights(origin, model)
+    return f"{printable(origin.record.source)} has no values for {new}, so they need training." if new else None
+
+
+def _new_weights(origin: Origin, model: ModelConfig) -> str:
+    """The names of those in `model` that the origin has no values for."""
+    sources = _sources(origin.model, model)
+    return _in_short([name for name in _shapes(model) if name not in sources])
+
+
+def announce_start(origin: Origin, model: ModelConfig) -> None:
+    """Says what of the origin a training run does not take."""
+    used = {source.name for source in _sources(origin.model, model).values()}
+    if dropped := [name for name in _shapes(origin.model) if name not in used]:
         log.warning("These weights of %s are not used: %s.", origin.record.source, _in_short(dropped))
-    if new := {name: shape for name, shape in wanted.items() if name not in found}:
-        log.warning("These weights are not from %s, but new: %s.", origin.record.source, _in_short(list(new)))
+    if new := _new_weights(origin, model):
+        log.warning("These weights are not from %s, but new: %s.", origin.record.source, new)
+    if not_taken := origin.not_taken(model):
+        log.warning("%s", not_taken)
 
-        def draw() -> dict[str, Array]:
-            weights_key, _ = run_keys(seed)
-            every = flatten_dict(initial_weights(model, weights_key), sep="/")
-            return meshes.constrain({name: every[name] for name in new}, new)
 
-        found |= jax.jit(draw, compiler_options=RUN_ONCE)()
+class _Source(NamedTuple):
+    """The trained weight that a weight starts from. `resize` fits it, given the values that would be drawn."""
+
+    name: str
+    resize: Callable[[Array, Array], Array | None] | None = None
+
+
+def _carry_over(
+    weights: Iterable[tuple[str, np.ndarray | Array]], trained: ModelConfig, model: ModelConfig, mesh: Mesh, seed: int
+) -> Params:
+    wanted, sources = flatten_dict(meshes.placed_weights(mesh, model), sep="/"), _sources(trained, model)
+    to_draw = {name: shape for name, shape in wanted.items() if name not in sources or sources[name].resize}
+
+    def draw() -> dict[str, Array]:
+        every = flatten_dict(initial_weights(model, run_keys(seed)[0]), sep="/")
+        return meshes.constrain({name: every[name] for name in to_draw}, to_draw)
+
+    found = jax.jit(draw, compiler_options=RUN_ONCE)() if to_draw else {}
+    for old_name, x in weights:
+        for copies, name in enumerate(name for name, source in sources.items() if source.name == old_name):
+            sharding, resize = wanted[name].sharding, sources[name].resize
+            if resize:
+                found[name] = jax.jit(resize, out_shardings=sharding)(x, found[name])
+            elif isinstance(x, np.ndarray):
+                found[name] = meshes.from_host(x.copy() if copies else x, sharding)
+            else:  # A step gives up its weights' buffers, so no two may share one.
+                found[name] = jax.device_put(x.copy() if copies else x, sharding)
     return unflatten_dict(found, sep="/")
 
 
-def _kinds_by_owner(model: ModelConfig) -> dict[str, object]:
+def _sources(trained: ModelConfig, model: ModelConfig) -> dict[str, _Source]:
+    """For each weight of `model` that has one."""
+    old, new = _shapes(trained), _shapes(model)
+    sources = {name: _Source(name) for name in new if name in old and not name.startswith("positions_")}
+    if "unembedding" in new and trained.tie_embeddings:
+        sources["unembedding"] = _Source("embedding")
+
+    def link(owner: str, scheme: Scheme, old_owners: list[str], old_scheme: Scheme) -> None:
+        for name in (name for name in new if name.startswith(f"{owner}/") and name not in sources):
+            own = name.partition("/")[2]
+            for old_name in (each for old_owner in old_owners if (each := f"{old_owner}/{own}") in old):
+                resize = functools.partial(scheme.resized, own, old_scheme)
+                if scheme == old_scheme and old[old_name].shape == new[name].shape:
+                    sources[name] = _Source(old_name)
+                elif jax.eval_shape(resize, old[old_name], new[name]) is not None:
+                    sources[name] = _Source(old_name, resize)
+
+    pairs = [(i, model.layer(i).scheme, trained.layer(i).scheme) for i in range(model.num_layers)]
+    for i, scheme, old_scheme in pairs if model.is_relative else [*pairs, (-1, model.scheme, trained.scheme)]:
+        if _meaning(scheme) == _meaning(old_scheme):
+            old_shared = owner_of_shared(trained, old_scheme)
+            link(f"positions_{i}", scheme, [f"positions_{i}", old_shared], old_scheme)
+            link(owner_of_shared(model, scheme), scheme, [old_shared], old_scheme)
+    return sources
+
+
+def _shapes(model: ModelConfig) -> dict[str, jax.ShapeDtypeStruct]:
+    return flatten_dict(weight_shapes(model), sep="/")
+
+
+def _meaning(scheme: Scheme) -> tuple[str, bool]:
     """Two schemes may give one name to weights that mean different things. So may ours and a user's of one kind."""
-    schemes = {f"positions_{i}": model.layer(i).scheme for i in range(model.num_layers)}
-    schemes |= {owner_of_shared(model, scheme): scheme for scheme in model.schemes}
-    return {owner: (each.stands_in_for or each.kind, is_built_in(each)) for owner, each in schemes.items()}
+    return scheme.stands_in_for or scheme.kind, is_built_in(scheme)
 
 
 def _in_short(names: list[str]) -> str:

@@ -1,7 +1,9 @@
 """The interface that every scheme implements."""
 
+import functools
+import inspect
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 import flax.errors
 import flax.linen as nn
@@ -19,6 +21,7 @@ from relpos_jax.errors import RelposError
 from relpos_jax.options import Natural
 from relpos_jax.schemes import composing, registry
 from relpos_jax.schemes.context import Context
+from relpos_jax.schemes.scaling import Scaling
 
 HOOKS = ("terms", "transform", "embed", "read_inputs", "bias_keys", "rewrite_scores")
 
@@ -81,8 +84,31 @@ class Scheme(nn.Module, kw_only=True):
         """That `transform` can take in this dtype, if there is a limit. A longer causal call is made as several."""
         return None
 
+    @classmethod
+    def training_defaults(cls, embedding_size: float) -> dict[str, object]:
+        """Options that give the scheme a fair trial. A run has them unless its settings say otherwise."""
+        return {}
+
+    @nn.nowrap
+    def resized(self, name: str, trained: Self, old: Array, drawn: Array) -> Array | None:
+        """The weight `name` of a scheme that was trained with other options, fitted to these. `drawn` is a new one.
+
+        None says that nothing of the old one applies.
+        """
+        return old if old.shape == drawn.shape else None
+
+    @nn.nowrap
+    def restarts_in_each_document(self) -> bool:
+        """Whether a token's position is its place in its document, however a segment packs them."""
+        return False
+
+    @nn.nowrap
+    def rope_scaling(self) -> Scaling | None:
+        return None
+
     def __init_subclass__(cls, **flax_options: Any) -> None:
         super().__init_subclass__(**flax_options)
+        cls.__init__ = _noting_what_is_given(cls.__init__)  # type: ignore[method-assign]
         for name in HOOKS:
             if callable(vars(cls).get(name)):
                 setattr(cls, name, composing.callable_as_a_part(vars(cls)[name]))
@@ -129,6 +155,38 @@ class Scheme(nn.Module, kw_only=True):
         if "kind" not in vars(cls):
             raise RelposError(f"Name {cls.__name__} with @register_scheme, so that its config can be saved.")
         return registry.naming(cls, self.kind) | {k: options.to_plain(getattr(self, k)) for k in options.schema(cls)}
+
+    @nn.nowrap
+    def as_given(self) -> dict[str, Any]:
+        """The table that says the same as the call that made it: its kind, and only the options that were passed."""
+        plain, given = self.to_plain(), vars(self)["_given"]
+        passed = {name: given[name] or plain[name] for name in plain if name in given}
+        return registry.naming(type(self), self.kind) | passed
+
+    @nn.nowrap
+    def clone(
+        self, *, parent: Any = None, _deep_clone: Any = False, _reset_names: bool = False, **updates: Any
+    ) -> Self:
+        copy = super().clone(parent=parent, _deep_clone=_deep_clone, _reset_names=_reset_names, **updates)
+        vars(copy)["_given"] = vars(self).get("_given", {}) | _noted(updates)
+        return copy
+
+
+def _noting_what_is_given(init: Callable[..., None]) -> Callable[..., None]:
+    """Laid over a trained model, `RoPE()` keeps that model's base, and `RoPE(base=10000)` does not."""
+    names = list(inspect.signature(init).parameters)[1:]
+
+    @functools.wraps(init)
+    def noting(self: Scheme, *positional: Any, **named: Any) -> None:
+        init(self, *positional, **named)
+        vars(self)["_given"] = _noted(dict(zip(names, positional, strict=False)) | named)
+
+    return noting
+
+
+def _noted(given: Mapping[str, object]) -> dict[str, object]:
+    """The names, each with its value if that is a table, which may also leave options out."""
+    return {name: options.to_plain(value) if isinstance(value, Mapping) else None for name, value in given.items()}
 
 
 S = TypeVar("S", bound=Scheme)

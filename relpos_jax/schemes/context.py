@@ -3,6 +3,7 @@
 import dataclasses
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
@@ -19,6 +20,7 @@ class Facts:
     mask: Mask | None = None
     features: Features | None = None
     key: Array | None = None
+    text_length: Int[Array, ""] | None = None
     deterministic: bool = dataclasses.field(default=True, metadata={"static": True})
 
 
@@ -28,7 +30,8 @@ class Context:
 
     The keys are at positions 0 to `key_length` - 1, and the queries are the last `query_length` of them.
     In `rewrite_scores`, `keys_seen` and `features` are those of the strip. In `embed`, `keys_seen` counts the
-    document's tokens so far in this segment.
+    document's tokens so far in this segment. `embedding_size` is the root mean square of an untrained token
+    embedding, as `embed` gets it.
     """
 
     query_length: int
@@ -39,6 +42,7 @@ class Context:
     scale: float
     causal: bool
     window: int | None
+    embedding_size: float = 1.0
     _facts: Facts | None = dataclasses.field(default=None, compare=False, repr=False)
 
     @property
@@ -50,6 +54,13 @@ class Context:
     @property
     def first_offset(self) -> int:
         return int(self.offsets[0])
+
+    @property
+    def most_keys(self) -> int | Int[Array, ""]:
+        """That a query sees. Where evaluation has padded a text, the padding does not count, and this is traced."""
+        if self._facts is None or self._facts.text_length is None:
+            return self.window or self.key_length
+        return jnp.minimum(self._facts.text_length, self.window or self.key_length)
 
     @property
     def keys_seen(self) -> Int[Array, "B T"]:

@@ -1,5 +1,7 @@
 """Golovneva, Wang, Weston and Sukhbaatar (2024), Contextual Position Encoding: Learning to Count What's Important."""
 
+from typing import Self
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -29,6 +31,11 @@ class CoPE(Scheme):
 
     num_positions: Count = 64
     scale_table: bool = True
+
+    @nn.nowrap
+    def resized(self, name: str, trained: Self, old: Array, drawn: Array) -> Array:
+        """Each distance starts with the vector that it had."""
+        return old[jnp.minimum(jnp.arange(len(drawn)), len(old) - 1)]
 
     @nn.compact
     def rewrite_scores(self, strip: Strip, context: Context) -> Array:

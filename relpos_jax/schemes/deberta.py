@@ -2,6 +2,7 @@
 
 import bisect
 import functools
+from typing import Self
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -40,6 +41,16 @@ class DeBERTa(Scheme):
         if self.num_buckets is not None and not 2 <= self.num_buckets // 2 < self.max_distance - 1:
             raise RelposError(f"num_buckets must be from 4 to 2 x max_distance - 3, not {self.num_buckets}.")
 
+    @nn.nowrap
+    def resized(self, name: str, trained: Self, old: Array, drawn: Array) -> Array | None:
+        """Each row of the table starts as that of its nearest offset was."""
+        if name != "table" or old.shape[1] != drawn.shape[1]:
+            return old if old.shape == drawn.shape else None
+        d = np.arange(-2 * self.max_distance, 2 * self.max_distance + 1)
+        d = d[np.argsort(abs(d), kind="stable")]
+        used, nearest = np.unique(_rows(self, d), return_index=True)
+        return drawn.at[used].set(old[_rows(trained, d[nearest])])
+
     @nn.compact
     def rewrite_scores(self, strip: Strip, context: Context) -> Array:
         n, width = self.num_buckets or self.max_distance, self.table_dim or context.d_model
@@ -48,8 +59,7 @@ class DeBERTa(Scheme):
         query_bias = self.param("query_bias", nn.initializers.zeros, heads)
 
         # Only the rows that this call can reach are projected.
-        by_offset = np.clip(buckets(-context.offsets, self.num_buckets, self.max_distance) + n, 0, 2 * n - 1)
-        reached, by_offset = np.unique(by_offset, return_inverse=True)
+        reached, by_offset = np.unique(_rows(self, -context.offsets), return_inverse=True)
         rows = jnp.take(by_offset, strip.offsets - context.first_offset, mode="clip")[None, None]
 
         def projected(name: str) -> Float[Array, "N H D"]:
@@ -60,6 +70,11 @@ class DeBERTa(Scheme):
         of_k = dot("bshd,nhd->bhns", strip.k, (projected("query_proj") + query_bias).astype(strip.k.dtype))
         terms = jnp.take_along_axis(of_q, rows, axis=3) + jnp.take_along_axis(of_k, rows, axis=2)
         return strip.scores + context.scale * terms
+
+
+def _rows(scheme: DeBERTa, d: Int[np.ndarray, "N"]) -> Int[np.ndarray, "N"]:
+    n = scheme.num_buckets or scheme.max_distance
+    return np.clip(buckets(d, scheme.num_buckets, scheme.max_distance) + n, 0, 2 * n - 1)
 
 
 def buckets(d: Int[np.ndarray, "N"], num_buckets: int | None, max_distance: int) -> Int[np.ndarray, "N"]:

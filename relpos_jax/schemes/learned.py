@@ -1,6 +1,9 @@
 """The absolute baseline of GPT and BERT: a learned vector for each position."""
 
+from typing import Self
+
 import flax.linen as nn
+from jaxtyping import Array
 
 from relpos_jax.arrays import Activations
 from relpos_jax.errors import RelposError
@@ -21,6 +24,18 @@ class Learned(Scheme):
     max_length: Count = 512
     per_document: bool = False
 
+    @classmethod
+    def training_defaults(cls, embedding_size: float) -> dict[str, object]:
+        return {"per_document": True}  # Evaluation starts each document at position 0, so training must too.
+
+    @nn.nowrap
+    def restarts_in_each_document(self) -> bool:
+        return self.per_document
+
+    @nn.nowrap
+    def resized(self, name: str, trained: Self, old: Array, drawn: Array) -> Array:
+        return drawn.at[: len(old)].set(old[: len(drawn)])
+
     @nn.nowrap
     def longest_segment(self, trained: int) -> int:
         return min(trained, self.max_length)  # Later rows are still as they were drawn.
@@ -30,5 +45,6 @@ class Learned(Scheme):
         _, length, width = x.shape
         if length > self.max_length:
             raise RelposError(f"Learned positions end at max_length = {self.max_length}, short of {length} tokens.")
-        table = self.param("position_table", nn.initializers.normal(0.5**0.5), (self.max_length, width))
+        as_large_as_sinusoids = nn.initializers.normal(0.5**0.5 * context.embedding_size)
+        table = self.param("position_table", as_large_as_sinusoids, (self.max_length, width))
         return x + (table[context.keys_seen - 1] if self.per_document else table[:length])

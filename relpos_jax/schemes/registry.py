@@ -64,10 +64,31 @@ def as_saved(model: Any) -> Any:
     return {key: as_saved(value) for key, value in model.items()}
 
 
-def stands_in(new: Mapping[str, object], old_kind: object) -> bool:
-    """Whether the scheme that the table `new` names declares that it takes over from this kind."""
+def class_of(table: Mapping[str, object]) -> Any:
+    """None if the table names no class. Building the scheme then says why."""
     try:
-        cls, _ = find(new, "")
+        return find(table, "")[0] if "kind" in table else None
     except RelposError:
-        return False
-    return cls.stands_in_for == old_kind
+        return None
+
+
+def common_options(old: Any, new: Any) -> list[str]:
+    """Those that mean the same to two classes: both inherit them from one, or the new stands in for the old."""
+    if old is None or new is None:
+        return []
+    shared = [name for name in options.schema(new) if name in options.schema(old)]
+    if new.stands_in_for == old.kind:
+        return shared
+    of_every_scheme = ("clamp_len", "shared")
+    return [name for name in shared if _declares(new, name) is _declares(old, name) and name not in of_every_scheme]
+
+
+def training_defaults(cls: Any, embedding_size: float) -> dict[str, object]:
+    """Less any option to which a subclass has since given a default of its own."""
+    source = next(each for each in cls.__mro__ if "training_defaults" in vars(each))
+    defaults = cls.training_defaults(embedding_size)
+    return {name: value for name, value in defaults.items() if issubclass(source, _declares(cls, name))}
+
+
+def _declares(cls: type, option: str) -> type:
+    return next(each for each in cls.__mro__ if option in vars(each).get("__annotations__", ()))

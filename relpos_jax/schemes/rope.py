@@ -2,6 +2,7 @@
 
 from typing import Annotated
 
+import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
@@ -10,8 +11,8 @@ from relpos_jax.errors import RelposError
 from relpos_jax.options import Even, Rule
 from relpos_jax.schemes.base import Scheme, register_scheme
 from relpos_jax.schemes.context import Context
-from relpos_jax.schemes.scaling import Frequencies, Scaling
-from relpos_jax.schemes.sinusoids import frequencies, sin_cos, traced_sin_cos
+from relpos_jax.schemes.scaling import Scaling
+from relpos_jax.schemes.sinusoids import Frequencies, frequencies, sin_cos, traced_sin_cos
 
 
 @register_scheme("rope")
@@ -35,6 +36,10 @@ class RoPE(Scheme):
     interleaved: bool = False
     scaling: Scaling | None = None
 
+    @nn.nowrap
+    def rope_scaling(self) -> Scaling | None:
+        return self.scaling
+
     def transform(self, q: Queries, k: Keys, context: Context) -> tuple[Queries, Keys]:
         f, gain = pair_frequencies(self, context)
         sin, cos = (gain * x for x in sin_cos(range(context.key_length), f))
@@ -55,7 +60,7 @@ def pair_frequencies(rope: RoPE, context: Context) -> tuple[Frequencies, float]:
     f = frequencies(dim, rope.base)
     if rope.scaling is None:
         return f, 1.0
-    return rope.scaling.stretch(f, rope.base, context.window or context.key_length)
+    return rope.scaling.stretch(f, rope.base, context.most_keys)
 
 
 def rotate(x: Keys, sin: Float[Array, "N F"], cos: Float[Array, "N F"], interleaved: bool) -> Keys:

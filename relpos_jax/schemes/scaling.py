@@ -4,15 +4,17 @@ import dataclasses
 import math
 from typing import Literal, Self
 
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Array
 
 from relpos_jax import options
 from relpos_jax.bearings import always_named
 from relpos_jax.errors import RelposError
 from relpos_jax.options import Checked, Count, NonNegative, Positive
+from relpos_jax.schemes.sinusoids import Frequencies
 
-Frequencies = Float[np.ndarray, "F"]
+ScalingType = Literal["linear", "dynamic", "yarn", "llama3", "longrope"]
 
 _LENGTH = "original_max_position_embeddings"
 
@@ -30,10 +32,11 @@ _OPTIONS = {
 class Scaling(Checked):
     """Stretches RoPE over `factor` times the original length. The keys and formulas are Hugging Face's.
 
-    A mapping with these keys stands for it, and may say `rope_type` for `type`.
+    A mapping with these keys stands for it, and may say `rope_type` for `type`. In a run's settings, its key
+    `replaces` names the type that the weights were trained with, if that is another.
     """
 
-    type: Literal["linear", "dynamic", "yarn", "llama3", "longrope"]
+    type: ScalingType
     factor: Positive
     original_max_position_embeddings: Count | None = None
     beta_fast: Positive = always_named(32.0)
@@ -65,6 +68,7 @@ class Scaling(Checked):
     @classmethod
     def from_plain(cls, value: object, path: str) -> Self:
         given = options.convert(value, dict, path)
+        options.convert(given.pop("replaces", None), ScalingType | None, f"{path}.replaces")
         if "rope_type" in given and given.setdefault("type", given["rope_type"]) != given.pop("rope_type"):
             raise RelposError(f"{path} has both a type and another rope_type.")
         return options.build(cls, given, path)
@@ -73,22 +77,28 @@ class Scaling(Checked):
     def follows_the_length(self) -> bool:
         return self.type in ("dynamic", "longrope")
 
-    def stretch(self, f: Frequencies, base: float, length: int) -> tuple[Frequencies, float]:
+    def unscaled(self, keys: int) -> float:
+        """The length of plain RoPE whose angles are those that this scaling gives to `keys`."""
+        if self.follows_the_length:
+            return min(keys, self.original_max_position_embeddings or keys)
+        return keys / self.factor
+
+    def stretch(self, f: Frequencies, base: float, length: int | Array) -> tuple[Frequencies, float]:
         """The scaled frequencies, and the gain on q and k, where a query sees up to `length` keys."""
         original = self.original_max_position_embeddings
         if original is None:
             return f / self.factor, 1.0  # Linear, by Chen et al. (2023).
         if self.type == "dynamic":
-            return self._dynamic_ntk(f, max(length / original, 1)), 1.0
+            return self._dynamic_ntk(f, length / original), 1.0
         if self.type == "yarn":
             return self._yarn(f, base, original)
         if self.type == "llama3":
             return self._llama3(f, original), 1.0
         return self._longrope(f, original, length)
 
-    def _dynamic_ntk(self, f: Frequencies, times_as_long: float) -> Frequencies:
+    def _dynamic_ntk(self, f: Frequencies, times_as_long: float | Array) -> Frequencies:
         """Raises the base until the slowest pair is this much slower. The fastest stays."""
-        slower = self.factor * times_as_long - (self.factor - 1)
+        slower = self.factor * (times_as_long - 1) * (times_as_long > 1) + 1
         return f / slower ** np.linspace(0, 1, len(f))
 
     def _yarn(self, f: Frequencies, base: float, original: int) -> tuple[Frequencies, float]:
@@ -115,15 +125,17 @@ class Scaling(Checked):
     def _llama3(self, f: Frequencies, original: int) -> Frequencies:
         """As YaRN, with a blend that is linear in the number of turns."""
         turns = original * f / (2 * math.pi)
-        return self._blend(f, np.interp(turns, np.array([self.low_freq_factor, self.high_freq_factor]), [1, 0]))
+        slowed = np.interp(turns, np.array([self.low_freq_factor, self.high_freq_factor]), [1, 0])
+        return self._blend(f, np.asarray(slowed))
 
-    def _longrope(self, f: Frequencies, original: int, length: int) -> tuple[Frequencies, float]:
+    def _longrope(self, f: Frequencies, original: int, length: int | Array) -> tuple[Frequencies, float]:
         """Ding et al. (2024). Each pair has a divisor within the original length, and another past it."""
         if {np.size(self.short_factor or ()), np.size(self.long_factor or ())} != {len(f)}:
             raise RelposError(f"short_factor and long_factor need {len(f)} numbers each, one for each rotated pair.")
-        divisors = self.long_factor if length > original else self.short_factor
+        where = np.where if isinstance(length, int) else jnp.where
+        divisors = where(length > original, np.array(self.long_factor), np.array(self.short_factor))
         default_gain = math.sqrt(1 + math.log(max(self.factor, 1)) / math.log(max(original, 2)))
-        return f / np.array(divisors), self.attention_factor or default_gain
+        return f / divisors, self.attention_factor or default_gain
 
     def _blend(self, f: Frequencies, slowed: Frequencies) -> Frequencies:
         return f * (1 - slowed) + f / self.factor * slowed

@@ -1,6 +1,10 @@
 """Shaw, Uszkoreit and Vaswani (2018), Self-Attention with Relative Position Representations."""
 
+from typing import Self
+
 import flax.linen as nn
+import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
 from relpos_jax.attention.terms import OffsetTerms
@@ -32,6 +36,14 @@ class Shaw(Scheme):
         super().__post_init__()
         if not (self.use_key_table or self.use_value_table):
             raise RelposError("use_key_table and use_value_table are both false. Use the scheme 'none' for that.")
+
+    @nn.nowrap
+    def resized(self, name: str, trained: Self, old: Array, drawn: Array) -> Array | None:
+        """Each offset starts with the vector that it had."""
+        if old.ndim > drawn.ndim:
+            return None
+        rows = np.clip(np.arange(-self.left, self.right + 1), -trained.left, trained.right) + trained.left
+        return jnp.broadcast_to(old[..., rows, :], drawn.shape)
 
     @nn.compact
     def terms(self, context: Context) -> OffsetTerms:

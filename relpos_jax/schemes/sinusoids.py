@@ -7,17 +7,23 @@ from jaxtyping import Array, Float, Int
 
 _BLOCK = 256
 
+Frequencies = Float[np.ndarray | Array, "F"]
+
 
 def frequencies(dim: int, base: float = 10000.0) -> Float[np.ndarray, "dim/2"]:
     return base ** (-np.arange(0, dim, 2) / dim)
 
 
-def sin_cos(positions: range, f: Float[np.ndarray, "F"]) -> tuple[Float[Array, "N F"], Float[Array, "N F"]]:
+def sin_cos(positions: range, f: Frequencies) -> tuple[Float[Array, "N F"], Float[Array, "N F"]]:
     """sin and cos of position x f, correct to float32's last digits at any position.
 
     A float32 angle is off by 0.03 radians at position 2^20. So the host computes, in float64, the
     rotations to each block's start and within a block, and the device composes them.
+    Frequencies that only the device knows give float32 angles.
     """
+    if isinstance(f, jax.Array):
+        angles = jnp.outer(np.array(positions), f)
+        return jnp.sin(angles), jnp.cos(angles)
 
     def rotations(steps: range) -> tuple[np.ndarray, np.ndarray]:
         angles = np.outer(steps, f)
@@ -32,9 +38,7 @@ def sin_cos(positions: range, f: Float[np.ndarray, "F"]) -> tuple[Float[Array, "
     return sin.reshape(-1, len(f))[: len(positions)], cos.reshape(-1, len(f))[: len(positions)]
 
 
-def traced_sin_cos(
-    positions: Int[Array, "N"], f: Float[np.ndarray, "F"]
-) -> tuple[Float[Array, "N F"], Float[Array, "N F"]]:
+def traced_sin_cos(positions: Int[Array, "N"], f: Frequencies) -> tuple[Float[Array, "N F"], Float[Array, "N F"]]:
     """The same at positions from 0 to 2^31 that only the device knows.
 
     An angle is a whole number of steps, of which 2^32 make a turn. Overflow then drops the whole turns, exactly.

@@ -2,11 +2,11 @@
 
 import bisect
 import functools
-from typing import Annotated
+from typing import Annotated, Self
 
 import flax.linen as nn
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Array, Int
 
 from relpos_jax.attention.terms import OffsetTerms
 from relpos_jax.errors import RelposError
@@ -41,6 +41,21 @@ class T5(Scheme):
         super().__post_init__()
         if self.bidirectional is not None:
             buckets(np.arange(1), self.num_buckets, self.max_distance, self.bidirectional)
+
+    @classmethod
+    def training_defaults(cls, embedding_size: float) -> dict[str, object]:
+        return {"gain": 8.0}
+
+    @nn.nowrap
+    def resized(self, name: str, trained: Self, old: Array, drawn: Array) -> Array | None:
+        """Each bucket starts with the bias that its nearest offset had."""
+        if old.shape == drawn.shape:
+            return old
+        offsets = np.arange(-self.max_distance, self.max_distance + 1)
+        offsets = offsets[np.argsort(abs(offsets), kind="stable")]
+        own, before = (buckets(offsets, x.num_buckets, x.max_distance, bool(x.bidirectional)) for x in (self, trained))
+        used, nearest = np.unique(own, return_index=True)
+        return drawn.at[used].set(old[before[nearest]])
 
     @nn.compact
     def terms(self, context: Context) -> OffsetTerms:

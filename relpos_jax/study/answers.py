@@ -4,6 +4,7 @@ import dataclasses
 import math
 import statistics
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from relpos_jax.evaluation.metrics import CONTEXT_GAIN
 from relpos_jax.study.outcome import Outcome
@@ -17,9 +18,24 @@ COLUMNS = ("variant", "corpus", "rank", "learned", "seeds", "protocol", "holds_t
 METHOD = (
     "A run learned a task if its exact match is 0.9 or more at the trained size, or at the shortest if it did not "
     "train on the task. It learned a text if it beats the tokens' frequencies. A variant holds while the mean of those "
-    "runs stays at 0.9, or within 2% of its bits per byte at the trained length, under that protocol or in chunks if "
-    "that is better. It is ranked by how far it holds under the first protocol, and only if every seed learned."
+    "runs stays at 0.9 or, on text, while the tokens past the training length cost at most 2% more bits than at that "
+    "length, under that protocol or in chunks if that is better. A rank is by the score under the first protocol, and "
+    "spans every place that the data allow."
 )
+
+
+class Rank(NamedTuple):
+    """The places that a variant may have, given those that it is separated from."""
+
+    best: int
+    worst: int
+
+    @property
+    def exact(self) -> int | None:
+        return self.best if self.best == self.worst else None
+
+    def __str__(self) -> str:
+        return str(self.exact or f"{self.best} to {self.worst}")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,8 +58,7 @@ class Answer:
     Attributes:
         learned: The seeds that did. None if no length that it trained on was measured, and it fails at the others.
         holds_to: For each protocol, the longest length up to which the mean of those seeds holds.
-        last_cost: The headline's cost under the first protocol, at the first length that does not hold, or the last.
-        rank: Among the variants on its corpus, by `holds_to`. It has none unless every seed learned.
+        ranks: For each protocol and each length, if it has one there.
     """
 
     variant: str
@@ -52,9 +67,8 @@ class Answer:
     seeds: int
     learned: tuple[int, ...] | None
     holds_to: dict[str, int | None]
-    last_cost: float
     gain: Gain | None
-    rank: int | None = None
+    ranks: dict[str, dict[int, Rank | None]] = dataclasses.field(default_factory=dict)
 
     @property
     def never_learned(self) -> bool:
@@ -72,32 +86,17 @@ class Answer:
         return length <= self.training_length or not self.never_learned
 
     @property
-    def reach(self) -> int:
-        """Under the first protocol."""
-        return next(iter(self.holds_to.values()), None) or 0
+    def first_ranks(self) -> dict[int, Rank | None]:
+        return next(iter(self.ranks.values()), {})
 
 
-def find_answers(outcomes: Sequence[Outcome], tables: Sequence[Table]) -> list[Answer]:
-    """By corpus, and within one from the best down. Variants that hold as far as each other share a rank."""
-    by_corpus: dict[str, list[Answer]] = {}
-    for outcome in outcomes:
-        answer = _answer(outcome, [table for table in tables if outcome.name in table.values])
-        by_corpus.setdefault(answer.corpus, []).append(answer)
-
-    answers = []
-    for group in by_corpus.values():
-        ranked = [each for each in group if each.learned and not each.never_learned]
-        for each in sorted(ranked, key=lambda each: (-each.reach, each.last_cost)):
-            answers.append(dataclasses.replace(each, rank=1 + sum(other.reach > each.reach for other in ranked)))
-        answers += sorted((each for each in group if each not in ranked), key=lambda each: -len(each.learned or ()))
-    return answers
-
-
-def _answer(outcome: Outcome, tables: Sequence[Table]) -> Answer:
+def find_answer(outcome: Outcome, tables: Sequence[Table]) -> Answer:
+    """With no ranks yet, since those depend on which of the others learned."""
+    tables = [table for table in tables if outcome.name in table.values]
     name, evaluator = outcome.name, outcome.variant.evaluator
     headline, training_length = evaluator.metrics[0], outcome.variant.config.training_length
     scores = {table.protocol: table.values[name] for table in tables if table.metric == headline}
-    lengths = sorted(outcome.variant.config.eval_lengths)
+    lengths = sorted(evaluator.lengths)
     # Where no trained length was measured, the shortest stands in. It can show learning, but not a lack of it.
     base = max((length for length in lengths if length <= evaluator.trained_size()), default=lengths[0])
 
@@ -107,24 +106,30 @@ def _answer(outcome: Outcome, tables: Sequence[Table]) -> Answer:
         for seed in outcome.metrics
         if any(evaluator.shows_learning(each[seed]) for each in at_base if seed in each)
     ]
-    is_known = bool(scores) and (base <= training_length or len(learned) == len(outcome.metrics))
+    is_known = (any(at_base) or bool(outcome.failures)) and (
+        base <= training_length or len(learned) == len(outcome.metrics)
+    )
 
     def mean(protocol: str, length: int) -> float:
         values = [scores[protocol][length].get(seed, math.nan) for seed in learned]
         return statistics.fmean(values) if values else math.nan
 
+    def share_past_training(protocol: str, length: int) -> float:
+        rows = [row for row in outcome.measured if (row["protocol"], row["length"]) == (protocol, length)]
+        return max((row.get("share_past_training") or 0 for row in rows), default=0)
+
     def first_failure(protocol: str) -> int | None:
         # A protocol that already breaks the model at the trained length is no standard for it to keep.
         standard = min((mean(each, base) for each in (protocol, "chunked") if each in scores), key=headline.cost)
         onwards = lengths[lengths.index(base) :]
-        return next((n for n in onwards if not evaluator.holds(mean(protocol, n), standard)), None)
+        holds = {n: evaluator.holds(mean(protocol, n), standard, share_past_training(protocol, n)) for n in onwards}
+        return next((n for n in onwards if not holds[n]), None)
 
     def holds_to(protocol: str) -> int | None:
         return max((n for n in lengths if base <= n < (first_failure(protocol) or math.inf)), default=None)
 
     reaches = {protocol: holds_to(protocol) for protocol in scores}
     first = next(iter(scores), None)
-    last_cost = headline.cost(mean(first, first_failure(first) or lengths[-1])) if first else math.nan
     return Answer(
         variant=name,
         corpus=outcome.variant.measured_on.fingerprint[:12],
@@ -132,7 +137,6 @@ def _answer(outcome: Outcome, tables: Sequence[Table]) -> Answer:
         seeds=len(outcome.metrics),
         learned=tuple(learned) if is_known else None,
         holds_to=reaches,
-        last_cost=math.inf if math.isnan(last_cost) else last_cost,
         gain=_gain(name, tables, reaches.get("chunked") or reaches.get(first or "")),
     )
 
@@ -157,17 +161,21 @@ def answer_sheets(answers: Sequence[Answer], names: dict[str, str]) -> list[Shee
 def _sheet(title: str, answers: Sequence[Answer]) -> Sheet:
     protocols = list(dict.fromkeys(protocol for each in answers for protocol in each.holds_to))
     has_gains = any(each.gain for each in answers)
+    ranked_at = sorted({length for each in answers for length, rank in each.first_ranks.items() if rank})
 
     def cells(answer: Answer) -> Iterator[str]:
-        yield from (answer.variant, str(answer.rank or "none"), _learned(answer))
+        yield from (answer.variant, _learned(answer))
+        yield from (str(answer.first_ranks.get(length) or "-") for length in ranked_at)
+        yield f"{answer.training_length:,}"
         for protocol in protocols:
             length = answer.holds_to.get(protocol)
-            yield f"{length:,} ({length / answer.training_length:.3g}x)" if length else "-"
+            yield f"{length:,}" if length else "-"
         if has_gains:
             gain = answer.gain if answer.learned != () else None
             yield f"{gain.verdict}: {show(gain.bits, '+')} at {gain.length:,}" if gain else "-"
 
-    header = ["variant", "rank", "learned", *(f"holds to, {protocol}" for protocol in protocols)]
+    header = ["variant", "learned", *(f"rank at {length:,}" for length in ranked_at), "trained at"]
+    header += [f"holds to, {protocol}" for protocol in protocols]
     if has_gains:
         header.append("gains from length, in bits a token")
     return Sheet(title, [header, *(list(cells(each)) for each in answers)], METHOD)
@@ -183,9 +191,11 @@ def _learned(answer: Answer) -> str:
 
 def answer_rows(answers: Sequence[Answer]) -> Iterator[Row]:
     for each in answers:
-        row: Row = {"variant": each.variant, "corpus": each.corpus, "rank": each.rank, "seeds": each.seeds}
+        row: Row = {"variant": each.variant, "corpus": each.corpus, "seeds": each.seeds}
         row["learned"] = None if each.learned is None else len(each.learned)
         if each.gain:
             row |= {"gains": each.gain.verdict, "gain_length": each.gain.length, "gain": each.gain.bits.mean}
         for protocol, length in (each.holds_to or {"context": None}).items():
-            yield row | {"protocol": protocol, "holds_to": length}
+            ranks = each.ranks.get(protocol, {})
+            at_the_longest = ranks[max(ranks)] if ranks else None
+            yield row | {"protocol": protocol, "holds_to": length, "rank": at_the_longest and at_the_longest.exact}

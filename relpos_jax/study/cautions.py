@@ -13,8 +13,8 @@ _SMALL_SHARE = 0.25
 
 
 def cautions(outcomes: Sequence[Outcome], tables: Sequence[Table]) -> Iterator[str]:
-    if len(outcomes[0].metrics) == 1:
-        yield "There is one seed, so no difference counts as separated. Set study.seeds."
+    if any(len(outcome.metrics) == 1 and outcome.variant.config.train.steps for outcome in outcomes):
+        yield "There is one seed, so no difference between trained variants counts as separated. Set study.seeds."
     for outcome in outcomes:
         yield from (f"{outcome.name}, seed {seed}: {failure}" for seed, failure in outcome.failures.items())
         yield from outcome.results.corrections

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 
 from relpos_jax.model.laws import DependsOnSegments, NotCausal, check_scheme
-from relpos_jax.runs import code
 from relpos_jax.schemes.base import Scheme, is_built_in
 from relpos_jax.study.plan import Variant
 
@@ -18,7 +17,6 @@ def check_users_schemes(variants: Sequence[Variant]) -> Iterator[str]:
 
 
 def _check(scheme: Scheme, num_heads: int, head_dim: int) -> str | None:
-    code.digest(scheme)  # Before anything is compiled, so that no program of older code is used.
     try:
         check_scheme(scheme, num_heads=num_heads, head_dim=head_dim)
     except NotCausal as failure:

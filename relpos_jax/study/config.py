@@ -12,12 +12,13 @@ from relpos_jax.errors import RelposError, printable
 from relpos_jax.model.config import DEFAULT_SCHEME
 from relpos_jax.options import DISTINCT, NOT_EMPTY, Checked, Positive, Seed
 from relpos_jax.runs.config import RunConfig
-from relpos_jax.runs.origins import Origin, Origins, check_fits
+from relpos_jax.runs.migration import TODAYS, EarlierDefaults
+from relpos_jax.runs.origins import Origins
+from relpos_jax.runs.resolve import resolve
 from relpos_jax.runs.settings import Settings, flatten, merge, nest, spell
 from relpos_jax.schemes.base import make_scheme
 
 DEFAULT_SCHEMES = ("shaw", "xl", "t5", "alibi", "rope", "sinusoidal", "none")
-DEFAULT_SCHEME_OPTIONS = {"t5": {"gain": 8.0}}
 MOST_RUNS = 10_000
 
 _KIND = "model.scheme.kind"
@@ -54,11 +55,14 @@ class _Choice(NamedTuple):
 
 
 class Study(NamedTuple):
-    """The options under [study], each variant's config by its name, and those that leave `eval.protocols` unset."""
+    """The options under [study], and each variant's settings by its name."""
 
     options: StudyConfig
-    configs: dict[str, RunConfig]
-    with_default_protocols: set[str]
+    variants: dict[str, Settings]
+    origins: Origins
+
+    def config(self, name: str, defaults: EarlierDefaults = TODAYS) -> RunConfig:
+        return resolve(self.variants[name], defaults=defaults, opened=self.origins)
 
 
 def read_study(settings: Settings) -> Study:
@@ -72,31 +76,15 @@ def read_study(settings: Settings) -> Study:
     if count > MOST_RUNS:
         raise RelposError(f"The study has {count:,} runs (variants x seeds x rates), and the limit is {MOST_RUNS:,}.")
 
-    configs, with_default_protocols, origins = {}, set(), Origins()
+    variants, origins = {}, Origins()
     for choices in itertools.product(*axes):
-        combined = _lay_over(base, choices)
-        name = printable(" ".join(choice.name for choice in choices))
-        with in_variant(name or str(combined.get("init_from") or _kind(combined))):
-            config = _configure(study, combined, origins.named_by(combined))
-        name = name or printable(config.model.kind)
-        if name in configs:
+        given = _lay_over(base, choices) | {"study": {"scheme_options": study.scheme_options}}
+        with in_variant(str(given.get("init_from") or _kind(given))):
+            name = printable(" ".join(choice.name for choice in choices) or resolve(given, opened=origins).model.kind)
+        if name in variants:
             raise RelposError("Two of the study's variants come out with the same name. Rename one.")
-        configs[name] = config
-        if "eval.protocols" not in flatten(combined):
-            with_default_protocols.add(name)
-    return Study(study, configs, with_default_protocols)
-
-
-def _configure(study: StudyConfig, settings: Settings, origin: Origin | None) -> RunConfig:
-    """From the bottom up: a study's own defaults for the scheme, the origin, `scheme_options`, and the settings."""
-    kind = _kind(origin.under(settings) if origin else settings)
-    settings = merge({"model": {"scheme": study.scheme_options.get(kind, {})}}, settings)
-    if origin:
-        settings = origin.under(settings)
-    config = RunConfig.from_settings(merge({"model": {"scheme": DEFAULT_SCHEME_OPTIONS.get(kind, {})}}, settings))
-    if origin:
-        check_fits(origin, config)
-    return config
+        variants[name] = given
+    return Study(study, variants, origins)
 
 
 @contextlib.contextmanager
@@ -112,7 +100,7 @@ def _axes(study: StudyConfig, base: Settings) -> list[list[_Choice]]:
     values = Annotated[tuple[object, ...], NOT_EMPTY, DISTINCT]
     grid = {key: options.convert(each, values, f"study.grid.{key}") for key, each in flatten(study.grid).items()}
     variants = [_Choice(name, flatten(changes)) for name, changes in study.variants.items()]
-    _check_varied(study, {*grid, *(key for variant in variants for key in variant.changes)})
+    _check_varied(study, set(grid), {key for variant in variants for key in variant.changes})
 
     schemes = study.schemes or ()
     if not (schemes or variants or {*_KIND_KEYS, "init_from", "model.layers"} & {*grid, *flatten(base)}):
@@ -124,7 +112,12 @@ def _axes(study: StudyConfig, base: Settings) -> list[list[_Choice]]:
     return [axis for axis in axes if axis]
 
 
-def _check_varied(study: StudyConfig, varied: set[str]) -> None:
+def _check_varied(study: StudyConfig, in_the_grid: set[str], in_variants: set[str]) -> None:
+    varied = in_the_grid | in_variants
+    if both := in_the_grid & in_variants or (in_the_grid & _KIND_KEYS and in_variants & _KIND_KEYS):
+        raise RelposError(f"study.grid would replace the {min(both)} that a variant sets. Keep one of them.")
+    if "study" in {key.partition(".")[0] for key in varied}:
+        raise RelposError("The options under study hold for all variants, so neither one nor the grid can set them.")
     if "train.seed" in varied:
         raise RelposError("Variants are compared seed by seed, so give the seeds in study.seeds, not as train.seed.")
     if "train.learning_rate" in varied and study.learning_rates:
@@ -151,5 +144,4 @@ def _lay_over(base: Settings, choices: tuple[_Choice, ...]) -> Settings:
 
 
 def _kind(settings: Settings) -> str:
-    flat = flatten(settings)
-    return str(flat.get(_KIND, flat.get("model.scheme", DEFAULT_SCHEME)))
+    return str(flatten(settings).get(_KIND, DEFAULT_SCHEME))

@@ -94,7 +94,10 @@ def by_depth(outcomes: Sequence[Outcome]) -> Figure | None:
     figure, panels = _figure(len(shown), columns=3 if len(shown) < 7 else 4, height=2.4)
     for (outcome, depths), axes in zip(shown, panels, strict=True):
         config = outcome.variant.config
-        lengths, results = sorted(config.eval_lengths), outcome.results.where({"protocol": config.eval.protocols[0]})
+        lengths, results = (
+            sorted(outcome.variant.evaluator.lengths),
+            outcome.results.where({"protocol": config.eval.protocols[0]}),
+        )
         cells = [[results.where({"metric": at_depth(depth).name, "length": n}) for n in lengths] for depth in depths]
         means = np.array([[_mean(cell.rows) for cell in row] for row in cells])
         axes.imshow(means, cmap="cividis", vmin=0, vmax=1, aspect="auto")

@@ -5,7 +5,6 @@ import statistics
 
 import jax
 
-from relpos_jax.evaluation.evaluators import make_evaluator
 from relpos_jax.evaluation.probe import Probe
 from relpos_jax.evaluation.results import Results
 from relpos_jax.model.weights import weight_shapes
@@ -47,7 +46,7 @@ class Outcome:
 
     @property
     def trained_distance(self) -> int:
-        return make_evaluator(self.variant.config, self.variant.dataset).most_keys_in_training() - 1
+        return self.variant.config.trained_lengths.keys - 1
 
     @property
     def evaluated_distance(self) -> int:

@@ -9,18 +9,21 @@ from etils import epath
 
 from relpos_jax.attention.backends import check_platform
 from relpos_jax.bearings import Bearing
+from relpos_jax.data.config import RULES
 from relpos_jax.data.corpus import Corpus
 from relpos_jax.data.dataset import Dataset
-from relpos_jax.errors import RelposError, printable
-from relpos_jax.evaluation import corpora
+from relpos_jax.errors import RelposError
 from relpos_jax.evaluation.evaluator import Evaluator
 from relpos_jax.evaluation.evaluators import make_evaluator
 from relpos_jax.mesh import MeshConfig, make_mesh
-from relpos_jax.runs import identity
+from relpos_jax.runs import code, history, identity, migration
 from relpos_jax.runs.config import RunConfig
-from relpos_jax.runs.settings import Settings, spell
-from relpos_jax.study.config import in_variant, read_study
-from relpos_jax.study.reuse import Corpora
+from relpos_jax.runs.folder import RunFolder
+from relpos_jax.runs.history import History
+from relpos_jax.runs.resolve import refuse_idle_options
+from relpos_jax.runs.settings import Settings, flatten
+from relpos_jax.study.config import Study, in_variant, read_study
+from relpos_jax.study.corpora import Corpora
 from relpos_jax.training.limits import check_size
 
 _ONE_DEVICE = MeshConfig(data=1)
@@ -30,6 +33,8 @@ _ONE_DEVICE = MeshConfig(data=1)
 class Variant:
     """
     Attributes:
+        measured_on: Less what any variant that is measured on it was trained on, so that all score the same text.
+        validated_on: `dataset`, in the same way.
         compared: The settings of speed in which the study's variants differ. Each value gets runs of its own.
         unasked: The protocols that are measured for the report alone. results.csv has only what was asked for.
     """
@@ -38,6 +43,7 @@ class Variant:
     config: RunConfig
     dataset: Dataset
     measured_on: Dataset
+    validated_on: Dataset
     compared: tuple[str, ...] = ()
     unasked: tuple[str, ...] = ()
 
@@ -46,7 +52,10 @@ class Variant:
 
     @functools.cached_property
     def run_name(self) -> str:
-        return identity.run_name(self.config, self.dataset.fingerprint, self.compared)
+        return identity.run_name(self.config, self.dataset.training_fingerprint, self.compared)
+
+    def folder(self, root: epath.Path) -> RunFolder:
+        return RunFolder(root / "runs" / self.run_name)
 
     @property
     def seed(self) -> int:
@@ -59,7 +68,7 @@ class Variant:
     @property
     def validator(self) -> Evaluator:
         """Measures the training corpus's validation split, the way that the model was trained."""
-        return make_evaluator(self.config.at_training_length(), self.dataset).within_reach()
+        return make_evaluator(self.config.as_trained(), self.validated_on).within_reach()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,7 +79,9 @@ class StudyPlan:
     warnings: list[str]
 
     def runs(self, variant: Variant) -> dict[float, list[Variant]]:
-        """For each learning rate, a run for each seed."""
+        """For each learning rate, a run for each seed. With no training, neither changes anything."""
+        if not variant.config.train.steps:
+            return {variant.config.train.learning_rate: [variant.replaced(train={"seed": self.seeds[0]})]}
         return {
             rate: [variant.replaced(train={"seed": seed, "learning_rate": rate}) for seed in self.seeds]
             for rate in self.learning_rates or (variant.config.train.learning_rate,)
@@ -95,51 +106,89 @@ def make_plan(settings: Settings, root: epath.Path | None = None) -> StudyPlan:
     Args:
         root: The study's folder, whose runs may have begun on an earlier release's split.
     """
-    study, configs, with_default_protocols = read_study(settings)
-    for config in configs.values():
-        if study.learning_rates and config.eval.source is None and config.eval.split in ("validation", "all"):
-            raise RelposError("study.learning_rates picks on validation, so eval.split must be another split.")
+    study, opened, variants = read_study(settings), Corpora(root), []
+    for name in study.variants:
+        with in_variant(name):
+            variants.append(_make_variant(name, study, opened))
+    code.look_again(model for each in variants for model in (each.config.model, each.config.eval_model))
+    seeds = study.options.seeds or (variants[0].seed,)
+    plan = _without_trained_data(StudyPlan(_told_apart(variants), seeds, study.options.learning_rates, []), root)
 
     # Variants may train at different lengths, and must still be measured at the same ones.
-    shortest = min(configs, key=lambda name: configs[name].training_length)
-    lengths = configs[shortest].eval_lengths
-    warnings = []
-    if any(not each.eval.lengths and each.eval_lengths != lengths for each in configs.values()):
-        warnings.append(
-            f"Where eval.lengths is not set, the lengths are {spell(lengths)}, from the variant that trains shortest, "
-            f"{shortest}. Others train at up to {max(each.training_length for each in configs.values()):,}."
-        )
+    shortest, variants = min(each.config.training_length for each in plan.variants), []
+    for variant in plan.variants:
+        with in_variant(variant.name):
+            lengths = variant.config.eval.lengths or variant.evaluator.default_lengths(shortest)
+            variants.append(variant.replaced(eval={"lengths": lengths}))
+            variants[-1].evaluator.check()
+    for given in study.variants.values():
+        refuse_idle_options(given, {protocol for each in variants for protocol in each.config.eval.protocols})
 
-    opened, variants = Corpora(root), []
-    for name, config in configs.items():
-        with in_variant(name):
-            config = config.replaced(eval={"lengths": config.eval.lengths or lengths})
-            variant = _make_variant(name, config, opened)
-            variants.append(_with_context(variant) if name in with_default_protocols else variant)
-    warnings += [*opened.warnings, *_about_the_data(variants)]
-    return StudyPlan(_told_apart(variants), study.seeds or (variants[0].seed,), study.learning_rates, warnings)
+    of_the_data = [warning for each in variants for warning in (*each.dataset.warnings, *each.measured_on.warnings)]
+    warnings = list(dict.fromkeys([*opened.warnings, *of_the_data, *plan.warnings]))
+    return dataclasses.replace(plan, variants=_with_training_lengths(variants), warnings=warnings)
 
 
-def _make_variant(name: str, config: RunConfig, opened: Corpora) -> Variant:
+def _make_variant(name: str, study: Study, opened: Corpora) -> Variant:
+    config = study.config(name)
+    if study.options.learning_rates and config.eval.source is None and config.eval.split in ("validation", "all"):
+        raise RelposError("study.learning_rates picks on validation, so eval.split must be another split.")
+    dataset = opened.open(config.data)
+    if isinstance(dataset, Corpus) and dataset.rules < RULES:
+        config = study.config(name, migration.OF_A_STUDY_ON_TEXT)
+        dataset = opened.open(config.data)
     if config.mesh == MeshConfig() and jax.default_backend() == "cpu" and jax.process_count() == 1:
         # A run on each core is faster than a share of each run: compiling overlaps, and no core waits.
         config = dataclasses.replace(config, mesh=_ONE_DEVICE)
-    dataset = opened.open(config.data)
-    variant = Variant(name, config.fitted_to(dataset), dataset, opened.measured_by(config))
-    variant.evaluator.check()
+
+    variant = Variant(name, config.fitted_to(dataset), dataset, opened.measured_by(config), dataset)
     for model in (config.model, config.eval_model):
         check_platform(model.backend, jax.default_backend())
     check_size(variant.config, make_mesh(config.mesh, config.train.batch_size, config.model.num_heads))
+    if isinstance(variant.measured_on, Corpus) and "eval.protocols" not in flatten(study.variants[name]):
+        # The report says from this protocol who gains from length.
+        wider = variant.replaced(eval={"protocols": (*config.eval.protocols, "context")})
+        return dataclasses.replace(wider, unasked=("context",))
     return variant
 
 
-def _with_context(variant: Variant) -> Variant:
-    """On text, the report says from this protocol who gains from length."""
-    if not isinstance(variant.measured_on, Corpus):
-        return variant
-    wider = variant.replaced(eval={"protocols": (*variant.config.eval.protocols, "context")})
-    wider.evaluator.check()
-    return dataclasses.replace(wider, unasked=("context",))
+def _without_trained_data(plan: StudyPlan, root: epath.Path | None) -> StudyPlan:
+    histories: dict[str, list[History]] = {}
+    unknown = []
+    for variant in plan.variants:
+        runs = [run for each in plan.runs(variant).values() for run in each]
+        runs = runs[:1] if isinstance(variant.dataset, Corpus) else runs  # Every seed has the same documents.
+        own = History.join(history.of_run(run.folder(root) if root else None, run.config, run.dataset) for run in runs)
+        for dataset in (variant.measured_on, variant.dataset):
+            histories.setdefault(dataset.fingerprint, []).append(own)
+        unknown += own.warnings if isinstance(variant.measured_on, Corpus) else []
+
+    joined: dict[int, Dataset] = {}
+
+    def held_out(dataset: Dataset) -> Dataset:
+        if id(dataset) not in joined:
+            joined[id(dataset)] = History.join(histories[dataset.fingerprint]).left_out_of(dataset)
+        return joined[id(dataset)]
+
+    variants = [
+        dataclasses.replace(each, measured_on=held_out(each.measured_on), validated_on=held_out(each.dataset))
+        for each in plan.variants
+    ]
+    return dataclasses.replace(plan, variants=variants, warnings=unknown)
+
+
+def _with_training_lengths(variants: list[Variant]) -> list[Variant]:
+    """On text, a score past a model's training length means something only beside its score at that length."""
+
+    def added(variant: Variant) -> list[int]:
+        evaluator, corpus = variant.evaluator, variant.measured_on
+        trained = {
+            each.config.training_length for each in variants if each.measured_on.fingerprint == corpus.fingerprint
+        }
+        wanted = sorted(n for n in trained - {*evaluator.lengths} if n < max(evaluator.lengths))
+        return [n for n in wanted if isinstance(corpus, Corpus) and not evaluator.why_unreached(n)]
+
+    return [each.replaced(eval={"lengths": (*each.evaluator.lengths, *added(each))}) for each in variants]
 
 
 def _told_apart(variants: list[Variant]) -> list[Variant]:
@@ -154,14 +203,3 @@ def _told_apart(variants: list[Variant]) -> list[Variant]:
         return tuple(key for (name, key), found in values.items() if name == variant.run_name and len(found) > 1)
 
     return [dataclasses.replace(variant, compared=compared(variant)) for variant in variants]
-
-
-def _about_the_data(variants: list[Variant]) -> list[str]:
-    warnings: list[str] = []
-    by_data = {(v.dataset.fingerprint, v.measured_on.fingerprint, v.config.eval.split): v for v in variants}
-    for (*_, split), variant in by_data.items():
-        warnings += [*variant.dataset.warnings, *variant.measured_on.warnings]
-        warnings += corpora.warnings_for(variant.measured_on, split, variant.dataset)
-    for name in dict.fromkeys(variant.config.init_from for variant in variants if variant.config.init_from):
-        warnings.append(f"The text that is scored was not checked against what {printable(name)} was trained on.")
-    return list(dict.fromkeys(warnings))

@@ -2,6 +2,8 @@
 
 import base64
 import functools
+import itertools
+import logging
 import math
 import warnings
 from collections.abc import Sequence
@@ -13,6 +15,8 @@ from etils import epath
 
 from relpos_jax import runtime, storage, tables
 from relpos_jax.errors import printable
+from relpos_jax.evaluation.metrics import BITS_PER_BYTE, EXACT_MATCH
+from relpos_jax.evaluation.results import Results
 from relpos_jax.runs.settings import flatten, spell
 from relpos_jax.study import answers, comparisons, figures, sheets, summary
 from relpos_jax.study.answers import Answer
@@ -22,6 +26,8 @@ from relpos_jax.study.rerun import Rerun
 from relpos_jax.study.sheets import Sheet
 from relpos_jax.study.summary import Table
 from relpos_jax.tables import Row
+
+log = logging.getLogger(__name__)
 
 _LABELS = ("variant", "scheme", "seed", "split", "protocol", "length")
 _RESULTS: tuple[str, ...] = (
@@ -46,7 +52,7 @@ def result_rows(outcomes: Sequence[Outcome]) -> list[Row]:
 
 
 class Findings(NamedTuple):
-    """`answers` are by variant, from the best down. `names` are the corpora's, by fingerprint."""
+    """`answers` are by variant. `names` are the corpora's, by fingerprint."""
 
     tables: list[Table]
     answers: dict[str, Answer]
@@ -55,8 +61,14 @@ class Findings(NamedTuple):
     @classmethod
     def of(cls, outcomes: Sequence[Outcome]) -> Self:
         names = {o.variant.measured_on.fingerprint[:12]: o.variant.measured_on.name for o in outcomes}
-        results = summary.make_tables([row for outcome in outcomes for row in outcome.results.rows], names)
-        return cls(results, {each.variant: each for each in answers.find_answers(outcomes, results)}, names)
+        results = Results.join([outcome.results for outcome in outcomes])
+        made = summary.make_tables(results.rows, names, results.by_document)
+        found = {outcome.name: answers.find_answer(outcome, made) for outcome in outcomes}
+        for table in (each for each in made if each.metric in (BITS_PER_BYTE, EXACT_MATCH)):
+            by_length = comparisons.ranks(table, found)
+            for name in table.values:
+                found[name].ranks[table.protocol] = {length: ranks.get(name) for length, ranks in by_length.items()}
+        return cls(made, found, names)
 
     @property
     def answer_sheets(self) -> list[Sheet]:
@@ -69,6 +81,7 @@ class Findings(NamedTuple):
 
 def write_outputs(root: epath.Path, outcomes: Sequence[Outcome], notices: Sequence[str], rerun: Rerun) -> None:
     """`notices` are the warnings that were given on the way, which the page repeats."""
+    _keep_earlier_outputs(root, {"rerun.json": rerun.settings, "results.csv": _results_csv(outcomes)})
     storage.write(root / "rerun.json", rerun.settings)
     findings = Findings.of(outcomes)
     results = findings.tables
@@ -85,12 +98,13 @@ def write_outputs(root: epath.Path, outcomes: Sequence[Outcome], notices: Sequen
         "show": summary.show,
         "compare": functools.partial(comparisons.compare, answers=findings.answers),
         "ranked": functools.partial(comparisons.ranked, answers=findings.answers),
+        "ranks": functools.partial(comparisons.ranks, answers=findings.answers),
         "spell": lambda value: printable(spell(value)),
         "isnan": math.isnan,
     }
     page = environment.get_template("report.html.jinja").render(
         outcomes=outcomes,
-        seeds=list(outcomes[0].metrics),
+        seeds=list(dict.fromkeys(seed for outcome in outcomes for seed in outcome.metrics)),
         tables=results,
         answers=findings.answers,
         answer_sheets=findings.answer_sheets,
@@ -109,6 +123,24 @@ def write_outputs(root: epath.Path, outcomes: Sequence[Outcome], notices: Sequen
     storage.write(root / "report.html", page)
 
 
+def _keep_earlier_outputs(root: epath.Path, new: dict[str, str]) -> None:
+    """Copies what another study wrote here to earlier/N/, unless these files are the same."""
+    old = {name: (root / name).read_bytes() for name in new if (root / name).exists()}
+    if all(content == new[name].encode(errors="backslashreplace") for name, content in old.items()):
+        return
+    place = next(each for n in itertools.count(1) if not (each := root / "earlier" / str(n)).exists())
+    names = [*new, "loss_by_position.csv", "report.html"]
+    for folder in (each for each in ("tables", "figures") if (root / each).exists()):
+        names += [f"{folder}/{path.name}" for path in (root / folder).iterdir() if not path.is_dir()]
+    for name in (name for name in names if (root / name).exists()):
+        storage.write(place / name, (root / name).read_bytes())
+    log.info("The tables and the report that were here are kept in %s", place)
+
+
+def _results_csv(outcomes: Sequence[Outcome]) -> str:
+    return tables.to_csv(result_rows(outcomes), _RESULTS)
+
+
 def _trained_by(outcomes: Sequence[Outcome]) -> dict[str, list[str]]:
     """The runs, under each set of versions, devices and backend that trained any of their steps."""
     runs: dict[str, list[str]] = {}
@@ -122,15 +154,16 @@ def _trained_by(outcomes: Sequence[Outcome]) -> dict[str, list[str]]:
 
 def _write_tables(root: epath.Path, outcomes: Sequence[Outcome], findings: Findings) -> None:
     curves = [row for outcome in outcomes for row in outcome.results.by_position]
-    storage.write(root / "results.csv", tables.to_csv(result_rows(outcomes), _RESULTS))
+    storage.write(root / "results.csv", _results_csv(outcomes))
     by_position = (*_LABELS, "position", "metric", "value", "tokens")
     storage.write(root / "loss_by_position.csv", tables.to_csv(curves, by_position))
     interval = ("corpus", "split", "protocol", "length", "metric", "mean", "low", "high", "seeds")
     tested = ("variant", "minus", *interval, "verdict", "p", "holm_p", "holm_verdict")
+    ranked = ("variant", *interval, "rank", "best_rank", "worst_rank")
     every_sheet = [*findings.answer_sheets, *findings.score_sheets]
     files = {
         "answers.csv": tables.to_csv(answers.answer_rows(list(findings.answers.values())), answers.COLUMNS),
-        "summary.csv": tables.to_csv(summary.summary_rows(findings.tables), ("variant", *interval)),
+        "summary.csv": tables.to_csv(comparisons.summary_rows(findings.tables, findings.answers), ranked),
         "differences.csv": tables.to_csv(comparisons.difference_rows(findings.tables, findings.answers), tested),
         "summary.md": sheets.as_markdown(every_sheet),
         "summary.tex": sheets.as_latex(every_sheet),

@@ -21,7 +21,6 @@ class OwnScheme(NamedTuple):
     """A user's scheme. One that was defined in a notebook has no file and no source."""
 
     kind: str
-    digest: str
     file: str | None
     source: str | None
 
@@ -44,7 +43,7 @@ def make_rerun(settings: Settings, outcomes: Sequence[Outcome]) -> Rerun:
     files = {each.kind: _to_import(type(each).__module__) for each in own}
     imports = list(dict.fromkeys(filter(None, [*files.values(), *tasks.values()])))
     stored = {"format_version": FORMAT_VERSION, **({"imports": imports} if imports else {}), **settings}
-    described = [OwnScheme(each.kind, code.digest(each), files[each.kind], code.source(each)) for each in own]
+    described = [OwnScheme(each.kind, files[each.kind], code.source(each)) for each in own]
     without_a_file = [name for name, file in tasks.items() if file is None]
     return Rerun(json.dumps(stored, indent=2, default=str) + "\n", printable(os.getcwd()), described, without_a_file)
 

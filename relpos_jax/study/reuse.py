@@ -1,41 +1,84 @@
-"""What a study's folder already holds, and whether it may be used again."""
+"""Whether a run in a study's folder is the one that today's code and settings would train.
 
+checked.json, format 1, holds the stamp of the code that was last found to train it, and the numbers to compare:
+those of its trial steps, a sample of its learning rates, and a digest of two later batches.
+"""
+
+import contextlib
 import functools
-import logging
+import hashlib
+import json
+import math
+import re
 
 import numpy as np
-from etils import epath
 
-from relpos_jax import storage
+from relpos_jax import runtime, storage
 from relpos_jax.bearings import NAMES_A_RUN
-from relpos_jax.data import first_rules
-from relpos_jax.data.config import DataConfig
-from relpos_jax.data.corpus import Corpus
-from relpos_jax.data.dataset import Dataset, open_dataset
-from relpos_jax.data.prepare import prepare
-from relpos_jax.data.tokenizers import load_tokenizer
-from relpos_jax.errors import RelposError
-from relpos_jax.evaluation import corpora
-from relpos_jax.runs import code
+from relpos_jax.errors import DamagedError, RelposError
+from relpos_jax.evaluation.evaluators import make_evaluator
+from relpos_jax.evaluation.metrics import Gap, Mean
+from relpos_jax.evaluation.results import Results
+from relpos_jax.evaluation.scorer import Scorer
+from relpos_jax.mesh import make_mesh
+from relpos_jax.runs import code, hosts
 from relpos_jax.runs.config import RunConfig
 from relpos_jax.runs.folder import RunFolder
+from relpos_jax.runs.metrics_log import read_metrics
+from relpos_jax.runs.sections import EvalConfig
+from relpos_jax.runs.settings import Settings
+from relpos_jax.study.plan import Variant
+from relpos_jax.tables import Row
+from relpos_jax.training import trial
+from relpos_jax.training.optimizer import learning_rate
+from relpos_jax.training.step import backend_of_a_step
 
-log = logging.getLogger(__name__)
+FORMAT_VERSION = 1
+
+_TRIAL_STEPS = 4
+_OTHER_CODE = "the code has changed what it computes"
 
 
-def set_aside_if_outdated(folder: RunFolder, config: RunConfig) -> str | None:
-    """Moves a run that other code or settings made from runs/ to outdated/, and says why."""
-    reason = _why_outdated(folder, config)
-    if reason is None:
+def set_aside_if_outdated(folder: RunFolder, run: Variant) -> str | None:
+    """Moves a run that other code or settings made from runs/ to outdated/, and says why. Every host calls it."""
+    reason = hosts.on_leader(functools.partial(_recorded_difference, folder, run.config))
+    has_begun = hosts.on_leader(folder.newest_step) is not None
+    checked = hosts.on_leader(functools.partial(_read_checked, folder))
+    stamp = hosts.on_leader(functools.partial(code.stamp_of_training, run.config))
+    if reason is None and (not run.config.train.steps or checked.get("code") == stamp):
         return None
+    if (
+        reason is None
+        and has_begun
+        and not (_trains_the_same(run, checked) if checked else _repeats_its_log(folder, run))
+    ):
+        reason = _OTHER_CODE
+
+    place = reason and hosts.on_leader(functools.partial(_move_aside, folder))
+    if run.config.train.steps:
+        if reason or not (has_begun and checked):
+            checked = {"steps": trial.first_steps(run.config, run.dataset, _trial_rates(run.config)), **_later(run)}
+        text = json.dumps({**checked, "format_version": FORMAT_VERSION, "code": stamp})
+        hosts.on_leader(functools.partial(storage.write, folder.path / "checked.json", text))
+    return reason and f"{reason}, so it trains again. The old run is in {place}."
+
+
+def would_diverge_again(folder: RunFolder, config: RunConfig) -> bool:
+    """Only with the very same code, libraries, devices and backend, since rounding alone can decide it."""
+    record = folder.read_provenance()
+    backend = backend_of_a_step(config, make_mesh(config.mesh, config.train.batch_size, config.model.num_heads))
+    now = code.stamp_of_training(config), runtime.describe() | {"backend": backend}
+    return record is not None and (record.stretches[-1].code, record.stretches[-1].software) == now
+
+
+def _move_aside(folder: RunFolder) -> str:
     with folder.lock():
         # A move in a bucket can be cut short. While any of the run is left, its records still show it to be outdated.
-        place = storage.move_aside(folder.path, folder.path.parent.parent / "outdated", last="*.json")
-    return f"{reason}, so it trains again. The old run is in {place}."
+        return str(storage.move_aside(folder.path, folder.path.parent.parent / "outdated", last="*.json"))
 
 
-def _why_outdated(folder: RunFolder, config: RunConfig) -> str | None:
-    """A run's name leaves out the code, and any default, which a user's scheme may have changed."""
+def _recorded_difference(folder: RunFolder, config: RunConfig) -> str | None:
+    """A run's name leaves out the code, and any default, which an edit may have changed."""
     if not folder.config.exists():
         return None
     folder.fingerprint()  # Raises if config.json is damaged, or of a later release.
@@ -44,74 +87,72 @@ def _why_outdated(folder: RunFolder, config: RunConfig) -> str | None:
     except RelposError:
         return "its saved options no longer fit its scheme"
     record = folder.read_provenance()
-    wanted = config.select(NAMES_A_RUN)
-    for settings in [saved.select(NAMES_A_RUN), *(each.settings for each in (record.stretches if record else ()))]:
+    stretches, wanted = record.stretches if record else [], config.select(NAMES_A_RUN)
+    for settings in [saved.select(NAMES_A_RUN), *(each.settings for each in stretches)]:
         if differing := [key for key, value in settings.items() if wanted.get(key) != value]:
             return f"it was trained with another {differing[0]}"
-    if record is None:
-        folder.assume_code(saved)
-    elif not record.is_all_by(code.of_model(config.model)):
-        return "its scheme's code has changed, or the version of Python that compiles it"
-    return None
+    return _OTHER_CODE if any(each.has_other_code(config) for each in stretches) else None
 
 
-class Corpora:
-    """Opens a study's corpora, by the first release's rules where runs that are there began so, and rightly."""
-
-    def __init__(self, root: epath.Path | None) -> None:
-        self._runs = root / "runs" if root else None
-        self._opened: dict[DataConfig, Dataset] = {}
-        self._apart: dict[tuple[DataConfig, str | None, str], Dataset] = {}
-        self.warnings: list[str] = []
-
-    def open(self, config: DataConfig) -> Dataset:
-        if config not in self._opened:
-            self._opened[config] = self._open(config)
-        return self._opened[config]
-
-    def measured_by(self, config: RunConfig) -> Dataset:
-        trained_on = self.open(config.data)
-        if not corpora.is_apart(config):
-            return trained_on
-        key = (config.data, config.eval.source, config.eval.split)
-        if key not in self._apart:
-            self._apart[key] = corpora.open_apart(config, trained_on.tokenizer)
-        return self._apart[key]
-
-    @functools.cached_property
-    def _old_runs(self) -> dict[str, RunFolder]:
-        """One for each corpus that was prepared by the first rules, by its fingerprint."""
-        paths = sorted(self._runs.iterdir()) if self._runs and self._runs.exists() else []
-        folders = [RunFolder(path) for path in paths if path.is_dir() and (path / "config.json").exists()]
-        return {each.fingerprint(): each for each in folders if each.began_by_first_rules()}
-
-    def _open(self, config: DataConfig) -> Dataset:
-        may_be_old = self._old_runs and not (config.task or config.splits)
-        old = self._as_begun(config) if may_be_old else None
-        if old is None:
-            return open_dataset(config)
-        if fault := first_rules.fault(config):
-            self.warnings.append(f"Earlier results on {old.name} were wrong, and are replaced: {fault}.")
-            return open_dataset(config)
-        current = open_dataset(config)
-        if current.fingerprint == old.fingerprint:
-            return current
-        self.warnings.append(f"{old.name} is prepared as when this study began. A new study would differ in that.")
-        return old
-
-    def _as_begun(self, config: DataConfig) -> Corpus | None:
-        """The corpus by the first rules, if a run that is here trained on just that."""
-        try:
-            now = prepare(config, load_tokenizer(config.tokenizer), "first")
-            for fingerprint, folder in self._old_runs.items():
-                # A fingerprint covers the tokenizer's file, and the run has that as the library then wrote it.
-                then = prepare(config, folder.tokenizer(config.tokenizer), "first")
-                if then.fingerprint == fingerprint and _same_tokens(then, now):
-                    return then
-        except RelposError as error:
-            log.debug("The first rules do not open %s: %s", config.source, error)
-        return None
+def _read_checked(folder: RunFolder) -> Settings:
+    with contextlib.suppress(FileNotFoundError, DamagedError):
+        checked = storage.read_json(folder.path / "checked.json")
+        storage.check_version(checked, FORMAT_VERSION, folder.path / "checked.json")
+        return checked
+    return {}
 
 
-def _same_tokens(a: Corpus, b: Corpus) -> bool:
-    return all(np.array_equal(a.splits[name].tokens, b.splits[name].tokens) for name in a.splits)
+def _trial_rates(config: RunConfig) -> list[float]:
+    """The peak, since a warm-up's first steps are too small to show a change to the optimizer."""
+    return [config.train.learning_rate] * min(_TRIAL_STEPS, config.train.steps)
+
+
+def _later(run: Variant) -> Settings:
+    """What the first steps do not show."""
+    train = run.config.train
+    steps = np.unique(np.linspace(0, train.steps - 1, 32).astype(int)).tolist()
+    digest = hashlib.sha256()
+    for step in (steps[len(steps) // 2], steps[-1]):
+        lanes = np.arange(train.batch_size)
+        batch = run.dataset.training_batch(train.seed, step, lanes, train.batch_size, train.step_length)
+        starts = np.diff(batch.document_ids, axis=1) != 0
+        digest.update(b"".join(x.astype("<i4").tobytes() for x in (batch.inputs, batch.targets, batch.scored, starts)))
+    return {"rates": [learning_rate(train, step) for step in steps], "batches": digest.hexdigest()}
+
+
+def _trains_the_same(run: Variant, checked: Settings) -> bool:
+    now = _later(run)
+    if now["batches"] != checked["batches"] or not np.allclose(now["rates"], checked["rates"], rtol=1e-6, atol=0):
+        return False
+    return trial.repeats(run.config, run.dataset, _trial_rates(run.config), checked["steps"])
+
+
+def _repeats_its_log(folder: RunFolder, run: Variant) -> bool:
+    """For a run with no checked.json, as in format 1: its first logged step, and a score of its last weights."""
+    for row in hosts.on_leader(lambda: read_metrics(folder.metrics)[:1]):
+        rates = [learning_rate(run.config.train, step) for step in range(int(row["step"]))]
+        logged = [*[None] * (2 * len(rates) - 2), row["loss"], row["gradient_norm"], None]
+        if not trial.repeats(run.config, run.dataset, rates, logged):
+            return False
+    return all(_scores_the_same(folder, run, row) for row in hosts.on_leader(lambda: _plain_scores(folder, run)[-1:]))
+
+
+def _plain_scores(folder: RunFolder, run: Variant) -> list[Row]:
+    """The stored rows of a protocol that has not changed, made with the model as it was trained."""
+    wanted = {"protocol": "chunked", "corpus": run.dataset.fingerprint[:12], "step": folder.newest_step()}
+    rows = [] if run.config.model.follows_the_length else Results.read(folder).where(wanted).rows
+    rows = [row for row in rows if re.fullmatch(r"(eval\.(max_tokens|problems)=\d+)?", row["changes"])]
+    return [row for row in rows if row["metric"] in ("bits_per_byte", "token_accuracy") and row["value"] is not None]
+
+
+def _scores_the_same(folder: RunFolder, run: Variant, row: Row) -> bool:
+    options: Settings = {name: int(count) for name, count in re.findall(r"eval\.(\w+)=(\d+)", row["changes"])}
+    config = run.config.replaced(eval=vars(EvalConfig(split=row["split"], **options)))
+    mesh = make_mesh(config.mesh, None, config.model.num_heads)
+    scorer = Scorer(config.model, folder.read_weights(config.model, mesh)[1], mesh)
+    score = make_evaluator(config, run.dataset).measure(scorer, "chunked", row["length"])
+    now = (
+        [] if isinstance(score, Gap) else [each for metric, each in score.means.items() if metric.name == row["metric"]]
+    )
+    tolerance = 2e-2 if config.model.dtype == "bfloat16" else 1e-3
+    return all(math.isclose(each.value, row["value"], abs_tol=tolerance) for each in now if isinstance(each, Mean))

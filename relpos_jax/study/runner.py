@@ -1,6 +1,7 @@
 """Runs a study: trains what is missing, measures it, and writes the results."""
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 import json
@@ -17,11 +18,12 @@ from etils import epath
 
 from relpos_jax import options, storage
 from relpos_jax.errors import DamagedError, DivergedError, RelposError
-from relpos_jax.evaluation.metrics import Gap
+from relpos_jax.evaluation.measuring import measure_run
+from relpos_jax.evaluation.metrics import KEY_TOKEN_GAIN, KEY_TOKEN_PERPLEXITY, Gap
 from relpos_jax.evaluation.probe import Probe, longest_passage, probe
-from relpos_jax.evaluation.results import Results, measure_run, to_results
+from relpos_jax.evaluation.results import Results
 from relpos_jax.mesh import one_device
-from relpos_jax.runs import hosts, kernel_checks
+from relpos_jax.runs import code, hosts, kernel_checks
 from relpos_jax.runs.folder import RunFolder
 from relpos_jax.runs.metrics_log import read_metrics
 from relpos_jax.runs.settings import Settings
@@ -32,7 +34,7 @@ from relpos_jax.study.outcome import Outcome
 from relpos_jax.study.plan import StudyPlan, Variant, make_plan
 from relpos_jax.study.report import write_outputs
 from relpos_jax.study.rerun import make_rerun
-from relpos_jax.study.reuse import set_aside_if_outdated
+from relpos_jax.study.reuse import set_aside_if_outdated, would_diverge_again
 from relpos_jax.study.workers import side_by_side
 from relpos_jax.tables import Row
 from relpos_jax.training.run import train_run
@@ -52,6 +54,8 @@ def run_study(workdir: epath.PathLike, settings: Settings, shard: str = "0/1") -
         raise RelposError(f"{root} is the folder of a single run. Give the study a workdir of its own.")
     for description in dict.fromkeys(each.describe() for v in plan.variants for each in (v.dataset, v.measured_on)):
         log.info("%s", description)
+    for left_out in filter(None, dict.fromkeys(variant.evaluator.left_out() for variant in plan.variants)):
+        log.warning("%s", left_out)
     kernel_checks.settle(check=True)
     warnings = [*plan.warnings, *check_users_schemes(plan.variants)]
     for warning in warnings:
@@ -64,22 +68,9 @@ def run_study(workdir: epath.PathLike, settings: Settings, shard: str = "0/1") -
             log.info("Shard %s is done. When all are, gather their runs/ and run the study with no shard.", shard)
             return []
         outcomes = runner.run()
-    for warning in _without_records(outcomes):
-        log.warning("%s", warning)
-        warnings.append(warning)
     hosts.on_leader(lambda: write_outputs(root, outcomes, warnings, make_rerun(settings, outcomes)))
     log.info("Wrote results.csv and report.html in %s", root)
     return outcomes
-
-
-def _without_records(outcomes: list[Outcome]) -> list[str]:
-    names = [each.name for each in outcomes if not all(r and r.is_complete for r in each.records.values())]
-    if not names:
-        return []
-    return [
-        f"Runs of {'; '.join(names)} were stored with no record of their code, versions or devices, and are reused. "
-        "If a scheme of your own has changed since they trained, delete its runs."
-    ]
 
 
 def _parse_shard(shard: str) -> tuple[int, int]:
@@ -100,10 +91,7 @@ class _Runner:
     def run_shard(self, index: int, count: int) -> None:
         own = list(self._locks)[index::count]
         runs = [run for run in self._runs if run.run_name in own]
-        if self._plan.learning_rates:
-            self._train_and(self._validate, runs)
-        else:
-            self._train_and(self._measure, runs)
+        self._train_and(lambda run: self._validate(run) if self._is_swept(run) else self._measure(run), runs)
 
     def run(self) -> list[Outcome]:
         sweeps = self._sweep()
@@ -127,11 +115,14 @@ class _Runner:
         by_variant = [list(own) for _, own in itertools.groupby(runs, lambda run: run.name)]
         return side_by_side(train, follow, by_variant, self._plan.devices, self._stop)
 
+    def _is_swept(self, run: Variant) -> bool:
+        return bool(self._plan.learning_rates and run.config.train.steps)
+
     def _sweep(self) -> dict[str, Sweep]:
         """For each variant. It is empty unless the study has `learning_rates`."""
         scores: dict[str, dict[float, list[list[float]]]] = {variant.name: {} for variant in self._plan.variants}
-        if self._plan.learning_rates:
-            for run, score in zip(self._runs, self._train_and(self._validate, self._runs), strict=True):
+        if swept := list(filter(self._is_swept, self._runs)):
+            for run, score in zip(swept, self._train_and(self._validate, swept), strict=True):
                 scores[run.name].setdefault(run.config.train.learning_rate, []).append(score)
         return {name: {rate: np.mean(each, 0).tolist() for rate, each in own.items()} for name, own in scores.items()}
 
@@ -163,11 +154,11 @@ class _Runner:
         )
 
     def _folder(self, run: Variant) -> RunFolder:
-        return RunFolder(self._root / "runs" / run.run_name)
+        return run.folder(self._root)
 
     def _label(self, run: Variant) -> str:
         label = f"{run.name}, seed {run.seed}"
-        if self._plan.learning_rates:
+        if self._is_swept(run):
             label += f", rate {run.config.train.learning_rate:g}"
         return label
 
@@ -175,15 +166,17 @@ class _Runner:
         return run.run_name in self._why_diverged
 
     def _train_once(self, run: Variant) -> None:
-        """Trains a run unless it is done. One that diverged would do so again, so its folder keeps the reason."""
+        """Trains a run unless it is done. The folder of one that diverged keeps the reason."""
         if run.run_name in self._trained:
             return
         folder = self._folder(run)
-        if moved := hosts.on_leader(functools.partial(set_aside_if_outdated, folder, run.config)):
+        if moved := set_aside_if_outdated(folder, run):
             log.warning("%s: %s", self._label(run), moved)
         note = folder.path / "diverged.txt"
         reason = hosts.on_leader(lambda: note.read_text() if note.exists() else None)
-        if reason is None:
+        if reason is None or not hosts.on_leader(functools.partial(would_diverge_again, folder, run.config)):
+            reason = None
+            hosts.on_leader(functools.partial(note.unlink, missing_ok=True))
             try:
                 train_run(folder, run.config, run.dataset, self._label(run), self._stop)
             except DivergedError as error:
@@ -214,14 +207,24 @@ class _Runner:
             "learning_rate": run.config.train.learning_rate,
             "run": run.run_name,
         }
+        if not self._shares_key_tokens:
+            of_key_tokens = (KEY_TOKEN_GAIN.name, KEY_TOKEN_PERPLEXITY.name)
+            results = dataclasses.replace(results, rows=[x for x in results.rows if x["metric"] not in of_key_tokens])
         return results.labelled(label)
+
+    @functools.cached_property
+    def _shares_key_tokens(self) -> bool:
+        """A model that picks its own gains on them by construction, and so cannot be compared with another."""
+        configs = [variant.config.eval for variant in self._plan.variants if "context" in variant.config.eval.protocols]
+        pickers = {each.key_tokens_from for each in configs}
+        return len(pickers) == 1 and None not in pickers
 
     def _gaps(self, run: Variant) -> Results:
         gap = Gap(self._why_diverged[run.run_name])
         label: Row = {"split": run.config.eval.split, "corpus": run.measured_on.fingerprint[:12]}
         label |= {"changes": "", "step": None}
         labels = [label | {"protocol": protocol, "length": length} for protocol, length in run.evaluator.measurements]
-        return Results.join([to_results(run.evaluator, gap, each) for each in labels])
+        return Results.join([Results.of(run.evaluator, gap, each) for each in labels])
 
     def _measure_and_probe(self, run: Variant) -> Results:
         results = self._measure(run)
@@ -231,22 +234,23 @@ class _Runner:
 
     def _probe(self, run: Variant, results: Results) -> Probe | None:
         """It looks as far as the evaluation reached, up to its own limit."""
-        if jax.process_count() > 1:
-            return None
         config, folder = run.config, self._folder(run)
+        if jax.process_count() > 1 or all(row["value"] is None for row in results.rows):
+            return None
         model = config.eval_model
         reached = max(row["longest_distance"] or 0 for row in results.rows) + 1
-        length = min(max(reached, config.training_keys), longest_passage(model))
-        length = min(length, model.longest_segment(config.longest_trained_segment) or length)
+        length = min(max(reached, config.trained_lengths.keys), longest_passage(model))
+        length = min(length, run.evaluator.most_positions or length)
         name = storage.digest([options.to_plain(model), length, run.measured_on.fingerprint])[:10]
         if config.eval.checkpoint == "best":
             name += "-best"
+        made_by = [code.stamp(model, length), results.rows[0]["step"], results.rows[0]["value"]]
         path = folder.path / "probes" / f"{name}.json"
         with contextlib.suppress(FileNotFoundError, DamagedError):
             stored = storage.read_json(path)
-            if stored.pop("digest", None) == storage.digest(stored):
+            if stored.pop("digest", None) == storage.digest([stored, made_by]):
                 return cast(Probe, stored)
         _, params = trained_weights(folder, config, model, one_device())
         found = probe(model, params, run.measured_on, length)
-        storage.write(path, json.dumps({**found, "digest": storage.digest(found)}))
+        storage.write(path, json.dumps({**found, "digest": storage.digest([found, made_by])}))
         return found

@@ -12,11 +12,15 @@ Name = TypeVar("Name")
 
 
 class Estimate(NamedTuple):
-    """A mean, and the half-width of its 95% Student-t interval, which one value does not have."""
+    """A mean, and the half-width of its 95% Student-t interval, which one value does not have.
+
+    `documents` is their number, if the interval is over those and not over seeds.
+    """
 
     mean: float
     margin: float | None
     seeds: int
+    documents: int = 0
 
     @property
     def separated(self) -> bool:
@@ -26,12 +30,13 @@ class Estimate(NamedTuple):
     @property
     def p_value(self) -> float | None:
         """Of the two-sided t-test that the mean is zero."""
-        if self.margin is None or self.seeds < 2:
+        degrees = (self.documents or self.seeds) - 1
+        if self.margin is None or degrees < 1:
             return None
         if self.margin == 0:
             return float(self.mean == 0)
-        t = abs(self.mean) / self.margin * special.stdtrit(self.seeds - 1, 0.975)
-        return float(2 * special.stdtr(self.seeds - 1, -t))
+        t = abs(self.mean) / self.margin * special.stdtrit(degrees, 0.975)
+        return float(2 * special.stdtr(degrees, -t))
 
 
 def estimate(values: BySeed) -> Estimate | None:

@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import jax
@@ -19,9 +19,9 @@ from relpos_jax.runs import checkpoints, hosts
 from relpos_jax.runs.config import RunConfig
 from relpos_jax.runs.stopping import Stop
 from relpos_jax.training.monitor import Monitor
-from relpos_jax.training.optimizer import Optimizer, learning_rate
+from relpos_jax.training.optimizer import learning_rate
 from relpos_jax.training.state import TrainState
-from relpos_jax.training.step import deterministic_step, train_step
+from relpos_jax.training.step import step_function
 from relpos_jax.training.validation import Validator
 
 _BATCHES_AHEAD = 3
@@ -36,12 +36,11 @@ class Loop:
     validator: Validator
     writer: checkpoints.Writer
     profile_folder: epath.Path
+    check_lock: Callable[[], None]
 
     def run(self, state: TrainState, start: int, stop: Stop) -> int:
         """Trains from step `start` until the end or until asked to stop. Returns the last step, which is saved."""
-        train = self.config.train
-        compiled = deterministic_step if train.deterministic else train_step
-        take_step = functools.partial(compiled, self.config.model, Optimizer.of(train), train.segment_length, self.mesh)
+        train, take_step = self.config.train, step_function(self.config, self.mesh)
         if self.validator.was_cut_short(start):
             scores = self.validator.score(start, state.params)
             hosts.on_leader(functools.partial(self.monitor.amend, start, scores))
@@ -74,6 +73,7 @@ class Loop:
 
     def _save(self, step: int, state: TrainState) -> None:
         self.monitor.catch_up()
+        hosts.on_leader(self.check_lock)
         hosts.on_leader(self.monitor.flush)
         self.writer.save(step, state, also_keep=self.validator.step_to_keep)
 

@@ -3,23 +3,35 @@
 import contextlib
 import dataclasses
 import logging
+from collections.abc import Callable
 
 import jax
 
 from relpos_jax.attention.backends import check_platform
 from relpos_jax.bearings import Bearing
-from relpos_jax.data.dataset import Dataset, announce
+from relpos_jax.data.dataset import Dataset, announce, default_task_length
 from relpos_jax.errors import RelposError
 from relpos_jax.evaluation import corpora
 from relpos_jax.evaluation.evaluators import make_evaluator
 from relpos_jax.mesh import MeshConfig, make_mesh
-from relpos_jax.model.config import ModelConfig
-from relpos_jax.runs import checkpoints, code, hosts, identity, kernel_checks, origins
+from relpos_jax.runs import (
+    checkpoints,
+    code,
+    history,
+    hosts,
+    identity,
+    kernel_checks,
+    migration,
+    model_settings,
+    weights,
+)
 from relpos_jax.runs.config import RunConfig
 from relpos_jax.runs.folder import RunFolder
 from relpos_jax.runs.metrics_log import LogRow, MetricsLog, read_metrics
+from relpos_jax.runs.origins import origin_of
 from relpos_jax.runs.progress import progress_bar
-from relpos_jax.runs.settings import Settings, flatten, merge
+from relpos_jax.runs.resolve import resolve
+from relpos_jax.runs.settings import Settings, flatten, nest
 from relpos_jax.runs.stopping import Stop, stop_on_signals
 from relpos_jax.training.limits import check_size
 from relpos_jax.training.loop import Loop
@@ -35,6 +47,7 @@ log = logging.getLogger(__name__)
 def train(folder: RunFolder, settings: Settings, *, inherit: bool) -> None:
     """Trains until `train.steps`. With `inherit`, the folder supplies the settings that are not given."""
     config = _config_for(folder, settings, inherit)
+    code.look_again([config.model])
     with hosts.failing_together():
         dataset = folder.open_dataset(config)
     if len(set(hosts.gather(dataset.fingerprint))) > 1:
@@ -51,37 +64,42 @@ def train(folder: RunFolder, settings: Settings, *, inherit: bool) -> None:
 
 def _config_for(folder: RunFolder, settings: Settings, inherit: bool) -> RunConfig:
     is_saved, has_begun = hosts.on_leader(lambda: (folder.config.exists(), folder.newest_step() is not None))
-    if is_saved and has_begun:
-        saved = folder.read_config()
-        return _continuing(_for_these_devices(saved) if inherit else saved, settings, inherit)
-    if is_saved and inherit and "init_from" not in settings:
-        return _as_given(_for_these_devices(folder.read_config()), settings).updated(settings)
-    return origins.configure(settings)
+    if not (is_saved and (has_begun or inherit)):
+        return resolve(settings)
+    saved = folder.read_config()
+    if not inherit:
+        defaults = migration.OF_A_RUN if folder.began_by_earlier_rules() else migration.TODAYS
+        return resolve(settings, stored=_beside_a_file(saved, settings), has_weights=True, defaults=defaults)
+    if has_begun:
+        return resolve(settings, stored=_for_these_devices(saved).to_settings(), has_weights=True)
+    if "init_from" in settings and not saved.train.steps:  # The folder has only been used to measure that model.
+        return resolve(settings)
+    return resolve(settings, stored=_less_what_was_derived(_for_these_devices(saved), settings))
 
 
-def _continuing(saved: RunConfig, settings: Settings, inherit: bool) -> RunConfig:
-    """A run that has begun has no more need of its origin, which may have changed or gone. It has a record."""
-    own = saved.to_settings()
-    if saved.origin and origins.is_named(saved.origin, settings.get("init_from")):
-        settings = settings | {"init_from": saved.init_from, "origin": own["origin"]}
-        if not inherit:
-            supplied = {"data": ("tokenizer", "prime"), "train": ("segment_length", "learning_rate")}
-            base = {section: {key: own[section][key] for key in keys} for section, keys in supplied.items()}
-            settings = merge(base | {"model": own["model"]}, settings)
-    if inherit:
-        return saved.updated(settings)
-    return RunConfig.from_settings(merge({"train": {"schedule_steps": saved.train.schedule_steps}}, settings))
+def _beside_a_file(saved: RunConfig, settings: Settings) -> Settings:
+    """A file describes the whole run, but not how long its schedule is, or what its origin supplied."""
+    stored = saved.to_settings()
+    keys = ["train.schedule_steps"]
+    if not (saved.origin and "init_from" in settings):
+        return nest({key: flatten(stored)[key] for key in keys})
+    keys += ["data.tokenizer", "data.prime", "data.eos", "train.segment_length", "train.learning_rate"]
+    supplied = {key: stored[key] for key in ("model", "init_from", "origin")}
+    return supplied | nest({key: flatten(stored)[key] for key in keys})
 
 
-def _as_given(saved: RunConfig, settings: Settings) -> RunConfig:
-    """Of a run with no checkpoint, which starts afresh: what was only derived from other settings follows them."""
+def _less_what_was_derived(saved: RunConfig, settings: Settings) -> Settings:
+    """A run with no checkpoint starts afresh, so what only followed from other settings follows them again."""
+    stored, given = saved.to_settings(), flatten(settings)
     if saved.train.schedule_steps == saved.train.steps:
-        saved = saved.replaced(train={"schedule_steps": None})
-    if flatten(settings).get("data.tokenizer", saved.data.tokenizer) != saved.data.tokenizer:
-        if saved.origin:
-            raise RelposError(f"The weights of {saved.origin.source} are for its own tokenizer.")
-        saved = saved.replaced(model={"vocab_size": ModelConfig.vocab_size})
-    return saved
+        del stored["train"]["schedule_steps"]
+    if saved.data.task_length == default_task_length(saved.data.source):
+        del stored["data"]["task_length"]
+    if not saved.origin:
+        if given.get("data.tokenizer", saved.data.tokenizer) != saved.data.tokenizer:
+            del stored["model"]["vocab_size"]
+        model_settings.remove_training_defaults(stored["model"], saved.model.embedding_size)
+    return stored
 
 
 def _for_these_devices(saved: RunConfig) -> RunConfig:
@@ -100,12 +118,12 @@ def train_run(folder: RunFolder, config: RunConfig, dataset: Dataset, label: str
     check_platform(config.model.backend, jax.default_backend())
     mesh = make_mesh(config.mesh, train.batch_size, config.model.num_heads)
     check_size(config, mesh)
-    code.of_model(config.model)  # Before anything is compiled, so that no program of older code is used.
+    check_lock: Callable[[], None] = lambda: None  # noqa: E731
     with contextlib.ExitStack() as stack:
         with hosts.failing_together():
             if hosts.is_leader():
                 folder.path.mkdir(parents=True, exist_ok=True)
-                stack.enter_context(folder.lock())
+                check_lock = stack.enter_context(folder.lock())
                 folder.check_continues(config, dataset)
 
         shapes = state_shapes(config.model, train.batch_size, mesh)
@@ -116,6 +134,10 @@ def train_run(folder: RunFolder, config: RunConfig, dataset: Dataset, label: str
             _warn_of_changes(folder, config, start)
         if not train.steps:
             hosts.on_leader(lambda: folder.write(config, dataset, 0, config.model.backend))
+            return
+        with hosts.failing_together():
+            trained_on = history.of_run(folder, config, dataset)
+        hosts.on_leader(lambda: history.save(folder, config, trained_on))
         if start == train.steps:
             return
 
@@ -131,10 +153,14 @@ def train_run(folder: RunFolder, config: RunConfig, dataset: Dataset, label: str
         writer = stack.enter_context(checkpoints.Writer(folder.checkpoints, train.keep_checkpoints))
         bar = stack.enter_context(progress_bar(label, train.steps, initial=start))
         monitor = Monitor(train, metrics, bar, Usage(config, mesh))
-        validator = Validator(config, dataset, mesh, stop, hosts.on_leader(lambda: _validated_rows(folder)))
-        loop = Loop(config, dataset, mesh, monitor, validator, writer, folder.path / "profile")
+        validated = hosts.on_leader(lambda: _validated_rows(folder))
+        validator = Validator(config, trained_on.left_out_of(dataset), mesh, stop, validated)
+        loop = Loop(config, dataset, mesh, monitor, validator, writer, folder.path / "profile", check_lock)
         if state is None:
-            state = initial_state(config, mesh)
+            origin = origin_of(config) if config.origin else None
+            if origin:
+                weights.announce_start(origin, config.model)
+            state = initial_state(config, mesh, origin)
         last_step = loop.run(state, start, stop)
     stop.check(saved_step=last_step)
 
@@ -147,7 +173,7 @@ def _warn_of_changes(folder: RunFolder, config: RunConfig, step: int) -> None:
     changes = identity.differences(folder.read_config(), config, {Bearing.LATER_STEPS})
     changes.pop("train.steps", None)
     if folder.has_other_code(config):
-        changes["code"] = "other code for its scheme"
+        changes["code"] = "other code for its model"
     effect = "The new holds from here on, and provenance.json keeps both."
     if step == config.train.steps:
         effect = "It has no step left to take, so nothing changes."

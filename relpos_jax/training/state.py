@@ -15,7 +15,8 @@ from relpos_jax.model.state import Memory
 from relpos_jax.model.transformer import Transformer
 from relpos_jax.model.weights import initial_weights, run_keys
 from relpos_jax.runs.config import RunConfig
-from relpos_jax.runs.weights import starting_weights
+from relpos_jax.runs.origins import Origin, origin_of
+from relpos_jax.runs.weights import fitting_weights
 from relpos_jax.runtime import RUN_ONCE
 
 
@@ -48,10 +49,13 @@ def state_shapes(model: ModelConfig, batch_size: int, mesh: Mesh) -> TrainState:
     )
 
 
-def initial_state(config: RunConfig, mesh: Mesh) -> TrainState:
+def initial_state(config: RunConfig, mesh: Mesh, origin: Origin | None = None) -> TrainState:
+    """`origin` is the config's, if it is open already."""
     from_scratch = config.origin is None
     state = _initial_state(config.model, config.train.batch_size, mesh, from_scratch, config.train.seed)
-    return state if from_scratch else state._replace(params=starting_weights(config, config.model, mesh))
+    if from_scratch:
+        return state
+    return state._replace(params=fitting_weights(origin or origin_of(config), config.model, mesh, config.train.seed))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3), compiler_options=RUN_ONCE)

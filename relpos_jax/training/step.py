@@ -1,6 +1,7 @@
 """One step of training."""
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import chex
@@ -90,6 +91,12 @@ train_step = _compile()
 
 # A GPU otherwise adds up a scatter, such as the embedding's gradient, in any order, and picks kernels by timing them.
 deterministic_step = _compile(compiler_options={"xla_gpu_deterministic_ops": True})
+
+
+def step_function(config: RunConfig, mesh: Mesh) -> Callable[[TrainState, Batch, float], tuple[TrainState, Measured]]:
+    train = config.train
+    compiled = deterministic_step if train.deterministic else train_step
+    return functools.partial(compiled, config.model, Optimizer.of(train), train.segment_length, mesh)
 
 
 def backend_of_a_step(config: RunConfig, mesh: Mesh) -> str:

@@ -7,7 +7,7 @@ from jax.sharding import Mesh
 from relpos_jax.arrays import Params
 from relpos_jax.data.dataset import Dataset
 from relpos_jax.evaluation.evaluators import make_evaluator
-from relpos_jax.evaluation.metrics import Gap
+from relpos_jax.evaluation.metrics import Gap, Mean
 from relpos_jax.evaluation.scorer import Scorer
 from relpos_jax.runs.config import RunConfig
 from relpos_jax.runs.metrics_log import LogRow, best_validation
@@ -52,7 +52,7 @@ class Validator:
             if self.stop.is_requested() and step < self.config.train.steps:
                 raise _CutShort
 
-        config = self.config.at_training_length().replaced(eval={"max_tokens": self.config.train.validate_tokens})
+        config = self.config.as_trained().replaced(eval={"max_tokens": self.config.train.validate_tokens})
         evaluator = make_evaluator(config, self.dataset).within_reach()
         ((protocol, length),) = evaluator.measurements
         try:
@@ -62,6 +62,7 @@ class Validator:
         if isinstance(score, Gap):
             return {}
         values = {"validation_loss": score.loss, "validation_tokens": score.tokens}
-        values |= {f"validation_{metric.name}": value for metric, value in score.values.items()}
+        means = {metric: mean for metric, mean in score.means.items() if isinstance(mean, Mean)}
+        values |= {f"validation_{metric.name}": means[metric].value for metric in evaluator.metrics}
         self.history.append({"step": step} | values)
         return values

@@ -13,8 +13,8 @@ def write(folder, files):
     return folder
 
 
-def load(source, rules="split", **options):
-    return open_dataset(DataConfig(source=str(source), **options), rules=rules)
+def load(source, whole=False, **options):
+    return open_dataset(DataConfig(source=str(source), **options), whole=whole)
 
 
 def documents(corpus):

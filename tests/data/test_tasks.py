@@ -11,6 +11,7 @@ import relpos_jax as rp
 from relpos_jax.data.config import DataConfig
 from relpos_jax.data.dataset import open_dataset
 from relpos_jax.data.tasks import TASKS, Task
+from relpos_jax.data.tasks.problems import to_batch
 from tests.data.tokenizer_shapes import SHAPES
 
 
@@ -35,6 +36,13 @@ def solve(kind, problem):
             return prompt.replace(".", "") + "\n"
 
 
+def drawn(task, size, count, stagger=1):
+    """The first draw for each test problem, one in a row."""
+    found = [task.problem(np.random.default_rng([2, size, i]), "test", size, i) for i in range(count)]
+    width = max(each.length for each in found) + stagger - 1
+    return to_batch([[each] for each in found], width, task.tokenizer.prime, [i % stagger for i in range(count)])
+
+
 def problems(batch):
     """What the model reads of each document, after its first token, and the targets that are scored."""
     for inputs, targets, ids, scored in zip(*batch, strict=True):
@@ -51,7 +59,7 @@ def test_an_independent_solver_agrees_with_every_answer(kind, size, seed):
     task = Task(kind, size)
     for batch in (
         task.training_batch(seed, 3, np.arange(4), 4, task.longest_in_training),
-        task.held_out("test", size, range(4), 3),
+        drawn(task, size, 4, 3),
     ):
         found = list(problems(batch))
         assert len(found) >= 4 and all(answer == solve(kind, text) for text, answer in found)
@@ -63,24 +71,37 @@ def test_an_independent_solver_agrees_with_every_answer(kind, size, seed):
     [("copy", "d665af7e6ea1"), ("reverse", "2fe3d28d1670"), ("addition", "074100503a8c"), ("recall", "d437c44e3ca2")],
 )
 def test_the_first_releases_tasks_keep_their_data(kind, released):
-    task = Task(kind, 9)
+    task = Task(kind, 9, rules=2)
     batches = [task.training_batch(1, step, np.arange(8), 8, 64) for step in (0, 1)]
-    batches += [task.held_out("test", size, range(40), 3) for size in (1, 30)]
+    batches += [drawn(task, size, 40, 3) for size in (1, 30)]
     data = b"".join(x.tobytes() for batch in batches for x in batch)
     assert hashlib.sha256(data + task.fingerprint.encode()).hexdigest()[:12] == released
 
 
 def test_flip_flop_writes_as_often_as_the_paper_at_24_and_a_tenth_of_that_at_240():
     for size, rate in ((24, 0.1), (240, 0.01)):
-        texts = [text for text, _ in problems(Task("flip_flop", 24).held_out("test", size, range(3000)))]
+        texts = [text for text, _ in problems(drawn(Task("flip_flop", 24), size, 3000))]
         assert np.mean([(text.count("w") - 1) / (size - 1) for text in texts]) == pytest.approx(rate, rel=0.1)
 
 
 @pytest.mark.parametrize("distance", [1, 2, 7, 50])
 def test_recall_asks_once_at_exactly_the_distance(distance):
-    for text, _ in problems(Task("recall", 4).held_out("test", distance, range(20))):
+    for text, _ in problems(drawn(Task("recall", 4), distance, 20)):
         (question,) = re.finditer("[a-z]", text)
         assert question.start() - (text.index(question[0].upper()) + 1) == distance
+
+
+@pytest.mark.parametrize(("kind", "size"), [("copy", 3), ("addition", 2), ("flip_flop", 8), ("recall", 2)])
+def test_training_never_draws_a_problem_that_is_scored(kind, size):
+    task = Task(kind, size)
+    trained = {text for step in range(40) for text, _ in problems(task.training_batch(0, step, np.arange(8), 8, 64))}
+    for split in ("validation", "test"):
+        scored = to_batch([[each] for each in task.held_out(split, size, 256)], 64, 10)
+        assert len(scored.inputs) == 256 and not trained & {text for text, _ in problems(scored)}
+
+
+def test_a_size_with_too_few_problems_has_none_to_score():
+    assert Task("copy", 4).held_out("test", 1, 256) == Task("copy", 4).held_out("test", 2, 256) == []
 
 
 def test_a_lane_does_not_depend_on_the_host_that_reads_it():
@@ -93,7 +114,7 @@ def test_a_users_answers_alone_are_scored_and_a_newline_does_not_cut_a_problem()
     def two_answers(rng, size):
         return [("é\nfirst?", "ü"), (" second?", "b" * size)]
 
-    batch = Task("two_answers", 1).held_out("test", 3, range(2))
+    batch = drawn(Task("two_answers", 1), 3, 2)
     assert list(problems(batch)) == [("é\nfirst?ü second?bbb", "übbb")] * 2
 
 
@@ -135,7 +156,7 @@ def test_a_passkey_lies_at_its_depth_in_its_own_splits_text_with_any_tokenizer(t
     name = str(tokenizer) if shape else "bytes"
     task = open_dataset(DataConfig(source="task:passkey", haystack=str(tmp_path), tokenizer=name, task_length=300))
 
-    batch = task.held_out("test", 300, range(10))
+    batch = drawn(task, 300, 10)
     assert batch.inputs.shape == (10, 300) and (batch.document_ids == 1).all()
     for row, (targets, scored) in enumerate(zip(batch.targets, batch.scored, strict=True)):
         prompt, answer = (task.tokenizer.decode(targets[part].tolist()) for part in (~scored, scored))
@@ -155,7 +176,7 @@ def in_a_haystack(tmp_path, name, draw):
 
 def test_a_users_task_is_hidden_in_a_haystack_as_passkeys_are(tmp_path):
     task = in_a_haystack(tmp_path, "hidden", lambda rng, size: [("a1b2", ""), ("b?", "2"), ("a?", "1")])
-    batch = task.held_out("test", 18, range(5))
+    batch = drawn(task, 18, 5)
     for depth, (targets, scored) in enumerate(zip(batch.targets, batch.scored, strict=True)):
         assert bytes(targets.tolist()).decode() == ".." * depth + "a1b2" + ".." * (4 - depth) + "b?2a?1"
         assert np.flatnonzero(scored).tolist() == [14, 17]
@@ -170,7 +191,7 @@ def test_a_users_task_is_hidden_in_a_haystack_as_passkeys_are(tmp_path):
 )
 def test_a_faulty_task_in_a_haystack_is_refused_by_name(tmp_path, draw, message):
     with pytest.raises(rp.RelposError, match=f"task:lost, at size 20: .*{message}"):
-        in_a_haystack(tmp_path, "lost", draw).held_out("test", 20, range(1))
+        drawn(in_a_haystack(tmp_path, "lost", draw), 20, 1)
 
 
 def test_a_haystack_needs_answers_that_the_model_reads():

@@ -7,8 +7,8 @@ from scipy import stats
 from scipy.special import log_softmax
 
 import relpos_jax as rp
-from relpos_jax.data.corpus import Split
-from relpos_jax.evaluation import context_use
+from relpos_jax.data.split import Split
+from relpos_jax.evaluation import context_use, intervals
 from relpos_jax.evaluation.metrics import CONTEXT_GAIN, KEY_TOKEN_GAIN, KEY_TOKEN_PERPLEXITY, Gap
 from tests.evaluation.test_protocols import corpus_of, measure
 from tests.helpers import random_tokens, tiny_model
@@ -61,9 +61,23 @@ def test_a_model_that_ignores_distant_context_gains_exactly_zero(scheme, window)
     assert means[CONTEXT_GAIN] == (0, 105, 0, 0) and isinstance(means[KEY_TOKEN_GAIN], Gap)
 
 
+def test_a_model_that_trained_with_memory_streams_on_both_sides():
+    model, variables = tiny_model(rp.RoPE(), memory_length=4)
+
+    def streamed(window):
+        windowed = tiny_model(rp.RoPE(), window=window)[0]
+        for document in np.split(SPLIT.tokens, SPLIT.ends[:-1]):
+            logits, _ = windowed.apply(variables, np.append(SPLIT.prime, document[:-1])[None])
+            places = np.arange(len(document))
+            yield from -log_softmax(np.float64(logits[0]), -1)[places, document][places % LONG >= SHORT]
+
+    gain = (np.mean([*streamed(SHORT)]) - np.mean([*streamed(LONG)])) / math.log(2)
+    assert use_of_context(model, variables).means[CONTEXT_GAIN].value == pytest.approx(gain, abs=1e-4)
+
+
 def test_the_interval_is_scipys_over_the_means_of_equal_units():
     values = np.random.default_rng(0).normal(size=(12, 7))
-    mean = context_use.mean_over(np.arange(12).repeat(7), values.ravel())
+    mean = intervals.mean_over(np.arange(12).repeat(7), values.ravel())
     assert (mean.low, mean.high) == pytest.approx(tuple(stats.ttest_1samp(values.mean(1), 0).confidence_interval()))
 
 
@@ -72,7 +86,7 @@ def test_the_interval_covers_the_truth_when_tokens_go_together_within_uneven_doc
     for _ in range(400):
         documents = np.arange(30).repeat(rng.integers(20, 60, 30))
         values = rng.normal(size=30)[documents] + rng.normal(size=len(documents))
-        mean = context_use.mean_over(context_use.independent_units(documents), values)
+        mean = intervals.mean_over(intervals.independent_units(documents), values)
         covered += mean.low < 0 < mean.high
     assert 0.92 < covered / 400 < 0.98
 

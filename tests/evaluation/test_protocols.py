@@ -1,20 +1,18 @@
-import itertools
-
 import jax
 import numpy as np
 import pytest
 from scipy.special import log_softmax
 
 import relpos_jax as rp
-from relpos_jax.data.batch import Batch
-from relpos_jax.data.corpus import Corpus, Split
+from relpos_jax.data.corpus import Corpus
+from relpos_jax.data.split import Split
 from relpos_jax.data.tasks import Task
 from relpos_jax.data.tokenizers import Tokenizer
-from relpos_jax.evaluation import protocols
+from relpos_jax.evaluation import intervals, protocols
 from relpos_jax.evaluation.evaluators import make_evaluator
 from relpos_jax.evaluation.metrics import BITS_PER_BYTE, EXACT_MATCH, PERPLEXITY, Gap
 from relpos_jax.evaluation.probe import flat_from, probe
-from relpos_jax.evaluation.scorer import Scored, Scorer
+from relpos_jax.evaluation.scorer import Scorer
 from relpos_jax.mesh import MeshConfig, make_mesh
 from relpos_jax.runs.config import RunConfig
 from relpos_jax.runs.sections import EvalConfig, TrainConfig
@@ -28,7 +26,7 @@ def corpus_of(split):
     return Corpus("", "", Tokenizer(), {"test": split, "validation": split})
 
 
-def measure(model, variables, dataset, protocol, length, devices=1, **options):
+def measure(model, variables, dataset, protocol, length, /, devices=1, **options):
     scorer = Scorer(model.config, variables["params"], make_mesh(MeshConfig(data=devices), None, 1))
     config = RunConfig(model=model.config, train=TrainConfig(segment_length=4), eval=EvalConfig(**options))
     return make_evaluator(config, dataset).measure(scorer, protocol, length)
@@ -98,15 +96,21 @@ def test_a_uniform_model_scores_8_bits_per_byte(protocol):
     split = Split(np.frombuffer("é—a".encode(), np.uint8), np.array([6]), 10)
     score = measure(model, jax.tree.map(np.zeros_like, variables), corpus_of(split), protocol, 4)
     assert nats(score) / np.log(2) == pytest.approx(48)
-    assert score.values == pytest.approx({BITS_PER_BYTE: 8, PERPLEXITY: 256})
+    assert {metric: mean.value for metric, mean in score.means.items()} == pytest.approx(
+        {BITS_PER_BYTE: 8, PERPLEXITY: 256}
+    )
 
 
-def test_counts_and_sums_hold_past_2_to_the_31_tokens():
-    ones = np.ones((64, 2**16), np.float32)
-    results = itertools.repeat(Scored(Batch(None, None, None, ones > 0), ones / 2, None), 513)
-    split = Split(np.broadcast_to(np.uint8(0), 513 * 2**22), np.array([513 * 2**22]), 10)
-    sums = protocols.add_up(results, split, 2**16)
-    assert (sums.counts.sum(), sums.nats.sum()) == (2**31 + 2**22, 2**30 + 2**21)
+def test_sums_hold_past_2_to_the_31_tokens():
+    size = 2**31 + 2**20
+    split, some = Split(np.broadcast_to(np.uint8(0), size), np.array([size]), 10), np.arange(size - 8, size)
+    assert protocols.places(split, some, 8).tolist() == list(range(8))
+    assert intervals.units_of(some * 0, 1, some, size).tolist() == [19] * 8
+
+    tenths = np.full(2**20, 0.1, np.float32)  # A sum in float32 would be 1% out.
+    sums = intervals.add_up([protocols.Losses(np.arange(2**20), tenths)], split.head(2**20), 1, 1)
+    assert sums.by_position.counts.dtype == np.int64
+    assert [sums.nats.sum(), *sums.by_position.nats] == pytest.approx([0.1 * 2**20] * 2, rel=1e-7)
 
 
 def test_a_length_out_of_reach_is_an_explained_gap():
@@ -119,10 +123,10 @@ def test_exact_match_needs_every_token_of_the_answer(protocol):
     model, variables = tiny_model(rp.NoPositions(), vocab_size=256, num_layers=1, memory_length=4)
     variables["params"]["logit_bias"][ord("7")] = 100  # It always answers 7.
     recall = Task("recall", 4)
-    asked = recall.held_out("test", 3, range(50))
+    answers = np.array([each.targets[each.scored] for each in recall.held_out("test", 3, 50)])
     score = measure(model, variables, recall, protocol, 3, problems=50, batch_size=7)
-    assert score.values[EXACT_MATCH] == (asked.targets[asked.scored] == ord("7")).mean() > 0
-    assert measure(model, variables, Task("copy", 4), protocol, 1, problems=50).values[EXACT_MATCH] == 0  # No newline.
+    assert score.means[EXACT_MATCH].value == (answers == ord("7")).mean() > 0
+    assert measure(model, variables, Task("copy", 4), protocol, 4, problems=50).means[EXACT_MATCH].value == 0
 
 
 def test_the_probe_recovers_alibis_slopes():
@@ -148,7 +152,53 @@ def test_each_tokens_reach_is_the_furthest_key_that_its_protocol_and_window_allo
     assert (score.longest_distance, score.share_past(4)) == (expected.max(), pytest.approx((expected >= 4).mean()))
 
 
-@pytest.mark.parametrize(("protocol", "longest"), [("chunked", 21), ("memory", 7)])
-def test_a_task_reaches_to_the_start_of_a_problem_or_of_the_memory(protocol, longest):
-    model, variables = tiny_model(rp.NoPositions(), vocab_size=256, num_layers=1, memory_length=4)
-    assert measure(model, variables, Task("copy", 4), protocol, 10, problems=4).longest_distance == longest
+def test_a_task_streams_through_a_cache_unless_it_is_given_a_memory():
+    model, variables = tiny_model(rp.Shaw(left=3, right=0), vocab_size=256)
+    whole, streamed = (
+        measure(model, variables, Task("copy", 4), each, 10, problems=8) for each in ("chunked", "memory")
+    )
+    assert streamed.loss == pytest.approx(whole.loss, abs=1e-5) and streamed.longest_distance == 21
+
+    model, variables = tiny_model(rp.Shaw(left=3, right=0), vocab_size=256, memory_length=4)
+    limited = measure(model, variables, Task("copy", 4), "memory", 10, problems=8, model={"memory_length": 4})
+    assert limited.longest_distance == 7
+
+
+SCALINGS = {
+    "dynamic": {"factor": 4},
+    "longrope": {"factor": 4, "short_factor": [1, 1], "long_factor": [3, 7]},
+}
+
+
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+@pytest.mark.parametrize("kind", SCALINGS)
+def test_a_scaling_follows_each_documents_own_length_whatever_is_scored_beside_it(kind, protocol):
+    model, variables = tiny_model(
+        rp.RoPE(scaling={"type": kind, "original_max_position_embeddings": 8, **SCALINGS[kind]})
+    )
+    expected = 0
+    for document in np.split(SPLIT.tokens, SPLIT.ends[:-1]):
+        logits, _ = model.apply(variables, np.append(SPLIT.prime, document[:-1])[None])
+        expected -= log_softmax(np.float64(logits[0]), -1)[np.arange(len(document)), document].sum()
+    assert nats(measure(model, variables, corpus_of(SPLIT), protocol, 67)) == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+def test_the_work_follows_the_tokens_when_one_document_is_far_longer_than_the_rest(monkeypatch, protocol):
+    model, variables = tiny_model(rp.ALiBi(), num_layers=1)
+    ends = np.cumsum([*np.random.default_rng(0).integers(10, 30, 500), 1024])
+    split, pairs, score = Split(random_tokens(1, ends[-1])[0], ends, prime=10), [], Scorer.score
+
+    def count_pairs(scorer, *arguments):
+        for each in score(scorer, *arguments):
+            pairs.append(each.nats.size * (scorer.config.memory_length or each.nats.shape[1]))
+            yield each
+
+    monkeypatch.setattr(Scorer, "score", count_pairs)
+    together = nats(measure(model, variables, corpus_of(split), protocol, 1024))
+    assert sum(pairs) < 3 * (500 * 30**2 + 1024**2)
+    short, long = (corpus_of(split.select((np.arange(501) == 500) == is_long)) for is_long in (False, True))
+    apart = nats(measure(model, variables, short, "chunked", 29)) + nats(
+        measure(model, variables, long, "chunked", 1024)
+    )
+    assert together == pytest.approx(apart, rel=1e-6)

@@ -25,6 +25,7 @@ class InHaystack(Task):
     haystack: Corpus
 
     depths = (0, 25, 50, 75, 100)
+    largest_size = MOST_TOKENS
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -49,7 +50,7 @@ class InHaystack(Task):
             texts = [join(as_bytes(self.recipe.draw(rng, self.size)))[0] for _ in range(SAMPLE)]
         return max(map(len, texts)) + 2
 
-    def longest(self, size: int, split: str = "validation", count: int = 1) -> int:
+    def longest(self, size: int, count: int = 1) -> int:
         if not self.least_size <= size <= MOST_TOKENS:
             raise RelposError(
                 f"{self.name} needs a length from {self.least_size} to {MOST_TOKENS:,} tokens, not {size:,}."
@@ -59,13 +60,16 @@ class InHaystack(Task):
     def problem(self, rng: np.random.Generator, split: str, size: int, index: int) -> Problem:
         return self._hide(self.recipe.draw, rng, split, size, self.depths[index % len(self.depths)] / 100)
 
+    @property
+    def longest_in_training(self) -> int:
+        return self.size
+
     def training_problem(self, rng: np.random.Generator) -> Problem:
         size = int(rng.integers(self.least_size, self.longest(self.size) + 1))
         return self._hide(self.recipe.in_training or self.recipe.draw, rng, "train", size, rng.random())
 
     def sample(self, rows: int, length: int) -> Batch:
-        problems = self.held_out("validation", max(length, self.least_size), range(rows))
-        return Batch._make(x[:, :length] for x in problems)
+        return self._as_rows(self.examples(max(length, self.least_size), rows), length)
 
     def _hide(self, draw: Draw, rng: np.random.Generator, split: str, size: int, depth: float) -> Problem:
         with self.blamed(size):
@@ -80,7 +84,7 @@ class InHaystack(Task):
         text = self.haystack.splits[split]
         passage = text.tokens[(rng.integers(len(text)) + np.arange(room)) % len(text)]
         before, after = np.split(passage, [round(depth * room)])
-        tokens = np.concatenate([before, needle, after, questions])
+        tokens = np.concatenate([before, needle, after, questions], dtype=np.int32)
         return Problem.of_tokens(tokens, np.pad(scored, (size - len(scored), 0)), self.tokenizer.prime)
 
     def _encode(self, text: bytes, is_answer: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -6,6 +6,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from relpos_jax.data.batch import Batch
+from relpos_jax.data.split import digest_of
 from relpos_jax.data.tasks.registry import Pair
 from relpos_jax.data.tokenizers import Tokenizer
 from relpos_jax.errors import RelposError
@@ -20,11 +21,20 @@ class Problem(NamedTuple):
 
     @classmethod
     def of_tokens(cls, tokens: np.ndarray, scored: np.ndarray, prime: int) -> Self:
-        return cls(np.concatenate([[prime], tokens[:-1]]), tokens, scored)
+        return cls(np.concatenate([[prime], tokens[:-1]], dtype=np.int32), tokens, scored)
 
     @property
     def length(self) -> int:
         return len(self.inputs)
+
+    @property
+    def digest(self) -> int:
+        return digest_of(np.concatenate([self.inputs, self.targets], dtype="<i4"))
+
+    @property
+    def split(self) -> str:
+        """An eighth of all problems are kept for test, and an eighth for validation."""
+        return {0: "test", 1: "validation"}.get(self.digest % 8, "train")
 
 
 class Exchange(NamedTuple):

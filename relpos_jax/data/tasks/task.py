@@ -6,17 +6,17 @@ import functools
 import hashlib
 import itertools
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import ClassVar
 
 import numpy as np
 
+from relpos_jax import storage
 from relpos_jax.data.batch import Batch
-from relpos_jax.data.config import SPLITS
-from relpos_jax.data.corpus import Split
+from relpos_jax.data.config import RULES, SPLITS
 from relpos_jax.data.tasks.problems import Problem, from_text, to_batch
 from relpos_jax.data.tasks.registry import TASKS, Draw, Recipe
 from relpos_jax.data.tokenizers import Tokenizer
+from relpos_jax.data.trained_on import TrainedOn
 from relpos_jax.errors import RelposError
 
 MOST_TOKENS = 2**24
@@ -24,21 +24,35 @@ MOST_TOKENS = 2**24
 # A task declares neither its lengths nor a version. This many of its problems show them.
 SAMPLE = 256
 
+# Draws for one problem of a split, after which the split is taken to have none.
+_MOST_DRAWS = 200
+
+# Different problems that a score needs, unless that is more than half of those that are asked for.
+_LEAST_PROBLEMS = 32
+
 
 @dataclasses.dataclass(frozen=True)
 class Task:
-    """An endless supply of problems. Training draws them up to `size`."""
+    """An endless supply of problems. Training draws them up to `size`. A problem's digest decides its split.
+
+    Attributes:
+        rules: Under earlier ones, training drew any problem. Only `history` then keeps those from being scored.
+        history: What the weights that are scored on it were trained on.
+    """
 
     kind: str
     size: int
+    rules: int = dataclasses.field(default=RULES, kw_only=True)
+    history: tuple[TrainedOn, ...] = dataclasses.field(default=(), kw_only=True)
 
     # In percent, where problems are told apart by how far into the text their answer lies. They take turns.
     depths: ClassVar[tuple[int, ...]] = ()
 
-    # As a `Corpus` has them. A task stores nothing.
-    splits: ClassVar[dict[str, Split]] = {}
-    files: ClassVar[dict[Path, str | None]] = {}
-    by_first_rules = False
+    largest_size: ClassVar[int] = 2**16
+
+    # As a `Corpus` has them.
+    files: ClassVar[dict[str, list[int]]] = {}
+    fault: ClassVar[str | None] = None
 
     @property
     def name(self) -> str:
@@ -57,10 +71,10 @@ class Task:
         return TASKS[self.kind]
 
     def describe(self) -> str:
-        return f"{self.name}, trained on sizes 1 to {self.size}. Splits are drawn apart, so small problems recur"
+        return f"{self.name}, trained on sizes 1 to {self.size}. No problem that is scored is trained on"
 
     def problem(self, rng: np.random.Generator, split: str, size: int, index: int) -> Problem:
-        """The held-out one of this number."""
+        """A draw for the held-out problem of this number."""
         return self._call(self.recipe.draw, rng, size)
 
     def training_problem(self, rng: np.random.Generator) -> Problem:
@@ -69,13 +83,12 @@ class Task:
         return self._call(self.recipe.draw, rng, int(rng.integers(1, self.size + 1)))
 
     def _call(self, draw: Draw, rng: np.random.Generator, size: int) -> Problem:
-        over_the_limit = f"a problem of size {size:,} is over the limit of {MOST_TOKENS:,} tokens."
-        if size > MOST_TOKENS:
-            raise RelposError(f"{self.name}: {over_the_limit}")
+        if (asked := max(size, self.size)) > self.largest_size:
+            raise RelposError(f"{self.name}: the size {asked:,} is over the limit of {self.largest_size:,}.")
         with self.blamed(size):
             problem = from_text(draw(rng, size), self.recipe.shows_answers)
         if problem.length > MOST_TOKENS:
-            raise RelposError(f"{self.name}: {over_the_limit}")
+            raise RelposError(f"{self.name}: a problem of size {size:,} is over the limit of {MOST_TOKENS:,} tokens.")
         return problem
 
     @contextlib.contextmanager
@@ -88,8 +101,34 @@ class Task:
         except Exception as error:
             raise RelposError(f"{self.name} failed at size {size:,}, with {error!r}.") from error
 
-    def _held_out(self, split: str, size: int, indices: Iterable[int]) -> Iterator[Problem]:
-        return (self.problem(np.random.default_rng([SPLITS.index(split), size, i]), split, size, i) for i in indices)
+    def _draws(self, split: str, size: int, index: int) -> Iterator[Problem]:
+        rng = np.random.default_rng([SPLITS.index(split), size, index])
+        return (self.problem(rng, split, size, index) for _ in range(_MOST_DRAWS))
+
+    def examples(self, size: int, count: int) -> list[Problem]:
+        """Of any split, so they are never scored."""
+        return [next(self._draws("validation", size, index)) for index in range(count)]
+
+    def held_out(self, split: str, size: int, count: int) -> list[Problem]:
+        """`count` problems of this size, or none if the split has too few different ones to give a score."""
+
+        def may_be_scored(problem: Problem) -> bool:
+            was_trained = split != "train" and any(each.has_problem(problem.digest) for each in self.history)
+            return self._is_in(split, problem) and not was_trained
+
+        if (split, size, count) not in self._held_out:
+            found = (next(filter(may_be_scored, self._draws(split, size, i)), None) for i in range(count))
+            problems = list(filter(None, itertools.takewhile(bool, found)))
+            are_enough = len({each.digest for each in problems}) >= min(_LEAST_PROBLEMS, count / 2)
+            self._held_out[split, size, count] = problems if are_enough and len(problems) == count else []
+        return self._held_out[split, size, count]
+
+    @functools.cached_property
+    def _held_out(self) -> dict[tuple[str, int, int], list[Problem]]:
+        return {}
+
+    def _is_in(self, split: str, problem: Problem) -> bool:
+        return self.rules < RULES or problem.split == split
 
     def _training_sample(self) -> Iterator[Problem]:
         rng = np.random.default_rng(0)
@@ -98,6 +137,11 @@ class Task:
     @functools.cached_property
     def fingerprint(self) -> str:
         return hashlib.sha256(f"{self.kind} to {self.size}, {self.version}".encode()).hexdigest()
+
+    @property
+    def training_fingerprint(self) -> str:
+        """Of the batches that a seed gives."""
+        return self.fingerprint if self.rules < RULES else storage.digest([self.fingerprint, "held out"])
 
     @property
     def version(self) -> str:
@@ -111,25 +155,18 @@ class Task:
 
     def digest(self, split: str, size: int, count: int) -> str:
         """Of these held-out problems, if a user's edit could change them and leave the fingerprint as it is."""
-        return "" if self.recipe.is_built_in else _digest(self._held_out(split, size, range(count)))
+        return "" if self.recipe.is_built_in and not self.history else _digest(self.held_out(split, size, count))
 
-    def longest(self, size: int, split: str = "validation", count: int = SAMPLE) -> int:
-        """The most tokens in any of the first `count` held-out problems of this size."""
-        if (size, split, count) not in self._longest:
-            problems = self._held_out(split, size, range(count))
-            self._longest[size, split, count] = max(problem.length for problem in problems)
-        return self._longest[size, split, count]
-
-    @functools.cached_property
-    def _longest(self) -> dict[tuple[int, str, int], int]:
-        return {}
+    def longest(self, size: int, count: int = 1) -> int:
+        """The most tokens in so many problems of this size. It refuses a size that the task cannot draw."""
+        return max(problem.length for problem in self.examples(size, count))
 
     @functools.cached_property
     def longest_in_training(self) -> int:
-        return max(self.longest(self.size), *(problem.length for problem in self._training_sample()))
+        return max(self.longest(self.size, SAMPLE), *(problem.length for problem in self._training_sample()))
 
     def check_batches(self, batch_size: int, length: int) -> None:
-        self._check_fits(self.longest(self.size, count=1), length)  # At once, if they are huge.
+        self._check_fits(self.longest(self.size), length)  # At once, if they are huge.
         self._check_fits(self.longest_in_training, length)
 
     def _check_fits(self, needed: int, length: int) -> None:
@@ -140,43 +177,44 @@ class Task:
             )
 
     def training_batch(self, seed: int, step: int, lanes: np.ndarray, batch_size: int, length: int) -> Batch:
-        """Rows of whole problems, packed until the next does not fit."""
-
-        def row(lane: int) -> list[Problem]:
-            rng, room = np.random.default_rng([0, seed, step, lane]), length
-            problems: list[Problem] = []
-            while True:
-                problem = self.training_problem(rng)
-                self._check_fits(problem.length, length)
-                if (room := room - problem.length) < 0:
-                    return problems
-                problems.append(problem)
-
-        batch = to_batch([row(lane) for lane in lanes], length, self.tokenizer.prime)
+        batch = to_batch([self._row(seed, step, lane, length) for lane in lanes], length, self.tokenizer.prime)
         return batch._replace(document_ids=batch.document_ids + step % 2 * (length + 1))
 
-    def held_out(self, split: str, size: int, indices: range, stagger: int = 1, longest: int | None = None) -> Batch:
-        """One problem of exactly `size` in each row, after fewer than `stagger` tokens of padding.
+    def _row(self, seed: int, step: int, lane: int, length: int) -> list[Problem]:
+        """Whole problems, packed until the next does not fit."""
+        rng, room = np.random.default_rng([0, seed, step, lane]), length
+        problems: list[Problem] = []
+        while True:
+            draws = (self.training_problem(rng) for _ in range(_MOST_DRAWS))
+            problem = next((each for each in draws if self._is_in("train", each)), None)
+            if problem is None:
+                raise RelposError(f"{self.name} has too few problems: all that it draws are kept for scoring.")
+            self._check_fits(problem.length, length)
+            if (room := room - problem.length) < 0:
+                return problems
+            problems.append(problem)
 
-        Args:
-            longest: Leave room for a problem of this many tokens, so that every batch has one shape.
-        """
-        problems = list(self._held_out(split, size, indices))
-        width = max(longest or 0, *(problem.length for problem in problems)) + stagger - 1
-        return to_batch([[each] for each in problems], width, self.tokenizer.prime, [i % stagger for i in indices])
+    def replay(self, seed: int, steps: int, batch_size: int, length: int) -> TrainedOn:
+        """All that such a run draws."""
+        rows = (self._row(seed, step, lane, length) for step in range(steps) for lane in range(batch_size))
+        return TrainedOn.of_problems(problem.digest for row in rows for problem in row)
+
+    def _as_rows(self, problems: list[Problem], length: int) -> Batch:
+        batch = to_batch([[each] for each in problems], max(each.length for each in problems), self.tokenizer.prime)
+        return Batch._make(x[:, :length] for x in batch)
 
     def sample(self, rows: int, length: int) -> Batch:
-        """Held-out problems of about `length` tokens, to look at a trained model with."""
+        """Problems of about `length` tokens, to look at a trained model with."""
 
         def fits(size: int) -> bool:
             try:
-                return self.longest(size, count=rows) <= length
+                return self.longest(size, rows) <= length
             except RelposError:  # A user's task may have a largest size.
                 return False
 
         sizes = np.unique(np.geomspace(1, length, 64).round().astype(int)).tolist()
         size = max(itertools.takewhile(fits, sizes), default=self.size)
-        return Batch._make(x[:, :length] for x in self.held_out("validation", size, range(rows)))
+        return self._as_rows(self.examples(size, rows), length)
 
 
 def _digest(problems: Iterable[Problem]) -> str:

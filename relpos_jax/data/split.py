@@ -1,0 +1,78 @@
+"""Documents of tokens, end to end."""
+
+import dataclasses
+import hashlib
+
+import numpy as np
+
+from relpos_jax.data.batch import Batch
+
+
+@dataclasses.dataclass(frozen=True)
+class Split:
+    """
+    Attributes:
+        ends: Where each document ends.
+        prime: The input from which a document's first token is predicted.
+        widths: The bytes that each token stands for, unless tokens are bytes.
+        names: Of the first few documents.
+    """
+
+    tokens: np.ndarray
+    ends: np.ndarray
+    prime: int
+    widths: np.ndarray | None = None
+    names: tuple[str, ...] = ()
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def head(self, count: int | None) -> "Split":
+        """The first `count` tokens."""
+        if count is None or count >= len(self):
+            return self
+        ends = np.append(self.ends[: np.searchsorted(self.ends, count)], count)
+        widths = None if self.widths is None else self.widths[:count]
+        return Split(self.tokens[:count], ends, self.prime, widths, self.names[: len(ends)])
+
+    def select(self, wanted: np.ndarray) -> "Split":
+        """The documents at which `wanted` is true."""
+        if wanted.all():
+            return self
+        lengths = self.document_lengths()
+        is_kept = np.repeat(wanted, lengths)
+        widths = None if self.widths is None else self.widths[is_kept]
+        names = tuple(name for name, kept in zip(self.names, wanted, strict=False) if kept)
+        return Split(self.tokens[is_kept], np.cumsum(lengths[wanted]), self.prime, widths, names)
+
+    def document_lengths(self) -> np.ndarray:
+        return np.diff(self.ends, prepend=0)
+
+    def longest_document(self) -> int:
+        return int(self.document_lengths().max(initial=0))
+
+    def digests(self) -> np.ndarray:
+        """Of each document."""
+        starts = self.ends - self.document_lengths()
+        return np.fromiter((digest_of(self.tokens[a:b]) for a, b in zip(starts, self.ends, strict=True)), np.uint64)
+
+    def copies_in(self, other: "Split") -> np.ndarray:
+        """For each document, whether `other` has it too."""
+        return np.isin(self.digests(), other.digests())
+
+    def count_bytes(self) -> int:
+        return len(self) if self.widths is None else int(self.widths.sum(dtype=np.int64))
+
+    def read(self, positions: np.ndarray) -> Batch:
+        """The tokens at `positions` as targets. Past the end the split starts again, as new documents."""
+        lap, at = np.divmod(positions, len(self))
+        document = np.searchsorted(self.ends, at, side="right")
+        opens = at == np.where(document > 0, self.ends[document - 1], 0)
+        inputs = np.where(opens, self.prime, self.tokens[at - 1])
+        ids = (document + lap * len(self.ends)) % 2**31
+        inputs, targets, ids = (x.astype(np.int32) for x in (inputs, self.tokens[at], ids))
+        return Batch(inputs, targets, ids, np.ones(at.shape, bool))
+
+
+def digest_of(tokens: np.ndarray) -> int:
+    return int.from_bytes(hashlib.sha256(tokens.data).digest()[:8])

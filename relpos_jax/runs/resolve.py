@@ -1,0 +1,106 @@
+"""Turns settings into a config. Every command, and every variant of a study, gets its config here."""
+
+import copy
+import dataclasses
+from collections.abc import Collection
+
+from relpos_jax import options
+from relpos_jax.data.sources import has_own_splits
+from relpos_jax.errors import RelposError
+from relpos_jax.model.config import DEFAULT_SCHEME
+from relpos_jax.runs import migration, model_settings, origins
+from relpos_jax.runs.config import RunConfig
+from relpos_jax.runs.migration import EarlierDefaults
+from relpos_jax.runs.origins import Origins
+from relpos_jax.runs.settings import Settings, flatten, merge
+
+_FOR_ONE_PROTOCOL = {"stride": "sliding", "short_length": "context", "key_tokens_from": "context"}
+
+
+def resolve(
+    given: Settings,
+    *,
+    stored: Settings | None = None,
+    has_weights: bool = False,
+    defaults: EarlierDefaults = migration.TODAYS,
+    opened: Origins | None = None,
+) -> RunConfig:
+    """Each of these is laid over those before it:
+
+    1. the defaults, with each scheme's `training_defaults`
+    2. the model, tokenizer and rate of `init_from`
+    3. `stored`, the settings of the run that is in the folder
+    4. `study.scheme_options`
+    5. `given`: a file, then --set or a mapping, and then a study's variant
+    6. `eval.model`, for evaluation alone, which makes `RunConfig.eval_model`
+
+    Args:
+        has_weights: The stored run needs nothing more from `init_from`, which may have changed or gone.
+    """
+    stored, is_of_a_run = stored or {}, "origin" in given
+    given = _with_stored_origin(given, stored)
+    origin = None if has_weights else (opened or Origins()).named_by(given)
+    given_model = options.convert(given.get("model", {}), dict, "model")
+
+    below: Settings = {"model": {"scheme": {"kind": DEFAULT_SCHEME}}}
+    for layer in (origin.settings_for(merge(stored, given)) if origin else {}, defaults.settings, stored):
+        below = merge(below, layer)
+    model = copy.deepcopy(model_settings.lay_over(below["model"], _over_scheme_options(given, below["model"])))
+    model_settings.add_training_defaults(model, but=defaults.without)
+
+    settings = merge(below, given | _default_split(given, below)) | {"model": model}
+    settings["recorded_lengths"] = stored.get("recorded_lengths")
+    if origin:
+        settings |= {"init_from": origin.record.source, "origin": options.to_plain(origin.record)}
+    config = RunConfig.from_settings(settings)
+
+    if not is_of_a_run:  # A config.json spells out everything, whether it had an effect or not.
+        model_settings.check_takes_effect(given_model, below["model"], config.model)
+        if origin and not stored:
+            model_settings.check_keeps_scaling(given_model, origin.model, config.model)
+    if given_for_eval := given.get("eval", {}).get("model"):
+        model_settings.check_takes_effect(given_for_eval, options.to_plain(config.model), config.eval_model)
+        model_settings.check_keeps_scaling(config.eval.model, config.model, config.eval_model)
+    return dataclasses.replace(config, origin=origin.record_for(config)) if origin else config
+
+
+def _with_stored_origin(given: Settings, stored: Settings) -> Settings:
+    """A stored run is held to the revision that it had."""
+    record = stored.get("origin")
+    if record and ("init_from" not in given or origins.is_named(record["source"], given["init_from"])):
+        return given | {"init_from": stored["init_from"], "origin": record}
+    if "origin" in stored and given.get("init_from") != stored["init_from"] and "init_from" in given:
+        raise RelposError("init_from cannot be set or changed here. It starts a run in a new folder.")
+    return given
+
+
+def _over_scheme_options(given: Settings, below: Settings) -> Settings:
+    """The given model, with `study.scheme_options` under each scheme. A layer of the model's kind has them from it."""
+    study = options.convert(given.get("study", {}), dict, "study")
+    by_kind = options.convert(study.get("scheme_options", {}), dict[str, dict], "study.scheme_options")
+    model = copy.deepcopy(merge({"scheme": {}}, given.get("model", {})))
+    own_kind = flatten(model).get("scheme.kind", below["scheme"]["kind"])
+    for table in model_settings.scheme_tables(model):
+        kind = table.get("kind", own_kind)
+        if table is model["scheme"] or kind != own_kind:
+            table |= merge(by_kind.get(str(kind), {}), table)
+    return model
+
+
+def _default_split(given: Settings, below: Settings) -> Settings:
+    """Another corpus is scored whole, unless it comes with splits."""
+    flat, whole = flatten(given), flatten(merge(below, given))
+    if "eval.source" not in flat or "eval.split" in flat:
+        return {}
+    source = options.convert(flat["eval.source"], str | None, "eval.source")
+    is_split = source in (None, whole.get("data.source")) or whole.get("data.splits") == "hash"
+    if source and not is_split and not has_own_splits(source):
+        return {"eval": given["eval"] | {"split": "all"}}
+    return {"eval": given["eval"] | {"split": "test"}} if whole.get("eval.split") == "all" else {}
+
+
+def refuse_idle_options(given: Settings, protocols: Collection[str]) -> None:
+    """Where they are about to be measured with. A training run only stores them."""
+    for name, protocol in _FOR_ONE_PROTOCOL.items():
+        if flatten(given).get(f"eval.{name}") not in (None, "none") and protocol not in protocols:
+            raise RelposError(f"eval.{name} has no effect, since eval.protocols does not have `{protocol}`.")
