@@ -35,7 +35,7 @@ def test_a_recipe_steps_in_the_abstract_and_its_header_gives_its_command(path):
 def test_the_enwik8_recipe_has_41_million_parameters_and_the_papers_evaluation():
     config = RunConfig.from_settings(reading.read(ROOT / "configs" / "enwik8.toml", []))
     assert round(sum(x.size for x in jax.tree.leaves(weight_shapes(config.model))) / 1e6) == 41
-    assert (config.eval.segment_length, config.eval_lengths, config.eval_model.scheme.clamp_len) == (80, (2100,), 820)
+    assert (config.eval.segment_length, config.eval.lengths, config.eval_model.scheme.clamp_len) == (80, (2100,), 820)
 
 
 def experiments():

@@ -23,7 +23,7 @@ def evaluate(folder: RunFolder, settings: Settings) -> list[Row]:
     """Measures the run's checkpoint, with `settings` laid over its own. With `init_from`, it measures that model."""
     is_new = hosts.on_leader(lambda: "init_from" in settings and _has_no_training(folder))
     trained = _of_no_steps(folder, settings) if is_new else folder.with_lengths(folder.read_config())
-    config = _for_evaluation(trained, settings)
+    config = _for_evaluation(trained, {key: settings[key] for key in settings if not (is_new and key == "train")})
     refuse_idle_options(settings, config.eval.protocols)
     code.look_again([config.model, config.eval_model])
 

@@ -1,5 +1,6 @@
 """How the settings under `model` are laid over a model, so that none of its options is lost and none of theirs idle."""
 
+import dataclasses
 import math
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
@@ -56,10 +57,13 @@ def add_training_defaults(model: Settings, but: Collection[str]) -> None:
             table |= {name: value for name, value in defaults.items() if name not in table and name not in but}
 
 
-def remove_training_defaults(model: Settings, embedding_size: float) -> None:
+def remove_scheme_defaults(model: Settings, embedding_size: float) -> None:
+    """From tables that have every option."""
     for table in scheme_tables(model):
-        for name, value in registry.training_defaults(registry.class_of(table), embedding_size).items():
-            if table[name] == value:
+        cls = registry.class_of(table)
+        defaults = {field.name: options.to_plain(field.default) for field in dataclasses.fields(cls)}
+        for name, value in (defaults | registry.training_defaults(cls, embedding_size)).items():
+            if name in table and table[name] == value:
                 del table[name]
 
 
@@ -70,7 +74,7 @@ def check_takes_effect(given: Settings, before: Settings, model: ModelConfig) ->
     if "window" in changed and model.window not in [each.window for each in model.period]:
         raise RelposError(f"model.window = {spell(model.window)} has no effect: each of model.layers has its own.")
     if "scheme" in changed and not any(_has_options_of(each, model.scheme, given["scheme"]) for each in model.schemes):
-        raise RelposError("model.scheme has no effect: each of model.layers has its own. Set the option there.")
+        raise RelposError("model.scheme has no effect: each of model.layers has its own. Set it there.")
 
 
 def _has_options_of(used: Scheme, scheme: Scheme, given: object) -> bool:

@@ -2,7 +2,8 @@
 
 import copy
 import dataclasses
-from collections.abc import Collection
+import functools
+from collections.abc import Collection, Sequence
 
 from relpos_jax import options
 from relpos_jax.data.sources import has_own_splits
@@ -20,6 +21,7 @@ _FOR_ONE_PROTOCOL = {"stride": "sliding", "short_length": "context", "key_tokens
 def resolve(
     given: Settings,
     *,
+    variant: Sequence[Settings] = (),
     stored: Settings | None = None,
     has_weights: bool = False,
     defaults: EarlierDefaults = migration.TODAYS,
@@ -31,14 +33,15 @@ def resolve(
     2. the model, tokenizer and rate of `init_from`
     3. `stored`, the settings of the run that is in the folder
     4. `study.scheme_options`
-    5. `given`: a file, then --set or a mapping, and then a study's variant
-    6. `eval.model`, for evaluation alone, which makes `RunConfig.eval_model`
+    5. `given`: a file, and then --set or a mapping
+    6. `variant`: a study's choice of scheme, variant and point of the grid
+    7. `eval.model`, for evaluation alone, which makes `RunConfig.eval_model`
 
     Args:
         has_weights: The stored run needs nothing more from `init_from`, which may have changed or gone.
     """
     stored, is_of_a_run = stored or {}, "origin" in given
-    given = _with_stored_origin(given, stored)
+    given = _with_stored_origin(functools.reduce(merge, variant, given), stored)
     origin = None if has_weights else (opened or Origins()).named_by(given)
     given_model = options.convert(given.get("model", {}), dict, "model")
 
@@ -55,13 +58,22 @@ def resolve(
     config = RunConfig.from_settings(settings)
 
     if not is_of_a_run:  # A config.json spells out everything, whether it had an effect or not.
-        model_settings.check_takes_effect(given_model, below["model"], config.model)
+        model_settings.check_takes_effect(_meant_to_count(given_model, variant), below["model"], config.model)
         if origin and not stored:
             model_settings.check_keeps_scaling(given_model, origin.model, config.model)
     if given_for_eval := given.get("eval", {}).get("model"):
         model_settings.check_takes_effect(given_for_eval, options.to_plain(config.model), config.eval_model)
         model_settings.check_keeps_scaling(config.eval.model, config.model, config.eval_model)
     return dataclasses.replace(config, origin=origin.record_for(config)) if origin else config
+
+
+def _meant_to_count(model: Settings, variant: Sequence[Settings]) -> Settings:
+    """`layers` may overrule the bare name of a scheme and, where a variant has them, whatever all variants share."""
+    varied = functools.reduce(merge, variant, {}).get("model", {})
+    if "layers" in varied:
+        return varied
+    is_a_name = isinstance(model.get("scheme"), dict) and model["scheme"].keys() <= {"kind", "built_in"}
+    return {key: value for key, value in model.items() if key != "scheme" or "scheme" in varied or not is_a_name}
 
 
 def _with_stored_origin(given: Settings, stored: Settings) -> Settings:

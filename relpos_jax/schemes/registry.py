@@ -80,15 +80,16 @@ def common_options(old: Any, new: Any) -> list[str]:
     if new.stands_in_for == old.kind:
         return shared
     of_every_scheme = ("clamp_len", "shared")
-    return [name for name in shared if _declares(new, name) is _declares(old, name) and name not in of_every_scheme]
+    return [name for name in shared if name not in of_every_scheme and {*_owners(new, name)} & {*_owners(old, name)}]
 
 
 def training_defaults(cls: Any, embedding_size: float) -> dict[str, object]:
     """Less any option to which a subclass has since given a default of its own."""
     source = next(each for each in cls.__mro__ if "training_defaults" in vars(each))
     defaults = cls.training_defaults(embedding_size)
-    return {name: value for name, value in defaults.items() if issubclass(source, _declares(cls, name))}
+    return {name: value for name, value in defaults.items() if issubclass(source, _owners(cls, name)[0])}
 
 
-def _declares(cls: type, option: str) -> type:
-    return next(each for each in cls.__mro__ if option in vars(each).get("__annotations__", ()))
+def _owners(cls: type, option: str) -> list[type]:
+    """The classes that declare it, the nearest first."""
+    return [each for each in cls.__mro__ if option in vars(each).get("__annotations__", ())]

@@ -56,7 +56,7 @@ def _little_extrapolation(outcomes: Sequence[Outcome]) -> Iterator[str]:
         config = outcome.variant.config
         shares = {
             f"{row['protocol']} {row['length']:,}": row["share_past_training"]
-            for row in outcome.measured
+            for row in sorted(outcome.measured, key=lambda row: row["length"])
             if row["length"] > config.training_length and row["share_past_training"] < _SMALL_SHARE
         }
         if shares:

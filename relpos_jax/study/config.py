@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -55,14 +56,18 @@ class _Choice(NamedTuple):
 
 
 class Study(NamedTuple):
-    """The options under [study], and each variant's settings by its name."""
+    """The options under [study], the settings that all variants share, and each one's changes by its name."""
 
     options: StudyConfig
-    variants: dict[str, Settings]
+    shared: Settings
+    variants: dict[str, list[Settings]]
     origins: Origins
 
     def config(self, name: str, defaults: EarlierDefaults = TODAYS) -> RunConfig:
-        return resolve(self.variants[name], defaults=defaults, opened=self.origins)
+        return resolve(self.shared, variant=self.variants[name], defaults=defaults, opened=self.origins)
+
+    def given(self, name: str) -> Settings:
+        return functools.reduce(merge, self.variants[name], self.shared)
 
 
 def read_study(settings: Settings) -> Study:
@@ -76,15 +81,16 @@ def read_study(settings: Settings) -> Study:
     if count > MOST_RUNS:
         raise RelposError(f"The study has {count:,} runs (variants x seeds x rates), and the limit is {MOST_RUNS:,}.")
 
+    shared = base | {"study": {"scheme_options": study.scheme_options}}
     variants, origins = {}, Origins()
     for choices in itertools.product(*axes):
-        given = _lay_over(base, choices) | {"study": {"scheme_options": study.scheme_options}}
-        with in_variant(str(given.get("init_from") or _kind(given))):
-            name = printable(" ".join(choice.name for choice in choices) or resolve(given, opened=origins).model.kind)
+        name = printable(" ".join(choice.name for choice in choices) or resolve(shared, opened=origins).model.kind)
         if name in variants:
             raise RelposError("Two of the study's variants come out with the same name. Rename one.")
-        variants[name] = given
-    return Study(study, variants, origins)
+        # A change of kind drops the old kind's options, so it goes before any options that a grid adds.
+        changes = [nest(choice.changes) for choice in choices]
+        variants[name] = sorted(changes, key=lambda change: _KIND not in flatten(change))
+    return Study(study, shared, variants, origins)
 
 
 @contextlib.contextmanager
@@ -133,15 +139,3 @@ def _grid_prefix(key: str, grid_keys: list[str]) -> str:
     last_words = [each.rpartition(".")[2] for each in grid_keys]
     word = key.rpartition(".")[2]
     return f"{word}=" if last_words.count(word) == 1 else f"{key}="
-
-
-def _lay_over(base: Settings, choices: tuple[_Choice, ...]) -> Settings:
-    # A change of kind drops the old kind's options, so it goes before any options that a grid adds.
-    changes = [nest(choice.changes) for choice in choices]
-    for change in sorted(changes, key=lambda change: _KIND not in flatten(change)):
-        base = merge(base, change)
-    return base
-
-
-def _kind(settings: Settings) -> str:
-    return str(flatten(settings).get(_KIND, DEFAULT_SCHEME))

@@ -121,8 +121,10 @@ def make_plan(settings: Settings, root: epath.Path | None = None) -> StudyPlan:
             lengths = variant.config.eval.lengths or variant.evaluator.default_lengths(shortest)
             variants.append(variant.replaced(eval={"lengths": lengths}))
             variants[-1].evaluator.check()
-    for given in study.variants.values():
-        refuse_idle_options(given, {protocol for each in variants for protocol in each.config.eval.protocols})
+    for name in study.variants:
+        refuse_idle_options(
+            study.given(name), {protocol for each in variants for protocol in each.config.eval.protocols}
+        )
 
     of_the_data = [warning for each in variants for warning in (*each.dataset.warnings, *each.measured_on.warnings)]
     warnings = list(dict.fromkeys([*opened.warnings, *of_the_data, *plan.warnings]))
@@ -145,7 +147,7 @@ def _make_variant(name: str, study: Study, opened: Corpora) -> Variant:
     for model in (config.model, config.eval_model):
         check_platform(model.backend, jax.default_backend())
     check_size(variant.config, make_mesh(config.mesh, config.train.batch_size, config.model.num_heads))
-    if isinstance(variant.measured_on, Corpus) and "eval.protocols" not in flatten(study.variants[name]):
+    if isinstance(variant.measured_on, Corpus) and "eval.protocols" not in flatten(study.given(name)):
         # The report says from this protocol who gains from length.
         wider = variant.replaced(eval={"protocols": (*config.eval.protocols, "context")})
         return dataclasses.replace(wider, unasked=("context",))

@@ -98,7 +98,7 @@ def _less_what_was_derived(saved: RunConfig, settings: Settings) -> Settings:
     if not saved.origin:
         if given.get("data.tokenizer", saved.data.tokenizer) != saved.data.tokenizer:
             del stored["model"]["vocab_size"]
-        model_settings.remove_training_defaults(stored["model"], saved.model.embedding_size)
+        model_settings.remove_scheme_defaults(stored["model"], saved.model.embedding_size)
     return stored
 
 

@@ -20,7 +20,7 @@ import pytest
 
 from tests.buckets import mock
 from tests.helpers import ROOT
-from tests.jobs import QUICK_COMPILER, cluster_flags, finish, flags, losses, python, read_csv
+from tests.jobs import QUICK_COMPILER, cluster_flags, finish, flags, losses, python, read_csv, wait_until
 
 pytestmark = [
     pytest.mark.buckets,
@@ -45,6 +45,7 @@ def job(bucket, tmp_path):
     env = kept | QUICK_COMPILER | {"PATH": "/usr/bin:/bin", "HOME": str(tmp_path)}
     env |= {
         "JAX_PLATFORMS": "cpu",
+        "LEASE_SECONDS": "1",
         "JAX_NUM_CPU_DEVICES": "1",
         "STORAGE_EMULATOR_HOST": bucket.url,
         "FSSPEC_GS_TOKEN": "anon",
@@ -182,3 +183,10 @@ subprocess.run([sys.executable, "-m", "tests.buckets.relpos", "train", "--workdi
 assert rp.load_run("{RUN}").step == 7
 """
     finish(job("-c", script))
+
+
+def test_a_second_job_in_a_folder_is_refused(bucket, job, corpus):
+    first = job("train", "--workdir", RUN, *flags(corpus, {"train.steps": 10**6, "train.checkpoint_every": 10**6}))
+    wait_until(lambda: "run/config.json" in bucket.objects, first)
+    assert "Another job is already running" in finish(job("train", "--workdir", RUN, without=["LEASE_SECONDS"]), 2)
+    assert first.poll() is None

@@ -1,5 +1,7 @@
 """Writing sources, and reading what becomes of them."""
 
+import json
+
 import numpy as np
 
 from relpos_jax.data.config import DataConfig
@@ -19,3 +21,11 @@ def load(source, whole=False, **options):
 
 def documents(corpus):
     return {name: [x.tobytes() for x in np.split(s.tokens, s.ends[:-1])] for name, s in corpus.splits.items()}
+
+
+def write_documents(path, count=200, seed=0, words=6):
+    """JSON Lines of short documents, no two alike."""
+    rng = np.random.default_rng(seed)
+    texts = [" ".join(rng.choice(["to", "be", "or", "not"], words)) + f" {seed}.{i}" for i in range(count)]
+    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    return path

@@ -1,11 +1,13 @@
 import bz2
 import collections
+import errno
 import functools
 import gzip
 import hashlib
 import http.server
 import json
 import lzma
+import os
 import shutil
 import sys
 import threading
@@ -22,9 +24,10 @@ from hypothesis import strategies as st
 from relpos_jax import RelposError
 from relpos_jax.data import decoding, downloads, prepared
 from relpos_jax.data.config import SPLITS
-from relpos_jax.data.corpus import Corpus, Split
+from relpos_jax.data.corpus import Corpus
+from relpos_jax.data.split import Split
 from relpos_jax.data.tokenizers import Tokenizer
-from tests.data.files import documents, load, write
+from tests.data.files import documents, load, write, write_documents
 from tests.helpers import ROOT
 
 TEXT = "".join(f"Line {i}: café — 東京\n" for i in range(200))
@@ -232,3 +235,39 @@ def test_a_failed_download_is_explained_and_not_kept(tmp_path, server, file, mes
     with pytest.raises(RelposError, match=message):
         load("enwik8")
     assert not (tmp_path / "cache" / "downloads" / "enwik8").exists()
+
+
+@given(seed=st.integers(0, 99), batch_size=st.sampled_from([1, 2, 4]), length=st.integers(1, 30))
+def test_each_epoch_has_every_document_once_in_a_new_order(seed, batch_size, length):
+    train = Split(np.arange(60).repeat(2), np.arange(2, 121, 2), prime=99)
+    corpus, share = Corpus("", "", Tokenizer(), {"train": train}, shuffles=True), 120 // batch_size
+    steps = range(2 * share // length + 1)
+    batches = [corpus.training_batch(seed, step, np.arange(batch_size), batch_size, length) for step in steps]
+    read = np.concatenate([batch.targets for batch in batches], axis=1)
+    first, second = read[:, :share].ravel(), read[:, share : 2 * share].ravel()
+    assert sorted(first) == sorted(second) == train.tokens.tolist() and (first != second).mean() > 0.8
+    assert abs(np.corrcoef(first, np.arange(120))[0, 1]) < 0.5
+
+
+def test_documents_are_shuffled_by_default(tmp_path):
+    source = write_documents(tmp_path / "text.jsonl")
+    assert (
+        load(source).shuffles and load(source).training_fingerprint != load(source, shuffle=False).training_fingerprint
+    )
+
+
+def test_a_read_only_cache_serves_what_it_has_and_does_not_stop_the_rest(tmp_path, monkeypatch):
+    def refuse_in_the_cache(function):
+        def call(*arguments, **named):
+            if any(str(each).startswith(str(cache)) for each in (*arguments, *named.values())):
+                raise OSError(errno.EROFS, "Read-only file system")
+            return function(*arguments, **named)
+
+        return call
+
+    monkeypatch.setenv("RELPOS_CACHE", str(cache := tmp_path / "cache"))
+    old, new = (write_documents(tmp_path / f"{seed}.jsonl", seed=seed) for seed in (0, 1))
+    fingerprint, before = load(old).fingerprint, sorted(cache.rglob("*"))
+    for name in ("open", "mkdir"):  # Permissions would not stop root.
+        monkeypatch.setattr(os, name, refuse_in_the_cache(getattr(os, name)))
+    assert load(old).fingerprint == fingerprint != load(new).fingerprint and sorted(cache.rglob("*")) == before

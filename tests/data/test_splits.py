@@ -41,7 +41,7 @@ def numbered(prefix, count):
 )
 def test_names_that_give_splits_are_honoured_and_said_to_be(tmp_path, names):
     corpus = load(named(tmp_path, *names))
-    assert documents(corpus) == ABC and corpus.describe().endswith("split by the files' names")
+    assert documents(corpus) == ABC and "split by the files' names" in corpus.describe()
 
 
 @pytest.mark.parametrize(

@@ -136,7 +136,9 @@ def test_a_faulty_task_is_refused_by_name(draw, options, message):
 
 
 def test_a_rare_problem_that_fits_no_row_is_not_passed_over():
-    rp.register_task("rare")(lambda rng, size: ("a" * (99 if rng.random() < 0.002 else 1), "b"))
+    rp.register_task("rare")(
+        lambda rng, size: ("a" * (99 if rng.random() < 0.002 else rng.integers(9)), "bcdefghi"[rng.integers(8)])
+    )
     with pytest.raises(rp.RelposError, match="problems of up to 101 tokens"):
         Task("rare", 1).training_batch(0, 0, np.arange(200), 200, 64)
 

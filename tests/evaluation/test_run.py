@@ -1,5 +1,6 @@
 """What `evaluate` measures, and what it says of it."""
 
+import json
 import shutil
 
 import pytest
@@ -51,18 +52,35 @@ def test_validation_has_a_score_on_documents_shorter_than_the_training_length(tm
     assert "validation_bits_per_byte" in (tmp_path / "run" / "metrics.jsonl").read_text()
 
 
-@pytest.mark.parametrize("key", ["data_source", "eval_source"])
-def test_scoring_part_of_another_corpus_names_the_setting_that_scores_it_all(run, tmp_path, warned, key):
-    other = {key: write_corpus(tmp_path / "other.txt", seed=1), "eval_max_tokens": None}
-    size = other[key].stat().st_size
-    assert first(run, **other)["tokens"] < size / 19 and "5% of it. eval.split=all" in warned()
-    whole = first(run, **other, eval_split="all")
-    assert (whole["tokens"], whole["split"], warned()) == (size, "all", "") and "other.txt" in whole["changes"]
+def test_the_whole_split_is_scored_unless_there_is_a_cap(run, tmp_path):
+    (large := tmp_path / "large.txt").write_text("".join(f"{i} " for i in range(130_000)))
+    size = large.stat().st_size
+    assert first(run, data_source=large)["tokens"] == size - size * 95 // 100 > 32_768
+    assert first(run, data_source=large, eval_max_tokens=1000)["tokens"] == 1000
 
 
-def test_scoring_text_that_was_trained_on_is_warned_of(run, corpus, tmp_path, warned):
-    first(run, eval_split="all")
-    assert "shares 1 files with the training source" in warned()
-    text = corpus.read_bytes()
-    first(run, eval_source=write(tmp_path / "copy", {"a": text[: len(text) * 90 // 100], "b": "new"}), eval_split="all")
-    assert "1 of the 2 documents scored" in warned()
+def test_another_corpus_is_scored_whole_unless_it_has_splits_of_its_own(run, tmp_path):
+    other = write_corpus(tmp_path / "other.txt", seed=1)
+    whole = first(run, eval_source=other)
+    assert (whole["tokens"], whole["split"]) == (other.stat().st_size, "all") and "other.txt" in whole["changes"]
+    named = write(tmp_path / "named", {"train.txt": "a" * 30, "val.txt": "b" * 40, "test.txt": "c" * 50})
+    assert first(run, eval_source=named)["tokens"] == 50
+
+
+def test_a_setting_that_is_given_beats_a_stored_one_even_at_the_trained_value(tmp_path, settings):
+    rp.train(tmp_path, settings | {"model.window": 8, "eval.model.window": 2})
+    reaches = [first(tmp_path, **given)["longest_distance"] for given in ({}, {"model_window": 7}, {"model_window": 8})]
+    assert reaches == [1, 6, 7]
+
+
+def test_a_run_that_was_stopped_says_how_far_it_got(run, relpos):
+    config = json.loads((run / "config.json").read_text())
+    config["train"]["steps"] = 100_000
+    (run / "config.json").write_text(json.dumps(config))
+    remark = "The run has only reached step 6 of 100,000."
+    assert remark in relpos("eval", "--workdir", run).out and first(run)["note"] == remark
+
+
+def test_an_option_of_a_protocol_that_is_not_asked_for_is_refused(run):
+    with pytest.raises(rp.RelposError, match=r"eval\.stride has no effect"):
+        first(run, eval_stride=2)

@@ -45,3 +45,26 @@ def test_a_prompt_padded_anywhere_continues_as_it_would_alone():
 def test_sampling_without_a_key_is_refused():
     with pytest.raises(rp.RelposError, match="needs a random key"):
         rp.generate(*tiny_model(rp.ALiBi()), random_tokens(1, 2), 1, temperature=1.0)
+
+
+@pytest.mark.parametrize("window", [None, 12, 99])
+def test_a_hybrids_local_layers_are_never_widened(window):
+    model, variables = tiny_model(rp.RoPE(), layers=[{"window": 3}, {"scheme": "none"}])
+    prompt = random_tokens(2, 7)
+    sample = rp.generate(model, variables, prompt, 6, window=window)
+    logits, _ = model.apply(variables, np.concatenate([prompt, sample.tokens[:, :-1]], axis=1))
+    assert_close(sample.logits, logits[:, 6:])
+
+
+def test_each_row_stops_at_its_own_stop_token():
+    (model, variables), prompt = tiny_model(rp.RoPE()), random_tokens(4, 5)
+    choices = {"temperature": 3.0, "key": jax.random.key(0)}
+    free = np.array(rp.generate(model, variables, prompt, 40, **choices).tokens)
+    stopped = rp.generate(model, variables, prompt, 40, stop_tokens=[7], **choices).tokens
+    has_stopped = np.cumsum(free == 7, axis=1) > 0
+    assert len(set(has_stopped.sum(axis=1))) > 1 and (stopped == np.where(has_stopped, 7, free)).all()
+
+
+def test_more_logits_than_the_limit_are_refused_at_once():
+    with pytest.raises(rp.RelposError, match="the limit is 1,073,741,824"):
+        rp.generate(*tiny_model(rp.RoPE()), random_tokens(200, 1), 2**20)

@@ -5,6 +5,8 @@ import json
 import numpy as np
 from safetensors.numpy import save_file
 
+from tests.data.tokenizer_shapes import SHAPES, SPECIAL
+
 CONFIG = {
     "model_type": "llama",
     "vocab_size": 256,
@@ -30,10 +32,28 @@ _OF_A_LAYER = {
 
 def write_llama(folder, seed=0, **options):
     shapes = {f"model.layers.{i}.{name}": shape for i in range(2) for name, shape in _OF_A_LAYER.items()}
-    shapes |= {"model.embed_tokens": (256, 8), "model.norm": (8,), "lm_head": (256, 8)}
+    table = (options.get("vocab_size", 256), 8)
+    shapes |= {"model.embed_tokens": table, "model.norm": (8,), "lm_head": table}
     rng = np.random.default_rng(seed)
     folder.mkdir(exist_ok=True)
     tensors = {f"{name}.weight": rng.normal(0, 0.5, shape).astype(np.float32) for name, shape in shapes.items()}
     save_file(tensors, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(CONFIG | options))
+    return folder
+
+
+def write_llama_with_tokenizer(folder, adds=None, **options):
+    """Its ids 0, 1 and 2 are <unk>, <s> and </s>. The tokenizer `adds` one of those before each text."""
+    write_llama(folder, **{"vocab_size": 261, "bos_token_id": 1, "eos_token_id": 2} | options)
+    tokenizer = dict(SHAPES["byte level"])
+    if adds is not None:
+        single = [{"SpecialToken": {"id": SPECIAL[adds], "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]
+        special = {SPECIAL[adds]: {"id": SPECIAL[adds], "ids": [adds], "tokens": [SPECIAL[adds]]}}
+        tokenizer["post_processor"] = {
+            "type": "TemplateProcessing",
+            "single": single,
+            "pair": [*single, {"Sequence": {"id": "B", "type_id": 0}}],
+            "special_tokens": special,
+        }
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
     return folder

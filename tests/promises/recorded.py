@@ -4,16 +4,19 @@ import dataclasses
 import inspect
 import json
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
 
 import relpos_jax as rp
 from relpos_jax.cli.main import make_parser
+from relpos_jax.data.dataset import open_dataset
 from relpos_jax.mesh import one_device
 from relpos_jax.runs import reading
 from relpos_jax.runs.config import RunConfig
 from relpos_jax.runs.settings import flatten
+from relpos_jax.study.corpora import Corpora
 from relpos_jax.study.plan import make_plan
 from relpos_jax.training.state import initial_state
 
@@ -91,7 +94,10 @@ STUDIES += [["model.scheme=none", change] for change in CHANGES.split()]
 
 
 def run_names(assignments, corpus):
-    plan = make_plan(reading.read(None, [f"data.source={corpus}", *assignments]))
+    """In a folder whose runs began under the first release's rules."""
+    protocols = ["eval.protocols=[sliding]"] * ("eval.stride=3" in assignments)  # Or it is refused as idle.
+    with mock.patch.object(Corpora, "_as_begun", lambda _, config: open_dataset(config, rules=2)):
+        plan = make_plan(reading.read(None, [f"data.source={corpus}", *assignments, *protocols]))
     return [run.run_name for run in plan.all_runs]
 
 

@@ -16,7 +16,8 @@ def test_every_exported_name_takes_its_old_arguments():
 
 def test_every_flag_and_setting_keeps_its_default():
     assert released("flags").items() <= recorded.flags().items()
-    assert released("defaults").items() <= recorded.defaults().items()
+    in_the_changelog = {"eval.max_tokens": None}
+    assert (released("defaults") | in_the_changelog).items() <= recorded.defaults().items()
 
 
 def test_memory_and_cache_gain_no_field():

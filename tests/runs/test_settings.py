@@ -1,6 +1,9 @@
+import gzip
+
 import jax
 import pytest
 
+from relpos_jax import RelposError
 from relpos_jax.model.weights import weight_shapes
 from relpos_jax.runs import reading
 from relpos_jax.runs.config import RunConfig
@@ -16,6 +19,12 @@ def test_a_config_reads_the_same_however_it_was_saved(tmp_path, encoding, newlin
     (tmp_path / "a.toml").write_text(TOML, encoding, newline=newline)
     expected = {"model": {"scheme": {"kind": "t5", "num_buckets": 8}}, "data": {"source": "café.txt"}}
     assert reading.read(tmp_path / "a.toml", []) == expected
+
+
+def test_a_config_that_unpacks_to_a_great_size_is_refused_without_being_unpacked(tmp_path):
+    (tmp_path / "a.toml.gz").write_bytes(gzip.compress(b"#" * 2**24) * 256)
+    with pytest.raises(RelposError, match="The limit is 16,777,216 characters"):
+        reading.read(tmp_path / "a.toml.gz")
 
 
 def test_imports_takes_the_path_of_a_file(tmp_path):
@@ -65,7 +74,12 @@ def test_set_takes_toml_and_bare_words_and_a_new_kind_drops_the_old_options(tmp_
         ({"model.num_layers": 10**6}, "num_layers must be at most 1,024"),
         ({"model.scheme.num_buckets": 10**6}, "num_buckets must be at most 16,384"),
         (COPY | {"train.batch_size": 10**9}, "and the limit is 268,435,456"),
-        (COPY | {"eval.lengths": [10**9]}, "over the limit of 16,777,216 tokens"),
+        (COPY | {"eval.lengths": [10**9]}, "over the limit of 65,536"),
+        ({"data.source": "task:lag", "data.task_length": 10**6}, "the size 1,000,000 is over the limit of 65,536"),
+        (COPY | {"eval.lengths": [2**16], "eval.problems": 10**6}, "and the limit is 67,108,864"),
+        ({"study.seeds": [1, 2]}, "study.seeds has no effect on a single run"),
+        ({"model.window": 3, "model.layers": "[{window=4}]"}, "model.window = 3 has no effect"),
+        ({"model.layers": '[{scheme="rope"}]', "model.scheme.gain": 2}, "model.scheme has no effect"),
         (COPY | {"eval.split": "all"}, "task:copy never ends"),
         ({"eval.source": "nowhere.txt"}, "there is no file or folder"),
         ({"eval.lengths": "[" * 5000 + "]" * 5000}, "nested too deeply"),
@@ -88,6 +102,7 @@ def test_a_mistake_is_one_message_and_writes_nothing(tmp_path, corpus, relpos, c
         (["study", "--shard", "2/2"], "--shard must be I/N"),
         (["study", "--num-processes", "2"], "go together"),
         (["eval", "--workdir", "nowhere"], "not a run folder"),
+        (["generate", "--prompt=a", f"--tokens={3 * 10**9}"], "--tokens must be at most 1,048,576"),
     ],
 )
 def test_a_wrong_command_line_is_refused(relpos, arguments, message):

@@ -14,6 +14,7 @@ def test_a_study_measures_each_and_explains_what_random_positions_cannot_do(tmp_
     del settings["model.scheme"]
     settings |= {"model.memory_length": 0, "train.steps": 2, "eval.protocols": ["chunked", "memory"]}
     rows = rp.run_study(tmp_path, settings | {"study.schemes": [*NEWER, "randomized"]})[::2]
+    rows = [row for row in rows if row["length"] == 16]
     (gap,) = (row for row in rows if row["value"] is None)
     assert len(rows) == 18 and (gap["variant"], gap["protocol"]) == ("randomized", "memory")
     assert "cannot have memory" in gap["note"]

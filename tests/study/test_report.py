@@ -42,14 +42,12 @@ def test_the_cautions_are_those_that_the_rows_call_for(study):
     folder, _ = study
     (listed,) = re.findall('<ul class="cautions".*?</ul>', page(folder), re.DOTALL)
     assert re.findall("<li>(.*?)</li>", listed) == [
-        "Where eval.lengths is not set, the lengths are [12, 48, 192], from the variant that trains shortest, narrow. "
-        "Others train at up to 16.",
-        "There is one seed, so no difference counts as separated. Set study.seeds.",
-        r"Untrained distances: evaluation reaches 47, and training never went past 15, for sinusoidal; longer\x01.",
-        "Untrained distances: evaluation reaches 47, and training never went past 15, for clamped. "
+        "There is one seed, so no difference between trained variants counts as separated. Set study.seeds.",
+        r"Untrained distances: evaluation reaches 63, and training never went past 15, for sinusoidal; longer\x01.",
+        "Untrained distances: evaluation reaches 63, and training never went past 15, for clamped. "
         "Their offset terms stop changing within the trained distances.",
         "Few scored tokens see past the training length, so these scores say little about extrapolation, "
-        "for narrow: 0% at memory 48.",
+        "for narrow: 0% at memory 16, 0% at memory 48, 0% at memory 64.",
         "sinusoidal has absolute positions, which under `memory` start again every 8 tokens. "
         "Its scores there depend on that segment.",
         r"The variants are trained on different numbers of tokens: "
@@ -60,7 +58,7 @@ def test_the_cautions_are_those_that_the_rows_call_for(study):
 def test_the_page_names_what_was_scored_and_the_tables_their_method(study):
     folder, _ = study
     assert re.search(r"Scored: the first 100 of \d+ tokens of the test split .* caf\\xe9.txt from byte", page(folder))
-    assert "split by bytes, 90 / 5 / 5" in page(folder) and "No query reached this length" in page(folder)
+    assert "split by bytes, 90 / 5 / 5" in page(folder)
     assert (
         "One seed (0), so there is no interval. Scored: the first 100 tokens"
         in (folder / "tables/summary.tex").read_text()

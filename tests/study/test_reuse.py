@@ -5,12 +5,22 @@ import os
 import re
 import shutil
 
+import hypothesis
 import numpy as np
 import pytest
+from hypothesis import strategies as st
 
 import relpos_jax as rp
-from relpos_jax.study import checks, report
-from tests.jobs import contents, read_csv, write_corpus
+from relpos_jax import runtime
+from relpos_jax.errors import DivergedError
+from relpos_jax.evaluation import measuring
+from relpos_jax.evaluation.results import Key
+from relpos_jax.evaluation.text import TextEvaluator
+from relpos_jax.runs import reading
+from relpos_jax.study import checks, report, runner
+from relpos_jax.study.plan import make_plan
+from tests.data.files import write_documents
+from tests.jobs import TINY, contents, read_csv, write_corpus
 
 pytestmark = pytest.mark.jobs
 
@@ -79,15 +89,119 @@ def test_a_mended_scheme_no_longer_counts_as_diverged(inputs, tmp_path):
     assert inputs.run(tmp_path / "study")[inputs.kind, 0] > 0
 
 
-def test_a_run_with_no_record_of_its_code_is_reused_with_a_warning_until_that_changes(inputs, tmp_path, warned):
-    study = tmp_path / "study"
-    before = inputs.run(study)
-    next(study.glob(f"runs/{inputs.kind}-*/provenance.json")).unlink()
-    for _ in range(2):
-        assert inputs.run(study) == before and f"Runs of {inputs.kind} were stored with no record" in warned()
-    assert not (study / "outdated").exists()
+def test_a_run_with_no_record_of_its_code_is_checked_against_its_log(inputs, tmp_path, warned):
+    def run_with_no_record():
+        for name in ("provenance.json", "checked.json"):
+            (next(study.glob(f"runs/{inputs.kind}-*")) / name).unlink(missing_ok=True)
+        return inputs.run(study)
+
+    before = inputs.run(study := tmp_path / "study")
+    assert run_with_no_record() == before and not (study / "outdated").exists()
     inputs.scheme["sign"] = 1.0
-    assert inputs.run(study) != before and "no record" not in warned()
+    assert run_with_no_record() != before and "trains again" in warned()
+
+
+def test_an_edit_past_the_trained_distances_measures_again_and_trains_nothing(inputs, tmp_path):
+    inputs.settings["eval.lengths"] = [64]
+    inputs.run(study := tmp_path / "study")
+    before = read_csv(study / "results.csv")
+    inputs.scheme["sign"] = "jnp.where(offsets < -20, 1.0, -1.0)"
+    inputs.run(study)
+    moved = [new["length"] for old, new in zip(before, read_csv(study / "results.csv"), strict=True) if old != new]
+    assert moved == ["64", "64"] and not (study / "outdated").exists()
+
+
+def test_after_an_upgrade_a_costly_result_is_checked_on_a_sample(tmp_path, settings, monkeypatch):
+    monkeypatch.setattr(measuring, "COSTLY", 0)
+    rows, scored, score = rp.run_study(tmp_path, settings), [], TextEvaluator.score
+    monkeypatch.setattr(TextEvaluator, "score", lambda *given: scored.append(found := score(*given)) or found)
+    monkeypatch.setattr(runtime, "SOURCES_AT_IMPORT", "another release")
+    assert rp.run_study(tmp_path, settings) == rows and [each.tokens for each in scored] == [24]
+    assert not (tmp_path / "outdated").exists() and not (tmp_path / "earlier").exists()
+
+
+def test_a_run_that_diverged_is_tried_again_only_on_another_backend(tmp_path, settings, monkeypatch):
+    tries, train_run = [], runner.train_run
+
+    def diverge_on_the_kernel(folder, config, dataset, *others):
+        tries.append(config.model.backend)
+        if config.model.backend == "cpu":
+            folder.write(config, dataset, 0, "cpu")
+            raise DivergedError("Training diverged.")
+        train_run(folder, config, dataset, *others)
+
+    monkeypatch.setattr(runner, "train_run", diverge_on_the_kernel)
+    values = [rp.run_study(tmp_path, settings | {"model.backend": x})[0]["value"] for x in ("cpu", "cpu", "reference")]
+    assert tries == ["cpu", "reference"] and [value is None for value in values] == [True, True, False]
+
+
+def test_another_study_in_the_folder_leaves_the_firsts_outputs_to_be_had(tmp_path, settings):
+    rp.run_study(tmp_path, settings)
+    first = {
+        name: (tmp_path / name).read_bytes()
+        for name in ("rerun.json", "results.csv", "report.html", "tables/summary.md")
+    }
+    for _ in range(2):
+        rp.run_study(tmp_path, settings | {"eval.lengths": [8]})
+    assert [path.name for path in (tmp_path / "earlier").iterdir()] == ["1"]
+    assert first == {name: (tmp_path / "earlier/1" / name).read_bytes() for name in first}
+
+
+LINEAR = {"type": "linear", "factor": 8}
+AT_EVALUATION = {
+    "eval.model.scheme.scaling": [None, LINEAR, LINEAR | {"factor": 2}],
+    "eval.model.scheme.kind": ["rope", "rerope"],
+    "eval.model.scheme.base": [10000, 5],
+    "eval.model.window": [None, 3, 16],
+    "eval.model.layers": [None, [{"window": 2}], [{"window": None}]],
+    "eval.model.scale": [None, 1.0],
+    "eval.protocols": [["chunked"], ["memory"], ["sliding"]],
+    "eval.max_tokens": [None, 40, 10**6],
+    "eval.split": ["test", "validation"],
+    "eval.batch_size": [None, 2],
+    "data.prime": [None, 0],
+    "data.shuffle": [True, False],
+}
+CHANGES = st.fixed_dictionaries({}, optional={key: st.sampled_from(each) for key, each in AT_EVALUATION.items()})
+
+
+@hypothesis.settings(max_examples=150)
+@hypothesis.given(base=CHANGES, key=st.sampled_from(list(AT_EVALUATION)), data=st.data())
+def test_two_variants_share_a_result_only_if_they_compute_the_same(documents, base, key, data):
+    def identity_and_work(value):
+        given = TINY | {
+            "data.source": documents,
+            "model.scheme": {"kind": "rope", "scaling": LINEAR},
+            "model.window": 16,
+        }
+        (variant,) = make_plan(reading.read(given | base | {key: value})).variants
+        evaluator, (protocol,) = variant.evaluator, variant.config.eval.protocols
+        trained = variant.dataset.training_batch(0, 0, np.arange(4), 4, 32)
+        scored = variant.measured_on.held_out(variant.config.eval.split).head(variant.config.eval.max_tokens)
+        arrays = [x.tobytes() for x in (*trained, *scored.read(np.arange(len(scored))))]
+        return (variant.run_name, Key.of(evaluator, protocol, 16, {})), (variant.config.eval_model, protocol, arrays)
+
+    try:
+        (one, its_work), (other, the_others) = map(
+            identity_and_work, data.draw(st.permutations(AT_EVALUATION[key]))[:2]
+        )
+    except rp.RelposError as refusal:
+        assert "has no effect" in str(refusal)
+    else:
+        assert (one == other) == (its_work == the_others)
+
+
+@pytest.fixture(scope="module")
+def documents(tmp_path_factory):
+    return write_documents(tmp_path_factory.mktemp("documents") / "text.jsonl")
+
+
+def test_a_variant_that_lifts_a_trained_scaling_is_measured_for_itself(tmp_path, settings):
+    variants = {"as trained": {}, "lifted": {"eval.model.scheme.scaling": "none"}}
+    rows = rp.run_study(
+        tmp_path, settings | {"model.scheme": {"kind": "rope", "scaling": LINEAR}, "study.variants": variants}
+    )
+    assert rows[0]["value"] != rows[2]["value"] and rows[2]["changes"] == "model.scheme.scaling=none"
 
 
 def test_each_backend_of_a_grid_has_a_run_of_its_own(tmp_path, settings):
@@ -131,7 +245,7 @@ def edits(inputs, rng):
         change("train.steps", 1, 3),
         change("model.window", 3, 5),
         change("eval.max_tokens", 40, 90),
-        change("eval.split", "validation", "all"),
+        change("eval.split", "validation", "train"),
         change("eval.protocols", ["memory"], ["sliding"]),
         change("eval.model.scheme.clamp_len", 1, 2),
         change("eval.source", write_corpus(inputs.text.with_name("other.txt"), seed=100)),

@@ -20,13 +20,13 @@ def test_the_default_study_has_seven_schemes_on_the_standard_library():
     variants = plan().variants
     assert [each.name for each in variants] == ["shaw", "xl", "t5", "alibi", "rope", "sinusoidal", "none"]
     assert len({each.config.train for each in variants}) == 1 and len(variants[0].dataset.splits["train"]) > 3e6
-    assert (variants[0].config.eval_lengths[0], variants[0].config.eval_lengths[-1]) == (64, 1024)
+    assert (variants[0].config.eval.lengths[0], variants[0].config.eval.lengths[-1]) == (64, 1024)
 
 
 def test_a_grid_is_every_combination_measured_at_the_same_lengths():
     grid = ["study.grid.model.memory_length=[0, 64]", "study.grid.model.scheme.clamp_len=[2, 8]"]
     variants = plan("study.schemes=[shaw, xl]", *grid).variants
-    assert len({each.run_name for each in variants}) == 8 and len({each.config.eval_lengths for each in variants}) == 1
+    assert len({each.run_name for each in variants}) == 8 and len({each.config.eval.lengths for each in variants}) == 1
     model = next(each for each in variants if each.name == "xl memory_length=64 clamp_len=2").config.model
     assert (model.scheme.kind, model.memory_length, model.scheme.clamp_len) == ("xl", 64, 2)
 
@@ -49,6 +49,9 @@ def test_a_runs_name_never_changes(corpus):
             ["study.grid.model.backend=[reference, cpu, tpu]"],
             "model.backend is 'tpu'.*In the variant 'shaw backend=tpu'",
         ),
+        (["study.grid.model.window=[2]", "study.variants.a.model.window=3"], "would replace the model.window"),
+        (["study.schemes=[t5, rope]", 'model.layers=[{scheme="rope"}]'], "model.scheme has no effect.*'t5'"),
+        (["eval.stride=3"], "eval.stride has no effect"),
         (["study.learning_rates=[0.1]", "eval.split=all"], "picks on validation"),
         (["study.learning_rates=[0.1]", "eval.split=validation"], "picks on validation"),
     ],
@@ -73,7 +76,9 @@ def test_a_study_shards_resumes_grows_and_outlives_a_diverged_run(tmp_path, corp
     assert trained.items() <= contents(first).items() and len(list((tmp_path / "runs").iterdir())) == 4
     assert re.search(r"clamped +\d\.\d+ \+- \d", printed.out) and "diverged" in printed.err
 
-    rows = [row for row in read_csv(tmp_path / "results.csv") if row["metric"] == "bits_per_byte"]
+    rows = [
+        row for row in read_csv(tmp_path / "results.csv") if (row["metric"], row["length"]) == ("bits_per_byte", "32")
+    ]
     found = [(row["variant"], row["seed"], bool(row["value"]), row["changes"]) for row in rows[::2]]
     clamp = "model.scheme.clamp_len=2"
     assert found == [(f"'{HOSTILE}", "0", True, ""), ("clamped", "0", True, clamp), ("wild", "0", False, "")]

@@ -20,9 +20,9 @@ def first_letter(rng, size):
 
 
 def test_a_task_may_have_its_own_default_size():
-    assert make_plan(reading.read({"data.source": "task:lag"})).variants[0].config.eval_lengths == (32, 128, 512)
+    assert make_plan(reading.read({"data.source": "task:lag"})).variants[0].config.eval.lengths == (32, 128, 512)
     given = {"data.source": "task:lag", "data.task_length": 16}
-    assert make_plan(reading.read(given)).variants[0].config.eval_lengths == (16, 64, 256)
+    assert make_plan(reading.read(given)).variants[0].config.eval.lengths == (16, 64, 256)
 
 
 @pytest.mark.jobs
@@ -34,8 +34,8 @@ def test_an_edit_to_a_users_task_trains_or_measures_again_whatever_it_bears_on(t
         assert [row["metric"] for row in rows] == ["exact_match", "token_accuracy"] * 2
         return rows[0]["run"], [row["tokens"] for row in rows[::2]]
 
-    run, tokens = study(letters="ab", repeats=1)
-    assert tokens == [10, 10] and study(letters="ab", repeats=2) == (run, [10, 20])
+    run, tokens = study(letters="abcd", repeats=1)
+    assert tokens == [10, 10] and study(letters="abcd", repeats=2) == (run, [10, 20])
     assert study(letters="abc", repeats=2)[0] != run
     assert json.loads((tmp_path / "study/rerun.json").read_text())["imports"] == [str(tmp_path / "my_task.py")]
     assert "never learned" in (tmp_path / "study/report.html").read_text("utf-8")
@@ -69,3 +69,12 @@ def test_among_rates_that_solve_no_problem_a_sweep_takes_the_one_with_the_most_r
     on_validation = [row for path in tmp_path.glob("runs/*/results.csv") for row in read_csv(path)]
     assert {float(row["value"]) for row in on_validation if row["metric"] == "exact_match"} == {0}
     assert {row["learning_rate"] for row in rows} == {0.03}
+
+
+@pytest.mark.jobs
+def test_key_tokens_are_reported_only_if_one_model_picks_them_for_all(tmp_path, corpus):
+    settings = SMALL | {"data.source": corpus, "eval.lengths": [8, 16], "eval.protocols": ["context"]}
+    assert {row["metric"] for row in rp.run_study(tmp_path / "study", settings)} == {"context_gain"}
+    (run,) = (tmp_path / "study/runs").iterdir()
+    rows = rp.run_study(tmp_path / "study", settings | {"eval.key_tokens_from": run})
+    assert "key_token_gain" in {row["metric"] for row in rows}

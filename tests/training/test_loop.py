@@ -13,6 +13,7 @@ from relpos_jax import storage
 from relpos_jax.runs import metrics_log
 from relpos_jax.runs.checkpoints import saved_steps
 from relpos_jax.runs.metrics_log import MetricsLog, read_metrics
+from tests.data.files import write
 from tests.jobs import contents, flags, losses, read_csv, write_corpus
 
 
@@ -126,8 +127,8 @@ def test_a_log_that_a_power_cut_has_damaged_does_not_stop_a_resume(run, relpos, 
 
 
 def test_a_newer_format_is_refused(run):
-    (run / "config.json").write_text(json.dumps(json.loads((run / "config.json").read_text()) | {"format_version": 2}))
-    with pytest.raises(rp.RelposError, match="has format 2"):
+    (run / "config.json").write_text(json.dumps(json.loads((run / "config.json").read_text()) | {"format_version": 3}))
+    with pytest.raises(rp.RelposError, match="has format 3"):
         rp.load_run(run)
 
 
@@ -181,3 +182,19 @@ def test_in_a_bucket_the_log_is_rewritten_and_never_appended_to(tmp_path, monkey
         log.add({"step": step})
         log.flush()
     assert read_metrics(path) == [{"step": 1}, {"step": 2}]
+
+
+def test_a_file_that_is_added_to_a_corpus_changes_no_batch_and_one_that_is_changed_is_named(tmp_path, settings):
+    folder = write(tmp_path / "texts", {f"{i}.txt": f"the document of number {i}" for i in range(60)})
+    settings |= {"data.source": folder, "train.schedule_steps": 6}
+    rp.train(tmp_path / "calm", settings)
+    rp.train(tmp_path / "run", settings | {"train.steps": 2})
+    write(folder, {"notes.txt": "Some notes.", "test_results.txt": "3.5"})
+    rp.train(tmp_path / "run", settings)
+    assert losses(tmp_path / "run") == losses(tmp_path / "calm") and rp.evaluate(tmp_path / "run")[0]["value"]
+
+    for name in ("notes.txt", "test_results.txt", "3.txt"):
+        (folder / name).unlink()
+    write(folder, {"7.txt": "Other words."})
+    with pytest.raises(rp.RelposError, match=r"Gone: 3\.txt\. Changed: 7\.txt\."):
+        rp.train(tmp_path / "run", {"train.steps": 8})
