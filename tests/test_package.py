@@ -75,8 +75,8 @@ def readme_examples():
 def test_the_manuals_task_runs():
     (example,) = re.findall("```python\n(.*?)```", (ROOT / "docs/data.md").read_text("utf-8"), re.DOTALL)
     exec(example, {"rp": rp})
-    batch = Task("first_letter", 16).held_out("test", 5, range(3))
-    assert (batch.targets[batch.scored] == batch.targets[:, 0]).all()
+    problems = Task("first_letter", 16).held_out("test", 5, 3)
+    assert len(problems) == 3 and all(each.targets[each.scored] == each.targets[0] for each in problems)
 
 
 def test_the_readmes_model_runs():

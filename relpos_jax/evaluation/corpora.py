@@ -12,7 +12,7 @@ def is_apart(config: RunConfig) -> bool:
     return config.eval.source is not None or config.eval.split == "all"
 
 
-def open_apart(config: RunConfig, tokenizer: Tokenizer) -> Dataset:
+def open_apart(config: RunConfig, tokenizer: Tokenizer | None) -> Dataset:
     data = config.data
     if config.eval.source is not None:
         splits = data.splits if data.splits == "hash" else None

@@ -216,7 +216,7 @@ def score_stream(
     scorer: Scorer, split: Split, length: int, segment_length: int, batch_size: int | None, documents: Documents = _ALL
 ) -> Iterator[Losses]:
     """`memory`, in segments of just this length."""
-    window = min(length, split.longest_document())
+    window, segment_length = (min(each, split.longest_document()) for each in (length, segment_length))
     segments = _Windows(split, segment_length, segment_length, documents)
     lanes = _share_out(scorer, segments, window, batch_size)
 

@@ -119,6 +119,8 @@ class TaskEvaluator(Evaluator):
         lengths = np.array([each.length for each in problems])
         widths = lengths if scorer.config.follows_the_length else np.full_like(lengths, lengths.max())
         segment_length = self.segment_length if protocol == "memory" else None
+        if segment_length and not self._has_own_memory:
+            segment_length = min(segment_length, int(lengths.max()))
         stagger = self.segment_length if segment_length and self._has_own_memory else 1
         for width in np.unique(widths).tolist():
             own = scorer if segment_length else scorer.changed(memory_length=0)

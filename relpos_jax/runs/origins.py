@@ -26,7 +26,7 @@ from relpos_jax.runs.folder import RunFolder
 from relpos_jax.runs.lengths import TrainedLengths
 from relpos_jax.runs.progress import progress_bar
 from relpos_jax.runs.sections import OriginRecord
-from relpos_jax.runs.settings import Settings, as_given, flatten
+from relpos_jax.runs.settings import Settings, flatten
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +59,10 @@ class Origin(abc.ABC):
         if tokenizer is None and self.model.vocab_size != 256:
             raise RelposError(f"{self.record.source} has no tokenizer.json. Name one in data.tokenizer.")
         data = {"tokenizer": tokenizer, **self.ends} if self.tokenizer or tokenizer not in (None, "bytes") else {}
-        return {"model": as_given(self.model), "data": data, "train": self.train}
+        return {"model": self._model_settings(), "data": data, "train": self.train}
+
+    def _model_settings(self) -> Settings:
+        return options.to_plain(self.model)
 
     def record_for(self, config: RunConfig) -> OriginRecord:
         """Refuses another tokenizer, or sizes at which the weights would mean nothing."""
@@ -105,6 +108,13 @@ class _Pretrained(Origin):
             for weight in self._checkpoint.weights():
                 yield weight
                 bar.update()
+
+    def _model_settings(self) -> Settings:
+        """Its config says nothing of how a run packs documents, so our defaults for training hold."""
+        model, scheme = super()._model_settings(), self.model.scheme
+        for name in scheme.training_defaults(self.model.embedding_size).keys() - scheme.as_given().keys():
+            del model["scheme"][name]
+        return model
 
     def not_taken(self, model: ModelConfig) -> str | None:
         if not self._checkpoint.dropout or model.dropout or model.attention_dropout:

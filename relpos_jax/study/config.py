@@ -10,7 +10,6 @@ from typing import Annotated, NamedTuple
 
 from relpos_jax import options
 from relpos_jax.errors import RelposError, printable
-from relpos_jax.model.config import DEFAULT_SCHEME
 from relpos_jax.options import DISTINCT, NOT_EMPTY, Checked, Positive, Seed
 from relpos_jax.runs.config import RunConfig
 from relpos_jax.runs.migration import TODAYS, EarlierDefaults

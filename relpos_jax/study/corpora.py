@@ -28,12 +28,12 @@ class Corpora:
         return self._opened[config]
 
     def measured_by(self, config: RunConfig) -> Dataset:
-        trained_on = self.open(config.data)
         if not corpora.is_apart(config):
-            return trained_on
+            return self.open(config.data)
         key = (config.data, config.eval.source, config.eval.split)
         if key not in self._apart:
-            self._apart[key] = corpora.open_apart(config, trained_on.tokenizer)
+            tokenizer = self.open(config.data).tokenizer if config.train.steps else None
+            self._apart[key] = corpora.open_apart(config, tokenizer)
         return self._apart[key]
 
     @functools.cached_property

@@ -135,8 +135,8 @@ def _make_variant(name: str, study: Study, opened: Corpora) -> Variant:
     config = study.config(name)
     if study.options.learning_rates and config.eval.source is None and config.eval.split in ("validation", "all"):
         raise RelposError("study.learning_rates picks on validation, so eval.split must be another split.")
-    dataset = opened.open(config.data)
-    if isinstance(dataset, Corpus) and dataset.rules < RULES:
+    dataset = opened.open(config.data) if config.train.steps else opened.measured_by(config)
+    if config.train.steps and isinstance(dataset, Corpus) and dataset.rules < RULES:
         config = study.config(name, migration.OF_A_STUDY_ON_TEXT)
         dataset = opened.open(config.data)
     if config.mesh == MeshConfig() and jax.default_backend() == "cpu" and jax.process_count() == 1:

@@ -7,7 +7,9 @@ from relpos_jax import RelposError, tables
 from relpos_jax.runs import reading
 from relpos_jax.study import sheets, summary
 from relpos_jax.study.plan import make_plan
+from tests.data.files import write
 from tests.jobs import contents, flags, read_csv
+from tests.pretrained.folders import write_llama
 
 HOSTILE = "=1+1 <script>&$x_{1}$|%"
 
@@ -111,3 +113,9 @@ def test_a_gap_is_shown_with_its_reason_and_never_as_a_number():
     rows = [row | {"length": 8, "value": 2.5}, row | {"length": 16, "value": None, "note": "Too long."}]
     lines = sheets.as_text([table.sheet() for table in summary.make_tables(rows)]).splitlines()
     assert lines[2].split() == ["a", "2.500", "n/a"] and lines[3] == "n/a: a, length 16: Too long."
+
+
+def test_a_model_that_is_only_measured_needs_no_training_split(tmp_path):
+    source = write(tmp_path / "texts", {"test.txt": "Only a test. " * 9, "other.txt": "Some more."})
+    given = [f"init_from={write_llama(tmp_path / 'llama')}", f"data.source={source}", "train.steps=0", "eval.split=all"]
+    assert len(plan(*given).variants[0].measured_on.held_out("all")) == 127
