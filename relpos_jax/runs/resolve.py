@@ -69,7 +69,7 @@ def resolve(
 
 def _meant_to_count(model: Settings, variant: Sequence[Settings]) -> Settings:
     """`layers` may overrule the bare name of a scheme and, where a variant has them, whatever all variants share."""
-    varied = functools.reduce(merge, variant, {}).get("model", {})
+    varied: Settings = functools.reduce(merge, variant, {"model": {}})["model"]
     if "layers" in varied:
         return varied
     is_a_name = isinstance(model.get("scheme"), dict) and model["scheme"].keys() <= {"kind", "built_in"}
