@@ -9,10 +9,10 @@ from relpos_jax.errors import RelposError
 from relpos_jax.lab import evaluate, load_pretrained, load_run, run_study, train
 from relpos_jax.model.attention import RelativeAttention
 from relpos_jax.model.config import ModelConfig
-from relpos_jax.model.laws import check_scheme
-from relpos_jax.model.sampling import generate
-from relpos_jax.model.segments import scan_segments
-from relpos_jax.model.state import Cache, Memory
+from relpos_jax.model.generate import generate
+from relpos_jax.model.invariants import check_scheme
+from relpos_jax.model.kv_cache import Cache
+from relpos_jax.model.memory import Memory, scan_segments
 from relpos_jax.model.transformer import Transformer
 from relpos_jax.schemes.alibi import ALiBi
 from relpos_jax.schemes.base import Scheme, make_scheme, register_scheme

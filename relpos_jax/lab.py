@@ -16,10 +16,10 @@ from relpos_jax import options, storage
 from relpos_jax.errors import RelposError
 
 if TYPE_CHECKING:
+    from relpos_jax.config.layering import Settings
+    from relpos_jax.config.parse import Source
     from relpos_jax.runs.loading import Run
-    from relpos_jax.runs.reading import Source
-    from relpos_jax.runs.settings import Settings
-    from relpos_jax.study.outcome import Outcome
+    from relpos_jax.study.analysis import Outcome
     from relpos_jax.tables import Row
 
 log = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ def train(workdir: Workdir, settings: "Source" = None) -> "Run":
     Calling it again resumes or extends the run, which supplies whatever a mapping leaves out.
     An interrupt saves a checkpoint, and then raises KeyboardInterrupt.
     """
-    from relpos_jax.runs.reading import is_file
+    from relpos_jax.config.parse import is_file
 
     train_folder(workdir, settings, inherit=not is_file(settings))
     return _load(workdir)
@@ -45,11 +45,11 @@ def evaluate(workdir: Workdir, settings: "Source" = None) -> list["Row"]:
     In a new folder, `init_from` names a model to score as it is.
     """
     with _as_a_guest(), _one_job():
+        from relpos_jax.config import parse
         from relpos_jax.evaluation import run
-        from relpos_jax.runs import reading
         from relpos_jax.runs.folder import RunFolder
 
-        return run.evaluate(RunFolder(workdir), _for_one_run(settings, is_a_file=reading.is_file(settings)))
+        return run.evaluate(RunFolder(workdir), _for_one_run(settings, is_a_file=parse.is_file(settings)))
 
 
 def run_study(workdir: Workdir, settings: "Source" = None, *, shard: str = "0/1") -> list["Row"]:
@@ -72,7 +72,7 @@ def load_run(workdir: Workdir, *, checkpoint: Literal["newest", "best"] = "newes
     Args:
         checkpoint: "best" is the one with the lowest validation loss, of a run that kept it.
     """
-    from relpos_jax.runs.sections import Checkpoint
+    from relpos_jax.config.schema import Checkpoint
 
     return _load(workdir, options.convert(checkpoint, Checkpoint, "checkpoint"))
 
@@ -86,25 +86,26 @@ def load_pretrained(name: Workdir) -> "Run":
     with _as_a_guest(), _one_job():
         from relpos_jax.runs import loading
 
-        return loading.load_origin(options.convert(name, str, "name"))
+        return loading.load_base_model(options.convert(name, str, "name"))
 
 
 def load_untrained(settings: "Source") -> "Run":
     """The model that `init_from` names, with the other settings laid over it."""
     with _as_a_guest(), _one_job():
+        from relpos_jax.config.layering import merge
+        from relpos_jax.config.resolve import resolve
         from relpos_jax.runs import loading
-        from relpos_jax.runs.resolve import resolve
-        from relpos_jax.runs.settings import merge
+        from relpos_jax.runs.base_models import open_base_model
 
         given = _for_one_run(settings, is_a_file=False)
-        return loading.load_untrained(resolve(merge(given, {"train": {"steps": 0}})))
+        return loading.load_untrained(resolve(merge(given, {"train": {"steps": 0}}), open_base_model))
 
 
 def _for_one_run(settings: "Source", *, is_a_file: bool) -> "Settings":
     """A file may serve a study too. Anywhere else, settings for one are a mistake."""
-    from relpos_jax.runs import reading
+    from relpos_jax.config import parse
 
-    given = reading.read(settings)
+    given = parse.read(settings)
     study = options.convert(given.get("study", {}), dict, "study")
     if idle := [key for key in study if key != "scheme_options" and study[key]]:
         if not is_a_file:
@@ -124,22 +125,23 @@ def _load(workdir: Workdir, checkpoint: Literal["newest", "best"] = "newest") ->
 def train_folder(workdir: Workdir, settings: "Source", *, inherit: bool) -> None:
     """`train`, without loading the result onto one device, where a sharded model may not fit."""
     with _as_a_guest(), _one_job():
-        from relpos_jax.runs import kernel_checks
+        from relpos_jax.attention import selftest
         from relpos_jax.runs.folder import RunFolder
         from relpos_jax.training import run
 
-        kernel_checks.check_accelerator()
+        selftest.run_on_accelerator()
         run.train(RunFolder(workdir), _for_one_run(settings, is_a_file=not inherit), inherit=inherit)
 
 
 def study_outcomes(workdir: Workdir, settings: "Source", shard: str) -> list["Outcome"]:
     """`run_study`, with all that was found out about each variant."""
     with _as_a_guest(), _one_job():
-        from relpos_jax.runs import kernel_checks, reading
+        from relpos_jax.attention import selftest
+        from relpos_jax.config import parse
         from relpos_jax.study import runner
 
-        kernel_checks.check_accelerator()
-        return runner.run_study(workdir, reading.read(settings), shard)
+        selftest.run_on_accelerator()
+        return runner.run_study(workdir, parse.read(settings), shard)
 
 
 @contextlib.contextmanager

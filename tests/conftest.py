@@ -25,13 +25,13 @@ hypothesis.settings.load_profile("seeded")
 
 @pytest.fixture(scope="session", autouse=True)
 def caches(tmp_path_factory, pytestconfig):
-    """All test runs share the compiled programs, the C++ kernel and its verdict, until `--cache-clear`.
+    """All test runs share the compiled programs, the C++ kernel and its self-test's result, until `--cache-clear`.
 
     Corpora and downloads last for one run, and nothing goes in the user's own cache.
     """
     own, kept = tmp_path_factory.mktemp("cache"), pytestconfig.cache
     os.environ["RELPOS_CACHE"] = str(own)
-    for name in ("kernels", "verdicts"):
+    for name in ("kernels", "self-tests"):
         (own / name).symlink_to(kept.mkdir(name))
     with storage.lock(kept.mkdir("locks") / "kernel"):
         build.target()

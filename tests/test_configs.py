@@ -8,11 +8,10 @@ import jax
 import pytest
 
 import relpos_jax as rp
-from relpos_jax import mesh as meshes
-from relpos_jax import tables
+from relpos_jax import distributed, tables
+from relpos_jax.config import parse
+from relpos_jax.config.schema import RunConfig
 from relpos_jax.model.weights import weight_shapes
-from relpos_jax.runs import reading
-from relpos_jax.runs.config import RunConfig
 from relpos_jax.study.plan import make_plan
 from relpos_jax.training.optimizer import Optimizer
 from relpos_jax.training.state import state_shapes
@@ -23,7 +22,7 @@ from tests.pretrained.folders import write_llama
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("configs/*.toml")), ids=lambda path: path.stem)
 def test_a_recipe_steps_in_the_abstract_and_its_header_gives_its_command(path):
-    config, mesh = RunConfig.from_settings(reading.read(path, [])), meshes.one_device(jax.devices()[0])
+    config, mesh = RunConfig.from_settings(parse.read(path, [])), distributed.one_device(jax.devices()[0])
     train, model = config.train, dataclasses.replace(config.model, scan_layers=True)
     state, batch = state_shapes(model, train.batch_size, mesh), batch_shapes(train, mesh)
     step = functools.partial(train_step, model, Optimizer.of(train), train.segment_length, mesh)
@@ -33,7 +32,7 @@ def test_a_recipe_steps_in_the_abstract_and_its_header_gives_its_command(path):
 
 
 def test_the_enwik8_recipe_has_41_million_parameters_and_the_papers_evaluation():
-    config = RunConfig.from_settings(reading.read(ROOT / "configs" / "enwik8.toml", []))
+    config = RunConfig.from_settings(parse.read(ROOT / "configs" / "enwik8.toml", []))
     assert round(sum(x.size for x in jax.tree.leaves(weight_shapes(config.model))) / 1e6) == 41
     assert (config.eval.segment_length, config.eval.lengths, config.eval_model.scheme.clamp_len) == (80, (2100,), 820)
 
@@ -42,7 +41,7 @@ def experiments():
     """The settings of each study. The reference comparison's files hold several."""
     read_parts = runpy.run_path(ROOT / "experiments/reference/run.py")["read_parts"]
     for path in sorted(ROOT.glob("experiments/*/*.toml")):
-        given = reading.read(path, [])
+        given = parse.read(path, [])
         for part, settings in (read_parts(path) if "parts" in given else {"": given}).items():
             yield pytest.param(settings, id=f"{path.parent.name} {path.stem} {part}")
 
@@ -62,7 +61,7 @@ def test_an_experiment_still_makes_a_plan(given, tmp_path):
 
 @pytest.mark.parametrize("plan", ["two_cores", "one_gpu"])
 def test_the_reference_comparison_has_every_scheme_that_we_ship(plan):
-    variants = reading.read(ROOT / f"experiments/reference/{plan}.toml", [])["shared"]["study"]["variants"]
+    variants = parse.read(ROOT / f"experiments/reference/{plan}.toml", [])["shared"]["study"]["variants"]
     classes = [each for each in vars(rp).values() if isinstance(each, type) and issubclass(each, rp.Scheme)]
     assert {*variants} == {each.kind for each in classes if each is not rp.Scheme} | {"hybrid"}
 

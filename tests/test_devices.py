@@ -11,12 +11,12 @@ import numpy as np
 import pytest
 
 import relpos_jax as rp
-from relpos_jax import mesh as meshes
+from relpos_jax import distributed
 from relpos_jax.bench import run as bench
+from relpos_jax.config.layering import nest
+from relpos_jax.config.schema import RunConfig
 from relpos_jax.evaluation import protocols
 from relpos_jax.evaluation.scorer import Scorer
-from relpos_jax.runs.config import RunConfig
-from relpos_jax.runs.settings import nest
 from relpos_jax.training import usage
 from relpos_jax.training.optimizer import Optimizer
 from relpos_jax.training.state import state_shapes
@@ -60,7 +60,7 @@ def gpus(*nodes):
     ],
 )
 def test_a_mesh_has_every_device_once_and_crosses_slices_on_its_first_axes(devices, options, axes_within_a_slice):
-    grid = meshes.make_mesh(meshes.MeshConfig(**options), None, 8, devices).devices
+    grid = distributed.make_mesh(distributed.MeshConfig(**options), None, 8, devices).devices
     assert grid.shape[1:] == (options.get("fsdp", 1), options.get("tensor", 1))
     assert sorted(device.id for device in grid.flat) == list(range(len(devices)))
     slices = np.vectorize(lambda device: device.slice_index)(grid)
@@ -69,10 +69,12 @@ def test_a_mesh_has_every_device_once_and_crosses_slices_on_its_first_axes(devic
 
 def test_evaluation_grows_with_the_accelerators_and_shrinks_with_the_model():
     def scorer(count, **options):
-        return Scorer(rp.ModelConfig(**options), {}, meshes.make_mesh(meshes.MeshConfig(), None, 4, gpus(count)))
+        return Scorer(
+            rp.ModelConfig(**options), {}, distributed.make_mesh(distributed.MeshConfig(), None, 4, gpus(count))
+        )
 
     assert [scorer(count).tokens_per_call for count in (1, 8)] == [32_768, 8 * 32_768]
-    assert [scorer(8, num_layers=24, d_model=2048).most_lanes(window) for window in (16, 16_384)] == [8 * 64, 8]
+    assert [scorer(8, num_layers=24, d_model=2048).most_streams(window) for window in (16, 16_384)] == [8 * 64, 8]
     segments = types.SimpleNamespace(length=80, count=5_000_000 // 80)  # The test split of enwik8.
     assert (
         protocols._share_out(scorer(1, num_layers=12, d_model=512, dtype="bfloat16"), segments, 2100, None).count == 20
@@ -86,7 +88,7 @@ def test_the_benchmarks_batch_is_one_that_a_slice_divides(monkeypatch):
 
 
 def lower_step(step, settings):
-    config, mesh = RunConfig.from_settings(nest(settings)), meshes.one_device()
+    config, mesh = RunConfig.from_settings(nest(settings)), distributed.one_device()
     train = config.train
     shapes = state_shapes(config.model, train.batch_size, mesh), batch_shapes(train, mesh)
     return config, step.lower(config.model, Optimizer.of(train), train.segment_length, mesh, *shapes, 0.1)
@@ -106,7 +108,7 @@ def test_a_known_device_gives_a_share_of_its_peak_and_its_own_memory():
     found = usage.Usage(config, types.SimpleNamespace(local_devices=[device], size=16)).measure(1e9)
     assert found["peak_memory_mib"] == 3
     assert found["share_of_peak_flops"] == pytest.approx(1e9 * usage.flops_per_token(config) / (16 * 197e12))
-    assert set(usage.Usage(config, meshes.one_device()).measure(1e9)) == {"tokens_per_second", "peak_memory_mib"}
+    assert set(usage.Usage(config, distributed.one_device()).measure(1e9)) == {"tokens_per_second", "peak_memory_mib"}
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,8 @@ import pytest
 
 import relpos_jax as rp
 from relpos_jax import tables
-from relpos_jax.runs import reading
-from relpos_jax.runs.config import RunConfig
+from relpos_jax.config import parse
+from relpos_jax.config.schema import RunConfig
 from relpos_jax.training.monitor import Monitor
 from tests.helpers import assert_close
 from tests.jobs import flags, losses
@@ -59,7 +59,7 @@ def test_settings_may_be_dotted_nested_python_objects_or_a_file(tmp_path):
         rest | {"model.scheme": rp.Shaw(left=2), "eval.lengths": range(1, 3)},
         rest | {"model": rp.ModelConfig(scheme=rp.Shaw(left=2)), "eval.lengths": [1, 2]},
     ]
-    first, *others = (RunConfig.from_settings(reading.read(form)) for form in forms)
+    first, *others = (RunConfig.from_settings(parse.read(form)) for form in forms)
     assert others == [first] * 5 and first.model.scheme.left == 2
 
 

@@ -16,12 +16,11 @@ from pathlib import Path
 from typing import Any
 
 from relpos_jax import runtime, storage, tables
-from relpos_jax.attention.kernels import kernels_of
-from relpos_jax.attention.verdicts import Device
-from relpos_jax.runs import kernel_checks
+from relpos_jax.attention import selftest
+from relpos_jax.attention.kernels import Device, kernels_of
 from relpos_jax.runs.metrics_log import read_metrics
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SECONDS = 525
 
 Record = dict[str, Any]
@@ -70,21 +69,21 @@ class Stage:
 
 
 def backends(stage: Stage) -> str:
-    """Checks each against the reference anew, and keeps the kernels' verdicts for `auto`."""
+    """Checks each against the reference anew, and keeps the kernels' results for `auto`."""
     found = {}
     for kernel in kernels_of(stage.device.platform):
-        if kernel_checks.is_worth_checking(kernel):
-            found[kernel.name] = kernel_checks.check_and_keep(kernel, stage.device, stage.seconds_left)
+        if selftest.is_worth_testing(kernel, stage.device):
+            found[kernel.name] = selftest.run_and_store(kernel, stage.device, stage.seconds_left)
         elif kernel.stands_in_for is None:
             found[kernel.name] = None
-    found["blockwise"] = kernel_checks.run_check("blockwise", stage.device, stage.seconds_left)
+    found["blockwise"] = selftest.run_in_a_process("blockwise", stage.device, stage.seconds_left)
 
-    stage.record["verdicts"] = {name: verdict and verdict._asdict() for name, verdict in found.items()}
+    stage.record["self_tests"] = {name: result and result._asdict() for name, result in found.items()}
     words = []
-    for name, verdict in found.items():
-        outcome = "not checked" if verdict is None else verdict.fault or f"within {verdict.error:.0e}"
+    for name, result in found.items():
+        outcome = "not checked" if result is None else result.fault or f"within {result.error:.0e}"
         words.append(f"{name}: {outcome}")
-    if not all(verdict and not verdict.fault for verdict in found.values()):
+    if not all(result and not result.fault for result in found.values()):
         raise Failure("; ".join(words))
     return "; ".join(words)
 
@@ -177,7 +176,7 @@ def main() -> None:
     arguments = parser.parse_args()
     deadline = time.monotonic() + arguments.seconds
 
-    device = kernel_checks.find_device()
+    device = selftest.find_device()
     if device is None:
         sys.exit("JAX could not open a device. `python -c 'import jax; jax.devices()'` will say why.")
     print(f"Checking {device.kind}.", flush=True)

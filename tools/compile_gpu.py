@@ -15,10 +15,10 @@ import triton
 
 import relpos_jax as rp
 from relpos_jax import runtime
-from relpos_jax.attention.backends import Unnamed
-from relpos_jax.attention.conformance import CASES
+from relpos_jax.attention.dispatch import Unnamed
 from relpos_jax.attention.gpu import backend as gpu
 from relpos_jax.attention.gpu import launch
+from relpos_jax.attention.selftest import CASES
 from relpos_jax.bench.attention import with_gradients
 
 CAPABILITY = 90
@@ -51,7 +51,7 @@ def count_calls(function: Callable[..., Any], *arguments: Any) -> int:
 
 
 def lower_scheme(kind: str, head_dim: int, dtype: str, call: launch.TritonCall, vmap: bool = False) -> int:
-    layer = rp.RelativeAttention(rp.make_scheme(kind), backend=Unnamed(functools.partial(gpu.by_triton, call=call)))
+    layer = rp.RelativeAttention(rp.make_scheme(kind), backend=Unnamed(functools.partial(gpu.attend, call=call)))
     q, k = (jax.ShapeDtypeStruct((1, n, 8, head_dim), dtype) for n in (2048, 4096))
     variables = jax.eval_shape(layer.clone(backend="blockwise").init, jax.random.key(0), q, k, k)
     if not vmap:
@@ -81,7 +81,7 @@ def main() -> None:
     for case in CASES["triton"]:
 
         def lower_case(call: launch.TritonCall, case: Any = case) -> int:
-            backend = functools.partial(gpu.by_triton, call=call)
+            backend = functools.partial(gpu.attend, call=call)
             return count_calls(case.with_gradients(backend, case.dtype), *case.inputs())
 
         show(f"the check, D={case.head_dim} {case.dtype}", lower_case, has_tables=bool(case.tables))

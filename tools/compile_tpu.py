@@ -10,14 +10,15 @@ import jax.numpy as jnp
 from jax.experimental import topologies
 
 import relpos_jax as rp
-from relpos_jax import mesh as meshes
-from relpos_jax.attention import backends
-from relpos_jax.attention.conformance import CASES
+from relpos_jax import distributed, sharding
+from relpos_jax.attention import dispatch
 from relpos_jax.attention.kernels import KERNELS
+from relpos_jax.attention.selftest import CASES
 from relpos_jax.bench.attention import with_gradients
-from relpos_jax.runs import reading
-from relpos_jax.runs.config import RunConfig
-from relpos_jax.runs.resolve import resolve
+from relpos_jax.config import parse
+from relpos_jax.config.resolve import resolve
+from relpos_jax.config.schema import RunConfig
+from relpos_jax.runs.base_models import open_base_model
 from relpos_jax.training.optimizer import Optimizer
 from relpos_jax.training.state import state_shapes
 from relpos_jax.training.step import batch_shapes, train_step
@@ -35,7 +36,7 @@ def temporary_mib(
     layer = rp.RelativeAttention(rp.make_scheme(kind), backend="tpu")
     q, k = (jax.ShapeDtypeStruct((1, n, 8, head_dim), dtype) for n in (queries, 2 * queries))
     variables = jax.eval_shape(layer.clone(backend="blockwise").init, jax.random.key(0), q, k, k)
-    on_device = meshes.replicated(meshes.one_device(device))
+    on_device = sharding.replicated(distributed.one_device(device))
     lowered = jax.jit(with_gradients(layer), in_shardings=on_device).lower(q, variables, q, k, k)
     size = lowered.compile({"xla_msa_enable": False} if all_in_hbm else {}).memory_analysis().temp_size_in_bytes / MIB
     case = f"{device.device_kind:12} {kind:6} T={queries:<6} D={head_dim:<4} {q.dtype!s:9}"
@@ -45,10 +46,12 @@ def temporary_mib(
 
 def the_check(device: Any) -> None:
     """The conformance check must compile, or no TPU could pass it. So must a user's own precision."""
-    on_device = meshes.replicated(meshes.one_device(device))
+    on_device = sharding.replicated(distributed.one_device(device))
     trials = [(KERNELS[name].attend, case, None) for name in ("pallas", "splash") for case in CASES[name]]
     for precision in ("highest", "tensorfloat32"):
-        trials += [(backends.load("tpu"), case, precision) for case in (*CASES["pallas"][:2], CASES["splash"][0])]
+        trials += [
+            (dispatch.as_function("tpu"), case, precision) for case in (*CASES["pallas"][:2], CASES["splash"][0])
+        ]
     for attend, case, precision in trials:
         with jax.default_matmul_precision(precision):
             run = jax.jit(case.with_gradients(attend, case.dtype), in_shardings=on_device)
@@ -60,7 +63,7 @@ def slices() -> None:
     """Meshes that need a physical axis to be split."""
     for topology, config in [("v6e:4x4", {"tensor": 2}), ("v6e:8x8", {"fsdp": 4}), ("v5p:4x4x4", {"fsdp": 8})]:
         devices = topologies.get_topology_desc(topology, "tpu").devices
-        mesh = meshes.make_mesh(meshes.MeshConfig(**config), None, 8, devices)
+        mesh = distributed.make_mesh(distributed.MeshConfig(**config), None, 8, devices)
         print(f"{topology:12} makes the mesh {dict(mesh.shape)}.")
 
 
@@ -84,7 +87,7 @@ def step(config: RunConfig, topology: str) -> None:
         raise rp.RelposError("The tokenizer is not loaded here, so set model.vocab_size to its size.")
     if config.model.backend == "auto":
         config = config.replaced(model={"backend": "tpu"})  # As it will be once the kernels have passed.
-    mesh = meshes.make_mesh(config.mesh, train.batch_size, config.model.num_heads, devices)
+    mesh = distributed.make_mesh(config.mesh, train.batch_size, config.model.num_heads, devices)
     state, batch = state_shapes(config.model, train.batch_size, mesh), batch_shapes(train, mesh)
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         lowered = train_step.lower(config.model, Optimizer.of(train), train.segment_length, mesh, state, batch, 0.0)
@@ -109,7 +112,7 @@ def main() -> None:
         elif arguments.what == "meshes":
             slices()
         else:
-            step(resolve(reading.read(arguments.config, arguments.set)), arguments.topology)
+            step(resolve(parse.read(arguments.config, arguments.set), open_base_model), arguments.topology)
     except (rp.RelposError, jax.errors.JaxRuntimeError) as error:
         parser.exit(2, f"error: {error}\n")
 

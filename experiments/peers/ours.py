@@ -22,11 +22,12 @@ from relpos_jax import runtime
 from relpos_jax.bench.attention import make_inputs, with_gradients
 from relpos_jax.cli.main import main
 from relpos_jax.data.split import Split
+from relpos_jax.distributed import MeshConfig, make_mesh
 from relpos_jax.evaluation import protocols
 from relpos_jax.evaluation.scorer import Scorer
-from relpos_jax.mesh import MeshConfig, make_mesh, replicated
-from relpos_jax.model.state import empty_cache
+from relpos_jax.model.kv_cache import empty_cache
 from relpos_jax.runs.metrics_log import read_metrics
+from relpos_jax.sharding import replicated
 
 SCRATCH = tempfile.TemporaryDirectory()
 MODEL = ["model.num_layers=4", "model.d_model=256", "model.memory_length=256", "train.batch_size=8"]
@@ -108,7 +109,7 @@ def train(kind: str, dtype: str) -> float:
 
 
 def stream(kind: str, dtype: str, segment_length: int | str = 64) -> float:
-    """The whole of `relpos eval`, with reading the checkpoint, over enough text for 8 lanes at segment 64."""
+    """The whole of `relpos eval`, with reading the checkpoint, over enough text for 8 rows at segment 64."""
     workdir, tokens, start = _trained(kind, dtype, 1), 1 << 18, time.perf_counter()
     settings = ["protocols=[memory]", "lengths=[1024]", f"segment_length={segment_length}", "batch_size=8"]
     _relpos("eval", workdir, [f"eval.{each}" for each in (*settings, "split=train", f"max_tokens={tokens}")])
@@ -126,7 +127,7 @@ def xl_evaluation(protocol: str, length: int) -> float:
     scorer = Scorer(run.model.config, jax.device_get(run.variables["params"]), make_mesh(MeshConfig(), None, 4))
     count = 4 if protocol == "sliding" else 32768
     size = length + count - 1 if protocol == "sliding" else count
-    split = Split(np.random.default_rng(0).integers(0, 256, size), np.array([size]), prime=10)
+    split = Split(np.random.default_rng(0).integers(0, 256, size), np.array([size]), start_token=10)
     score: Callable[..., Any] = protocols.score_windows if protocol == "sliding" else protocols.score_stream
     return count / seconds(lambda: list(score(scorer, split, length, 1 if protocol == "sliding" else 128, None)))
 
@@ -168,7 +169,10 @@ def _smol_scorer() -> Scorer:
 def score(length: int, chunks: int) -> float:
     """Tokens a second under the protocol `chunked`."""
     size = length * chunks
-    scorer, split = _smol_scorer(), Split(np.random.default_rng(0).integers(0, 49_152, size), np.array([size]), prime=0)
+    scorer, split = (
+        _smol_scorer(),
+        Split(np.random.default_rng(0).integers(0, 49_152, size), np.array([size]), start_token=0),
+    )
     return size / seconds(lambda: list(protocols.score_windows(scorer, split, length, length, None)))
 
 

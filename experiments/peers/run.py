@@ -103,7 +103,7 @@ def decoding(ours: Worker, peer: Worker, _: str, rounds: int) -> None:
 
 
 def scoring(ours: Worker, peer: Worker, _: str, rounds: int) -> None:
-    """SmolLM2-135M. A single chunk is a single lane."""
+    """SmolLM2-135M. A single chunk is a single row."""
     ours("use_every_core")
     for length, chunks in ((1024, 4), (8192, 1)):
         calls = {"peer": (peer, "score", length), "limit": (ours, "matmul_gflops")}

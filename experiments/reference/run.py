@@ -12,7 +12,7 @@ import tomllib
 from pathlib import Path
 
 from relpos_jax import storage, tables
-from relpos_jax.runs.settings import Settings, merge, nest
+from relpos_jax.config.layering import Settings, merge, nest
 
 # What a part's study writes, and what it is called among the results.
 KEPT = {"results.csv": "{}.csv", "tables/answers.csv": "{}_answers.csv", "figures/length.png": "{}.png"}

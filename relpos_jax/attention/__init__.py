@@ -7,6 +7,6 @@
 A scheme may also `rewrite` rows of s, which only pure JAX can run.
 
 A backend is a function from `Operands` to the output, and knows no scheme by name. Read `reference` first.
-Each faster one has a folder, and `tiled` holds what three of them share. `auto` takes one of the `kernels` once
-its verdict says that it has passed the `conformance` check on the device.
+Each faster one has a folder, and `tiled` holds what three of them share. `dispatch` chooses among the `kernels`, by the
+call, the device, and the results of their `selftest`.
 """

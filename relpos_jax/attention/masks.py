@@ -31,11 +31,6 @@ class Mask:
     def key_length(self) -> int:
         return self.key_mask.shape[1]
 
-    @property
-    def keys(self) -> Bool[Array, "B S"]:
-        """`key_mask`, by the name that users' own backends know."""
-        return self.key_mask
-
     def within(self, offsets: range) -> "Mask":
         """The mask that also hides every key whose offset is outside `offsets`."""
         offsets = range(max(offsets.start, self.offsets.start), min(offsets.stop, self.offsets.stop))

@@ -1,4 +1,10 @@
-"""The one value that a backend is given."""
+"""The one value that a backend is given.
+
+Keys and values may be packed, as a model holds them. Under grouped-query attention (GQA), one of their heads serves
+several heads of queries in a row. In a ring buffer, key j is in slot (oldest + j) mod the number of slots, so a new key
+replaces an old one and nothing moves. Each head's slots lie together, because a decoder waits on memory, and reads
+them twice as fast that way.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -7,16 +13,29 @@ from typing import Self
 import chex
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, Float, Int
 
 from relpos_jax.arrays import Keys, Queries
 from relpos_jax.attention.dropout import Dropout
 from relpos_jax.attention.key_bias import KeyBias
 from relpos_jax.attention.masks import Mask
-from relpos_jax.attention.packing import Slot, unpack
 from relpos_jax.attention.parts import Part
 from relpos_jax.attention.rewrite import Rewrite
 from relpos_jax.attention.terms import OffsetTerms
+
+GroupedKeys = Float[Array, "B S groups D"]
+RingOfKeys = Float[Array, "B groups slots D"]
+PackedKeys = GroupedKeys | RingOfKeys
+Slot = Int[Array, ""]
+
+
+def unpack(x: PackedKeys, oldest: Slot | None, key_length: int, heads: int) -> Keys:
+    """A row for each key in turn, and for each head. With no `oldest`, `x` is no ring buffer."""
+    if oldest is not None:
+        slots = (oldest + jnp.arange(key_length)) % x.shape[2]
+        x = x.at[:, :, slots].get(mode="promise_in_bounds", unique_indices=True).swapaxes(1, 2)
+    group = heads // x.shape[2]
+    return x if group == 1 else jnp.repeat(x, group, axis=2)
 
 
 @jax.tree_util.register_dataclass
@@ -24,12 +43,12 @@ from relpos_jax.attention.terms import OffsetTerms
 class Operands:
     """Everything on the right-hand side of the formula.
 
-    `k` and `v` may be packed, as packing.py says, and padding may hold anything. The CPU kernel reads them so.
+    `k` and `v` may be packed, and padding may hold anything. The CPU kernel reads them so.
     Every other backend is given them `plain`.
 
     Attributes:
         elsewhere: Attention over keys that are outside the mask, such as sinks. They share the softmax.
-        oldest: The slot of the first key, if `k` and `v` are rings.
+        oldest: The slot of the first key, if `k` and `v` are ring buffers.
     """
 
     q: Queries

@@ -7,7 +7,6 @@ from jaxtyping import Array, Float
 
 from relpos_jax.arrays import Queries, dot
 from relpos_jax.attention.dropout import multiplier
-from relpos_jax.attention.labels import label
 from relpos_jax.attention.masks import Mask, query_positions
 from relpos_jax.attention.operands import Operands
 from relpos_jax.attention.parts import Part, merge, softmax
@@ -78,7 +77,6 @@ def scores(operands: Operands, u: Queries | None = None) -> Scores:
     return Scores(weights, a, b, c, d)
 
 
-@label("reference")
 def attend(operands: Operands) -> Queries:
     v, dropout = operands.v, operands.dropout
     a, b, c, d = _score_terms(operands)

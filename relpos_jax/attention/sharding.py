@@ -1,4 +1,4 @@
-"""Runs a backend on each device's own lanes and heads. Attention needs no communication between them."""
+"""Runs a backend on each device's own rows of the batch, and heads. Attention needs no communication between them."""
 
 import dataclasses
 import math
@@ -10,9 +10,7 @@ from jaxtyping import Array, PyTree
 
 from relpos_jax.arrays import Queries
 from relpos_jax.attention.operands import Operands
-
-BATCH_AXES = ("data", "fsdp")
-HEAD_AXIS = "tensor"
+from relpos_jax.distributed import BATCH_AXES, HEAD_AXIS
 
 MeshAxes = tuple[str, ...] | None
 
@@ -27,11 +25,11 @@ def on_each_device(backend: Callable[[Operands], Queries], operands: Operands) -
     """Calls `backend` through `shard_map` if the type of `q` says how it is split, or the mesh has the axes above."""
     mesh = jax.sharding.get_abstract_mesh()
     if mesh.are_all_axes_explicit:
-        lanes, _, heads, _ = jax.typeof(operands.q).sharding.spec
+        batch, _, heads, _ = jax.typeof(operands.q).sharding.spec
     else:
-        lanes = _dividing(mesh, operands.q.shape[0], BATCH_AXES)
+        batch = _dividing(mesh, operands.q.shape[0], BATCH_AXES)
         heads = _dividing(mesh, operands.q.shape[2], (HEAD_AXIS,))
-    as_q_is_split = PartitionSpec(lanes, None, heads)
+    as_q_is_split = PartitionSpec(batch, None, heads)
     if operands.rewrite is not None:
         heads = None  # It may mix the heads, and nothing says which axis of its parameters has them.
 
@@ -41,7 +39,7 @@ def on_each_device(backend: Callable[[Operands], Queries], operands: Operands) -
     if not any(as_q_is_split):
         return backend(operands)
 
-    specs = _partition_specs(operands, lanes, heads)
+    specs = _partition_specs(operands, batch, heads)
     mapped = jax.shard_map(backend, in_specs=(specs,), out_specs=specs.q, check_vma=False)
     if mesh.are_all_axes_explicit:
         return jax.sharding.reshard(mapped(jax.sharding.reshard(operands, specs)), as_q_is_split)
@@ -56,25 +54,25 @@ def _dividing(mesh: AbstractMesh, size: int, names: tuple[str, ...]) -> MeshAxes
     return None
 
 
-def _partition_specs(operands: Operands, lanes: MeshAxes, heads: MeshAxes) -> PyTree[PartitionSpec]:
+def _partition_specs(operands: Operands, batch: MeshAxes, heads: MeshAxes) -> PyTree[PartitionSpec]:
     def of_table(table: Array) -> PartitionSpec:
         serves_every_head = table.shape[0] == 1
         return PartitionSpec(None if serves_every_head else heads)
 
-    by_lane_and_head: PyTree = PartitionSpec(lanes, None, heads)
+    by_batch_and_head: PyTree = PartitionSpec(batch, None, heads)
     rewrite = jax.tree.map(lambda _: PartitionSpec(), operands.rewrite)
     if rewrite is not None and rewrite.features is not None:
-        rewrite = dataclasses.replace(rewrite, features=PartitionSpec(lanes))
+        rewrite = dataclasses.replace(rewrite, features=PartitionSpec(batch))
     return Operands(
-        q=by_lane_and_head,
-        k=by_lane_and_head,
-        v=by_lane_and_head,
+        q=by_batch_and_head,
+        k=by_batch_and_head,
+        v=by_batch_and_head,
         terms=jax.tree.map(of_table, operands.terms),
-        mask=jax.tree.map(lambda _: PartitionSpec(lanes), operands.mask),
-        dropout=jax.tree.map(lambda _: by_lane_and_head, operands.dropout),
+        mask=jax.tree.map(lambda _: PartitionSpec(batch), operands.mask),
+        dropout=jax.tree.map(lambda _: by_batch_and_head, operands.dropout),
         scale=operands.scale,
-        elsewhere=jax.tree.map(lambda _: by_lane_and_head, operands.elsewhere),
-        key_bias=jax.tree.map(lambda _: by_lane_and_head, operands.key_bias),
+        elsewhere=jax.tree.map(lambda _: by_batch_and_head, operands.elsewhere),
+        key_bias=jax.tree.map(lambda _: by_batch_and_head, operands.key_bias),
         rewrite=rewrite,
         oldest=jax.tree.map(lambda _: PartitionSpec(), operands.oldest),
     )

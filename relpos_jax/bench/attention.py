@@ -1,20 +1,51 @@
-"""Checks one backend against the reference, and times it."""
+"""Tests one backend against the reference, and times it."""
 
+import dataclasses
 import functools
+import statistics
+import time
 from collections.abc import Callable
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from relpos_jax.attention.backends import BackendName, OwnBackend
-from relpos_jax.attention.conformance import relative_error
-from relpos_jax.bench.timing import median_ms, temporary_mib
+from relpos_jax.attention.dispatch import BackendName, OwnBackend, as_function
+from relpos_jax.attention.kernels import SelfTestResult
+from relpos_jax.attention.selftest import Case, check
 from relpos_jax.model.attention import RelativeAttention
+from relpos_jax.model.config import ModelConfig
+from relpos_jax.model.transformer import Transformer
+from relpos_jax.model.weights import weight_shapes
 from relpos_jax.runtime import is_out_of_memory
 from relpos_jax.schemes.base import make_scheme
 from relpos_jax.tables import Row
+
+
+def median_ms(call: Callable[[], object], repeats: int) -> float:
+    """After one call that is not counted."""
+    seconds = []
+    for _ in range(repeats + 1):
+        start = time.perf_counter()
+        jax.block_until_ready(call())
+        seconds.append(time.perf_counter() - start)
+    return 1000 * statistics.median(seconds[1:])
+
+
+def temporary_mib(compiled: jax.stages.Compiled) -> float:
+    analysis = compiled.memory_analysis()
+    assert analysis is not None
+    return analysis.temp_size_in_bytes / 2**20
+
+
+def attempt(measure: Callable[[], Row], deadline: float) -> Row:
+    """A measurement, or a note of why there is none."""
+    if time.monotonic() > deadline:
+        return {"note": "Skipped: bench.seconds ran out."}
+    try:
+        return measure()
+    except Exception as error:  # On untried hardware, finding out what fails is the point.
+        return {"note": f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"}
 
 
 def with_gradients(layer: RelativeAttention, **masks: np.ndarray) -> Callable[..., PyTree]:
@@ -47,31 +78,24 @@ def _as_inputs(v: Array | np.ndarray) -> Array | np.ndarray:
     return v.reshape(*v.shape[:2], -1)
 
 
-def error(kind: str, backend: BackendName | OwnBackend, head_dim: int, dtype: str, masked: bool) -> float:
-    """The largest relative error in the output or any gradient."""
-    return relative_error(*(_results(kind, each, head_dim, dtype, masked) for each in (backend, None)))
-
-
-@functools.lru_cache(maxsize=8)
-def _results(kind: str, backend: BackendName | OwnBackend | None, head_dim: int, dtype: str, masked: bool) -> PyTree:
-    """With no backend, the reference's in float32."""
-    query_length, key_length, window, masks = 256, 256, None, {}
-    if masked:  # Memory, a window, documents and padding, and no length that is a multiple of a tile.
-        query_length, key_length, window = 530, 700, 600
-        j = np.arange(2 * key_length).reshape(2, key_length)
-        masks = {"key_mask": j % 7 > 0, "document_ids": j // 1000}
-    inputs = make_inputs(kind, (2, query_length, 2, head_dim), key_length, dtype)
-    if backend is None:
-        backend, inputs = "reference", jax.tree.map(lambda x: x.astype(jnp.float32), inputs)
-    run = with_gradients(RelativeAttention(make_scheme(kind), window=window, backend=backend), **masks)
-    with jax.default_matmul_precision(None):  # A user's lower one would read as a fault.
-        return jax.device_get(jax.jit(run)(*inputs))
+def self_test(kind: str, backend: BackendName | OwnBackend, head_dim: int, dtype: str) -> SelfTestResult:
+    """On the tables that the scheme gives. A baseline takes only causal attention with no memory and no masks."""
+    model = ModelConfig(scheme=make_scheme(kind), num_layers=1, num_heads=2, head_dim=head_dim)
+    bind = functools.partial(Transformer(model).apply, query_length=1, key_length=700, method="bind_positions")
+    terms = jax.eval_shape(bind, {"params": weight_shapes(model)}).layers[0].terms
+    tables = tuple(name for name in ("bias", "keys", "values") if getattr(terms, name) is not None)
+    plain = Case(dtype, head_dim, tables, terms.offsets or range(1), queries=256, keys=256)
+    masked = dataclasses.replace(plain, queries=530, keys=700, window=600, documents_and_padding=True)
+    masked = dataclasses.replace(masked, key_bias=model.scheme.overrides("bias_keys"))
+    # Without tables, the plain case reaches the vendor's kernel, and the masked one ours.
+    cases = (plain,) if callable(backend) else (masked,) if tables else (plain, masked)
+    return check(as_function(backend), cases)
 
 
 def time_backend(
     kind: str, backend: BackendName | OwnBackend, shape: tuple[int, ...], key_length: int, dtype: str, repeats: int
 ) -> Row:
-    """What does not fit in the device's memory is timed on a `share` of the lanes and heads, and scaled up."""
+    """What does not fit in the device's memory is timed on a `share` of the rows and heads, and scaled up."""
     run = jax.jit(with_gradients(RelativeAttention(make_scheme(kind), backend=backend)))
     room = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 2**33) / 2**20
     batch, queries, heads, head_dim = shape

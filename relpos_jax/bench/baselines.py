@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from relpos_jax.arrays import Queries
-from relpos_jax.attention.backends import Unnamed
+from relpos_jax.attention.dispatch import Unnamed
 from relpos_jax.attention.operands import Operands
 from relpos_jax.attention.reference import skew
-from relpos_jax.bench.timing import median_ms
+from relpos_jax.bench.attention import median_ms
 from relpos_jax.schemes.alibi import paper_slopes
 from relpos_jax.schemes.t5 import buckets
 from relpos_jax.tables import Row

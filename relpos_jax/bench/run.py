@@ -10,19 +10,18 @@ from typing import Annotated, Any, Literal
 import jax
 import numpy as np
 
-from relpos_jax import mesh as meshes
-from relpos_jax import options, runtime
-from relpos_jax.attention.backends import BackendName, OwnBackend
-from relpos_jax.attention.conformance import TOLERANCES
+from relpos_jax import distributed, options, runtime, sharding
+from relpos_jax.attention import selftest
+from relpos_jax.attention.dispatch import BackendName, OwnBackend
 from relpos_jax.bench import attention, baselines
-from relpos_jax.bench.timing import attempt, median_ms, temporary_mib
+from relpos_jax.bench.attention import attempt, median_ms, temporary_mib
+from relpos_jax.config.layering import Settings, merge, nest
+from relpos_jax.config.resolve import resolve
+from relpos_jax.config.schema import RunConfig
 from relpos_jax.data.batch import Batch
 from relpos_jax.model.attention import RelativeAttention
 from relpos_jax.options import DISTINCT, NOT_EMPTY, Checked, Count, Positive
-from relpos_jax.runs import kernel_checks
-from relpos_jax.runs.config import RunConfig
-from relpos_jax.runs.resolve import resolve
-from relpos_jax.runs.settings import Settings, merge, nest
+from relpos_jax.runs.base_models import open_base_model
 from relpos_jax.schemes.base import make_scheme
 from relpos_jax.tables import Row
 from relpos_jax.training.optimizer import Optimizer
@@ -39,7 +38,7 @@ _ON_CPU |= {"model.num_layers": 4, "model.d_model": 256, "model.memory_length": 
 _ON_CPU |= {"train.batch_size": 8, "train.segment_length": 256}
 _ELSEWHERE = {"model.num_layers": 12, "model.d_model": 512, "model.num_heads": 8, "model.memory_length": 2048}
 _ELSEWHERE |= {"train.segment_length": 2048}
-_LANES_FOR_AN_ACCELERATOR = 4
+_ROWS_FOR_AN_ACCELERATOR = 4
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -72,7 +71,7 @@ def own_backends() -> list[BackendName]:
 def default_settings() -> Settings:
     if jax.default_backend() == "cpu":
         return nest(_ON_CPU)
-    return nest(_ELSEWHERE | {"train.batch_size": _LANES_FOR_AN_ACCELERATOR * jax.device_count()})
+    return nest(_ELSEWHERE | {"train.batch_size": _ROWS_FOR_AN_ACCELERATOR * jax.device_count()})
 
 
 def bench(settings: Settings) -> Iterator[dict[str, Any]]:
@@ -80,10 +79,10 @@ def bench(settings: Settings) -> Iterator[dict[str, Any]]:
     on_cpu = jax.default_backend() == "cpu"
     settings = merge(default_settings(), settings)
     config = options.convert(settings.pop("bench", {}), BenchConfig, "bench")
-    run = resolve(merge({"model": {"dtype": config.dtype, "scan_layers": not on_cpu}}, settings))
+    run = resolve(merge({"model": {"dtype": config.dtype, "scan_layers": not on_cpu}}, settings), open_base_model)
     for kind in config.schemes:
         RelativeAttention(make_scheme(kind))  # Refuses an unknown or an absolute one now.
-    kernel_checks.settle(check=True)
+    selftest.agree_on_results(run_on_cpu=True)
     print(f"{jax.devices()[0].device_kind}, {config.dtype}, [batch, length, heads, head size] = {list(config.shape)}")
     report = {"format_version": FORMAT_VERSION, "software": runtime.describe(), "bench": options.to_plain(config)}
     rows, deadline = [], time.monotonic() + config.seconds
@@ -122,23 +121,18 @@ def _of_our_own(config: BenchConfig, run: RunConfig, backend: BackendName) -> It
 
 
 def _attention(config: BenchConfig, kind: str, backend: BackendName | OwnBackend) -> Row:
-    masks = [True]
-    if callable(backend):
-        masks = [False]
-    elif kind in ("rope", "none"):
-        masks = [True, False]  # Without offset terms, the plain case reaches the vendor's kernel, and the masked ours.
-    error = float(np.max([attention.error(kind, backend, config.head_dim, config.dtype, each) for each in masks]))
-    if not error <= TOLERANCES[config.dtype]:
-        return {"passed": False, "note": f"FAILED: it differs from the reference by {error:.1e}."}
+    fault, error = attention.self_test(kind, backend, config.head_dim, config.dtype)
+    if fault:
+        return {"passed": False, "note": f"FAILED: {fault}."}
     timed = attention.time_backend(kind, backend, config.shape, config.length, config.dtype, config.repeats)
     return {"passed": True, "error": error} | timed
 
 
 def _training_step(config: RunConfig, backend: BackendName, repeats: int) -> Row:
     config = config.replaced(model={"backend": backend})
-    train, mesh = config.train, meshes.make_mesh(config.mesh, config.train.batch_size, config.model.num_heads)
+    train, mesh = config.train, distributed.make_mesh(config.mesh, config.train.batch_size, config.model.num_heads)
     ids = np.random.default_rng(0).integers(0, config.model.vocab_size, (train.batch_size, train.step_length), np.int32)
-    batch = jax.device_put(Batch(ids, ids, 0 * ids, ids >= 0), meshes.by_lane(mesh))
+    batch = jax.device_put(Batch(ids, ids, 0 * ids, ids >= 0), sharding.by_row(mesh))
     states = [initial_state(config, mesh)]
     with jax.set_mesh(mesh):
         static = config.model, Optimizer.of(train), train.segment_length, mesh

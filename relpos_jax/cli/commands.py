@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Annotated
 import jax
 
 import relpos_jax as rp
-from relpos_jax import lab, options, runtime, storage
+from relpos_jax import distributed, lab, options, runtime, storage
+from relpos_jax.attention import selftest
+from relpos_jax.config import parse
+from relpos_jax.config.layering import Settings, flatten
+from relpos_jax.distributed import holding_sigterm
 from relpos_jax.errors import RelposError, printable
-from relpos_jax.model.sampling import MOST_STEPS
-from relpos_jax.runs import hosts, kernel_checks, reading
-from relpos_jax.runs.settings import Settings, flatten
-from relpos_jax.runs.stopping import holding_sigterm
+from relpos_jax.model.generate import MOST_STEPS
 
 if TYPE_CHECKING:
     from relpos_jax.runs.loading import Run
@@ -24,7 +25,7 @@ def _start(arguments: Namespace) -> Settings:
     """Sets JAX up and reads the settings, in that order, because a user's module may touch a device."""
     cluster = (arguments.coordinator, arguments.num_processes, arguments.process_id)
     if not arguments.detect_cluster:
-        hosts.check_flags(*cluster)
+        distributed.check_flags(*cluster)
     is_distributed = arguments.detect_cluster or arguments.coordinator is not None
 
     with holding_sigterm() if is_distributed else contextlib.nullcontext():
@@ -34,19 +35,19 @@ def _start(arguments: Namespace) -> Settings:
             shared_folder=arguments.workdir if is_distributed else None,
         )
         if arguments.run in (train, study, bench):
-            kernel_checks.check_accelerator()
-        hosts.join(*cluster, arguments.detect_cluster)
-    return reading.read(arguments.config, arguments.set)
+            selftest.run_on_accelerator()
+        distributed.join(*cluster, arguments.detect_cluster)
+    return parse.read(arguments.config, arguments.set)
 
 
 def study(arguments: Namespace) -> None:
     """Train and evaluate several variants, and write a report."""
-    from relpos_jax.study import report, sheets
+    from relpos_jax.study import findings, text_tables
 
     outcomes = lab.study_outcomes(arguments.workdir, _start(arguments), arguments.shard)
-    if outcomes and hosts.is_leader():
-        findings = report.Findings.of(outcomes)
-        print(sheets.as_text([*findings.score_sheets, *findings.answer_sheets]))
+    if outcomes and distributed.is_leader():
+        found = findings.Findings.of(outcomes)
+        print(text_tables.as_text([*found.score_tables, *found.finding_tables]))
 
 
 def train(arguments: Namespace) -> None:
@@ -56,13 +57,13 @@ def train(arguments: Namespace) -> None:
 
 def evaluate(arguments: Namespace) -> None:
     """Score a trained model at several lengths."""
-    from relpos_jax.study import sheets, summary
+    from relpos_jax.study import analysis, text_tables
 
     settings = _start(arguments)
     workdir = arguments.workdir or "runs/" + re.sub(r"[^\w.@-]+", "_", _model_to_start_from(settings)).strip("._")
     rows = lab.evaluate(workdir, settings)
-    if hosts.is_leader():
-        print(sheets.as_text([table.sheet() for table in summary.make_tables(rows)]))
+    if distributed.is_leader():
+        print(text_tables.as_text([table.as_text_table() for table in analysis.make_tables(rows)]))
         print(f"Wrote results.csv in {printable(workdir)}")
 
 

@@ -10,8 +10,8 @@ from typing import NoReturn
 from absl.flags import argparse_flags
 
 from relpos_jax.cli import commands
+from relpos_jax.distributed import Terminated
 from relpos_jax.errors import RelposError, unknown
-from relpos_jax.runs.stopping import Terminated
 
 
 def make_parser() -> argparse.ArgumentParser:

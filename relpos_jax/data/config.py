@@ -4,9 +4,9 @@ import codecs
 import dataclasses
 from typing import Literal
 
-from relpos_jax.bearings import Bearing, setting
 from relpos_jax.errors import RelposError
 from relpos_jax.options import Checked, Count, Natural
+from relpos_jax.scopes import Scope, setting
 
 SPLITS = ("train", "validation", "test")
 
@@ -46,17 +46,17 @@ class DataConfig(Checked):
         allow_changed_text: Go on where the tokenizer changes or drops characters, and record how many.
     """
 
-    source: str = setting("stdlib", Bearing.DATA)
-    encoding: str = setting("utf-8", Bearing.DATA)
-    text_field: str = setting("text", Bearing.DATA)
-    tokenizer: str = setting("bytes", Bearing.DATA)
-    prime: Natural | None = setting(None, Bearing.DATA)
-    eos: tuple[Natural, ...] = setting((), Bearing.DATA)
-    shuffle: bool = setting(True, Bearing.DATA)
-    task_length: Count = setting(16, Bearing.DATA)
-    haystack: str = setting("stdlib", Bearing.DATA)
-    splits: SplitFiles | Literal["hash"] | None = setting(None, Bearing.DATA)
-    allow_changed_text: bool = setting(False, Bearing.DATA)
+    source: str = setting("stdlib", Scope.DATA)
+    encoding: str = setting("utf-8", Scope.DATA)
+    text_field: str = setting("text", Scope.DATA)
+    tokenizer: str = setting("bytes", Scope.DATA)
+    prime: Natural | None = setting(None, Scope.DATA)
+    eos: tuple[Natural, ...] = setting((), Scope.DATA)
+    shuffle: bool = setting(True, Scope.DATA)
+    task_length: Count = setting(16, Scope.DATA)
+    haystack: str = setting("stdlib", Scope.DATA)
+    splits: SplitFiles | Literal["hash"] | None = setting(None, Scope.DATA)
+    allow_changed_text: bool = setting(False, Scope.DATA)
 
     def __post_init__(self) -> None:
         super().__post_init__()

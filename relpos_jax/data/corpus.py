@@ -1,4 +1,4 @@
-"""A prepared corpus, and the lanes in which training reads it."""
+"""A prepared corpus, and the rows in which training reads it."""
 
 import dataclasses
 import functools
@@ -85,17 +85,17 @@ class Corpus:
                 f"{batch_size * length:,}. Lower train.batch_size or train.segment_length."
             )
 
-    def training_batch(self, seed: int, step: int, lanes: np.ndarray, batch_size: int, length: int) -> Batch:
-        """Each lane reads on from where it stopped. The lanes are evenly spaced, from a place set by `seed`.
+    def training_batch(self, seed: int, step: int, rows: np.ndarray, batch_size: int, length: int) -> Batch:
+        """Each row reads on from where it stopped. The rows are evenly spaced, from a place set by `seed`.
 
-        An epoch ends when each lane has reached the next one's start. If the corpus shuffles, all then go back to
+        An epoch ends when each row has reached the next one's start. If the corpus shuffles, all then go back to
         their own, in a new order of the documents.
         A batch depends on nothing but these arguments, so the step is all that a checkpoint must hold.
         """
         total = int(self._as_stored.ends[-1])
-        origin = int(np.random.SeedSequence(seed).generate_state(1, np.uint64)[0]) % total
+        first = int(np.random.SeedSequence(seed).generate_state(1, np.uint64)[0]) % total
         share, read = total // batch_size, step * length + np.arange(length)
-        starts = origin + lanes.astype(np.int64)[:, None] * share
+        starts = first + rows.astype(np.int64)[:, None] * share
         if not self.shuffles:
             laps, places = np.divmod(starts + read, total)
             return self._read(self._as_stored, places, laps)
@@ -112,7 +112,7 @@ class Corpus:
         offset = places - np.where(turn > 0, order.ends[turn - 1], 0)
         document = order.documents[turn]
         at = np.where(document > 0, train.ends[document - 1], 0) + offset
-        inputs = np.where(offset == 0, train.prime, train.tokens[at - 1].astype(np.int32))
+        inputs = np.where(offset == 0, train.start_token, train.tokens[at - 1].astype(np.int32))
         targets = np.where(at == train.ends[document], self.eos or 0, train.tokens[at % len(train)].astype(np.int32))
         ids = (turn + epoch * len(train.ends)) % 2**31
         return Batch(inputs, targets, ids.astype(np.int32), np.ones(at.shape, bool))

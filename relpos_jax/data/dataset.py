@@ -1,14 +1,12 @@
 """Opens whatever `data.source` names."""
 
-import contextlib
 import dataclasses
 import logging
 from collections.abc import Collection
 
-from relpos_jax.data import earlier_rules
-from relpos_jax.data.config import RULES, DataConfig, task_in
+from relpos_jax.data.config import DataConfig, task_in
 from relpos_jax.data.corpus import Corpus
-from relpos_jax.data.prepare import prepare
+from relpos_jax.data.prepare import TODAYS_RULES, Rules, prepare
 from relpos_jax.data.tasks import TASKS, Task
 from relpos_jax.data.tasks.haystack import InHaystack
 from relpos_jax.data.tasks.registry import is_in_haystack
@@ -23,15 +21,14 @@ Dataset = Corpus | Task
 def open_dataset(
     config: DataConfig,
     tokenizer: Tokenizer | None = None,
-    rules: int = RULES,
+    rules: Rules = TODAYS_RULES,
     whole: bool = False,
     only: Collection[str] | None = None,
 ) -> Dataset:
     """`tokenizer` stands in for the one that `config` names, as a run's own copy does. The rest are `prepare`'s."""
 
     def open_corpus(config: DataConfig) -> Corpus:
-        corpus = prepare(config, tokenizer or load_tokenizer(config.tokenizer), rules, whole, only)
-        return corpus if rules == RULES else dataclasses.replace(corpus, fault=earlier_rules.fault(config, corpus))
+        return prepare(config, tokenizer or load_tokenizer(config.tokenizer), rules, whole, only)
 
     if config.task is None:
         return open_corpus(config)
@@ -42,22 +39,12 @@ def open_dataset(
         raise RelposError(f"{unknown('task', config.task, TASKS, 'task:')} {advice}")
     if is_in_haystack(config.task):
         haystack = open_corpus(dataclasses.replace(config, source=config.haystack))
-        return InHaystack(config.task, config.task_length, haystack, rules=rules)
+        return InHaystack(config.task, config.task_length, haystack, rules=rules.version)
     if config.tokenizer != "bytes":
         raise RelposError(f'{config.source} is in bytes, so data.tokenizer must be "bytes", not {config.tokenizer!r}.')
     if config.prime is not None or config.eos:
         raise RelposError("A task has its own first and last token, so data.prime must be none, and data.eos empty.")
-    return Task(config.task, config.task_length, rules=rules)
-
-
-def open_by_earlier_rules(config: DataConfig, tokenizer: Tokenizer, fingerprints: Collection[str]) -> Dataset | None:
-    """As an earlier release opened it, if that gives one of these fingerprints."""
-    for rules in (2,) if config.task or config.splits else (2, 1):
-        with contextlib.suppress(RelposError):
-            dataset = open_dataset(config, tokenizer, rules)
-            if dataset.fingerprint in fingerprints:
-                return dataset
-    return None
+    return Task(config.task, config.task_length, rules=rules.version)
 
 
 def default_task_length(source: object) -> int:

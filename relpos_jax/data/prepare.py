@@ -8,16 +8,16 @@ import json
 import logging
 import shutil
 import tempfile
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 from relpos_jax import storage
-from relpos_jax.data import earlier_rules, prepared
+from relpos_jax.data import prepared
 from relpos_jax.data.config import RULES, SPLITS, DataConfig
 from relpos_jax.data.corpus import Corpus
-from relpos_jax.data.documents import read_documents
-from relpos_jax.data.sources import find_source
-from relpos_jax.data.spool import Dealt, Spool
+from relpos_jax.data.documents import Document, read_documents
+from relpos_jax.data.sources import File, Source, find_source
+from relpos_jax.data.splitter import Assigned, Splitter
 from relpos_jax.data.tokenizers import Tokenizer, without_bos
 from relpos_jax.errors import DamagedError, RelposError, printable
 
@@ -26,10 +26,29 @@ log = logging.getLogger(__name__)
 _NAMES_KEPT = 30
 
 
+class Rules:
+    """How a source becomes splits. legacy.py has those of earlier releases."""
+
+    version = RULES
+    leaves_out_copies = drops_bos = True
+
+    def find(self, config: DataConfig, whole: bool, only: Collection[str] | None) -> Source:
+        return find_source(config, whole, only)
+
+    def read(self, file: File, config: DataConfig) -> Iterator[Document]:
+        return read_documents(file, config)
+
+    def tokenizer(self, tokenizer: Tokenizer) -> Tokenizer:
+        return tokenizer
+
+
+TODAYS_RULES = Rules()
+
+
 def prepare(
     config: DataConfig,
     tokenizer: Tokenizer,
-    rules: int = RULES,
+    rules: Rules = TODAYS_RULES,
     whole: bool = False,
     only: Collection[str] | None = None,
 ) -> Corpus:
@@ -63,15 +82,16 @@ def prepare(
 
 class _Preparation:
     def __init__(
-        self, config: DataConfig, tokenizer: Tokenizer, rules: int, whole: bool, only: Collection[str] | None
+        self, config: DataConfig, tokenizer: Tokenizer, rules: Rules, whole: bool, only: Collection[str] | None
     ) -> None:
-        self._config, self._tokenizer, self._rules = config, tokenizer.primed_with(config.prime), rules
+        self._config, self._tokenizer, self._rules = (
+            config,
+            rules.tokenizer(tokenizer.with_start_token(config.prime)),
+            rules,
+        )
         self._splits = ("all",) if whole else SPLITS
-        self._source = find_source(config, whole, only) if rules == RULES else earlier_rules.find(config, rules)
-        self._read = read_documents
-        if rules == 1:
-            self._read, self._tokenizer = earlier_rules.read_documents, earlier_rules.tokenizer(self._tokenizer)
-        self._bos = self._tokenizer.bos if rules == RULES else None
+        self._source = rules.find(config, whole, only)
+        self._bos = self._tokenizer.bos if rules.drops_bos else None
         self._stats = [file.path.stat() for file in self._source.files]
         self.name = printable(config.source)
         self.folder = storage.cache_folder("corpora") / self._key()
@@ -84,10 +104,10 @@ class _Preparation:
             for file, stat in zip(self._source.files, self._stats, strict=True)
         ]
         recipe: list[object] = [stamps, self._config.encoding, self._config.text_field, self._tokenizer.definition]
-        if self._rules > 1:
+        if self._rules.version > 1:  # So that a corpus that an earlier release prepared is found.
             recipe += [prepared.FORMAT_VERSION, self._config.allow_changed_text, self._source.split_by]
-        if self._rules > 2:
-            recipe += [self._rules, self._bos, _digest_of_this_folder()]
+        if self._rules.version > 2:
+            recipe += [self._rules.version, self._bos, _digest_of_this_folder()]
         return hashlib.sha256(json.dumps(recipe).encode()).hexdigest()[:20]
 
     def open(self) -> Corpus:
@@ -100,7 +120,7 @@ class _Preparation:
             how=printable(". ".join([corpus.how, *self._source.notes])),
             warnings=tuple(printable(f"{self.name}: {each}") for each in corpus.warnings),
             files={file.name: [stat.st_size, stat.st_mtime_ns] for file, stat in files},
-            rules=self._rules,
+            rules=self._rules.version,
             shuffles=self._config.shuffle and len(corpus.splits[self._splits[0]].ends) > 1,
             eos=next(iter(self._config.eos), None),
         )
@@ -117,20 +137,20 @@ class _Preparation:
 
     def write(self) -> None:
         with tempfile.TemporaryFile(dir=self.folder) as text, tempfile.TemporaryFile(dir=self.folder) as index:
-            documents = (each for file in self._source.files for each in self._read(file, self._config))
-            spool = Spool(text, index, documents)
-            if spool.size == 0:
+            documents = (each for file in self._source.files for each in self._rules.read(file, self._config))
+            splitter = Splitter(text, index, documents)
+            if splitter.size == 0:
                 raise RelposError(f"data.source: {self.name} is empty.")
-            deal = spool.deal(self._tokenizer.definition is not None, carefully=self._rules == RULES)
-            names, changed_bytes = self._write_tokens(deal.documents, spool.copies)
+            assignment = splitter.assign(self._tokenizer.definition is not None, self._rules.leaves_out_copies)
+            names, changed_bytes = self._write_tokens(assignment.documents, splitter.copies)
 
         warnings = []
-        if spool.copies:
-            warnings.append(f"{spool.copies:,} documents are copies of others, and are left out of training.")
+        if splitter.copies:
+            warnings.append(f"{splitter.copies:,} documents are copies of others, and are left out of training.")
         if changed_bytes:
             warnings.append(
-                f"The tokenizer changes or drops {changed_bytes:,} of its {spool.size:,} bytes "
-                f"({100 * changed_bytes / spool.size:.2g}%). Bits per byte counts those bytes, but not their cost."
+                f"The tokenizer changes or drops {changed_bytes:,} of its {splitter.size:,} bytes "
+                f"({100 * changed_bytes / splitter.size:.2g}%). Bits per byte counts those bytes, but not their cost."
             )
         files = prepared.file_names(self._splits)
         manifest = prepared.Manifest(
@@ -138,13 +158,13 @@ class _Preparation:
             fingerprint=prepared.fingerprint(self.folder, files, self._tokenizer),
             dtype=prepared.token_dtype(self._tokenizer).str,
             sizes={name: (self.folder / name).stat().st_size for name in files},
-            how=str(self._source.split_by or deal.how),
+            how=str(self._source.split_by or assignment.how),
             warnings=warnings,
             names=names,
         )
         prepared.write_manifest(self.folder, manifest)
 
-    def _write_tokens(self, documents: Iterable[Dealt], copies: int) -> tuple[dict[str, list[str]], int]:
+    def _write_tokens(self, documents: Iterable[Assigned], copies: int) -> tuple[dict[str, list[str]], int]:
         """Returns the names of each split's first documents, and how many bytes the tokenizer changed."""
         dtype = prepared.token_dtype(self._tokenizer)
         counts = dict.fromkeys(self._splits, 0)

@@ -62,7 +62,9 @@ def _read_split(folder: Path, split: str, tokenizer: Tokenizer, names: Iterable[
         return np.asarray(np.memmap(folder / f"{split}.{part}", dtype, "r"))
 
     widths = None if tokenizer.definition is None else mapped("widths", "<i4")
-    return Split(mapped("tokens", token_dtype(tokenizer)), mapped("ends", "<i8"), tokenizer.prime, widths, tuple(names))
+    return Split(
+        mapped("tokens", token_dtype(tokenizer)), mapped("ends", "<i8"), tokenizer.start_token, widths, tuple(names)
+    )
 
 
 def open_corpus(name: str, folder: Path, splits: Iterable[str], tokenizer: Tokenizer) -> Corpus:

@@ -13,14 +13,14 @@ class Split:
     """
     Attributes:
         ends: Where each document ends.
-        prime: The input from which a document's first token is predicted.
+        start_token: The input from which a document's first token is predicted.
         widths: The bytes that each token stands for, unless tokens are bytes.
         names: Of the first few documents.
     """
 
     tokens: np.ndarray
     ends: np.ndarray
-    prime: int
+    start_token: int
     widths: np.ndarray | None = None
     names: tuple[str, ...] = ()
 
@@ -33,7 +33,7 @@ class Split:
             return self
         ends = np.append(self.ends[: np.searchsorted(self.ends, count)], count)
         widths = None if self.widths is None else self.widths[:count]
-        return Split(self.tokens[:count], ends, self.prime, widths, self.names[: len(ends)])
+        return Split(self.tokens[:count], ends, self.start_token, widths, self.names[: len(ends)])
 
     def select(self, wanted: np.ndarray) -> "Split":
         """The documents at which `wanted` is true."""
@@ -43,7 +43,7 @@ class Split:
         is_kept = np.repeat(wanted, lengths)
         widths = None if self.widths is None else self.widths[is_kept]
         names = tuple(name for name, kept in zip(self.names, wanted, strict=False) if kept)
-        return Split(self.tokens[is_kept], np.cumsum(lengths[wanted]), self.prime, widths, names)
+        return Split(self.tokens[is_kept], np.cumsum(lengths[wanted]), self.start_token, widths, names)
 
     def document_lengths(self) -> np.ndarray:
         return np.diff(self.ends, prepend=0)
@@ -68,7 +68,7 @@ class Split:
         lap, at = np.divmod(positions, len(self))
         document = np.searchsorted(self.ends, at, side="right")
         opens = at == np.where(document > 0, self.ends[document - 1], 0)
-        inputs = np.where(opens, self.prime, self.tokens[at - 1])
+        inputs = np.where(opens, self.start_token, self.tokens[at - 1])
         ids = (document + lap * len(self.ends)) % 2**31
         inputs, targets, ids = (x.astype(np.int32) for x in (inputs, self.tokens[at], ids))
         return Batch(inputs, targets, ids, np.ones(at.shape, bool))

@@ -40,29 +40,29 @@ class Tokenizer:
     """Bytes, and the base of other tokenizers.
 
     Attributes:
-        prime: The token that stands before each document, so that its first token is scored too.
+        start_token: The token that stands before each document, so that its first token is scored too.
         definition: The JSON from which a Hugging Face tokenizer can be made again.
         joins_pieces: Whether a long document gets the tokens that it would get if it were encoded whole.
     """
 
     name: str = "bytes"
     vocab_size: int = 256
-    prime: int = ord("\n")
+    start_token: int = ord("\n")
     definition: str | None = None
     joins_pieces: bool = True
 
-    def primed_with(self, prime: int | None) -> Self:
-        if prime is None:
+    def with_start_token(self, start_token: int | None) -> Self:
+        if start_token is None:
             return self
-        if prime >= self.vocab_size:
-            raise RelposError(f"data.prime is {prime}, but the tokenizer has {self.vocab_size} ids.")
-        primed = copy.copy(self)
-        primed.prime = prime
-        return primed
+        if start_token >= self.vocab_size:
+            raise RelposError(f"data.prime is {start_token}, but the tokenizer has {self.vocab_size} ids.")
+        own = copy.copy(self)
+        own.start_token = start_token
+        return own
 
     @property
     def bos(self) -> int | None:
-        """`prime`, if that is a special token, and not text."""
+        """`start_token`, if that is a special token, and not text."""
         return None
 
     def encode(self, chunks: Iterable[bytes]) -> Iterator[Encoded]:
@@ -95,11 +95,11 @@ class HuggingFaceTokenizer(Tokenizer):
                 f"The tokenizer {name} cannot spell a newline, so its bits per byte would be too low. "
                 "Use one that can spell any text, such as openai-community/gpt2."
             )
-        self.prime = self._newline[-1]
+        self.start_token = self._newline[-1]
 
     @property
     def bos(self) -> int | None:
-        return self.prime if self.prime in self._special else None
+        return self.start_token if self.start_token in self._special else None
 
     def encode(self, chunks: Iterable[bytes]) -> Iterator[Encoded]:
         for number, piece in enumerate(_pieces(chunks)):

@@ -22,9 +22,9 @@ from relpos_jax.evaluation.metrics import (
     CONTEXT_GAIN,
     KEY_TOKEN_GAIN,
     KEY_TOKEN_PERPLEXITY,
-    Gap,
     Mean,
     Metric,
+    Missing,
     Score,
     perplexity,
 )
@@ -86,15 +86,15 @@ class Reader:
         return protocols.in_order(losses, self.split)
 
 
-def score(reader: Reader, length: int, selector: Reader | Gap | None) -> Score:
+def score(reader: Reader, length: int, selector: Reader | Missing | None) -> Score:
     """`selector` is the model that picks the key tokens, if that is another, or why it cannot."""
     own, places = reader.losses(length), reader.places(length)
     (compared,) = np.nonzero(places >= reader.short)
     units = independent_units(np.searchsorted(reader.split.ends, compared, side="right"))
 
-    means: dict[Metric, Mean | Gap] = {CONTEXT_GAIN: mean_over(units, own.gains / math.log(2))}
+    means: dict[Metric, Mean | Missing] = {CONTEXT_GAIN: mean_over(units, own.gains / math.log(2))}
     is_key = _key_tokens(own, length, selector)
-    if isinstance(is_key, Gap):
+    if isinstance(is_key, Missing):
         means |= dict.fromkeys((KEY_TOKEN_GAIN, KEY_TOKEN_PERPLEXITY), is_key)
     else:
         means[KEY_TOKEN_GAIN] = mean_over(units[is_key], own.gains[is_key] / math.log(2))
@@ -106,8 +106,8 @@ def score(reader: Reader, length: int, selector: Reader | Gap | None) -> Score:
     return Score(means, loss, np.bincount(reach))
 
 
-def _key_tokens(own: Losses, length: int, selector: Reader | Gap | None) -> np.ndarray | Gap:
-    if isinstance(selector, Gap):
+def _key_tokens(own: Losses, length: int, selector: Reader | Missing | None) -> np.ndarray | Missing:
+    if isinstance(selector, Missing):
         return selector
     is_key = (selector.losses(length) if selector else own).is_key
-    return is_key if is_key.any() else Gap("No token gains enough from the long context to be a key token.")
+    return is_key if is_key.any() else Missing("No token gains enough from the long context to be a key token.")

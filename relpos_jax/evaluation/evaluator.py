@@ -5,12 +5,12 @@ import functools
 import math
 from typing import ClassVar, Self
 
+from relpos_jax.config.layering import Settings
+from relpos_jax.config.schema import RunConfig
 from relpos_jax.data.dataset import Dataset
 from relpos_jax.errors import RelposError
-from relpos_jax.evaluation.metrics import Gap, Metric, Score
+from relpos_jax.evaluation.metrics import Metric, Missing, Score
 from relpos_jax.evaluation.scorer import Scorer
-from relpos_jax.runs.config import RunConfig
-from relpos_jax.runs.settings import Settings
 
 
 class Evaluator(abc.ABC):
@@ -55,18 +55,18 @@ class Evaluator(abc.ABC):
             raise RelposError(f"eval.lengths: {shortest} leaves no room beside model.sinks.")
         _ = self.config.eval_model
 
-    def measure(self, scorer: Scorer, protocol: str, length: int) -> Score | Gap:
+    def measure(self, scorer: Scorer, protocol: str, length: int) -> Score | Missing:
         if protocol == "memory" and not scorer.config.allows_memory:
-            return Gap(f"The scheme {scorer.config.kind} has new positions in each call, so it cannot have memory.")
+            return Missing(f"The scheme {scorer.config.kind} has new positions in each call, so it cannot have memory.")
         if reason := self.why_unreached(length):
-            return Gap(reason)
+            return Missing(reason)
         streams = protocol == "memory" or (protocol == "context" and scorer.config.memory_length)
         at_once = self.segment_length if streams else self.tokens_at(length)
         if self.most_positions is not None and at_once > self.most_positions:
-            return Gap(f"It needs {at_once} positions, and the scheme has trained {self.most_positions}.")
+            return Missing(f"It needs {at_once} positions, and the scheme has trained {self.most_positions}.")
         score = self.score(scorer, protocol, length)
         if not math.isfinite(score.loss):
-            return Gap("The model's loss is not finite.")
+            return Missing("The model's loss is not finite.")
         return score
 
     @property
@@ -94,11 +94,11 @@ class Evaluator(abc.ABC):
         return idle
 
     def implied_options(self, protocol: str) -> Settings:
-        """Those under `eval` that bear on a score in a way that their values alone do not show, as they come out."""
+        """Those under `eval` that affect a score in a way that their values alone do not show, as they come out."""
         return {}
 
     def depends_on(self, protocol: str, length: int) -> str:
-        """A digest of whatever bears on this measurement and can change under the same settings."""
+        """A digest of whatever affects this measurement and can change under the same settings."""
         return ""
 
     def why_unreached(self, length: int) -> str | None:
@@ -133,8 +133,12 @@ class Evaluator(abc.ABC):
         """Whether a model with this score at a trained length has learned."""
 
     @abc.abstractmethod
-    def holds(self, headline: float, at_trained_length: float, share_past_training: float) -> bool:
+    def extrapolates(self, headline: float, at_trained_length: float, share_past_training: float) -> bool:
         """Whether a model that learned still works where it has this score."""
+
+    @abc.abstractmethod
+    def amount(self, protocol: str) -> str:
+        """How much is scored, for a table's caption."""
 
     @abc.abstractmethod
     def describe(self) -> str:

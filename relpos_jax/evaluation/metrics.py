@@ -47,7 +47,7 @@ def perplexity(nats: float) -> float:
     return math.inf if nats > 700 else math.exp(nats)
 
 
-class Gap(NamedTuple):
+class Missing(NamedTuple):
     """Stands for a measurement that would mean nothing, and says why."""
 
     reason: str
@@ -82,7 +82,7 @@ class Score:
         by_unit: The headline's sums and weights in each document, by which two models are paired.
     """
 
-    means: dict[Metric, Mean | Gap]
+    means: dict[Metric, Mean | Missing]
     loss: float
     by_reach: np.ndarray
     by_position: ByPosition | None = None

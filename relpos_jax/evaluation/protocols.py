@@ -19,7 +19,7 @@ from relpos_jax.data.batch import Batch
 from relpos_jax.data.split import Split
 from relpos_jax.errors import RelposError
 from relpos_jax.evaluation.scorer import Scorer
-from relpos_jax.model.state import MOST_TOKENS_IN_RINGS
+from relpos_jax.model.kv_cache import MOST_TOKENS_IN_A_STREAM
 
 # Narrower windows get a program of their own if that saves this many tokens of padding, and this share of all tokens.
 _LEAST_SAVING, _LEAST_SHARE_SAVED = 8192, 1 / 8
@@ -114,7 +114,7 @@ def score_windows(
     length = min(length, split.longest_document())
     windows = _Windows(split, length, min(stride, length), documents)
     for numbers, width, text_length in _groups(windows.sizes(), scorer.config.unscaled_up_to):
-        own = dataclasses.replace(scorer.changed(memory_length=0).for_lanes(len(numbers)), text_length=text_length)
+        own = dataclasses.replace(scorer.changed(memory_length=0).for_rows(len(numbers)), text_length=text_length)
         rows = own.rows(min(batch_size or own.tokens_per_call // width, len(numbers)))
         numbers = np.pad(numbers, (0, -len(numbers) % rows), constant_values=-1)
         yield from _score(own, (windows.read(each, width) for each in numbers.reshape(-1, rows)))
@@ -142,16 +142,18 @@ def _widths(sizes: np.ndarray) -> np.ndarray:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Lanes:
-    """How lanes share out a stream's segments. With a `warm_up` of 2 and a `share` of 3, these are scored:
+class _Streams:
+    """How the rows of a batch, each a stream, share out the segments.
 
-        lane 0   0 1 2 3 4
-        lane 1         . . 5 6 7
-        lane 2               . . 8 9 10
+    With a `warm_up` of 2 and a `share` of 3, these are scored:
 
-    The dots are as many tokens as can influence a lane's first scored one. So each lane reaches
-    that token in exactly the state that a single lane would have. Sinks reach any distance, so the first
-    `opening` steps of the warm-up read the start of the lane's document.
+        stream 0   0 1 2 3 4
+        stream 1         . . 5 6 7
+        stream 2               . . 8 9 10
+
+    The dots are as many tokens as can influence a stream's first scored one. So each stream reaches
+    that token in exactly the state that a single stream would have. Sinks reach any distance, so the first
+    `opening` steps of the warm-up read the start of the stream's document.
     """
 
     count: int
@@ -164,32 +166,32 @@ class _Lanes:
         return self.warm_up + self.share
 
     def read(self, segments: _Windows, steps: range) -> _Read:
-        """Each lane's segments at these steps, end to end."""
-        lane, step = np.arange(self.count)[:, None], np.array(steps)
-        numbers = lane * self.share + step
-        from_the_start = segments.first_of_document(lane * self.share + self.opening) + step
+        """Each stream's segments at these steps, end to end."""
+        stream, step = np.arange(self.count)[:, None], np.array(steps)
+        numbers = stream * self.share + step
+        from_the_start = segments.first_of_document(stream * self.share + self.opening) + step
         numbers = np.where(step < self.opening, np.minimum(from_the_start, numbers), numbers)
         batch, positions = segments.read(numbers, segments.length)
-        is_warm = (lane == 0) | (step >= self.warm_up)
+        is_warm = (stream == 0) | (step >= self.warm_up)
         is_own = is_warm & (step < self.steps)
         batch = batch._replace(scored=batch.scored & is_own[..., None])
         return _Read(Batch._make(x.reshape(self.count, -1) for x in batch), positions.reshape(self.count, -1))
 
 
-def _share_out(scorer: Scorer, segments: _Windows, window: int, batch_size: int | None) -> _Lanes:
+def _share_out(scorer: Scorer, segments: _Windows, window: int, batch_size: int | None) -> _Streams:
     reach = scorer.config.num_layers * (window - 1)
     opening = ceil_div(scorer.config.sinks, segments.length)
     warm_up = min(opening + ceil_div(reach, segments.length), segments.count)
 
-    # Each lane costs a warm-up. That is worth more where segments are too short to make large matmuls by themselves.
-    # An accelerator runs more lanes in nearly the same time, so there a lane need only score as much as it wastes.
+    # Each stream costs a warm-up. That is worth more where segments are too short to make large matmuls by themselves.
+    # An accelerator runs more streams in nearly the same time, so there a stream need only score as much as it wastes.
     scored_for_each_wasted = 1
     if scorer.is_on_cpu:
         scored_for_each_wasted = 8 if segments.length < 256 else 64
     least_share = max(warm_up * scored_for_each_wasted, 1)
-    scorer = scorer.for_lanes(segments.count // max(warm_up, 1))  # More would do little but warm up.
-    count = scorer.rows(min(batch_size or scorer.most_lanes(window), segments.count // least_share))
-    return _Lanes(count, warm_up, share=ceil_div(segments.count - warm_up, count), opening=opening)
+    scorer = scorer.for_rows(segments.count // max(warm_up, 1))  # More would do little but warm up.
+    count = scorer.rows(min(batch_size or scorer.most_streams(window), segments.count // least_share))
+    return _Streams(count, warm_up, share=ceil_div(segments.count - warm_up, count), opening=opening)
 
 
 def score_memory(
@@ -218,16 +220,16 @@ def score_stream(
     """`memory`, in segments of just this length."""
     window, segment_length = (min(each, split.longest_document()) for each in (length, segment_length))
     segments = _Windows(split, segment_length, segment_length, documents)
-    lanes = _share_out(scorer, segments, window, batch_size)
+    streams = _share_out(scorer, segments, window, batch_size)
 
-    if lanes.steps * segment_length >= MOST_TOKENS_IN_RINGS:
-        raise RelposError(f"A lane streams under {MOST_TOKENS_IN_RINGS:,} tokens. Raise eval.batch_size.")
+    if streams.steps * segment_length >= MOST_TOKENS_IN_A_STREAM:
+        raise RelposError(f"A stream holds under {MOST_TOKENS_IN_A_STREAM:,} tokens. Raise eval.batch_size.")
 
     # Calls of one size, so that one program serves them all.
-    most_steps = max(scorer.tokens_per_call // (lanes.count * segment_length), 1)
-    steps = ceil_div(lanes.steps, ceil_div(lanes.steps, most_steps))
-    reads = (lanes.read(segments, range(first, first + steps)) for first in range(0, lanes.steps, steps))
+    most_steps = max(scorer.tokens_per_call // (streams.count * segment_length), 1)
+    steps = ceil_div(streams.steps, ceil_div(streams.steps, most_steps))
+    reads = (streams.read(segments, range(first, first + steps)) for first in range(0, streams.steps, steps))
 
     config = scorer.config.streaming(window, memory_length=window)  # One slot more than is seen, for round sizes.
-    streamer = dataclasses.replace(scorer.for_lanes(lanes.count), config=config)
+    streamer = dataclasses.replace(scorer.for_rows(streams.count), config=config)
     return _score(streamer, reads, segment_length)

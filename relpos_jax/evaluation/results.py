@@ -1,17 +1,17 @@
-"""A run's results: rows of measurements, each kept under a key that holds all that bears on it."""
+"""A run's results: rows of measurements, each kept under a key that holds all that affects it."""
 
 import dataclasses
 import math
 from typing import NamedTuple, Self
 
-from relpos_jax import bearings, options, storage, tables
-from relpos_jax.bearings import Bearing
+from relpos_jax import options, scopes, storage, tables
+from relpos_jax.config.layering import Settings, flatten, spell
+from relpos_jax.config.schema import RunConfig
 from relpos_jax.errors import printable
 from relpos_jax.evaluation.evaluator import Evaluator
-from relpos_jax.evaluation.metrics import Gap, Mean, Score
-from relpos_jax.runs.config import RunConfig
+from relpos_jax.evaluation.metrics import Mean, Missing, Score
 from relpos_jax.runs.folder import RunFolder
-from relpos_jax.runs.settings import Settings, flatten, spell
+from relpos_jax.scopes import Scope
 from relpos_jax.tables import Row
 
 # It rises when a protocol's definition changes, so that a reader of results.csv can tell rows apart.
@@ -46,7 +46,7 @@ class Key(NamedTuple):
     def of(cls, evaluator: Evaluator, protocol: str, length: int, elsewhere: Settings) -> Self:
         """An option that is unset or idle is left out, so a new one that is off by default changes no key."""
         config = evaluator.config
-        own = bearings.select(config.eval, {Bearing.MEASUREMENT}) | evaluator.implied_options(protocol)
+        own = scopes.select(config.eval, {Scope.MEASUREMENT}) | evaluator.implied_options(protocol)
         left_out = _SPELT_APART | evaluator.idle_options(protocol)
         changes = elsewhere | _model_changes(config)
         changes |= {f"eval.{name}": value for name, value in own.items() if value and name not in left_out}
@@ -87,10 +87,10 @@ class Results:
         return cls(*([each for part in parts for each in getattr(part, name)] for name in names))
 
     @classmethod
-    def of(cls, evaluator: Evaluator, score: Score | Gap, label: Row, remark: str = "") -> Self:
+    def of(cls, evaluator: Evaluator, score: Score | Missing, label: Row, remark: str = "") -> Self:
         """`remark` is the note on rows that have a value."""
         metrics = evaluator.metrics_of(label["protocol"])
-        if isinstance(score, Gap):
+        if isinstance(score, Missing):
             return cls([label | {"metric": metric.name} | _cells(score, {}) for metric in metrics])
         keys = evaluator.config.trained_lengths.keys
         more = {
@@ -131,10 +131,10 @@ class Results:
         return {row.get("checksum") for row in self.rows} == {self.checksum(depends_on)}
 
 
-def _cells(mean: Mean | Gap, more: Row) -> Row:
+def _cells(mean: Mean | Missing, more: Row) -> Row:
     empty: Row = {"value": None, "tokens": 0, "note": ""}
     empty |= dict.fromkeys(("longest_distance", "share_past_training", "low", "high"))
-    return empty | ({"note": mean.reason} if isinstance(mean, Gap) else mean._asdict() | more)
+    return empty | ({"note": mean.reason} if isinstance(mean, Missing) else mean._asdict() | more)
 
 
 def _by_position(score: Score, label: Row) -> list[Row]:

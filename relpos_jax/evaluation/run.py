@@ -1,19 +1,25 @@
-"""Evaluates one run folder."""
+"""Evaluates one run folder, and picks the dataset and the evaluator for a config."""
 
+import dataclasses
 import logging
 
-from relpos_jax import options
-from relpos_jax.data.dataset import Dataset, announce
+from relpos_jax import distributed, options
+from relpos_jax.attention import selftest
+from relpos_jax.config.layering import Settings, merge
+from relpos_jax.config.resolve import refuse_idle_options, resolve
+from relpos_jax.config.schema import RunConfig
+from relpos_jax.data.dataset import Dataset, announce, open_dataset
+from relpos_jax.data.tasks import Task
+from relpos_jax.data.tokenizers import Tokenizer
+from relpos_jax.distributed import Stop
 from relpos_jax.errors import RelposError
-from relpos_jax.evaluation import corpora
-from relpos_jax.evaluation.evaluators import make_evaluator
+from relpos_jax.evaluation.evaluator import Evaluator
 from relpos_jax.evaluation.measuring import measure_run
-from relpos_jax.runs import code, history, hosts, kernel_checks
-from relpos_jax.runs.config import RunConfig
+from relpos_jax.evaluation.tasks import TaskEvaluator
+from relpos_jax.evaluation.text import TextEvaluator
+from relpos_jax.runs import code, history
+from relpos_jax.runs.base_models import open_base_model
 from relpos_jax.runs.folder import RunFolder
-from relpos_jax.runs.resolve import refuse_idle_options, resolve
-from relpos_jax.runs.settings import Settings, merge
-from relpos_jax.runs.stopping import Stop
 from relpos_jax.tables import Row
 
 log = logging.getLogger(__name__)
@@ -21,7 +27,7 @@ log = logging.getLogger(__name__)
 
 def evaluate(folder: RunFolder, settings: Settings) -> list[Row]:
     """Measures the run's checkpoint, with `settings` laid over its own. With `init_from`, it measures that model."""
-    is_new = hosts.on_leader(lambda: "init_from" in settings and _has_no_training(folder))
+    is_new = distributed.on_leader(lambda: "init_from" in settings and _has_no_training(folder))
     trained = _of_no_steps(folder, settings) if is_new else folder.with_lengths(folder.read_config())
     config = _for_evaluation(trained, {key: settings[key] for key in settings if not (is_new and key == "train")})
     refuse_idle_options(settings, config.eval.protocols)
@@ -33,10 +39,10 @@ def evaluate(folder: RunFolder, settings: Settings) -> list[Row]:
     evaluator.check()
     if is_new:
         fitted = trained.fitted_to(dataset)
-        hosts.on_leader(lambda: folder.write(fitted, dataset, 0, config.eval_model.backend))
+        distributed.on_leader(lambda: folder.write(fitted, dataset, 0, config.eval_model.backend))
 
     announce(dataset)
-    kernel_checks.settle(check=False)
+    selftest.agree_on_results(run_on_cpu=False)
     log.info("Scoring %s", evaluator.describe())
     for warning in [] if config.measured_task else trained_on.warnings:
         log.warning("%s", warning)
@@ -58,13 +64,13 @@ def _has_no_training(folder: RunFolder) -> bool:
 
 
 def _of_no_steps(folder: RunFolder, settings: Settings) -> RunConfig:
-    """A run that is its origin as it is. Changes to the model are left to the evaluation, so its rows name them.
+    """A run that is its base model as it is. Changes to the model are left to the evaluation, so its rows name them.
 
     Nothing is taken from an earlier call but the revision, since all the rows of a folder are of one model.
     """
     own = {key: value for key, value in settings.items() if key not in ("model", "study")}
     earlier = folder.read_config().origin if folder.config.exists() else None
-    config = resolve(merge(own, {"train": {"steps": 0}}) | {"origin": options.to_plain(earlier)})
+    config = resolve(merge(own, {"train": {"steps": 0}}) | {"origin": options.to_plain(earlier)}, open_base_model)
     if earlier and config.origin and earlier.revision != config.origin.revision:
         raise RelposError(
             f"{folder.path} has the results of {earlier.source} at {earlier.revision}. Use another workdir."
@@ -81,16 +87,33 @@ def _for_evaluation(trained: RunConfig, settings: Settings) -> RunConfig:
         del changes["memory_length"]  # It only repeats the training's settings.
     others = {key: value for key, value in settings.items() if key not in ("model", "study")}
     given = merge({"eval": {"model": changes}}, others)
-    config = resolve(given, stored=stored, has_weights=bool(trained.train.steps))
+    config = resolve(given, None if trained.train.steps else open_base_model, stored=stored)
     if config.train != trained.train or config.data.tokenizer != trained.data.tokenizer:
         raise RelposError("The options under train, and data.tokenizer, cannot change at evaluation.")
     return config
 
 
 def _open(folder: RunFolder, config: RunConfig, is_its_own: bool) -> Dataset:
-    if corpora.is_apart(config):
-        return corpora.open_apart(config, folder.tokenizer(config.data.tokenizer))
+    if is_apart(config):
+        return open_apart(config, folder.tokenizer(config.data.tokenizer))
     dataset = folder.open_dataset(config)
     if is_its_own and config.train.steps:
         folder.check_corpus(config, dataset, advice="To score the run on that, set data.source yourself.")
     return dataset
+
+
+def make_evaluator(config: RunConfig, dataset: Dataset) -> Evaluator:
+    return (TaskEvaluator if isinstance(dataset, Task) else TextEvaluator)(config, dataset)
+
+
+def is_apart(config: RunConfig) -> bool:
+    """Whether `config.eval` asks for anything but a split of `config.data`."""
+    return config.eval.source is not None or config.eval.split == "all"
+
+
+def open_apart(config: RunConfig, tokenizer: Tokenizer | None) -> Dataset:
+    data = config.data
+    if config.eval.source is not None:
+        splits = data.splits if data.splits == "hash" else None
+        data = dataclasses.replace(data, source=config.eval.source, splits=splits)
+    return open_dataset(data, tokenizer, whole=config.eval.split == "all")

@@ -10,24 +10,24 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from relpos_jax import mesh as meshes
+from relpos_jax import sharding
 from relpos_jax.arrays import Params, ceil_div
 from relpos_jax.data.batch import Batch
 from relpos_jax.model.config import ModelConfig
-from relpos_jax.model.loss import Head, Predicted
-from relpos_jax.model.segments import Apply, Step, apply_to_segments, apply_with, fold_segments
-from relpos_jax.model.state import Rings, empty_cache, empty_rings
+from relpos_jax.model.kv_cache import RingCache, empty_cache
+from relpos_jax.model.loss import TokenLosses
+from relpos_jax.model.memory import Step, scan
 from relpos_jax.model.transformer import Transformer
 from relpos_jax.model.weights import weight_shapes
 from relpos_jax.runtime import memory_of_a_device
 
 # On a CPU, for all devices together. More only spills out of the cache.
 TOKENS_PER_CALL = 4096
-_LANES = 8
+_STREAMS = 8
 
 # For each accelerator. These have not been tuned.
 _TOKENS_FOR_AN_ACCELERATOR = 32_768
-_LANES_FOR_AN_ACCELERATOR = 64
+_STREAMS_FOR_AN_ACCELERATOR = 64
 _CACHE_BYTES_FOR_AN_ACCELERATOR = 1 << 30
 
 
@@ -61,28 +61,28 @@ class Scorer:
         """Enough to keep the devices busy."""
         if self.is_on_cpu:
             return TOKENS_PER_CALL
-        return _TOKENS_FOR_AN_ACCELERATOR * meshes.lane_count(self.mesh)
+        return _TOKENS_FOR_AN_ACCELERATOR * sharding.batch_shards(self.mesh)
 
-    def most_lanes(self, window: int) -> int:
-        """For a stream, in which each lane has a cache of `window` slots."""
+    def most_streams(self, window: int) -> int:
+        """In one batch. Each has a cache of `window` slots."""
         if self.is_on_cpu:
-            return _LANES
-        one_lane = jax.eval_shape(lambda: empty_cache(self.config, 1, window))
-        fit = _CACHE_BYTES_FOR_AN_ACCELERATOR // sum(x.size * x.dtype.itemsize for x in one_lane)
-        return min(max(fit, 1), _LANES_FOR_AN_ACCELERATOR) * meshes.lane_count(self.mesh)
+            return _STREAMS
+        one_stream = jax.eval_shape(lambda: empty_cache(self.config, 1, window))
+        fit = _CACHE_BYTES_FOR_AN_ACCELERATOR // sum(x.size * x.dtype.itemsize for x in one_stream)
+        return min(max(fit, 1), _STREAMS_FOR_AN_ACCELERATOR) * sharding.batch_shards(self.mesh)
 
     def rows(self, wanted: int) -> int:
         """The least batch size from `wanted` up that the mesh can split."""
-        lanes = meshes.lane_count(self.mesh)
-        return ceil_div(max(wanted, 1), lanes) * lanes
+        shards = sharding.batch_shards(self.mesh)
+        return ceil_div(max(wanted, 1), shards) * shards
 
-    def for_lanes(self, count: int) -> Self:
-        """On a CPU, with no more devices than lanes. A core that would have scored padding then helps the others."""
-        only_splits_lanes = self.mesh.size == self.mesh.shape["data"]
-        if count >= self.mesh.size or not (self.is_on_cpu and only_splits_lanes) or self.mesh.is_multi_process:
+    def for_rows(self, count: int) -> Self:
+        """On a CPU, with no more devices than rows. A core that would have scored padding then helps the others."""
+        only_splits_rows = self.mesh.size == self.mesh.shape["data"]
+        if count >= self.mesh.size or not (self.is_on_cpu and only_splits_rows) or self.mesh.is_multi_process:
             return self
         mesh = self.mesh.update(devices=self.mesh.devices[:count])
-        return dataclasses.replace(self, mesh=mesh, params=jax.device_put(self.params, meshes.replicated(mesh)))
+        return dataclasses.replace(self, mesh=mesh, params=jax.device_put(self.params, sharding.replicated(mesh)))
 
     def score(self, batches: Iterable[Batch], segment_length: int | None = None) -> Iterator[Scored]:
         """Scores each batch in one pass or, given `segment_length`, as the next part of a stream."""
@@ -93,7 +93,7 @@ class Scorer:
             with jax.set_mesh(self.mesh):
                 if segment_length is not None and cache is None:
                     cache = self._empty_cache(len(batch.inputs), segment_length)
-                on_devices = Batch._make(meshes.from_host(x, meshes.by_lane(self.mesh)) for x in batch)
+                on_devices = Batch._make(sharding.from_host(x, sharding.by_row(self.mesh)) for x in batch)
                 inputs = (self.params, cache, on_devices, self.text_length)
                 cache, (nats, correct) = _score(model, self.mesh, segment_length, *inputs)
             pending.append(Scored(batch, nats, correct))
@@ -101,9 +101,9 @@ class Scorer:
                 yield jax.device_get(pending.popleft())
         yield from jax.device_get(list(pending))
 
-    def _empty_cache(self, batch_size: int, segment_length: int) -> Rings:
-        shapes = jax.eval_shape(lambda: empty_rings(self.config, batch_size, segment_length))
-        return meshes.zeros(meshes.placed_rings(self.mesh, shapes))
+    def _empty_cache(self, batch_size: int, segment_length: int) -> RingCache:
+        shapes = jax.eval_shape(lambda: RingCache.empty(self.config, batch_size, segment_length))
+        return sharding.zeros(sharding.placed_ring_cache(self.mesh, shapes))
 
 
 def longest_that_fits(model: ModelConfig, devices: Sequence[jax.Device], shards: int) -> int:
@@ -121,26 +121,24 @@ def _score(
     mesh: Mesh,
     segment_length: int | None,
     params: Params,
-    cache: Rings | None,
+    cache: RingCache | None,
     batch: Batch,
     text_length: int | None,
-) -> tuple[Rings | None, Predicted]:
-    def score(apply: Apply, cache: Rings | None, segment: Batch) -> tuple[Rings, Predicted]:
-        predict = functools.partial(Head.predict, targets=segment.targets)
-        predicted, after = apply(
-            segment.inputs, cache, segment.document_ids, _read_out=predict, _text_length=text_length
-        )
-        return after, predicted
+) -> tuple[RingCache | None, TokenLosses]:
+    def score(apply: Callable[..., Any], cache: RingCache | None, segment: Batch) -> tuple[RingCache, TokenLosses]:
+        arrays = (segment.inputs, segment.targets, cache, segment.document_ids)
+        losses, after = apply(*arrays, text_length=text_length, method="token_losses")
+        return after, losses
 
-    def make_step(length: int) -> Step[Rings]:
-        apply = apply_to_segments(model, {"params": params}, length)
+    def make_step(length: int) -> Step[RingCache]:
+        apply = model.for_segments({"params": params}, length)
         return lambda cache, _, segment: score(apply, cache, segment)
 
     if segment_length is None or cache is None:
-        _, results = score(apply_with(model, {"params": params}), None, batch)
+        _, results = score(functools.partial(model.apply, {"params": params}), None, batch)
     else:
-        after, results = fold_segments(make_step, cache, batch, segment_length)
-        cache = meshes.constrain(after, meshes.placed_rings(mesh, after))
+        after, results = scan(make_step, cache, batch, segment_length)
+        cache = sharding.constrain(after, sharding.placed_ring_cache(mesh, after))
     # Every host reads every result. With one host, gathering them would only make the devices wait for each other.
-    placed = meshes.replicated(mesh) if mesh.is_multi_process else meshes.by_lane(mesh)
+    placed = sharding.replicated(mesh) if mesh.is_multi_process else sharding.by_row(mesh)
     return cache, jax.lax.with_sharding_constraint(results, placed)

@@ -11,14 +11,14 @@ from typing import Self
 import numpy as np
 
 from relpos_jax.arrays import ceil_div
+from relpos_jax.config.layering import Settings
 from relpos_jax.data.tasks import Task
 from relpos_jax.data.tasks.problems import Problem, to_batch
 from relpos_jax.errors import RelposError
 from relpos_jax.evaluation.evaluator import Evaluator
 from relpos_jax.evaluation.intervals import ByUnit, independent_units
-from relpos_jax.evaluation.metrics import EXACT_MATCH, TOKEN_ACCURACY, Gap, Mean, Metric, Score, at_depth
+from relpos_jax.evaluation.metrics import EXACT_MATCH, TOKEN_ACCURACY, Mean, Metric, Missing, Score, at_depth
 from relpos_jax.evaluation.scorer import Scored, Scorer
-from relpos_jax.runs.settings import Settings
 
 MOST_TOKENS_AT_A_SIZE = 2**26
 
@@ -84,11 +84,14 @@ class TaskEvaluator(Evaluator):
     def shows_learning(self, headline: float) -> bool:
         return headline >= _SOLVED
 
-    def holds(self, headline: float, at_trained_length: float, share_past_training: float) -> bool:
+    def extrapolates(self, headline: float, at_trained_length: float, share_past_training: float) -> bool:
         return headline >= _SOLVED
 
+    def amount(self, protocol: str) -> str:
+        return f"{self.config.eval.problems:,} problems of each size"
+
     def describe(self) -> str:
-        return f"{self.config.eval.problems:,} problems of each size from {self.dataset.name}"
+        return f"{self.amount('chunked')} from {self.dataset.name}"
 
     def score(self, scorer: Scorer, protocol: str, length: int) -> Score:
         problems = self._problems(length)
@@ -132,18 +135,18 @@ class TaskEvaluator(Evaluator):
             for numbers in np.split(alike, range(rows, len(alike), rows)):
                 leads = np.pad(numbers % stagger, (0, rows - len(numbers))).tolist()
                 in_rows = [[problems[i]] for i in numbers] + [[]] * (rows - len(numbers))
-                batch = to_batch(in_rows, padded, self.dataset.tokenizer.prime, leads)
+                batch = to_batch(in_rows, padded, self.dataset.tokenizer.start_token, leads)
                 (result,) = own.score([batch], segment_length)
                 yield numbers, result, _reach(batch.document_ids, own, segment_length)
 
-    def _by_depth(self, matches: np.ndarray, answers: np.ndarray) -> dict[Metric, Mean | Gap]:
-        means: dict[Metric, Mean | Gap] = {}
+    def _by_depth(self, matches: np.ndarray, answers: np.ndarray) -> dict[Metric, Mean | Missing]:
+        means: dict[Metric, Mean | Missing] = {}
         for turn, depth in enumerate(self.dataset.depths):
             own = slice(turn, None, len(self.dataset.depths))
             if turn < len(matches):
                 means[at_depth(depth)] = Mean(float(matches[own].mean()), int(answers[own].sum()))
             else:
-                means[at_depth(depth)] = Gap("eval.problems is too few to reach this depth.")
+                means[at_depth(depth)] = Missing("eval.problems is too few to reach this depth.")
         return means
 
 

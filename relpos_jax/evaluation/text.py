@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from relpos_jax import storage
+from relpos_jax.config.layering import Settings
 from relpos_jax.data.corpus import Corpus
 from relpos_jax.data.split import Split
 from relpos_jax.data.tokenizers import load_tokenizer
@@ -21,19 +22,18 @@ from relpos_jax.evaluation.metrics import (
     BITS_PER_BYTE,
     OF_CONTEXT,
     PERPLEXITY,
-    Gap,
     Mean,
     Metric,
+    Missing,
     Score,
     perplexity,
 )
 from relpos_jax.evaluation.scorer import Scorer, longest_that_fits
-from relpos_jax.runs.origins import Origin, open_origin
-from relpos_jax.runs.settings import Settings
+from relpos_jax.runs.base_models import BaseModel, open_base_model
 from relpos_jax.runs.weights import fitting_weights
 from relpos_jax.schemes.base import is_built_in
 
-# A model holds at a length while the tokens past its training length lose no more than this share.
+# A model extrapolates to a length while the tokens past its training length lose no more than this share.
 _SLACK = 0.02
 
 _SHORTEST_DEFAULT = 16
@@ -111,7 +111,7 @@ class TextEvaluator(Evaluator):
         counts = np.unique(self._split.tokens, return_counts=True)[1]
         return bool(headline < -(counts * np.log2(counts / counts.sum())).sum() / self._split.count_bytes())
 
-    def holds(self, headline: float, at_trained_length: float, share_past_training: float) -> bool:
+    def extrapolates(self, headline: float, at_trained_length: float, share_past_training: float) -> bool:
         return headline <= (1 + _SLACK * (share_past_training or 1)) * at_trained_length
 
     def left_out(self) -> str | None:
@@ -143,6 +143,10 @@ class TextEvaluator(Evaluator):
         lengths = {min(length, self._split.longest_document() or length) for length in self.lengths}
         return type(self)(self.config.replaced(eval={"lengths": sorted(lengths)}), self.dataset)
 
+    def amount(self, protocol: str) -> str:
+        tokens = f"the first {len(self._split):,} tokens (eval.max_tokens)" if self._is_capped else "every token"
+        return f"{tokens}, in bits gained over a context of {self._short:,}" if protocol == "context" else tokens
+
     def describe(self) -> str:
         split, whole = self._split, self._whole_split
         amount = f"the first {len(split):,} of {len(whole):,}" if self._is_capped else f"all {len(whole):,}"
@@ -166,7 +170,10 @@ class TextEvaluator(Evaluator):
             )
 
         bits, loss = ByUnit(sums.nats / math.log(2), sums.bytes), ByUnit(sums.nats, sums.tokens).mean(len(split))
-        means: dict[Metric, Mean | Gap] = {BITS_PER_BYTE: bits.mean(len(split)), PERPLEXITY: loss.mapped(perplexity)}
+        means: dict[Metric, Mean | Missing] = {
+            BITS_PER_BYTE: bits.mean(len(split)),
+            PERPLEXITY: loss.mapped(perplexity),
+        }
         window, counts = scorer.config.most_keys(length), sums.by_position.counts
         by_reach = np.append(counts[: window - 1], counts[window - 1 :].sum())
         return Score(means, loss.value, by_reach, sums.by_position if protocol == "chunked" else None, by_unit=bits)
@@ -185,7 +192,9 @@ class TextEvaluator(Evaluator):
         own, other = self._readers
         limit = self._selector and self._selector.model.longest_segment(self._selector.record.lengths.positions)
         if limit and length > limit:
-            return context_use.score(own, length, Gap(f"The model that picks key tokens has only {limit} positions."))
+            return context_use.score(
+                own, length, Missing(f"The model that picks key tokens has only {limit} positions.")
+            )
         return context_use.score(own, length, other)
 
     def _make_readers(self, scorer: Scorer) -> _Readers:
@@ -198,11 +207,11 @@ class TextEvaluator(Evaluator):
         return own, dataclasses.replace(own, scorer=other)
 
     @functools.cached_property
-    def _selector(self) -> Origin | None:
+    def _selector(self) -> BaseModel | None:
         name = self.config.eval.key_tokens_from
         if name is None:
             return None
-        origin = open_origin(name)
-        if load_tokenizer(origin.tokenizer or "bytes").definition != self.dataset.tokenizer.definition:
+        base = open_base_model(name)
+        if load_tokenizer(base.tokenizer or "bytes").definition != self.dataset.tokenizer.definition:
             raise RelposError(f"eval.key_tokens_from: {name} has another tokenizer, so its tokens are not these.")
-        return origin
+        return base

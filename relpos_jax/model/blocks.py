@@ -13,11 +13,15 @@ from jaxtyping import Array
 from relpos_jax.arrays import Activations, Keys
 from relpos_jax.attention.masks import Mask
 from relpos_jax.attention.rewrite import Features
-from relpos_jax.model.calls import Call, Positions, draw_dropout
+from relpos_jax.model.attention import Call, Positions, draw_dropout
 from relpos_jax.model.config import ModelConfig
+from relpos_jax.model.kv_cache import KeysAndValues, RingBuffer, attend_with_cache, attend_with_ring_buffer
 from relpos_jax.model.linear import SPLIT_INPUT, SPLIT_OUTPUT, Linear
-from relpos_jax.model.pasts import Normalize, Past, PastHeads, Ring
+from relpos_jax.model.memory import AttentionSteps, attend_with_memory
 from relpos_jax.schemes.binding import feature_width
+
+# One layer's part of a `Memory`, a `Cache` or a `RingCache`.
+LayerMemory = Array | KeysAndValues | RingBuffer
 
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "relu": nn.relu,
@@ -28,7 +32,7 @@ _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 
 
 class Layer(nn.Module):
-    """Self-attention over the past and the segment, then a feed-forward network."""
+    """Self-attention over the memory and the segment, then a feed-forward network."""
 
     config: ModelConfig
 
@@ -42,17 +46,17 @@ class Layer(nn.Module):
         nn.share_scope(self, self.feed_forward)
 
     def __call__(
-        self, x: Activations, past: Past, positions: Positions, mask: Mask, key: Array | None
-    ) -> tuple[Activations, Past]:
+        self, x: Activations, memory: LayerMemory, positions: Positions, mask: Mask, key: Array | None
+    ) -> tuple[Activations, LayerMemory]:
         chex.assert_shape(x, (*mask.first.shape, self.config.d_model))
-        attended, past = self.attention(x, self.attention_norm.before, past, positions, mask, key)
+        attended, memory = self.attention(x, self.attention_norm.before, memory, positions, mask, key)
         if self.config.parallel_residual:
-            return x + attended + self.feed_forward(self.feed_forward_norm.before(x), key), past
+            return x + attended + self.feed_forward(self.feed_forward_norm.before(x), key), memory
         x = self.attention_norm.after(x + attended)
 
         h = self.feed_forward_norm.before(x)
         x = self.feed_forward_norm.after(x + self.feed_forward(h, key))
-        return x, past
+        return x, memory
 
 
 class Norm(nn.Module):
@@ -81,8 +85,14 @@ class SelfAttention(nn.Module):
 
     @nn.compact
     def __call__(
-        self, x: Activations, normalize: Normalize, past: Past, positions: Positions, mask: Mask, key: Array | None
-    ) -> tuple[Activations, Past]:
+        self,
+        x: Activations,
+        normalize: Callable[[Activations], Activations],
+        memory: LayerMemory,
+        positions: Positions,
+        mask: Mask,
+        key: Array | None,
+    ) -> tuple[Activations, LayerMemory]:
         """It is handed `normalize`, because a `Memory` holds earlier inputs as they were before the norm."""
         config, scheme = self.config, positions.scheme
 
@@ -90,36 +100,38 @@ class SelfAttention(nn.Module):
             projected = Linear(heads * config.head_size, SPLIT_OUTPUT, config.qkv_bias, config.backend, name=name)(h)
             return projected.reshape(*h.shape[:2], heads, config.head_size)
 
-        # A ring's keys are turned once, as they are written. Sinks stand at another distance for each query.
-        turns_once = isinstance(past, Ring) and scheme.turns_each_token and not config.sinks
-        position = past.written if isinstance(past, Ring) else 0
+        # A ring buffer's keys are rotated once, as they are written. Sinks stand at another distance for each query.
+        rotates_once = isinstance(memory, RingBuffer) and scheme.rotates_each_token and not config.sinks
+        position = memory.written if isinstance(memory, RingBuffer) else 0
 
-        def turned(heads: Keys) -> Keys:
-            return scheme.turn(heads, position) if turns_once else heads
+        def rotated(heads: Keys) -> Keys:
+            return scheme.rotate_from(heads, position) if rotates_once else heads
 
-        def project(h: Activations) -> PastHeads:
-            k, v = turned(to_heads("key", config.kv_heads, h)), to_heads("value", config.kv_heads, h)
-            return PastHeads(k, v, _widened(scheme.read_inputs(h), h, config.feature_width))
+        def keys_and_values(h: Activations) -> KeysAndValues:
+            k, v = rotated(to_heads("key", config.kv_heads, h)), to_heads("value", config.kv_heads, h)
+            return KeysAndValues(k, v, _widened(scheme.read_inputs(h), h, config.feature_width))
 
-        # Gradients stop at what was remembered, not at the weights that read it.
-        past = jax.lax.stop_gradient(past)
-        h = normalize(x)
-        q = turned(to_heads("query", config.num_heads, h))
-        heads = past.followed_by(h, normalize, project)
-        oldest = heads.slot(-mask.key_length) if isinstance(heads, Ring) else None
-        own_width = feature_width(scheme.scheme, scheme.context)
-        features = heads.features[..., :own_width] if heads.features is not None and own_width else None
+        def attend(h: Activations, seen: KeysAndValues | RingBuffer) -> Activations:
+            q = rotated(to_heads("query", config.num_heads, h))
+            oldest = seen.slot(-mask.key_length) if isinstance(seen, RingBuffer) else None
+            own_width = feature_width(scheme.scheme, scheme.context)
+            features = seen.features[..., :own_width] if seen.features is not None and own_width else None
+            dropout = draw_dropout(fold(key, _Site.ATTENTION_WEIGHTS), config.attention_dropout, q)
+            call = Call(
+                q, seen.keys, seen.values, features, positions, mask, dropout, config.sinks, oldest, rotates_once
+            )
+            if self.is_mutable_collection("intermediates"):
+                self.sow("intermediates", "scores", call.scores())
+            joined = call.attend(config.backend).reshape(*h.shape[:2], -1)
+            out = Linear(config.d_model, SPLIT_INPUT, config.out_bias, config.backend, name="out")(joined)
+            return drop(out, config.dropout, fold(key, _Site.ATTENTION_OUTPUT))
 
-        dropout = draw_dropout(fold(key, _Site.ATTENTION_WEIGHTS), config.attention_dropout, q)
-        call = Call(q, heads.keys, heads.values, features, positions, mask, dropout, config.sinks, oldest, turns_once)
-        if self.is_mutable_collection("intermediates"):
-            self.sow("intermediates", "scores", call.scores())
-        attended = call.attend(config.backend)
-
-        joined = attended.reshape(*x.shape[:2], -1)
-        out = Linear(config.d_model, SPLIT_INPUT, config.out_bias, config.backend, name="out")(joined)
-        out = drop(out, config.dropout, fold(key, _Site.ATTENTION_OUTPUT))
-        return out, past.after(x, heads, config, mask)
+        steps = AttentionSteps(normalize, keys_and_values, attend)
+        if isinstance(memory, RingBuffer):
+            return attend_with_ring_buffer(steps, memory, x, config, mask)
+        if isinstance(memory, KeysAndValues):
+            return attend_with_cache(steps, memory, x, config, mask)
+        return attend_with_memory(steps, memory, x, config, mask)
 
 
 def _widened(features: Features | None, h: Activations, width: int) -> Features | None:

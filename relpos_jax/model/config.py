@@ -4,13 +4,13 @@ import dataclasses
 import functools
 from typing import Annotated, Literal, NamedTuple, Self
 
-from relpos_jax.attention.backends import BackendName
-from relpos_jax.bearings import Bearing, made_setting, setting
+from relpos_jax.attention.dispatch import BackendName
 from relpos_jax.errors import RelposError
 from relpos_jax.options import NOT_EMPTY, Checked, Count, Natural, Positive, Rate, Width, at_most
 from relpos_jax.schemes.base import Scheme, make_scheme, title
 from relpos_jax.schemes.binding import feature_width, parameter_names
 from relpos_jax.schemes.context import Context
+from relpos_jax.scopes import Scope, made_setting, setting
 
 DEFAULT_SCHEME = "xl"
 
@@ -58,38 +58,38 @@ class ModelConfig(Checked):
         scan_layers: Compile one period of `layers` and loop over it. Like `remat`, it changes no parameter or result.
     """
 
-    scheme: Scheme = made_setting(lambda: make_scheme(DEFAULT_SCHEME), Bearing.WEIGHTS_AND_USE)
-    vocab_size: Count = setting(256, Bearing.WEIGHTS)
-    num_layers: Annotated[Count, at_most(1024)] = setting(2, Bearing.WEIGHTS)
-    d_model: Width = setting(64, Bearing.WEIGHTS)
-    num_heads: Width = setting(4, Bearing.WEIGHTS)
-    head_dim: Width | None = setting(None, Bearing.WEIGHTS)
-    num_kv_heads: Width | None = setting(None, Bearing.WEIGHTS)
-    d_ff: Count | None = setting(None, Bearing.WEIGHTS)
-    memory_length: Natural = setting(0, Bearing.WEIGHTS_AND_USE)
-    window: Count | None = setting(None, Bearing.WEIGHTS_AND_USE)
-    sinks: Annotated[Natural, at_most(256)] = setting(0, Bearing.WEIGHTS_AND_USE)
-    layers: Annotated[tuple[LayerConfig, ...], NOT_EMPTY] | None = setting(None, Bearing.WEIGHTS_AND_USE)
-    scale: Positive | None = setting(None, Bearing.WEIGHTS_AND_USE)
-    norm: Literal["pre", "post"] = setting("pre", Bearing.WEIGHTS)
-    norm_type: Literal["layer", "rms"] = setting("layer", Bearing.WEIGHTS)
-    norm_epsilon: Positive = setting(1e-5, Bearing.WEIGHTS)
-    embedding_norm: bool = setting(False, Bearing.WEIGHTS)
-    parallel_residual: bool = setting(False, Bearing.WEIGHTS)
-    activation: Activation = setting("relu", Bearing.WEIGHTS)
-    gated: bool = setting(False, Bearing.WEIGHTS)
-    qkv_bias: bool = setting(False, Bearing.WEIGHTS)
-    out_bias: bool = setting(False, Bearing.WEIGHTS)
-    ff_bias: bool = setting(True, Bearing.WEIGHTS)
-    logit_bias: bool = setting(True, Bearing.WEIGHTS)
-    tie_embeddings: bool = setting(True, Bearing.WEIGHTS)
-    scale_embeddings: bool = setting(True, Bearing.WEIGHTS)
-    dropout: Rate = setting(0.0, Bearing.WEIGHTS)
-    attention_dropout: Rate = setting(0.0, Bearing.WEIGHTS)
-    dtype: Literal["float32", "bfloat16"] = setting("float32", Bearing.WEIGHTS_AND_USE)
-    backend: BackendName = setting("auto", Bearing.SPEED)
-    remat: bool = setting(False, Bearing.SPEED)
-    scan_layers: bool = setting(False, Bearing.SPEED)
+    scheme: Scheme = made_setting(lambda: make_scheme(DEFAULT_SCHEME), Scope.WEIGHTS_AND_USE)
+    vocab_size: Count = setting(256, Scope.WEIGHTS)
+    num_layers: Annotated[Count, at_most(1024)] = setting(2, Scope.WEIGHTS)
+    d_model: Width = setting(64, Scope.WEIGHTS)
+    num_heads: Width = setting(4, Scope.WEIGHTS)
+    head_dim: Width | None = setting(None, Scope.WEIGHTS)
+    num_kv_heads: Width | None = setting(None, Scope.WEIGHTS)
+    d_ff: Count | None = setting(None, Scope.WEIGHTS)
+    memory_length: Natural = setting(0, Scope.WEIGHTS_AND_USE)
+    window: Count | None = setting(None, Scope.WEIGHTS_AND_USE)
+    sinks: Annotated[Natural, at_most(256)] = setting(0, Scope.WEIGHTS_AND_USE)
+    layers: Annotated[tuple[LayerConfig, ...], NOT_EMPTY] | None = setting(None, Scope.WEIGHTS_AND_USE)
+    scale: Positive | None = setting(None, Scope.WEIGHTS_AND_USE)
+    norm: Literal["pre", "post"] = setting("pre", Scope.WEIGHTS)
+    norm_type: Literal["layer", "rms"] = setting("layer", Scope.WEIGHTS)
+    norm_epsilon: Positive = setting(1e-5, Scope.WEIGHTS)
+    embedding_norm: bool = setting(False, Scope.WEIGHTS)
+    parallel_residual: bool = setting(False, Scope.WEIGHTS)
+    activation: Activation = setting("relu", Scope.WEIGHTS)
+    gated: bool = setting(False, Scope.WEIGHTS)
+    qkv_bias: bool = setting(False, Scope.WEIGHTS)
+    out_bias: bool = setting(False, Scope.WEIGHTS)
+    ff_bias: bool = setting(True, Scope.WEIGHTS)
+    logit_bias: bool = setting(True, Scope.WEIGHTS)
+    tie_embeddings: bool = setting(True, Scope.WEIGHTS)
+    scale_embeddings: bool = setting(True, Scope.WEIGHTS)
+    dropout: Rate = setting(0.0, Scope.WEIGHTS)
+    attention_dropout: Rate = setting(0.0, Scope.WEIGHTS)
+    dtype: Literal["float32", "bfloat16"] = setting("float32", Scope.WEIGHTS_AND_USE)
+    backend: BackendName = setting("auto", Scope.SPEED)
+    remat: bool = setting(False, Scope.SPEED)
+    scan_layers: bool = setting(False, Scope.SPEED)
 
     def __post_init__(self) -> None:
         super().__post_init__()

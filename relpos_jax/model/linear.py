@@ -7,9 +7,9 @@ import jax
 from jaxtyping import Array, Float
 
 from relpos_jax.arrays import dot
-from relpos_jax.attention.auto import has_cpu_kernel
-from relpos_jax.attention.backends import OwnBackend
 from relpos_jax.attention.cpu import product
+from relpos_jax.attention.dispatch import OwnBackend, has_cpu_kernel
+from relpos_jax.attention.kernels import results_in_force
 from relpos_jax.attention.sharding import platform
 
 
@@ -42,7 +42,7 @@ class Linear(nn.Module):
     def __call__(self, x: Float[Array, "B T in"]) -> Float[Array, "B T out"]:
         kernel = self.param("kernel", nn.initializers.lecun_normal(), (x.shape[-1], self.features))
         suits_cpp = self.backend in ("auto", "cpu") and _is_one_token_on_a_cpu(x) and product.takes(x)
-        y = _matmul_in_cpp(x, kernel) if suits_cpp and has_cpu_kernel() else matmul(x, kernel)
+        y = _matmul_in_cpp(x, kernel) if suits_cpp and has_cpu_kernel(results_in_force()) else matmul(x, kernel)
         if self.use_bias:
             y += self.param("bias", nn.initializers.zeros, (self.features,))
         return y.astype(x.dtype)

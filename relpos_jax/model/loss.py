@@ -16,7 +16,7 @@ MOST_LOGITS = 1 << 23
 _MORE_ON_AN_ACCELERATOR = 4
 
 
-class Predicted(NamedTuple):
+class TokenLosses(NamedTuple):
     """Each target's cross-entropy in nats, and whether it was the model's first choice."""
 
     nats: Float[Array, "B T"]
@@ -34,7 +34,7 @@ class Head(NamedTuple):
         logits = match_rows(self.x, self.unembedding)
         return logits if self.bias is None else logits + self.bias
 
-    def predict(self, targets: Tokens) -> Predicted:
+    def losses(self, targets: Tokens) -> TokenLosses:
         """A few tokens at a time. The backward pass makes their logits again."""
         batch, length = targets.shape
         most = MOST_LOGITS * max(jax.sharding.get_abstract_mesh().size, 1)
@@ -42,23 +42,23 @@ class Head(NamedTuple):
             most *= _MORE_ON_AN_ACCELERATOR
         count = min(ceil_div(targets.size * len(self.unembedding), most), length)
         if count == 1:
-            return _predict(self.logits(), targets)
+            return _losses(self.logits(), targets)
         size = ceil_div(length, count)
 
         def cut(x: Array) -> Array:
             return pad_length(x, count * size).reshape(batch, count, size, *x.shape[2:]).swapaxes(0, 1)
 
         @jax.checkpoint
-        def predict_some(some: tuple[Activations, Tokens]) -> Predicted:
+        def losses_of_some(some: tuple[Activations, Tokens]) -> TokenLosses:
             x, targets = some
-            return _predict(self._replace(x=x).logits(), targets)
+            return _losses(self._replace(x=x).logits(), targets)
 
-        found = jax.lax.map(predict_some, (cut(self.x), cut(jnp.asarray(targets))))
-        return Predicted._make(x.swapaxes(0, 1).reshape(batch, -1)[:, :length] for x in found)
+        found = jax.lax.map(losses_of_some, (cut(self.x), cut(jnp.asarray(targets))))
+        return TokenLosses._make(x.swapaxes(0, 1).reshape(batch, -1)[:, :length] for x in found)
 
 
-def _predict(logits: Logits, targets: Tokens) -> Predicted:
-    return Predicted(token_losses(logits, targets), _first_choice(logits) == targets)
+def _losses(logits: Logits, targets: Tokens) -> TokenLosses:
+    return TokenLosses(cross_entropy(logits, targets), _first_choice(logits) == targets)
 
 
 def _first_choice(logits: Logits) -> Tokens:
@@ -67,7 +67,7 @@ def _first_choice(logits: Logits) -> Tokens:
     return jnp.where(logits == logits.max(-1, keepdims=True), jnp.arange(size), size).min(-1)
 
 
-def token_losses(logits: Logits, targets: Tokens) -> Float[Array, "B T"]:
+def cross_entropy(logits: Logits, targets: Tokens) -> Float[Array, "B T"]:
     """Each target's cross-entropy, in nats. It picks by a mask, because a gather's gradient is a slow scatter."""
     chex.assert_shape(targets, logits.shape[:-1])
     picked = jnp.where(jnp.arange(logits.shape[-1]) == targets[..., None], logits, 0).sum(-1)

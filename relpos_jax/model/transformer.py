@@ -1,5 +1,6 @@
 """A causal Transformer language model with explicit memory."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -7,23 +8,24 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
 from relpos_jax import options
-from relpos_jax.arrays import Activations, Logits, Params, TokenMask, Tokens, check_array
+from relpos_jax.arrays import Activations, Logits, Params, TokenMask, Tokens, Variables, check_array
 from relpos_jax.attention.masks import Mask, make_mask
 from relpos_jax.errors import RelposError
-from relpos_jax.model import state
-from relpos_jax.model.blocks import Layer, Norm, drop, fold
-from relpos_jax.model.calls import Positions
+from relpos_jax.model.attention import Positions
+from relpos_jax.model.blocks import Layer, LayerMemory, Norm, drop, fold
 from relpos_jax.model.config import ModelConfig
-from relpos_jax.model.loss import Head
-from relpos_jax.model.pasts import Past, Ring
-from relpos_jax.model.state import AnyCache, Memory, State
+from relpos_jax.model.kv_cache import Cache, CacheWithFeatures, RingCache, empty_cache
+from relpos_jax.model.loss import Head, TokenLosses
+from relpos_jax.model.memory import Memory, after_segment, segment_mask
 from relpos_jax.schemes.base import Scheme
 from relpos_jax.schemes.binding import BoundScheme, declare, parameter_names
 
 Tree = TypeVar("Tree")
+
+State = Memory | Cache | CacheWithFeatures | RingCache
 
 
 class BoundPositions(NamedTuple):
@@ -51,19 +53,6 @@ class Transformer(nn.Module):
         options.check_fields(self)
         super().__post_init__()
 
-    @nn.nowrap
-    def init_memory(self, batch_size: int) -> Memory:
-        """An empty `Memory`, for training."""
-        batch_size = options.convert(batch_size, options.Count, "batch_size")
-        return state.empty_memory(self.config, batch_size, self.config.memory_length)
-
-    @nn.nowrap
-    def init_cache(self, batch_size: int) -> AnyCache:
-        """An empty `Cache`, for evaluation and generation. It also holds any features that a scheme reads."""
-        batch_size = options.convert(batch_size, options.Count, "batch_size")
-        return state.empty_cache(self.config, batch_size, self.config.memory_length)
-
-    @nn.compact
     def __call__(
         self,
         tokens: Tokens,
@@ -72,9 +61,7 @@ class Transformer(nn.Module):
         token_mask: TokenMask | None = None,
         deterministic: bool = True,
         *,
-        _positions: BoundPositions | None = None,
-        _read_out: Callable[[Head], Any] = Head.logits,
-        _text_length: Array | None = None,
+        positions: BoundPositions | None = None,
     ) -> tuple[Logits, State]:
         """Runs one segment.
 
@@ -83,21 +70,63 @@ class Transformer(nn.Module):
             document_ids: A document is a run of equal ids. None continues the current one.
             token_mask: False at padding, which keeps its position but is never attended to.
             deterministic: False turns on dropout and a scheme's own draws, using the "dropout" random stream.
+            positions: From `bind_positions`, so that a scan builds the schemes' tables only once.
         """
+        head, memory = self.head(tokens, memory, document_ids, token_mask, deterministic, positions=positions)
+        return head.logits(), memory
+
+    def token_losses(
+        self, tokens: Tokens, targets: Tokens, *arguments: Any, **options: Any
+    ) -> tuple[TokenLosses, State]:
+        """Each target's loss, without ever holding all the logits. The other arguments are those of `head`."""
+        head, memory = self.head(tokens, *arguments, **options)
+        return head.losses(targets), memory
+
+    @nn.nowrap
+    def init_memory(self, batch_size: int) -> Memory:
+        """An empty `Memory`, for training."""
+        batch_size = options.convert(batch_size, options.Count, "batch_size")
+        return Memory.empty(self.config, batch_size, self.config.memory_length)
+
+    @nn.nowrap
+    def init_cache(self, batch_size: int) -> Cache | CacheWithFeatures:
+        """An empty KV cache, for evaluation and generation. It also holds any features that a scheme reads."""
+        batch_size = options.convert(batch_size, options.Count, "batch_size")
+        return empty_cache(self.config, batch_size, self.config.memory_length)
+
+    @nn.nowrap
+    def for_segments(self, variables: Variables, length: int) -> Callable[..., tuple[Any, Any]]:
+        """`apply` for segments of `length` after a full memory, with the schemes' tables built now."""
+        positions = self.apply(variables, length, self.config.memory_length + length, method="bind_positions")
+        return functools.partial(self.apply, variables, positions=positions)
+
+    @nn.compact
+    def head(
+        self,
+        tokens: Tokens,
+        memory: State | None = None,
+        document_ids: Tokens | None = None,
+        token_mask: TokenMask | None = None,
+        deterministic: bool = True,
+        *,
+        positions: BoundPositions | None = None,
+        text_length: Array | None = None,
+    ) -> tuple[Head, State]:
+        """The forward pass, up to the last product. `text_length` leaves out padding, for a scaling to follow."""
         config = self.config
-        check_inputs(config, tokens, memory, document_ids, token_mask)
+        self.check_inputs(tokens, memory, document_ids, token_mask)
         batch, length = tokens.shape
         if memory is None:
-            memory = state.empty_memory(config, batch, 0)
+            memory = Memory.empty(config, batch, 0)
         if document_ids is not None:
             document_ids = jnp.asarray(document_ids).astype(jnp.int32)
-        mask = state.segment_mask(config, memory, length, token_mask, document_ids)
+        mask = segment_mask(config, memory, length, token_mask, document_ids)
         has_dropout = config.dropout or config.attention_dropout
         drawn = self.make_rng("dropout") if not deterministic and (has_dropout or self.has_rng("dropout")) else None
         key = drawn if has_dropout else None
-        positions = _positions or self.bind_positions(length, mask.key_length)
+        positions = positions or self.bind_positions(length, mask.key_length)
         positions = positions.given(key=fold(drawn, config.num_layers + 2), deterministic=deterministic)
-        positions = positions.given(text_length=_text_length)
+        positions = positions.given(text_length=text_length)
 
         embedding = self._embedding("embedding")
         x = _look_up(embedding, tokens, token_mask)
@@ -111,7 +140,7 @@ class Transformer(nn.Module):
             x = Norm(config, name="embedding_norm")(x)
         x = drop(x, config.dropout, fold(key, config.num_layers))
 
-        x, past = self._layers(x, memory.past, positions.layers, mask, key)
+        x, layers = self._layers(x, memory.layers, positions.layers, mask, key)
 
         x = Norm(config, name="final_norm").before(x)
         x = drop(x, config.dropout, fold(key, config.num_layers + 1))
@@ -119,11 +148,11 @@ class Transformer(nn.Module):
         bias = None
         if config.logit_bias:
             bias = self.param("logit_bias", nn.initializers.zeros, (config.vocab_size,), jnp.float32)
-        return _read_out(Head(x, unembedding, bias)), state.advance(config, memory, past, mask, document_ids)
+        return Head(x, unembedding, bias), after_segment(config, memory, layers, mask, document_ids)
 
     @nn.compact
     def bind_positions(self, query_length: int, key_length: int) -> BoundPositions:
-        """The schemes with their offset terms. A scan builds them once, and passes them as `_positions`."""
+        """The schemes with their offset terms."""
         config = self.config
 
         def declared(scheme: Scheme, owner: str, names: list[str]) -> Params:
@@ -150,56 +179,85 @@ class Transformer(nn.Module):
         return BoundPositions(BoundScheme(shared[config.scheme], config.scheme, layers[0].scheme.context), layers)
 
     @nn.nowrap
+    def check_inputs(
+        self, tokens: Tokens, memory: State | None, document_ids: Tokens | None, token_mask: TokenMask | None
+    ) -> None:
+        """Refuses wrong shapes and, where their values are known, token ids outside the vocabulary."""
+        check_array("tokens", tokens, "integer", batch=None, length=None)
+        batch, length = tokens.shape
+        if batch == 0 or length == 0:
+            raise RelposError(f"tokens is empty: its shape is {list(tokens.shape)}.")
+        if memory is not None:
+            _check_state(memory, self.config, batch)
+        if document_ids is not None:
+            check_array("document_ids", document_ids, "integer", batch=batch, length=length)
+            if isinstance(document_ids, np.ndarray) and (document_ids != document_ids.astype(np.int32)).any():
+                raise RelposError("document_ids must fit in int32.")
+        if token_mask is not None:
+            check_array("token_mask", token_mask, "boolean", batch=batch, length=length)
+        if is_readable(tokens) and is_readable(token_mask):
+            ids = np.asarray(tokens)
+            if token_mask is not None:
+                ids = ids[np.asarray(token_mask)]
+            wrong = ids[(ids < 0) | (ids >= self.config.vocab_size)]
+            if wrong.size:
+                raise RelposError(f"tokens holds the id {wrong[0]}, but vocab_size is {self.config.vocab_size}.")
+
+    @nn.nowrap
     def _embedding(self, name: str) -> Float[Array, "V E"]:
         config = self.config
         return self.param(name, nn.initializers.normal(config.d_model**-0.5), (config.vocab_size, config.d_model))
 
     @nn.nowrap
     def _layers(
-        self, x: Activations, past: Past | list[Ring], positions: list[Positions], mask: Mask, key: Array | None
-    ) -> tuple[Activations, Past | list[Past]]:
+        self, x: Activations, memory: PyTree, positions: list[Positions], mask: Mask, key: Array | None
+    ) -> tuple[Activations, PyTree]:
         config = self.config
         make_layer = nn.remat(Layer) if config.remat else Layer
         names = [f"layer_{i}" for i in range(config.num_layers)]
         keys = [fold(key, i) for i in range(config.num_layers)]
 
-        def run_in_turn(x: Activations, pasts: dict[int, Past]) -> tuple[Activations, list[Past]]:
+        def run_in_turn(x: Activations, memories: dict[int, LayerMemory]) -> tuple[Activations, list[LayerMemory]]:
             afterwards = []
-            for i, own in pasts.items():
+            for i, own in memories.items():
                 x, own = make_layer(config, name=names[i])(x, own, positions[i], mask, keys[i])
                 afterwards.append(own)
             return x, afterwards
 
-        if isinstance(past, list):  # A scan would stack the rings, which copies them.
-            return run_in_turn(x, dict(enumerate(past)))
+        if isinstance(memory, list):  # A scan would stack the ring buffers, which copies them at every token.
+            return run_in_turn(x, dict(enumerate(memory)))
 
-        remembered: list[Past] = []
+        remembered: list[LayerMemory] = []
         scanned = 0
         if config.scan_layers and not self.is_initializing() and not self.is_mutable_collection("intermediates"):
             period = len(config.period)
             scanned = config.num_layers - config.num_layers % period
 
-            def run_period(x: Activations, layers: list[_OfALayer]) -> tuple[Activations, list[Past]]:
-                pasts = []
-                for params, past, positions, key in layers:
-                    x, past = make_layer(config, parent=None).bind({"params": params})(x, past, positions, mask, key)
-                    pasts.append(past)
-                return x, pasts
+            def run_period(x: Activations, layers: list[_OfALayer]) -> tuple[Activations, list[LayerMemory]]:
+                memories = []
+                for params, memory, positions, key in layers:
+                    x, memory = make_layer(config, parent=None).bind({"params": params})(
+                        x, memory, positions, mask, key
+                    )
+                    memories.append(memory)
+                return x, memories
 
             # The weights are stacked here and not in storage, so the parameter tree is the same.
             weights: list[Params] = [self.get_variable("params", name) for name in names]
             places = [slice(first, scanned, period) for first in range(period)]
-            stacks = [(_stack(weights[at]), _pick(past, at), _stack(positions[at]), _stack(keys[at])) for at in places]
-            x, pasts = jax.lax.scan(run_period, x, stacks)
-            remembered.append(jax.tree.map(_interleave, *pasts))
+            stacks = [
+                (_stack(weights[at]), _pick(memory, at), _stack(positions[at]), _stack(keys[at])) for at in places
+            ]
+            x, memories = jax.lax.scan(run_period, x, stacks)
+            remembered.append(jax.tree.map(_interleave, *memories))
 
-        x, unrolled = run_in_turn(x, {i: _pick(past, i) for i in range(scanned, config.num_layers)})
+        x, unrolled = run_in_turn(x, {i: _pick(memory, i) for i in range(scanned, config.num_layers)})
         if unrolled:
             remembered.append(_stack(unrolled))
         return x, jax.tree.map(lambda *each: jnp.concatenate(each), *remembered)
 
 
-_OfALayer = tuple[Params, Past, Positions, Array | None]
+_OfALayer = tuple[Params, LayerMemory, Positions, Array | None]
 
 
 def owner_of_shared(config: ModelConfig, scheme: Scheme) -> str:
@@ -239,33 +297,23 @@ def _look_up(embedding: Float[Array, "V E"], tokens: Tokens, token_mask: TokenMa
     return jnp.asarray(embedding).at[ids].get(mode="fill", fill_value=jnp.nan, wrap_negative_indices=False)
 
 
-def check_inputs(
-    config: ModelConfig,
-    tokens: Tokens,
-    memory: State | None,
-    document_ids: Tokens | None,
-    token_mask: TokenMask | None,
-) -> None:
-    """Refuses wrong shapes and, where their values are known, token ids outside the vocabulary."""
-    check_array("tokens", tokens, "integer", batch=None, length=None)
-    batch, length = tokens.shape
-    if batch == 0 or length == 0:
-        raise RelposError(f"tokens is empty: its shape is {list(tokens.shape)}.")
-    if memory is not None:
-        state.check(memory, config, batch)
-    if document_ids is not None:
-        check_array("document_ids", document_ids, "integer", batch=batch, length=length)
-        if isinstance(document_ids, np.ndarray) and (document_ids != document_ids.astype(np.int32)).any():
-            raise RelposError("document_ids must fit in int32.")
-    if token_mask is not None:
-        check_array("token_mask", token_mask, "boolean", batch=batch, length=length)
-    if is_readable(tokens) and is_readable(token_mask):
-        ids = np.asarray(tokens)
-        if token_mask is not None:
-            ids = ids[np.asarray(token_mask)]
-        wrong = ids[(ids < 0) | (ids >= config.vocab_size)]
-        if wrong.size:
-            raise RelposError(f"tokens holds the id {wrong[0]}, but vocab_size is {config.vocab_size}.")
+def _check_state(state: State, config: ModelConfig, batch: int) -> None:
+    if isinstance(state, RingCache):
+        return
+    if not isinstance(state, State):
+        raise RelposError(f"memory must be a Memory, a Cache or None, not {type(state).__name__}.")
+    if not isinstance(state, Memory) and isinstance(state, CacheWithFeatures) != bool(config.feature_width):
+        raise RelposError(f"This {type(state).__name__} is of a model with another scheme. Use model.init_cache.")
+    slots = {"batch": batch, "memory_length": config.memory_length}
+    heads = {"num_kv_heads": config.kv_heads, "head_dim": config.head_size}
+    axes = {"inputs": {"d_model": config.d_model}, "features": {"features": config.feature_width}}
+    for name, array in list(state._asdict().items())[:-2]:
+        own_axes = {"num_layers": config.num_layers} | slots | axes.get(name, heads)
+        check_array(f"memory.{name}", array, "floating-point", **own_axes)
+        if name != "features" and array.dtype != config.dtype:
+            raise RelposError(f"memory.{name} is {array.dtype}, but the model's dtype is {config.dtype}.")
+    check_array("memory.valid", state.valid, "boolean", **slots)
+    check_array("memory.document_id", state.document_id, "integer", batch=batch)
 
 
 def is_readable(x: object) -> bool:

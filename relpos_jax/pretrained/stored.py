@@ -16,7 +16,7 @@ from relpos_jax.model.config import Activation
 Weights = Iterator[tuple[str, np.ndarray]]
 
 # Options that say how a model was stored, trained or sampled from, and not what it computes.
-_NO_BEARING = """
+_NO_EFFECT = """
     _* *_version unsloth_* transformers.js_config architectures model_type name_or_path tokenizer_class
     dtype torch_dtype *_token_id *drop* initializer_range gradient_checkpointing pretraining_tp use_cache
     id2label label2id num_labels problem_type finetuning_task summary_* task_specific_params is_decoder
@@ -36,7 +36,7 @@ class Options:
     def __init__(self, values: Mapping[str, Any]) -> None:
         self._values = values
         self._unread = set(values)
-        self.ignore(*_NO_BEARING.split())
+        self.ignore(*_NO_EFFECT.split())
 
     def get(self, names: str, hint: options.Hint, default: Any) -> Any:
         """The value under the first of these spellings, separated by spaces, that is there."""

@@ -18,15 +18,15 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Self, TypedDict, TypeVar
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 from jax.tree_util import KeyPath
 from jaxtyping import Array, PyTree
 
-from relpos_jax import mesh as meshes
-from relpos_jax import storage
+from relpos_jax import distributed, sharding, storage
 from relpos_jax.errors import DivergedError, RelposError
-from relpos_jax.runs import checksums, hosts
 from relpos_jax.runtime import is_out_of_memory
 
 log = logging.getLogger(__name__)
@@ -46,10 +46,17 @@ _NO_ACCESS = re.compile("PERMISSION_DENIED|UNAUTHENTICATED|UNAVAILABLE|DEADLINE_
 _ONE_SAVE = threading.Lock()
 
 
+class ArrayRecord(TypedDict):
+    shape: list[int]
+    dtype: str
+    checksum: int
+    finite: bool
+
+
 class _Manifest(TypedDict):
     format_version: int
     step: int
-    arrays: dict[str, checksums.Facts]
+    arrays: dict[str, ArrayRecord]
 
 
 class _Damaged(Exception):
@@ -93,7 +100,7 @@ def restore_newest(folder: epath.Path, shapes: Tree, *, repair: bool) -> tuple[i
     exist and none is whole, the cause is unlikely to be in them, so nothing is moved.
     """
     found, faults = None, {}
-    for step in hosts.on_leader(lambda: saved_steps(folder)):
+    for step in distributed.on_leader(lambda: saved_steps(folder)):
         try:
             found = step, _restore(folder / str(step), shapes)
             break
@@ -105,7 +112,7 @@ def restore_newest(folder: epath.Path, shapes: Tree, *, repair: bool) -> tuple[i
         raise RelposError(f"Every checkpoint in {folder} is damaged, and all were left as they are ({causes}).")
     for step, cause in faults.items():
         if repair:
-            cause += f". It was moved to {hosts.on_leader(functools.partial(_move_aside, folder / str(step)))}"
+            cause += f". It was moved to {distributed.on_leader(functools.partial(_move_aside, folder / str(step)))}"
         log.warning("Checkpoint %d is damaged: %s. Going back to step %d.", step, cause, found[0] if found else 0)
     return found
 
@@ -126,7 +133,7 @@ class Writer:
     def __init__(self, folder: epath.Path, keep: int) -> None:
         self._folder = folder
         self._bytes_needed = _OVERHEAD
-        self._has_read_back = bool(hosts.on_leader(lambda: saved_steps(folder)))
+        self._has_read_back = bool(distributed.on_leader(lambda: saved_steps(folder)))
         self._keep = _NewestAndOneMore(keep)
         options = ocp.CheckpointManagerOptions(preservation_policy=self._keep, cleanup_tmp_directories=True)
         with self._explaining():
@@ -143,7 +150,7 @@ class Writer:
         """Older checkpoints are deleted once this one is whole, but not the step `also_keep`."""
         self._keep.also = also_keep
         arrays = _by_name(state)
-        manifest = _Manifest(format_version=FORMAT_VERSION, step=step, arrays=checksums.describe(arrays))
+        manifest = _Manifest(format_version=FORMAT_VERSION, step=step, arrays=describe(arrays))
         for name, facts in manifest["arrays"].items():
             if not facts["finite"]:
                 raise DivergedError(f"Training diverged: {name} is not finite at step {step}, and was not saved.")
@@ -199,21 +206,21 @@ class Writer:
 def _restore(path: epath.Path, shapes: Tree) -> Tree:
     """Raises `_Damaged` on every host if any finds damage."""
     fault = None
-    with hosts.failing_together():
+    with distributed.failing_together():
         try:
             manifest, arrays = _read_or_blame_the_storage(path, _by_name(shapes))
         except _Damaged as damage:
             fault = str(damage)
-    for each in hosts.gather(fault):
+    for each in distributed.gather(fault):
         if each is not None:
             raise _Damaged(each)
 
-    for name, facts in checksums.describe(arrays).items():
+    for name, facts in describe(arrays).items():
         if facts != manifest["arrays"][name]:
             raise _Damaged(f"{name} fails its checksum")
 
     def pick(path: KeyPath, shape: PyTree) -> Array:
-        return arrays[_name(path)] if shape.size else meshes.zeros(shape)
+        return arrays[_name(path)] if shape.size else sharding.zeros(shape)
 
     return jax.tree.map_with_path(pick, shapes)
 
@@ -301,3 +308,24 @@ def _messages(error: BaseException | None) -> str:
 
 def _first_line(error: BaseException) -> str:
     return (str(error) or type(error).__name__).splitlines()[0][:600]
+
+
+def describe(arrays: dict[str, Array]) -> dict[str, ArrayRecord]:
+    """Checksums are computed where the arrays are, and are the same under any sharding."""
+    facts = {}
+    for name, x in arrays.items():
+        # One at a time: with dozens of sharded sums in flight, XLA's CPU runtime can deadlock.
+        checksum, finite = jax.device_get(_checksum(x))
+        facts[name] = ArrayRecord(shape=list(x.shape), dtype=str(x.dtype), checksum=int(checksum), finite=bool(finite))
+    return facts
+
+
+@jax.jit
+def _checksum(x: Array) -> tuple[Array, Array]:
+    """The sum modulo 2^32 of a bijective mix of each element's bits and index: one changed element always shows."""
+    bits = x if x.dtype == bool else jax.lax.bitcast_convert_type(x, f"uint{8 * x.dtype.itemsize}")
+    index = jnp.zeros(x.shape, jnp.uint32)
+    for axis, size in enumerate(x.shape):
+        index = index * np.uint32(size) + jax.lax.broadcasted_iota(jnp.uint32, x.shape, axis)
+    mixed = (bits.astype(jnp.uint32) + index * np.uint32(0x9E3779B9)) * np.uint32(0x85EBCA6B)
+    return (mixed ^ (mixed >> 15)).sum(dtype=jnp.uint32), jnp.isfinite(x).all()

@@ -20,11 +20,10 @@ from jaxtyping import Array
 
 from relpos_jax import runtime, storage
 from relpos_jax.arrays import Params
+from relpos_jax.config.schema import RunConfig
 from relpos_jax.model.config import ModelConfig
-from relpos_jax.model.segments import apply_with
 from relpos_jax.model.transformer import Transformer
 from relpos_jax.model.weights import initial_weights, weight_shapes
-from relpos_jax.runs.config import RunConfig
 from relpos_jax.runtime import RUN_ONCE
 from relpos_jax.schemes.base import Scheme, is_built_in
 
@@ -100,7 +99,7 @@ def _traced(model: ModelConfig, length: int) -> str:
 
     def programs(key: Array, tokens: Array) -> object:
         def total(params: Params, training: bool) -> Array:
-            apply = apply_with(Transformer(model), {"params": params})
+            apply: Any = functools.partial(Transformer(model).apply, {"params": params})
             return apply(tokens, None, tokens, deterministic=not training, rngs={"dropout": key})[0].sum()
 
         params = initial_weights(model, key)

@@ -8,21 +8,20 @@ from collections.abc import Callable, Iterator
 from etils import epath
 from jax.sharding import Mesh
 
-from relpos_jax import mesh as meshes
-from relpos_jax import storage
+from relpos_jax import distributed, legacy, sharding, storage
 from relpos_jax.arrays import Params
+from relpos_jax.config import identity
+from relpos_jax.config.layering import Settings, settings_of_a_run
+from relpos_jax.config.schema import Checkpoint, RunConfig
 from relpos_jax.data.config import RULES
-from relpos_jax.data.dataset import Dataset, open_by_earlier_rules, open_dataset
+from relpos_jax.data.dataset import Dataset, open_dataset
 from relpos_jax.data.tokenizers import Tokenizer, load_tokenizer
 from relpos_jax.errors import DamagedError, RelposError, printable
 from relpos_jax.model.config import ModelConfig
-from relpos_jax.runs import checkpoints, hosts, identity, migration
-from relpos_jax.runs.config import RunConfig
+from relpos_jax.runs import checkpoints
 from relpos_jax.runs.lease import lease
 from relpos_jax.runs.metrics_log import best_validation, read_metrics
 from relpos_jax.runs.provenance import Provenance, Stretch, followed_by
-from relpos_jax.runs.sections import Checkpoint
-from relpos_jax.runs.settings import Settings
 
 FORMAT_VERSION = 2
 
@@ -61,7 +60,7 @@ class RunFolder:
         """A section or an option that is newer than the run takes its default."""
         stored = self._read()
         try:
-            return RunConfig.from_settings(migration.settings_in(stored))
+            return RunConfig.from_settings(settings_of_a_run(stored))
         except RelposError as error:
             raise RelposError(f"{error} (In the saved settings, {self.config}.)") from None
 
@@ -72,7 +71,7 @@ class RunFolder:
         storage.check_version(stored, FORMAT_VERSION, self.config)
         if not isinstance(stored.get("corpus"), str):
             raise DamagedError(f"{self.config} is damaged: it has no fingerprint of a corpus.")
-        return migration.upgraded(stored)
+        return legacy.upgraded_config(stored)
 
     def fingerprint(self) -> str:
         """Of the corpus that the run trains on."""
@@ -120,7 +119,7 @@ class RunFolder:
         if self.newest_step() is None:
             return open_dataset(config.data, tokenizer)
         if self.began_by_earlier_rules():
-            as_begun = open_by_earlier_rules(config.data, tokenizer, [self.fingerprint()])
+            as_begun = legacy.open_as_before(config.data, tokenizer, self.fingerprint())
             return as_begun or open_dataset(config.data, tokenizer)
         record = self.read_provenance()
         if record and record.files and config.with_absolute_source().data.source == self._read()["data"]["source"]:
@@ -193,9 +192,9 @@ class RunFolder:
 
     def read_weights(self, model: ModelConfig, mesh: Mesh, checkpoint: Checkpoint = "newest") -> tuple[int, Params]:
         """The step and weights of a whole checkpoint. It changes nothing, so a job may be running."""
-        shapes = {"params": meshes.placed_weights(mesh, model)}
+        shapes = {"params": sharding.placed_weights(mesh, model)}
         if checkpoint == "best":
-            step = hosts.on_leader(self.best_step)
+            step = distributed.on_leader(self.best_step)
             return step, checkpoints.restore(self.checkpoints, step, shapes)["params"]
         found = checkpoints.restore_newest(self.checkpoints, shapes, repair=False)
         if found is None:

@@ -15,15 +15,14 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from relpos_jax import storage
+from relpos_jax.config.schema import RunConfig, TrainConfig
 from relpos_jax.data.config import RULES
 from relpos_jax.data.corpus import Corpus
 from relpos_jax.data.dataset import Dataset
 from relpos_jax.data.tasks import Task
 from relpos_jax.data.trained_on import TrainedOn
 from relpos_jax.errors import printable
-from relpos_jax.runs.config import RunConfig
 from relpos_jax.runs.folder import RunFolder
-from relpos_jax.runs.sections import TrainConfig
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +58,7 @@ def of_run(folder: RunFolder | None, config: RunConfig, dataset: Dataset | None 
     stored = _read(folder) if folder and folder.newest_step() is not None else None
     if stored and (stored.steps >= config.train.steps or not config.data.task):
         return stored.history
-    earlier = stored.history if stored else _of_origin(config)
+    earlier = stored.history if stored else _of_base_model(config)
     if not config.train.steps:
         return earlier
     dataset = dataset or (folder.training_data(config) if folder else None)
@@ -67,7 +66,7 @@ def of_run(folder: RunFolder | None, config: RunConfig, dataset: Dataset | None 
     return History.join([earlier, own])
 
 
-def _of_origin(config: RunConfig) -> History:
+def _of_base_model(config: RunConfig) -> History:
     if config.origin is None:
         return History()
     folder = RunFolder(config.origin.source)

@@ -12,18 +12,17 @@ import numpy as np
 from jax.sharding import Mesh
 
 from relpos_jax.arrays import Params
+from relpos_jax.config.lengths import TrainedLengths
+from relpos_jax.config.schema import Checkpoint, RunConfig
 from relpos_jax.data.tokenizers import Tokenizer, load_tokenizer, without_bos
+from relpos_jax.distributed import one_device
 from relpos_jax.errors import RelposError
-from relpos_jax.mesh import one_device
 from relpos_jax.model.config import ModelConfig
-from relpos_jax.model.sampling import generate
+from relpos_jax.model.generate import generate
 from relpos_jax.model.transformer import Transformer
 from relpos_jax.runs import code, weights
-from relpos_jax.runs.config import RunConfig
+from relpos_jax.runs.base_models import base_model_of, open_base_model
 from relpos_jax.runs.folder import RunFolder
-from relpos_jax.runs.lengths import TrainedLengths
-from relpos_jax.runs.origins import open_origin, origin_of
-from relpos_jax.runs.sections import Checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +64,7 @@ class Run:
     def encode(self, text: str) -> np.ndarray:
         """The tokens of a document that starts with `text`, after one start token, even if `text` has its own."""
         parts = without_bos(self._tokenizer.encode([text.encode(errors="surrogateescape")]), self._tokenizer.bos)
-        return np.concatenate([[self._tokenizer.prime], *(part.ids for part in parts)]).astype(np.int32)
+        return np.concatenate([[self._tokenizer.start_token], *(part.ids for part in parts)]).astype(np.int32)
 
     def decode(self, tokens: Sequence[int] | np.ndarray | jax.Array) -> str:
         """The text that `tokens` add to a document, with any space that they start with."""
@@ -85,7 +84,7 @@ class Run:
         window = self.context_length if window is None else window
         choices: Any = {"temperature": temperature, "top_k": top_k, "key": key, "stop_tokens": self.stop_tokens}
         encoded = self.encode(prompt)[None]
-        sample = generate(self.model, self.variables, encoded, tokens, window=window, _keeps_logits=False, **choices)
+        sample = generate(self.model, self.variables, encoded, tokens, window=window, keep_logits=False, **choices)
         drawn = np.asarray(sample.tokens[0]).tolist()
         return self.decode(list(itertools.takewhile(lambda token: token not in self.stop_tokens, drawn)))
 
@@ -116,36 +115,39 @@ def load(folder: RunFolder, checkpoint: Checkpoint) -> Run:
 
 
 def load_untrained(config: RunConfig) -> Run:
-    """The origin of `config` as it is, under that config's model."""
+    """The base model of `config` as it is, under that config's model."""
     code.look_again([config.eval_model])
     return _untrained(config, config.eval_model, load_tokenizer(config.data.tokenizer))
 
 
 def _untrained(config: RunConfig, model: ModelConfig, tokenizer: Tokenizer) -> Run:
-    origin = origin_of(config)
-    if reason := weights.why_untrained(origin, model):
+    base = base_model_of(config)
+    if reason := weights.why_untrained(base, model):
         raise RelposError(reason)
-    return _as_run(config, model, 0, weights.fitting_weights(origin, model, _here()), tokenizer)
+    return _as_run(config, model, 0, weights.fitting_weights(base, model, _here()), tokenizer)
 
 
-def load_origin(name: str) -> Run:
-    origin = open_origin(name)
+def load_base_model(name: str) -> Run:
+    base = open_base_model(name)
     tokenizer: Tokenizer = _NoTokenizer(f"{name} has no tokenizer.json, so it takes and gives only token ids.")
-    if origin.tokenizer:
+    if base.tokenizer:
         try:
-            tokenizer = load_tokenizer(origin.tokenizer).primed_with(origin.ends["prime"])
+            tokenizer = load_tokenizer(base.tokenizer).with_start_token(base.ends["prime"])
         except RelposError as error:
             tokenizer = _NoTokenizer(str(error))
-    variables, record = _free_of_our_mesh(weights.fitting_weights(origin, origin.model, _here())), origin.record
+    variables, record = _free_of_our_mesh(weights.fitting_weights(base, base.model, _here())), base.record
     return Run(
-        Transformer(origin.model), variables, 0, record.lengths, tokenizer, tuple(origin.ends["eos"]), record.revision
+        Transformer(base.model), variables, 0, record.lengths, tokenizer, tuple(base.ends["eos"]), record.revision
     )
 
 
 def _as_run(config: RunConfig, model: ModelConfig, step: int, params: Params, tokenizer: Tokenizer) -> Run:
     anywhere = Transformer(dataclasses.replace(model, backend="auto"))  # It may have trained on other hardware.
-    primed, revision = tokenizer.primed_with(config.data.prime), config.origin.revision if config.origin else None
-    return Run(anywhere, _free_of_our_mesh(params), step, config.trained_lengths, primed, config.data.eos, revision)
+    tokenizer, revision = (
+        tokenizer.with_start_token(config.data.prime),
+        config.origin.revision if config.origin else None,
+    )
+    return Run(anywhere, _free_of_our_mesh(params), step, config.trained_lengths, tokenizer, config.data.eos, revision)
 
 
 def _here() -> Mesh:

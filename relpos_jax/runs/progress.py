@@ -5,7 +5,7 @@ import sys
 
 from tqdm.auto import tqdm
 
-from relpos_jax.runs import hosts
+from relpos_jax import distributed
 
 
 def progress_bar(label: str, total: int, initial: int = 0, leave: bool = True) -> tqdm:
@@ -17,7 +17,7 @@ def progress_bar(label: str, total: int, initial: int = 0, leave: bool = True) -
         total=total,
         initial=initial,
         leave=leave,
-        disable=not hosts.is_leader(),
+        disable=not distributed.is_leader(),
         mininterval=0.2 if watched else 30,
         maxinterval=60,
         position=None if terminal else 0,

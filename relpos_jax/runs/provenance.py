@@ -8,11 +8,11 @@ from typing import Self
 from etils import epath
 
 from relpos_jax import runtime, storage
-from relpos_jax.bearings import NAMES_A_RUN
+from relpos_jax.config.layering import Settings
+from relpos_jax.config.schema import RunConfig
 from relpos_jax.errors import DamagedError
 from relpos_jax.runs import code
-from relpos_jax.runs.config import RunConfig
-from relpos_jax.runs.settings import Settings
+from relpos_jax.scopes import NAMES_A_RUN
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ class Stretch:
     """What held from `first_step` until the next stretch.
 
     Attributes:
-        settings: Those that bear on the weights, by dotted key.
+        settings: Those that affect the weights, by dotted key.
         code: Its `code.stamp`.
         software: The versions, the devices and the backend, unless the run is older than this record.
         logits: Its `code.sample_logits`, unless it is from format 1.

@@ -13,15 +13,15 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.sharding import Mesh
 from jaxtyping import Array
 
-from relpos_jax import mesh as meshes
+from relpos_jax import sharding
 from relpos_jax.arrays import Params
+from relpos_jax.config.schema import RunConfig
 from relpos_jax.errors import printable
 from relpos_jax.model.config import ModelConfig
 from relpos_jax.model.transformer import owner_of_shared
 from relpos_jax.model.weights import initial_weights, run_keys, weight_shapes
-from relpos_jax.runs.config import RunConfig
+from relpos_jax.runs.base_models import BaseModel, base_model_of
 from relpos_jax.runs.folder import RunFolder
-from relpos_jax.runs.origins import Origin, origin_of
 from relpos_jax.runtime import RUN_ONCE
 from relpos_jax.schemes.base import Scheme, is_built_in
 
@@ -29,40 +29,40 @@ log = logging.getLogger(__name__)
 
 
 def trained_weights(folder: RunFolder, config: RunConfig, model: ModelConfig, mesh: Mesh) -> tuple[int, Params]:
-    """The step and weights of the checkpoint that `config.eval` names. A run of no steps has its origin's."""
+    """The step and weights of the checkpoint that `config.eval` names. A run of no steps has its base model's."""
     if not config.train.steps:
-        return 0, fitting_weights(origin_of(config), model, mesh)
+        return 0, fitting_weights(base_model_of(config), model, mesh)
     step, params = folder.read_weights(config.model, mesh, config.eval.checkpoint)
     if model.schemes != config.model.schemes:
         params = _carry_over(flatten_dict(params, sep="/").items(), config.model, model, mesh, config.train.seed)
     return step, params
 
 
-def fitting_weights(origin: Origin, model: ModelConfig, mesh: Mesh, seed: int = 0) -> Params:
-    """The origin's weights that apply to `model`, on the mesh. Any others are new, as from scratch with `seed`."""
-    return _carry_over(origin.weights(mesh), origin.model, model, mesh, seed)
+def fitting_weights(base: BaseModel, model: ModelConfig, mesh: Mesh, seed: int = 0) -> Params:
+    """The base model's weights that apply to `model`, on the mesh. Any others are new, as from scratch with `seed`."""
+    return _carry_over(base.weights(mesh), base.model, model, mesh, seed)
 
 
-def why_untrained(origin: Origin, model: ModelConfig) -> str | None:
+def why_untrained(base: BaseModel, model: ModelConfig) -> str | None:
     """Why `model` is of no use before it has trained, if that is so."""
-    new = _new_weights(origin, model)
-    return f"{printable(origin.record.source)} has no values for {new}, so they need training." if new else None
+    new = _new_weights(base, model)
+    return f"{printable(base.record.source)} has no values for {new}, so they need training." if new else None
 
 
-def _new_weights(origin: Origin, model: ModelConfig) -> str:
-    """The names of those in `model` that the origin has no values for."""
-    sources = _sources(origin.model, model)
+def _new_weights(base: BaseModel, model: ModelConfig) -> str:
+    """The names of those in `model` that the base model has no values for."""
+    sources = _sources(base.model, model)
     return _in_short([name for name in _shapes(model) if name not in sources])
 
 
-def announce_start(origin: Origin, model: ModelConfig) -> None:
-    """Says what of the origin a training run does not take."""
-    used = {source.name for source in _sources(origin.model, model).values()}
-    if dropped := [name for name in _shapes(origin.model) if name not in used]:
-        log.warning("These weights of %s are not used: %s.", origin.record.source, _in_short(dropped))
-    if new := _new_weights(origin, model):
-        log.warning("These weights are not from %s, but new: %s.", origin.record.source, new)
-    if not_taken := origin.not_taken(model):
+def announce_start(base: BaseModel, model: ModelConfig) -> None:
+    """Says what of the base model a training run does not take."""
+    used = {source.name for source in _sources(base.model, model).values()}
+    if dropped := [name for name in _shapes(base.model) if name not in used]:
+        log.warning("These weights of %s are not used: %s.", base.record.source, _in_short(dropped))
+    if new := _new_weights(base, model):
+        log.warning("These weights are not from %s, but new: %s.", base.record.source, new)
+    if not_taken := base.not_taken(model):
         log.warning("%s", not_taken)
 
 
@@ -76,23 +76,23 @@ class _Source(NamedTuple):
 def _carry_over(
     weights: Iterable[tuple[str, np.ndarray | Array]], trained: ModelConfig, model: ModelConfig, mesh: Mesh, seed: int
 ) -> Params:
-    wanted, sources = flatten_dict(meshes.placed_weights(mesh, model), sep="/"), _sources(trained, model)
+    wanted, sources = flatten_dict(sharding.placed_weights(mesh, model), sep="/"), _sources(trained, model)
     to_draw = {name: shape for name, shape in wanted.items() if name not in sources or sources[name].resize}
 
     def draw() -> dict[str, Array]:
         every = flatten_dict(initial_weights(model, run_keys(seed)[0]), sep="/")
-        return meshes.constrain({name: every[name] for name in to_draw}, to_draw)
+        return sharding.constrain({name: every[name] for name in to_draw}, to_draw)
 
     found = jax.jit(draw, compiler_options=RUN_ONCE)() if to_draw else {}
     for old_name, x in weights:
         for copies, name in enumerate(name for name, source in sources.items() if source.name == old_name):
-            sharding, resize = wanted[name].sharding, sources[name].resize
+            placed, resize = wanted[name].sharding, sources[name].resize
             if resize:
-                found[name] = jax.jit(resize, out_shardings=sharding)(x, found[name])
+                found[name] = jax.jit(resize, out_shardings=placed)(x, found[name])
             elif isinstance(x, np.ndarray):
-                found[name] = meshes.from_host(x.copy() if copies else x, sharding)
+                found[name] = sharding.from_host(x.copy() if copies else x, placed)
             else:  # A step gives up its weights' buffers, so no two may share one.
-                found[name] = jax.device_put(x.copy() if copies else x, sharding)
+                found[name] = jax.device_put(x.copy() if copies else x, placed)
     return unflatten_dict(found, sep="/")
 
 

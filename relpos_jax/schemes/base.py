@@ -12,8 +12,8 @@ from jaxtyping import Array, Float
 
 from relpos_jax import options
 from relpos_jax.arrays import Activations, Keys, Queries
-from relpos_jax.attention import backends
-from relpos_jax.attention.backends import OwnBackend
+from relpos_jax.attention import dispatch
+from relpos_jax.attention.dispatch import OwnBackend
 from relpos_jax.attention.key_bias import KeyBias
 from relpos_jax.attention.rewrite import Strip
 from relpos_jax.attention.terms import OffsetTerms
@@ -67,7 +67,7 @@ class Scheme(nn.Module, kw_only=True):
         return None
 
     def bias_keys(self, context: Context) -> KeyBias | None:
-        """A bias for each lane, key and head."""
+        """A bias for each row, key and head."""
         return None
 
     def rewrite_scores(self, strip: Strip, context: Context) -> Float[Array, "B H t s"]:
@@ -138,7 +138,7 @@ class Scheme(nn.Module, kw_only=True):
     @classmethod
     def check_backend(cls, backend: str | OwnBackend) -> None:
         rewrites, biases_keys = cls.overrides("rewrite_scores"), cls.overrides("bias_keys")
-        backends.check_takes(backend, title(cls), rewrites=rewrites, biases_keys=biases_keys)
+        dispatch.check_takes(backend, title(cls), rewrites=rewrites, biases_keys=biases_keys)
 
     @staticmethod
     def from_plain(value: Any, path: str) -> "Scheme":
@@ -154,14 +154,15 @@ class Scheme(nn.Module, kw_only=True):
         cls = type(self)
         if "kind" not in vars(cls):
             raise RelposError(f"Name {cls.__name__} with @register_scheme, so that its config can be saved.")
-        return registry.naming(cls, self.kind) | {k: options.to_plain(getattr(self, k)) for k in options.schema(cls)}
+        own = {name: options.to_plain(getattr(self, name)) for name in options.schema(cls)}
+        return {"kind": self.kind, "built_in": is_built_in(self), **own}
 
     @nn.nowrap
     def as_given(self) -> dict[str, Any]:
         """The table that says the same as the call that made it: its kind, and only the options that were passed."""
         plain, given = self.to_plain(), vars(self)["_given"]
         passed = {name: given[name] or plain[name] for name in plain if name in given}
-        return registry.naming(type(self), self.kind) | passed
+        return {"kind": self.kind, "built_in": is_built_in(self), **passed}
 
     @nn.nowrap
     def clone(
@@ -207,7 +208,7 @@ def register_scheme(kind: str) -> Callable[[type[S]], type[S]]:
 
 
 def is_built_in(scheme: Scheme) -> bool:
-    return registry.is_ours(type(scheme))
+    return registry.is_built_in(type(scheme))
 
 
 def title(cls: type[Scheme]) -> str:

@@ -56,14 +56,14 @@ class BoundScheme:
         return self._like(q, new_q, "transform's q"), self._like(k, new_k, "transform's k")
 
     @property
-    def turns_each_token(self) -> bool:
-        """Whether `turn` can stand in for `transform`. A class that overrides the one must not inherit the other."""
+    def rotates_each_token(self) -> bool:
+        """Whether `rotate_from` can stand in for `transform`. A class must define both, or inherit both."""
         author = next(cls for cls in type(self.scheme).__mro__ if "transform" in vars(cls))
-        return "_turn" in vars(author) and not self.scheme.overrides("rewrite_scores")
+        return "_rotate_from" in vars(author) and not self.scheme.overrides("rewrite_scores")
 
-    def turn(self, x: Keys, position: Int[Array, ""] | int) -> Keys:
+    def rotate_from(self, x: Keys, position: Int[Array, ""] | int) -> Keys:
         """Queries or keys with any number of heads, of which the first stands at `position`."""
-        return self._like(x, self._call("_turn", x, position), "_turn")
+        return self._like(x, self._call("_rotate_from", x, position), "_rotate_from")
 
     def embed(self, x: Activations) -> Activations:
         return self._like(x, self._call("embed", x), "embed's result")

@@ -20,7 +20,7 @@ class RandomizedPositions(RoPE):
         p    = sorted(S of the numbers below max_length, drawn without replacement)
         s_ij = scale * rotate(q_i, p_i) . rotate(k_j, p_j)
 
-    All lanes and layers share one draw. Training draws anew in each call, and evaluation always makes the same draw.
+    All rows and layers share one draw. Training draws anew in each call, and evaluation always makes the same draw.
     """
 
     allows_memory = False

@@ -45,7 +45,7 @@ class RoPE(Scheme):
         sin, cos = (gain * x for x in sin_cos(range(context.key_length), f))
         return rotate(q, sin, cos, self.interleaved), rotate(k, sin, cos, self.interleaved)
 
-    def _turn(self, x: Keys, position: Int[Array, ""], context: Context) -> Keys:
+    def _rotate_from(self, x: Keys, position: Int[Array, ""], context: Context) -> Keys:
         """`transform` for tokens that start at a traced position, so that a stream rotates each key once."""
         f, gain = pair_frequencies(self, context)
         sin, cos = (gain * each for each in traced_sin_cos(position + jnp.arange(x.shape[1]), f))

@@ -9,7 +9,6 @@ import numpy as np
 from jaxtyping import Array
 
 from relpos_jax import options
-from relpos_jax.bearings import always_named
 from relpos_jax.errors import RelposError
 from relpos_jax.options import Checked, Count, NonNegative, Positive
 from relpos_jax.schemes.sinusoids import Frequencies
@@ -39,8 +38,8 @@ class Scaling(Checked):
     type: ScalingType
     factor: Positive
     original_max_position_embeddings: Count | None = None
-    beta_fast: Positive = always_named(32.0)
-    beta_slow: Positive = always_named(1.0)
+    beta_fast: Positive = 32.0
+    beta_slow: Positive = 1.0
     attention_factor: Positive | None = None
     truncate: bool = True
     mscale: NonNegative | None = None

@@ -14,8 +14,7 @@ from matplotlib.ticker import FuncFormatter, NullLocator
 from relpos_jax.arrays import ceil_div
 from relpos_jax.data.tasks import Task
 from relpos_jax.evaluation.metrics import CONTEXT_GAIN, KEY_TOKEN_GAIN, at_depth
-from relpos_jax.study.outcome import Outcome
-from relpos_jax.study.summary import GAP, Table
+from relpos_jax.study.analysis import NO_VALUE, Outcome, ScoreTable
 from relpos_jax.tables import Row
 
 STYLE: Any = {
@@ -46,7 +45,7 @@ def render(figure: Figure, kind: str) -> bytes:
     return out.getvalue()
 
 
-def by_length(outcomes: Sequence[Outcome], tables: Sequence[Table]) -> Figure:
+def by_length(outcomes: Sequence[Outcome], tables: Sequence[ScoreTable]) -> Figure:
     tables = [table for table in tables if table.metric != KEY_TOKEN_GAIN]
     figure, panels = _figure(len(tables), outcomes)
     for table, axes in zip(tables, panels, strict=True):
@@ -77,7 +76,7 @@ def by_length(outcomes: Sequence[Outcome], tables: Sequence[Table]) -> Figure:
     return figure
 
 
-def _range_of_seeds(tables: Sequence[Table], table: Table) -> tuple[float, float] | None:
+def _range_of_seeds(tables: Sequence[ScoreTable], table: ScoreTable) -> tuple[float, float] | None:
     """One range for a corpus's panels. It holds every seed, and a very wide interval may run past it."""
     alike = [each for each in tables if (each.corpus, each.metric) == (table.corpus, table.metric)]
     cells = [cell for each in alike for row in each.values.values() for cell in row.values()]
@@ -103,7 +102,9 @@ def by_depth(outcomes: Sequence[Outcome]) -> Figure | None:
         axes.imshow(means, cmap="cividis", vmin=0, vmax=1, aspect="auto")
         for (y, x), mean in np.ndenumerate(means):
             colour = "white" if mean < 0.5 else "black"
-            axes.text(x, y, GAP if np.isnan(mean) else f"{mean:.2f}", color=colour, ha="center", va="center", size=7)
+            axes.text(
+                x, y, NO_VALUE if np.isnan(mean) else f"{mean:.2f}", color=colour, ha="center", va="center", size=7
+            )
         axes.set_xticks(range(len(lengths)), map(str, lengths))
         axes.set_yticks(range(len(depths)), [f"{depth}%" for depth in depths])
         axes.set_title(textwrap.fill(outcome.name, 28))

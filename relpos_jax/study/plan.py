@@ -1,4 +1,4 @@
-"""A study's variants with their data, and the runs that each needs."""
+"""A study's first step: each variant with its data, and the runs that it needs."""
 
 import dataclasses
 import functools
@@ -7,24 +7,26 @@ from typing import Self
 import jax
 from etils import epath
 
-from relpos_jax.attention.backends import check_platform
-from relpos_jax.bearings import Bearing
-from relpos_jax.data.config import RULES
+from relpos_jax import legacy
+from relpos_jax.attention.dispatch import check_platform
+from relpos_jax.config import identity
+from relpos_jax.config.layering import Settings, flatten
+from relpos_jax.config.resolve import refuse_idle_options
+from relpos_jax.config.schema import RunConfig
+from relpos_jax.data.config import RULES, DataConfig
 from relpos_jax.data.corpus import Corpus
-from relpos_jax.data.dataset import Dataset
+from relpos_jax.data.dataset import Dataset, open_dataset
+from relpos_jax.distributed import MeshConfig, make_mesh
 from relpos_jax.errors import RelposError
+from relpos_jax.evaluation import run
 from relpos_jax.evaluation.evaluator import Evaluator
-from relpos_jax.evaluation.evaluators import make_evaluator
-from relpos_jax.mesh import MeshConfig, make_mesh
-from relpos_jax.runs import code, history, identity, migration
-from relpos_jax.runs.config import RunConfig
+from relpos_jax.evaluation.run import make_evaluator
+from relpos_jax.runs import code, history
 from relpos_jax.runs.folder import RunFolder
 from relpos_jax.runs.history import History
-from relpos_jax.runs.resolve import refuse_idle_options
-from relpos_jax.runs.settings import Settings, flatten
-from relpos_jax.study.config import Study, in_variant, read_study
-from relpos_jax.study.corpora import Corpora
-from relpos_jax.training.limits import check_size
+from relpos_jax.scopes import Scope
+from relpos_jax.study.variants import Study, in_variant, read_study
+from relpos_jax.training.state import check_size
 
 _ONE_DEVICE = MeshConfig(data=1)
 
@@ -36,7 +38,6 @@ class Variant:
         measured_on: Less what any variant that is measured on it was trained on, so that all score the same text.
         validated_on: `dataset`, in the same way.
         compared: The settings of speed in which the study's variants differ. Each value gets runs of its own.
-        unasked: The protocols that are measured for the report alone. results.csv has only what was asked for.
     """
 
     name: str
@@ -45,7 +46,6 @@ class Variant:
     measured_on: Dataset
     validated_on: Dataset
     compared: tuple[str, ...] = ()
-    unasked: tuple[str, ...] = ()
 
     def replaced(self, **sections: Settings) -> Self:
         return dataclasses.replace(self, config=self.config.replaced(**sections))
@@ -131,13 +131,13 @@ def make_plan(settings: Settings, root: epath.Path | None = None) -> StudyPlan:
     return dataclasses.replace(plan, variants=_with_training_lengths(variants), warnings=warnings)
 
 
-def _make_variant(name: str, study: Study, opened: Corpora) -> Variant:
+def _make_variant(name: str, study: Study, opened: "Corpora") -> Variant:
     config = study.config(name)
     if study.options.learning_rates and config.eval.source is None and config.eval.split in ("validation", "all"):
         raise RelposError("study.learning_rates picks on validation, so eval.split must be another split.")
     dataset = opened.open(config.data) if config.train.steps else opened.measured_by(config)
     if config.train.steps and isinstance(dataset, Corpus) and dataset.rules < RULES:
-        config = study.config(name, migration.OF_A_STUDY_ON_TEXT)
+        config = study.config(name, legacy.OF_A_STUDY_ON_TEXT)
         dataset = opened.open(config.data)
     if config.mesh == MeshConfig() and jax.default_backend() == "cpu" and jax.process_count() == 1:
         # A run on each core is faster than a share of each run: compiling overlaps, and no core waits.
@@ -149,8 +149,7 @@ def _make_variant(name: str, study: Study, opened: Corpora) -> Variant:
     check_size(variant.config, make_mesh(config.mesh, config.train.batch_size, config.model.num_heads))
     if isinstance(variant.measured_on, Corpus) and "eval.protocols" not in flatten(study.given(name)):
         # The report says from this protocol who gains from length.
-        wider = variant.replaced(eval={"protocols": (*config.eval.protocols, "context")})
-        return dataclasses.replace(wider, unasked=("context",))
+        return variant.replaced(eval={"protocols": (*config.eval.protocols, "context")})
     return variant
 
 
@@ -197,7 +196,7 @@ def _told_apart(variants: list[Variant]) -> list[Variant]:
     """Variants that differ only in how they compute, as by a backend, would otherwise be one run reported twice."""
     values: dict[tuple[str, str], set[object]] = {}
     for variant in variants:
-        for key, value in variant.config.select({Bearing.SPEED}).items():
+        for key, value in variant.config.select({Scope.SPEED}).items():
             if key.startswith(("model.", "mesh.")):
                 values.setdefault((variant.run_name, key), set()).add(value)
 
@@ -205,3 +204,45 @@ def _told_apart(variants: list[Variant]) -> list[Variant]:
         return tuple(key for (name, key), found in values.items() if name == variant.run_name and len(found) > 1)
 
     return [dataclasses.replace(variant, compared=compared(variant)) for variant in variants]
+
+
+class Corpora:
+    """Opens each corpus once, by earlier rules where runs that are there began so, and rightly."""
+
+    def __init__(self, root: epath.Path | None) -> None:
+        self._runs = root / "runs" if root else None
+        self._opened: dict[DataConfig, Dataset] = {}
+        self._apart: dict[tuple[DataConfig, str | None, str], Dataset] = {}
+        self.warnings: list[str] = []
+
+    def open(self, config: DataConfig) -> Dataset:
+        if config not in self._opened:
+            self._opened[config] = self._as_begun(config) or open_dataset(config)
+        return self._opened[config]
+
+    def measured_by(self, config: RunConfig) -> Dataset:
+        if not run.is_apart(config):
+            return self.open(config.data)
+        key = (config.data, config.eval.source, config.eval.split)
+        if key not in self._apart:
+            tokenizer = self.open(config.data).tokenizer if config.train.steps else None
+            self._apart[key] = run.open_apart(config, tokenizer)
+        return self._apart[key]
+
+    @functools.cached_property
+    def _earlier_runs(self) -> dict[str, RunFolder]:
+        """One for each corpus that was prepared by earlier rules, by its fingerprint."""
+        paths = sorted(self._runs.iterdir()) if self._runs and self._runs.exists() else []
+        folders = [RunFolder(path) for path in paths if path.is_dir() and (path / "config.json").exists()]
+        return {each.fingerprint(): each for each in folders if each.began_by_earlier_rules()}
+
+    def _as_begun(self, config: DataConfig) -> Dataset | None:
+        """A fingerprint covers the tokenizer's file, and a run has that as the library then wrote it."""
+        for fingerprint, folder in self._earlier_runs.items():
+            then = legacy.open_as_before(config, folder.tokenizer(config.tokenizer), fingerprint)
+            if then and then.fault:
+                self.warnings.append(f"Earlier results on {then.name} were wrong, and are replaced: {then.fault}.")
+            elif then and legacy.has_same_tokens_today(then, config):
+                self.warnings.append(f"{then.name} is read as when this study began. A new study may differ in that.")
+                return then
+        return None

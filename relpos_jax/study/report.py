@@ -3,31 +3,74 @@
 import base64
 import functools
 import itertools
+import json
 import logging
 import math
+import os
+import sys
 import warnings
 from collections.abc import Sequence
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import jinja2
 import matplotlib
 from etils import epath
 
 from relpos_jax import runtime, storage, tables
+from relpos_jax.config.layering import Settings, flatten, spell
+from relpos_jax.data.config import task_in
+from relpos_jax.data.tasks import TASKS
 from relpos_jax.errors import printable
-from relpos_jax.evaluation.metrics import BITS_PER_BYTE, EXACT_MATCH
-from relpos_jax.evaluation.results import Results
-from relpos_jax.runs.settings import flatten, spell
-from relpos_jax.study import answers, comparisons, figures, sheets, summary
-from relpos_jax.study.answers import Answer
-from relpos_jax.study.cautions import cautions
-from relpos_jax.study.outcome import Outcome
-from relpos_jax.study.rerun import Rerun
-from relpos_jax.study.sheets import Sheet
-from relpos_jax.study.summary import Table
+from relpos_jax.runs import code
+from relpos_jax.schemes.base import is_built_in
+from relpos_jax.study import analysis, figures, findings, text_tables
+from relpos_jax.study.analysis import Outcome, ScoreTable
+from relpos_jax.study.caveats import caveats
+from relpos_jax.study.findings import Findings
 from relpos_jax.tables import Row
 
 log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+
+
+class OwnScheme(NamedTuple):
+    """A user's scheme. One that was defined in a notebook has no file and no source."""
+
+    kind: str
+    file: str | None
+    source: str | None
+
+
+class Rerun(NamedTuple):
+    """`settings` is a file that `--config` takes, and its relative paths count from `folder`."""
+
+    settings: str
+    folder: str
+    schemes: list[OwnScheme]
+    tasks_without_a_file: list[str]
+
+
+def make_rerun(settings: Settings, outcomes: Sequence[Outcome]) -> Rerun:
+    schemes = {each.kind: each for outcome in outcomes for each in outcome.variant.config.model.schemes}
+    own = [scheme for scheme in schemes.values() if not is_built_in(scheme)]
+    configs = [outcome.variant.config for outcome in outcomes]
+    names = dict.fromkeys(task_in(source) for each in configs for source in (each.data.source, each.eval.source))
+    tasks = {name: _to_import(TASKS[name].module) for name in names if name in TASKS and not TASKS[name].is_built_in}
+    files = {each.kind: _to_import(type(each).__module__) for each in own}
+    imports = list(dict.fromkeys(filter(None, [*files.values(), *tasks.values()])))
+    stored = {"format_version": FORMAT_VERSION, **({"imports": imports} if imports else {}), **settings}
+    described = [OwnScheme(each.kind, files[each.kind], code.source(each)) for each in own]
+    without_a_file = [name for name, file in tasks.items() if file is None]
+    return Rerun(json.dumps(stored, indent=2, default=str) + "\n", printable(os.getcwd()), described, without_a_file)
+
+
+def _to_import(name: str) -> str | None:
+    """A module by name if that is in a package, and otherwise by its file. A script cannot be imported."""
+    if name == "__main__":
+        return None
+    return name if "." in name else getattr(sys.modules.get(name), "__file__", None)
+
 
 _LABELS = ("variant", "scheme", "seed", "split", "protocol", "length")
 _RESULTS: tuple[str, ...] = (
@@ -47,45 +90,17 @@ _RESULTS += ("longest_distance", "share_past_training", "low", "high")
 
 def result_rows(outcomes: Sequence[Outcome]) -> list[Row]:
     """The rows of results.csv."""
-    rows = [row for each in outcomes for row in each.results.rows if row["protocol"] not in each.variant.unasked]
+    rows = [row for each in outcomes for row in each.results.rows]
     return [{column: row.get(column) for column in _RESULTS} for row in rows]
-
-
-class Findings(NamedTuple):
-    """`answers` are by variant. `names` are the corpora's, by fingerprint."""
-
-    tables: list[Table]
-    answers: dict[str, Answer]
-    names: dict[str, str]
-
-    @classmethod
-    def of(cls, outcomes: Sequence[Outcome]) -> Self:
-        names = {o.variant.measured_on.fingerprint[:12]: o.variant.measured_on.name for o in outcomes}
-        results = Results.join([outcome.results for outcome in outcomes])
-        made = summary.make_tables(results.rows, names, results.by_document)
-        found = {outcome.name: answers.find_answer(outcome, made) for outcome in outcomes}
-        for table in (each for each in made if each.metric in (BITS_PER_BYTE, EXACT_MATCH)):
-            by_length = comparisons.ranks(table, found)
-            for name in table.values:
-                found[name].ranks[table.protocol] = {length: ranks.get(name) for length, ranks in by_length.items()}
-        return cls(made, found, names)
-
-    @property
-    def answer_sheets(self) -> list[Sheet]:
-        return answers.answer_sheets(list(self.answers.values()), self.names)
-
-    @property
-    def score_sheets(self) -> list[Sheet]:
-        return [table.sheet() for table in self.tables]
 
 
 def write_outputs(root: epath.Path, outcomes: Sequence[Outcome], notices: Sequence[str], rerun: Rerun) -> None:
     """`notices` are the warnings that were given on the way, which the page repeats."""
     _keep_earlier_outputs(root, {"rerun.json": rerun.settings, "results.csv": _results_csv(outcomes)})
     storage.write(root / "rerun.json", rerun.settings)
-    findings = Findings.of(outcomes)
-    results = findings.tables
-    _write_tables(root, outcomes, findings)
+    found = Findings.of(outcomes)
+    results = found.tables
+    _write_tables(root, outcomes, found)
     with matplotlib.rc_context(figures.STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # The page's text is drawn by the browser.
         images = _write_figures(root / "figures", outcomes, results)
@@ -95,10 +110,10 @@ def write_outputs(root: epath.Path, outcomes: Sequence[Outcome], notices: Sequen
         loader=jinja2.PackageLoader(__package__ or "", ""), autoescape=True, undefined=jinja2.StrictUndefined
     )
     environment.globals |= {
-        "show": summary.show,
-        "compare": functools.partial(comparisons.compare, answers=findings.answers),
-        "ranked": functools.partial(comparisons.ranked, answers=findings.answers),
-        "ranks": functools.partial(comparisons.ranks, answers=findings.answers),
+        "show": analysis.show,
+        "compare": functools.partial(findings.compare, findings=found.by_variant),
+        "ranked": functools.partial(findings.ranked, findings=found.by_variant),
+        "ranks": functools.partial(findings.ranks, findings=found.by_variant),
         "spell": lambda value: printable(spell(value)),
         "isnan": math.isnan,
     }
@@ -106,10 +121,10 @@ def write_outputs(root: epath.Path, outcomes: Sequence[Outcome], notices: Sequen
         outcomes=outcomes,
         seeds=list(dict.fromkeys(seed for outcome in outcomes for seed in outcome.metrics)),
         tables=results,
-        answers=findings.answers,
-        answer_sheets=findings.answer_sheets,
+        findings=found.by_variant,
+        finding_tables=found.finding_tables,
         images=images,
-        cautions=[*notices, *cautions(outcomes, results)],
+        caveats=[*notices, *caveats(outcomes, results)],
         rerun=rerun,
         trained_by=_trained_by(outcomes),
         datasets=list(
@@ -152,7 +167,7 @@ def _trained_by(outcomes: Sequence[Outcome]) -> dict[str, list[str]]:
     return runs
 
 
-def _write_tables(root: epath.Path, outcomes: Sequence[Outcome], findings: Findings) -> None:
+def _write_tables(root: epath.Path, outcomes: Sequence[Outcome], found: Findings) -> None:
     curves = [row for outcome in outcomes for row in outcome.results.by_position]
     storage.write(root / "results.csv", _results_csv(outcomes))
     by_position = (*_LABELS, "position", "metric", "value", "tokens")
@@ -160,19 +175,19 @@ def _write_tables(root: epath.Path, outcomes: Sequence[Outcome], findings: Findi
     interval = ("corpus", "split", "protocol", "length", "metric", "mean", "low", "high", "seeds")
     tested = ("variant", "minus", *interval, "verdict", "p", "holm_p", "holm_verdict")
     ranked = ("variant", *interval, "rank", "best_rank", "worst_rank")
-    every_sheet = [*findings.answer_sheets, *findings.score_sheets]
+    shown = [*found.finding_tables, *found.score_tables]
     files = {
-        "answers.csv": tables.to_csv(answers.answer_rows(list(findings.answers.values())), answers.COLUMNS),
-        "summary.csv": tables.to_csv(comparisons.summary_rows(findings.tables, findings.answers), ranked),
-        "differences.csv": tables.to_csv(comparisons.difference_rows(findings.tables, findings.answers), tested),
-        "summary.md": sheets.as_markdown(every_sheet),
-        "summary.tex": sheets.as_latex(every_sheet),
+        "answers.csv": tables.to_csv(findings.finding_rows(list(found.by_variant.values())), findings.COLUMNS),
+        "summary.csv": tables.to_csv(findings.summary_rows(found.tables, found.by_variant), ranked),
+        "differences.csv": tables.to_csv(findings.difference_rows(found.tables, found.by_variant), tested),
+        "summary.md": text_tables.as_markdown(shown),
+        "summary.tex": text_tables.as_latex(shown),
     }
     for name, text in files.items():
         storage.write(root / "tables" / name, text)
 
 
-def _write_figures(folder: epath.Path, outcomes: Sequence[Outcome], results: list[Table]) -> dict[str, str]:
+def _write_figures(folder: epath.Path, outcomes: Sequence[Outcome], results: list[ScoreTable]) -> dict[str, str]:
     """Writes each figure as a PDF, and returns it as the address of an image that holds itself."""
     drawn = {
         "length": figures.by_length(outcomes, results),

@@ -13,20 +13,19 @@ import re
 
 import numpy as np
 
-from relpos_jax import runtime, storage
-from relpos_jax.bearings import NAMES_A_RUN
+from relpos_jax import distributed, runtime, storage
+from relpos_jax.config.layering import Settings
+from relpos_jax.config.schema import EvalConfig, RunConfig
+from relpos_jax.distributed import make_mesh
 from relpos_jax.errors import DamagedError, RelposError
-from relpos_jax.evaluation.evaluators import make_evaluator
-from relpos_jax.evaluation.metrics import Gap, Mean
+from relpos_jax.evaluation.metrics import Mean, Missing
 from relpos_jax.evaluation.results import Results
+from relpos_jax.evaluation.run import make_evaluator
 from relpos_jax.evaluation.scorer import Scorer
-from relpos_jax.mesh import make_mesh
-from relpos_jax.runs import code, hosts
-from relpos_jax.runs.config import RunConfig
+from relpos_jax.runs import code
 from relpos_jax.runs.folder import RunFolder
 from relpos_jax.runs.metrics_log import read_metrics
-from relpos_jax.runs.sections import EvalConfig
-from relpos_jax.runs.settings import Settings
+from relpos_jax.scopes import NAMES_A_RUN
 from relpos_jax.study.plan import Variant
 from relpos_jax.tables import Row
 from relpos_jax.training import trial
@@ -41,10 +40,10 @@ _OTHER_CODE = "the code has changed what it computes"
 
 def set_aside_if_outdated(folder: RunFolder, run: Variant) -> str | None:
     """Moves a run that other code or settings made from runs/ to outdated/, and says why. Every host calls it."""
-    reason = hosts.on_leader(functools.partial(_recorded_difference, folder, run.config))
-    has_begun = hosts.on_leader(folder.newest_step) is not None
-    checked = hosts.on_leader(functools.partial(_read_checked, folder))
-    stamp = hosts.on_leader(functools.partial(code.stamp_of_training, run.config))
+    reason = distributed.on_leader(functools.partial(_recorded_difference, folder, run.config))
+    has_begun = distributed.on_leader(folder.newest_step) is not None
+    checked = distributed.on_leader(functools.partial(_read_checked, folder))
+    stamp = distributed.on_leader(functools.partial(code.stamp_of_training, run.config))
     if reason is None and (not run.config.train.steps or checked.get("code") == stamp):
         return None
     if (
@@ -54,12 +53,12 @@ def set_aside_if_outdated(folder: RunFolder, run: Variant) -> str | None:
     ):
         reason = _OTHER_CODE
 
-    place = reason and hosts.on_leader(functools.partial(_move_aside, folder))
+    place = reason and distributed.on_leader(functools.partial(_move_aside, folder))
     if run.config.train.steps:
         if reason or not (has_begun and checked):
             checked = {"steps": trial.first_steps(run.config, run.dataset, _trial_rates(run.config)), **_later(run)}
         text = json.dumps({**checked, "format_version": FORMAT_VERSION, "code": stamp})
-        hosts.on_leader(functools.partial(storage.write, folder.path / "checked.json", text))
+        distributed.on_leader(functools.partial(storage.write, folder.path / "checked.json", text))
     return reason and f"{reason}, so it trains again. The old run is in {place}."
 
 
@@ -113,8 +112,8 @@ def _later(run: Variant) -> Settings:
     steps = np.unique(np.linspace(0, train.steps - 1, 32).astype(int)).tolist()
     digest = hashlib.sha256()
     for step in (steps[len(steps) // 2], steps[-1]):
-        lanes = np.arange(train.batch_size)
-        batch = run.dataset.training_batch(train.seed, step, lanes, train.batch_size, train.step_length)
+        rows = np.arange(train.batch_size)
+        batch = run.dataset.training_batch(train.seed, step, rows, train.batch_size, train.step_length)
         starts = np.diff(batch.document_ids, axis=1) != 0
         digest.update(b"".join(x.astype("<i4").tobytes() for x in (batch.inputs, batch.targets, batch.scored, starts)))
     return {"rates": [learning_rate(train, step) for step in steps], "batches": digest.hexdigest()}
@@ -129,12 +128,14 @@ def _trains_the_same(run: Variant, checked: Settings) -> bool:
 
 def _repeats_its_log(folder: RunFolder, run: Variant) -> bool:
     """For a run with no checked.json, as in format 1: its first logged step, and a score of its last weights."""
-    for row in hosts.on_leader(lambda: read_metrics(folder.metrics)[:1]):
+    for row in distributed.on_leader(lambda: read_metrics(folder.metrics)[:1]):
         rates = [learning_rate(run.config.train, step) for step in range(int(row["step"]))]
         logged = [*[None] * (2 * len(rates) - 2), row["loss"], row["gradient_norm"], None]
         if not trial.repeats(run.config, run.dataset, rates, logged):
             return False
-    return all(_scores_the_same(folder, run, row) for row in hosts.on_leader(lambda: _plain_scores(folder, run)[-1:]))
+    return all(
+        _scores_the_same(folder, run, row) for row in distributed.on_leader(lambda: _plain_scores(folder, run)[-1:])
+    )
 
 
 def _plain_scores(folder: RunFolder, run: Variant) -> list[Row]:
@@ -152,7 +153,9 @@ def _scores_the_same(folder: RunFolder, run: Variant, row: Row) -> bool:
     scorer = Scorer(config.model, folder.read_weights(config.model, mesh)[1], mesh)
     score = make_evaluator(config, run.dataset).measure(scorer, "chunked", row["length"])
     now = (
-        [] if isinstance(score, Gap) else [each for metric, each in score.means.items() if metric.name == row["metric"]]
+        []
+        if isinstance(score, Missing)
+        else [each for metric, each in score.means.items() if metric.name == row["metric"]]
     )
     tolerance = 2e-2 if config.model.dtype == "bfloat16" else 1e-3
     return all(math.isclose(each.value, row["value"], abs_tol=tolerance) for each in now if isinstance(each, Mean))

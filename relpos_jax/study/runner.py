@@ -9,31 +9,31 @@ import logging
 import math
 import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar, cast
 
 import jax
 import numpy as np
 from etils import epath
 
-from relpos_jax import options, storage
+from relpos_jax import distributed, options, storage
+from relpos_jax.attention import selftest
+from relpos_jax.config.layering import Settings
+from relpos_jax.distributed import Stop, one_device, stop_on_signals
 from relpos_jax.errors import DamagedError, DivergedError, RelposError
 from relpos_jax.evaluation.measuring import measure_run
-from relpos_jax.evaluation.metrics import KEY_TOKEN_GAIN, KEY_TOKEN_PERPLEXITY, Gap
+from relpos_jax.evaluation.metrics import KEY_TOKEN_GAIN, KEY_TOKEN_PERPLEXITY, Missing
 from relpos_jax.evaluation.probe import Probe, longest_passage, probe
 from relpos_jax.evaluation.results import Results
-from relpos_jax.mesh import one_device
-from relpos_jax.runs import code, hosts, kernel_checks
+from relpos_jax.model.invariants import DependsOnSegments, NotCausal, check_scheme
+from relpos_jax.runs import code
 from relpos_jax.runs.folder import RunFolder
 from relpos_jax.runs.metrics_log import read_metrics
-from relpos_jax.runs.settings import Settings
-from relpos_jax.runs.stopping import Stop, stop_on_signals
 from relpos_jax.runs.weights import trained_weights
-from relpos_jax.study.checks import check_users_schemes
-from relpos_jax.study.outcome import Outcome
+from relpos_jax.schemes.base import Scheme, is_built_in
+from relpos_jax.study.analysis import Outcome
 from relpos_jax.study.plan import StudyPlan, Variant, make_plan
-from relpos_jax.study.report import write_outputs
-from relpos_jax.study.rerun import make_rerun
+from relpos_jax.study.report import make_rerun, write_outputs
 from relpos_jax.study.reuse import set_aside_if_outdated, would_diverge_again
 from relpos_jax.study.workers import side_by_side
 from relpos_jax.tables import Row
@@ -56,7 +56,7 @@ def run_study(workdir: epath.PathLike, settings: Settings, shard: str = "0/1") -
         log.info("%s", description)
     for left_out in filter(None, dict.fromkeys(variant.evaluator.left_out() for variant in plan.variants)):
         log.warning("%s", left_out)
-    kernel_checks.settle(check=True)
+    selftest.agree_on_results(run_on_cpu=True)
     warnings = [*plan.warnings, *check_users_schemes(plan.variants)]
     for warning in warnings:
         log.warning("%s", warning)
@@ -68,7 +68,7 @@ def run_study(workdir: epath.PathLike, settings: Settings, shard: str = "0/1") -
             log.info("Shard %s is done. When all are, gather their runs/ and run the study with no shard.", shard)
             return []
         outcomes = runner.run()
-    hosts.on_leader(lambda: write_outputs(root, outcomes, warnings, make_rerun(settings, outcomes)))
+    distributed.on_leader(lambda: write_outputs(root, outcomes, warnings, make_rerun(settings, outcomes)))
     log.info("Wrote results.csv and report.html in %s", root)
     return outcomes
 
@@ -173,15 +173,15 @@ class _Runner:
         if moved := set_aside_if_outdated(folder, run):
             log.warning("%s: %s", self._label(run), moved)
         note = folder.path / "diverged.txt"
-        reason = hosts.on_leader(lambda: note.read_text() if note.exists() else None)
-        if reason is None or not hosts.on_leader(functools.partial(would_diverge_again, folder, run.config)):
+        reason = distributed.on_leader(lambda: note.read_text() if note.exists() else None)
+        if reason is None or not distributed.on_leader(functools.partial(would_diverge_again, folder, run.config)):
             reason = None
-            hosts.on_leader(functools.partial(note.unlink, missing_ok=True))
+            distributed.on_leader(functools.partial(note.unlink, missing_ok=True))
             try:
                 train_run(folder, run.config, run.dataset, self._label(run), self._stop)
             except DivergedError as error:
                 reason = str(error)
-                hosts.on_leader(functools.partial(storage.write, note, reason))
+                distributed.on_leader(functools.partial(storage.write, note, reason))
         if reason is not None:
             self._why_diverged[run.run_name] = reason
             log.warning("%s: %s", self._label(run), reason)
@@ -197,7 +197,7 @@ class _Runner:
 
     def _measure(self, run: Variant) -> Results:
         if self._diverged(run):
-            results = self._gaps(run)
+            results = self._without_values(run)
         else:
             results = measure_run(self._folder(run), run.evaluator, self._label(run), self._stop, reuse=True)
         label = {
@@ -219,12 +219,12 @@ class _Runner:
         pickers = {each.key_tokens_from for each in configs}
         return len(pickers) == 1 and None not in pickers
 
-    def _gaps(self, run: Variant) -> Results:
-        gap = Gap(self._why_diverged[run.run_name])
+    def _without_values(self, run: Variant) -> Results:
+        missing = Missing(self._why_diverged[run.run_name])
         label: Row = {"split": run.config.eval.split, "corpus": run.measured_on.fingerprint[:12]}
         label |= {"changes": "", "step": None}
         labels = [label | {"protocol": protocol, "length": length} for protocol, length in run.evaluator.measurements]
-        return Results.join([Results.of(run.evaluator, gap, each) for each in labels])
+        return Results.join([Results.of(run.evaluator, missing, each) for each in labels])
 
     def _measure_and_probe(self, run: Variant) -> Results:
         results = self._measure(run)
@@ -254,3 +254,28 @@ class _Runner:
         found = probe(model, params, run.measured_on, length)
         storage.write(path, json.dumps({**found, "digest": storage.digest([found, made_by])}))
         return found
+
+
+def check_users_schemes(variants: Sequence[Variant]) -> Iterator[str]:
+    """A warning for each that fails. An absolute scheme makes no claim to segmentation invariance."""
+    models = [variant.config.eval_model for variant in variants]
+    distinct = dict.fromkeys((each, model.num_heads, model.head_size) for model in models for each in model.schemes)
+    for scheme, num_heads, head_dim in distinct:
+        if not is_built_in(scheme) and (warning := _check(scheme, num_heads, head_dim)):
+            yield warning
+
+
+def _check(scheme: Scheme, num_heads: int, head_dim: int) -> str | None:
+    try:
+        check_scheme(scheme, num_heads=num_heads, head_dim=head_dim)
+    except NotCausal as failure:
+        return f"{failure} So {scheme.kind} can see the tokens that it predicts, and none of its scores can be trusted."
+    except DependsOnSegments as failure:
+        if scheme.is_relative():
+            return (
+                f"{failure} So the scores of {scheme.kind} under `memory` depend on eval.segment_length, and a token's "
+                "loss under any protocol may depend on how long its chunk is."
+            )
+    except Exception as error:  # The scheme may still suit the study's own sizes.
+        return f"The scheme {scheme.kind} could not be checked: {error}"
+    return None

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import jax
 
-from relpos_jax.runs.stopping import Cancelled, Interrupted, Stop, Terminated
+from relpos_jax.distributed import Cancelled, Interrupted, Stop, Terminated
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

@@ -12,12 +12,12 @@ import jax
 from etils import epath
 from jax.sharding import Mesh
 
-from relpos_jax import mesh as meshes
+from relpos_jax import distributed, sharding
+from relpos_jax.config.schema import RunConfig
 from relpos_jax.data.batch import Batch
 from relpos_jax.data.dataset import Dataset
-from relpos_jax.runs import checkpoints, hosts
-from relpos_jax.runs.config import RunConfig
-from relpos_jax.runs.stopping import Stop
+from relpos_jax.distributed import Stop
+from relpos_jax.runs import checkpoints
 from relpos_jax.training.monitor import Monitor
 from relpos_jax.training.optimizer import learning_rate
 from relpos_jax.training.state import TrainState
@@ -43,7 +43,7 @@ class Loop:
         train, take_step = self.config.train, step_function(self.config, self.mesh)
         if self.validator.was_cut_short(start):
             scores = self.validator.score(start, state.params)
-            hosts.on_leader(functools.partial(self.monitor.amend, start, scores))
+            distributed.on_leader(functools.partial(self.monitor.amend, start, scores))
             stop.check(saved_step=start)
 
         first_traced, last_traced = train.profile_steps or (0, 0)
@@ -73,18 +73,18 @@ class Loop:
 
     def _save(self, step: int, state: TrainState) -> None:
         self.monitor.catch_up()
-        hosts.on_leader(self.check_lock)
-        hosts.on_leader(self.monitor.flush)
+        distributed.on_leader(self.check_lock)
+        distributed.on_leader(self.monitor.flush)
         self.writer.save(step, state, also_keep=self.validator.step_to_keep)
 
     def _batches(self, start: int) -> Iterator[Batch]:
-        """This host's lanes of each batch, read and sent to the devices a few steps ahead."""
+        """This host's rows of each batch, read and sent to the devices a few steps ahead."""
         train = self.config.train
-        lanes = meshes.own_lanes(self.mesh, train.batch_size)
+        rows = sharding.own_rows(self.mesh, train.batch_size)
 
         def load(step: int) -> Batch:
-            rows = self.dataset.training_batch(train.seed, step, lanes, train.batch_size, train.step_length)
-            return meshes.from_own_lanes(self.mesh, train.batch_size, rows)
+            own = self.dataset.training_batch(train.seed, step, rows, train.batch_size, train.step_length)
+            return sharding.from_own_rows(self.mesh, train.batch_size, own)
 
         with ThreadPoolExecutor(1) as pool:
             ahead: collections.deque[Future[Batch]] = collections.deque()

@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 from tqdm.auto import tqdm
 
+from relpos_jax.config.schema import TrainConfig
 from relpos_jax.errors import DivergedError
 from relpos_jax.runs.metrics_log import LogRow, MetricsLog
-from relpos_jax.runs.sections import TrainConfig
 from relpos_jax.training.step import Measured
 from relpos_jax.training.usage import Usage
 

@@ -9,9 +9,9 @@ import optax
 from jaxtyping import Array
 
 from relpos_jax.arrays import Params
+from relpos_jax.config.schema import TrainConfig
 from relpos_jax.model.config import ModelConfig
 from relpos_jax.model.weights import weight_roles
-from relpos_jax.runs.sections import TrainConfig
 from relpos_jax.training.state import TrainState
 
 

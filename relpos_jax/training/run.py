@@ -7,36 +7,27 @@ from collections.abc import Callable
 
 import jax
 
-from relpos_jax.attention.backends import check_platform
-from relpos_jax.bearings import Bearing
+from relpos_jax import distributed, legacy
+from relpos_jax.attention import selftest
+from relpos_jax.attention.dispatch import check_platform
+from relpos_jax.config import identity, layering
+from relpos_jax.config.layering import Settings, flatten, nest
+from relpos_jax.config.resolve import resolve
+from relpos_jax.config.schema import RunConfig
 from relpos_jax.data.dataset import Dataset, announce, default_task_length
+from relpos_jax.distributed import MeshConfig, Stop, make_mesh, stop_on_signals
 from relpos_jax.errors import RelposError
-from relpos_jax.evaluation import corpora
-from relpos_jax.evaluation.evaluators import make_evaluator
-from relpos_jax.mesh import MeshConfig, make_mesh
-from relpos_jax.runs import (
-    checkpoints,
-    code,
-    history,
-    hosts,
-    identity,
-    kernel_checks,
-    migration,
-    model_settings,
-    weights,
-)
-from relpos_jax.runs.config import RunConfig
+from relpos_jax.evaluation import run
+from relpos_jax.evaluation.run import make_evaluator
+from relpos_jax.runs import checkpoints, code, history, weights
+from relpos_jax.runs.base_models import base_model_of, open_base_model
 from relpos_jax.runs.folder import RunFolder
 from relpos_jax.runs.metrics_log import LogRow, MetricsLog, read_metrics
-from relpos_jax.runs.origins import origin_of
 from relpos_jax.runs.progress import progress_bar
-from relpos_jax.runs.resolve import resolve
-from relpos_jax.runs.settings import Settings, flatten, nest
-from relpos_jax.runs.stopping import Stop, stop_on_signals
-from relpos_jax.training.limits import check_size
+from relpos_jax.scopes import Scope
 from relpos_jax.training.loop import Loop
 from relpos_jax.training.monitor import Monitor
-from relpos_jax.training.state import initial_state, state_shapes
+from relpos_jax.training.state import check_size, initial_state, state_shapes
 from relpos_jax.training.step import backend_of_a_step
 from relpos_jax.training.usage import Usage
 from relpos_jax.training.validation import Validator
@@ -48,37 +39,37 @@ def train(folder: RunFolder, settings: Settings, *, inherit: bool) -> None:
     """Trains until `train.steps`. With `inherit`, the folder supplies the settings that are not given."""
     config = _config_for(folder, settings, inherit)
     code.look_again([config.model])
-    with hosts.failing_together():
+    with distributed.failing_together():
         dataset = folder.open_dataset(config)
-    if len(set(hosts.gather(dataset.fingerprint))) > 1:
+    if len(set(distributed.gather(dataset.fingerprint))) > 1:
         raise RelposError(f"The hosts have different data at data.source = {config.data.source}.")
     announce(dataset)
     config = config.fitted_to(dataset)
-    measured_on = corpora.open_apart(config, dataset.tokenizer) if corpora.is_apart(config) else dataset
+    measured_on = run.open_apart(config, dataset.tokenizer) if run.is_apart(config) else dataset
     make_evaluator(config, measured_on).check()
-    kernel_checks.settle(check=True)
+    selftest.agree_on_results(run_on_cpu=True)
     with stop_on_signals() as stop:
         train_run(folder, config, dataset, config.model.kind, stop)
     log.info("%s is at step %d.", folder.path, config.train.steps)
 
 
 def _config_for(folder: RunFolder, settings: Settings, inherit: bool) -> RunConfig:
-    is_saved, has_begun = hosts.on_leader(lambda: (folder.config.exists(), folder.newest_step() is not None))
+    is_saved, has_begun = distributed.on_leader(lambda: (folder.config.exists(), folder.newest_step() is not None))
     if not (is_saved and (has_begun or inherit)):
-        return resolve(settings)
+        return resolve(settings, open_base_model)
     saved = folder.read_config()
     if not inherit:
-        defaults = migration.OF_A_RUN if folder.began_by_earlier_rules() else migration.TODAYS
-        return resolve(settings, stored=_beside_a_file(saved, settings), has_weights=True, defaults=defaults)
+        defaults = legacy.OF_A_RUN if folder.began_by_earlier_rules() else None
+        return resolve(settings, None, stored=_beside_a_file(saved, settings), earlier=defaults)
     if has_begun:
-        return resolve(settings, stored=_for_these_devices(saved).to_settings(), has_weights=True)
+        return resolve(settings, None, stored=_for_these_devices(saved).to_settings())
     if "init_from" in settings and not saved.train.steps:  # The folder has only been used to measure that model.
-        return resolve(settings)
-    return resolve(settings, stored=_less_what_was_derived(_for_these_devices(saved), settings))
+        return resolve(settings, open_base_model)
+    return resolve(settings, open_base_model, stored=_less_what_was_derived(_for_these_devices(saved), settings))
 
 
 def _beside_a_file(saved: RunConfig, settings: Settings) -> Settings:
-    """A file describes the whole run, but not how long its schedule is, or what its origin supplied."""
+    """A file describes the whole run, but not how long its schedule is, or what its base model supplied."""
     stored = saved.to_settings()
     keys = ["train.schedule_steps"]
     if not (saved.origin and "init_from" in settings):
@@ -98,7 +89,7 @@ def _less_what_was_derived(saved: RunConfig, settings: Settings) -> Settings:
     if not saved.origin:
         if given.get("data.tokenizer", saved.data.tokenizer) != saved.data.tokenizer:
             del stored["model"]["vocab_size"]
-        model_settings.remove_scheme_defaults(stored["model"], saved.model.embedding_size)
+        layering.remove_scheme_defaults(stored["model"], saved.model.embedding_size)
     return stored
 
 
@@ -120,8 +111,8 @@ def train_run(folder: RunFolder, config: RunConfig, dataset: Dataset, label: str
     check_size(config, mesh)
     check_lock: Callable[[], None] = lambda: None  # noqa: E731
     with contextlib.ExitStack() as stack:
-        with hosts.failing_together():
-            if hosts.is_leader():
+        with distributed.failing_together():
+            if distributed.is_leader():
                 folder.path.mkdir(parents=True, exist_ok=True)
                 check_lock = stack.enter_context(folder.lock())
                 folder.check_continues(config, dataset)
@@ -130,22 +121,22 @@ def train_run(folder: RunFolder, config: RunConfig, dataset: Dataset, label: str
         start, state = checkpoints.restore_newest(folder.checkpoints, shapes, repair=True) or (0, None)
         if start > train.steps:
             raise RelposError(f"train.steps is {train.steps}, but {folder.path} is already at step {start}.")
-        if start and hosts.is_leader():
+        if start and distributed.is_leader():
             _warn_of_changes(folder, config, start)
         if not train.steps:
-            hosts.on_leader(lambda: folder.write(config, dataset, 0, config.model.backend))
+            distributed.on_leader(lambda: folder.write(config, dataset, 0, config.model.backend))
             return
-        with hosts.failing_together():
+        with distributed.failing_together():
             trained_on = history.of_run(folder, config, dataset)
-        hosts.on_leader(lambda: history.save(folder, config, trained_on))
+        distributed.on_leader(lambda: history.save(folder, config, trained_on))
         if start == train.steps:
             return
 
         backend = backend_of_a_step(config, mesh)
         log.info("%s: attention runs on the backend %s.", label, backend)
         metrics = None
-        with hosts.failing_together():
-            if hosts.is_leader():
+        with distributed.failing_together():
+            if distributed.is_leader():
                 folder.write(config, dataset, start, backend)
                 metrics = MetricsLog(folder.metrics, start, train.tensorboard)
                 stack.callback(metrics.close)
@@ -153,14 +144,14 @@ def train_run(folder: RunFolder, config: RunConfig, dataset: Dataset, label: str
         writer = stack.enter_context(checkpoints.Writer(folder.checkpoints, train.keep_checkpoints))
         bar = stack.enter_context(progress_bar(label, train.steps, initial=start))
         monitor = Monitor(train, metrics, bar, Usage(config, mesh))
-        validated = hosts.on_leader(lambda: _validated_rows(folder))
+        validated = distributed.on_leader(lambda: _validated_rows(folder))
         validator = Validator(config, trained_on.left_out_of(dataset), mesh, stop, validated)
         loop = Loop(config, dataset, mesh, monitor, validator, writer, folder.path / "profile", check_lock)
         if state is None:
-            origin = origin_of(config) if config.origin else None
-            if origin:
-                weights.announce_start(origin, config.model)
-            state = initial_state(config, mesh, origin)
+            base = base_model_of(config) if config.origin else None
+            if base:
+                weights.announce_start(base, config.model)
+            state = initial_state(config, mesh, base)
         last_step = loop.run(state, start, stop)
     stop.check(saved_step=last_step)
 
@@ -170,7 +161,7 @@ def _validated_rows(folder: RunFolder) -> list[LogRow]:
 
 
 def _warn_of_changes(folder: RunFolder, config: RunConfig, step: int) -> None:
-    changes = identity.differences(folder.read_config(), config, {Bearing.LATER_STEPS})
+    changes = identity.differences(folder.read_config(), config, {Scope.LATER_STEPS})
     changes.pop("train.steps", None)
     if folder.has_other_code(config):
         changes["code"] = "other code for its model"

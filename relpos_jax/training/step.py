@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import chex
 import jax
@@ -11,17 +11,14 @@ import optax
 from jax.sharding import Mesh
 from jaxtyping import Array
 
-from relpos_jax import mesh as meshes
+from relpos_jax import sharding
 from relpos_jax.arrays import Params
-from relpos_jax.attention.labels import backends_in
+from relpos_jax.attention.dispatch import kernels_in
+from relpos_jax.config.schema import RunConfig, TrainConfig
 from relpos_jax.data.batch import Batch
 from relpos_jax.model.config import ModelConfig
-from relpos_jax.model.loss import Head
-from relpos_jax.model.segments import apply_with, fold_segments
-from relpos_jax.model.state import Memory
+from relpos_jax.model.memory import Memory, scan
 from relpos_jax.model.transformer import Transformer
-from relpos_jax.runs.config import RunConfig
-from relpos_jax.runs.sections import TrainConfig
 from relpos_jax.training.optimizer import Optimizer
 from relpos_jax.training.state import TrainState, state_shapes
 
@@ -51,20 +48,19 @@ def loss_and_gradient(
     count = jnp.maximum(batch.scored.sum(), 1)
 
     def segment_loss(params: Params, memory: Memory, index: Array | int, segment: Batch) -> tuple[Array, Memory]:
-        apply = apply_with(model, {"params": params})
+        apply: Callable[..., Any] = functools.partial(model.apply, {"params": params}, method="token_losses")
         rngs = {"dropout": jax.random.fold_in(key, index)}
-        predict = functools.partial(Head.predict, targets=segment.targets)
-        predicted, memory = apply(
-            segment.inputs, memory, segment.document_ids, deterministic=False, rngs=rngs, _read_out=predict
+        losses, memory = apply(
+            segment.inputs, segment.targets, memory, segment.document_ids, deterministic=False, rngs=rngs
         )
-        return jnp.where(segment.scored, predicted.nats, 0).sum() / count, memory
+        return jnp.where(segment.scored, losses.nats, 0).sum() / count, memory
 
     def add_segment(totals: Totals, index: Array | int, segment: Batch) -> tuple[Totals, None]:
         (loss, memory), gradient = jax.value_and_grad(segment_loss, has_aux=True)(params, totals.memory, index, segment)
         return Totals(totals.loss + loss, optax.tree.add(totals.gradient, gradient), memory), None
 
     nothing_yet = Totals(jnp.zeros((), jnp.float32), optax.tree.zeros_like(params), memory)
-    totals, _ = fold_segments(lambda _: add_segment, nothing_yet, batch, segment_length)
+    totals, _ = scan(lambda _: add_segment, nothing_yet, batch, segment_length)
     return totals
 
 
@@ -83,7 +79,7 @@ def _train_step(
         norm = optax.tree.norm(totals.gradient)
         state = optimizer.update(model, state, totals.gradient, norm, rate)
     state = state._replace(memory=totals.memory)
-    return meshes.constrain(state, state_shapes(model, len(batch.inputs), mesh)), Measured(totals.loss, norm)
+    return sharding.constrain(state, state_shapes(model, len(batch.inputs), mesh)), Measured(totals.loss, norm)
 
 
 _compile = functools.partial(jax.jit, _train_step, static_argnums=(0, 1, 2, 3), donate_argnums=4)
@@ -106,10 +102,10 @@ def backend_of_a_step(config: RunConfig, mesh: Mesh) -> str:
     step = deterministic_step if train.deterministic else train_step
     with jax.set_mesh(mesh):
         traced = step.trace(config.model, Optimizer.of(train), train.segment_length, mesh, state, batch, 0.0)
-    return backends_in(traced.jaxpr.jaxpr)
+    return kernels_in(traced.jaxpr.jaxpr)
 
 
 def batch_shapes(train: TrainConfig, mesh: Mesh) -> Batch:
     """A batch's shapes, dtypes and shardings, to compile a step with no data."""
-    shape, lanes = (train.batch_size, train.step_length), meshes.by_lane(mesh)
-    return Batch._make(jax.ShapeDtypeStruct(shape, kind, sharding=lanes) for kind in ("int32", "int32", "int32", bool))
+    shape, rows = (train.batch_size, train.step_length), sharding.by_row(mesh)
+    return Batch._make(jax.ShapeDtypeStruct(shape, kind, sharding=rows) for kind in ("int32", "int32", "int32", bool))

@@ -7,10 +7,10 @@ import jax
 import numpy as np
 import optax
 
-from relpos_jax import mesh as meshes
+from relpos_jax import distributed, sharding
 from relpos_jax.arrays import Params, chosen_precision
+from relpos_jax.config.schema import RunConfig
 from relpos_jax.data.dataset import Dataset
-from relpos_jax.runs.config import RunConfig
 from relpos_jax.runtime import RUN_ONCE
 from relpos_jax.training.state import initial_state
 from relpos_jax.training.step import step_function
@@ -26,15 +26,15 @@ def first_steps(config: RunConfig, dataset: Dataset, rates: Sequence[float], noi
         noise: Each first weight is moved by about this share of itself.
     """
     train = config.train
-    mesh = meshes.make_mesh(config.mesh, train.batch_size, config.model.num_heads)
-    take_step, lanes = step_function(config, mesh), meshes.own_lanes(mesh, train.batch_size)
+    mesh = distributed.make_mesh(config.mesh, train.batch_size, config.model.num_heads)
+    take_step, rows = step_function(config, mesh), sharding.own_rows(mesh, train.batch_size)
     state = initial_state(config, mesh)
     numbers: list[float] = []
     if noise:
         state = state._replace(params=_perturbed(state.params, noise))
     for step, rate in enumerate(rates):
-        rows = dataset.training_batch(train.seed, step, lanes, train.batch_size, train.step_length)
-        batch = meshes.from_own_lanes(mesh, train.batch_size, rows)
+        own = dataset.training_batch(train.seed, step, rows, train.batch_size, train.step_length)
+        batch = sharding.from_own_rows(mesh, train.batch_size, own)
         with jax.set_mesh(mesh):
             state, measured = take_step(state, batch, rate)
         numbers += map(float, measured)

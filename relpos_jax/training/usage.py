@@ -7,8 +7,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from relpos_jax.config.schema import RunConfig
 from relpos_jax.model.weights import weight_roles, weight_shapes
-from relpos_jax.runs.config import RunConfig
 from relpos_jax.runs.metrics_log import LogRow
 
 # The makers' figures for dense bfloat16 products, by JAX's `device_kind`.

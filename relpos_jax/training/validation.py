@@ -5,13 +5,13 @@ import dataclasses
 from jax.sharding import Mesh
 
 from relpos_jax.arrays import Params
+from relpos_jax.config.schema import RunConfig
 from relpos_jax.data.dataset import Dataset
-from relpos_jax.evaluation.evaluators import make_evaluator
-from relpos_jax.evaluation.metrics import Gap, Mean
+from relpos_jax.distributed import Stop
+from relpos_jax.evaluation.metrics import Mean, Missing
+from relpos_jax.evaluation.run import make_evaluator
 from relpos_jax.evaluation.scorer import Scorer
-from relpos_jax.runs.config import RunConfig
 from relpos_jax.runs.metrics_log import LogRow, best_validation
-from relpos_jax.runs.stopping import Stop
 
 
 class _CutShort(Exception):
@@ -59,7 +59,7 @@ class Validator:
             score = evaluator.measure(Scorer(config.model, params, self.mesh, before_batch=look), protocol, length)
         except _CutShort:
             return {}
-        if isinstance(score, Gap):
+        if isinstance(score, Missing):
             return {}
         values = {"validation_loss": score.loss, "validation_tokens": score.tokens}
         means = {metric: mean for metric, mean in score.means.items() if isinstance(mean, Mean)}

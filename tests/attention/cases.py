@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import relpos_jax as rp
-from relpos_jax.attention import backends
+from relpos_jax.attention import dispatch
 from relpos_jax.attention.masks import make_mask
 from relpos_jax.attention.operands import Operands
 from tests.attention import oracle
@@ -61,7 +61,7 @@ class Case(NamedTuple):
             mask = make_mask(2, self.queries, self.keys, **self.mask_options())
             q, k, v = (x.astype(dtype) for x in (q, k, v))
             bias = self.key_bias and getattr(rp.KeyBias, self.key_bias)(by_key).for_the_last(self.queries)
-            return backends.attend(Operands(q, k, v, terms, mask, dropout, 0.4, key_bias=bias), backend)
+            return dispatch.attend(Operands(q, k, v, terms, mask, dropout, 0.4, key_bias=bias), backend)
 
         return with_gradients(attend, *self.inputs())
 

@@ -2,20 +2,21 @@ import functools
 
 import pytest
 
-from relpos_jax.attention.backends import Unnamed, load
+from relpos_jax.attention.blockwise import backend as blockwise
 from relpos_jax.attention.blockwise.tiling import Tiling
+from relpos_jax.attention.dispatch import Unnamed
 from tests.attention import interpreters
 
 BACKENDS = {
     "reference": "reference",
     "blockwise": "blockwise",
     "cpu": "cpu",
-    "blockwise-small-tiles": Unnamed(functools.partial(load("blockwise"), tiling=Tiling(8, 12, 1))),
+    "blockwise-small-tiles": Unnamed(functools.partial(blockwise.attend, tiling=Tiling(8, 12, 1))),
 }
 KERNELS = {
     "tpu": interpreters.tpu,
     "gpu": interpreters.gpu,
-    "blockwise-as-on-a-gpu": Unnamed(functools.partial(load("blockwise"), tiling=Tiling(8, 12, 1), platform="gpu")),
+    "blockwise-as-on-a-gpu": Unnamed(functools.partial(blockwise.attend, tiling=Tiling(8, 12, 1), platform="gpu")),
 }
 
 

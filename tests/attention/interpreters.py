@@ -9,23 +9,26 @@ import jax
 import numpy as np
 import pytest
 
-from relpos_jax.attention import backends
+from relpos_jax.attention import dispatch
+from relpos_jax.attention.tpu import backend as pallas
 
 _ONE_AT_A_TIME = threading.Lock()  # Triton's interpreter keeps its state in globals.
 _PATCHED = {}  # In this launch, by module.
 
 
-@backends.Unnamed
+@dispatch.Unnamed
 def tpu(operands, interpret=True):
-    return backends.load("tpu")(operands, tile=8, interpret=interpret)
+    return pallas.attend(operands, tile=8, interpret=interpret)
 
 
-@backends.Unnamed
+@dispatch.Unnamed
 def gpu(operands):
     """Each tile takes Triton's interpreter some milliseconds, so the keys make at most four."""
-    _prepare_triton()
+    prepare_triton()
     tile = max(8, 1 << ((operands.key_length - 1) // 4).bit_length())
-    return backends.load("gpu")(operands, tile=tile, call=_call)
+    from relpos_jax.attention.gpu import backend as triton
+
+    return triton.attend(operands, tile=tile, call=_call)
 
 
 class _Pointer:
@@ -50,7 +53,7 @@ def _call(*arrays, out_shape, kernel, grid, plan, **_):
 
 
 @functools.cache
-def _prepare_triton():
+def prepare_triton():
     """Lets the interpreter run with no PyTorch, on NumPy 2.4, and with bfloat16, which it stores as integers."""
     os.environ["TRITON_INTERPRET"] = "1"
     interpreter = pytest.importorskip("triton.runtime.interpreter")

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import relpos_jax as rp
-from relpos_jax.attention import backends
+from relpos_jax.attention import dispatch
+from relpos_jax.attention.blockwise import backend as blockwise
 from relpos_jax.attention.blockwise import products, strips
 from relpos_jax.attention.blockwise.tiling import Tiling
 from relpos_jax.attention.dropout import make_dropout, multiplier
@@ -42,9 +43,9 @@ def count_tiles(monkeypatch, module, name, terms, **mask_options):
 
     monkeypatch.setattr(module, name, counted)
     (x,) = normal(0, (1, 64, 1, 4))
-    backend = backends.Unnamed(functools.partial(backends.load("blockwise"), tiling=Tiling(8, 8, 1)))
+    backend = dispatch.Unnamed(functools.partial(blockwise.attend, tiling=Tiling(8, 8, 1)))
     mask = make_mask(1, 64, 64, causal=True, **mask_options)
-    backends.attend(Operands(x, x, x, terms, mask, None, 1.0), backend).block_until_ready()
+    dispatch.attend(Operands(x, x, x, terms, mask, None, 1.0), backend).block_until_ready()
     jax.effects_barrier()
     return len(calls)
 

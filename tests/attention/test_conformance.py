@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import relpos_jax as rp
-from relpos_jax.attention import backends
+from relpos_jax.attention import dispatch
 from relpos_jax.attention.blockwise.backend import _sweep as strips_sweep
 from relpos_jax.attention.dropout import make_dropout
 from relpos_jax.attention.masks import make_mask
@@ -127,7 +127,7 @@ def test_keys_that_were_attended_elsewhere_share_the_softmax(backend):
     def attend(q, k, v, terms):
         whole = Operands(q, k, v, terms, make_mask(2, case.queries, case.keys, causal=True), None, 0.4)
         early = strips_sweep(whole.with_keys_within(range(-99, -20)), None, "cpu")
-        return backends.attend(dataclasses.replace(whole.with_keys_within(range(-20, 1)), elsewhere=early), backend)
+        return dispatch.attend(dataclasses.replace(whole.with_keys_within(range(-20, 1)), elsewhere=early), backend)
 
     assert_close(with_gradients(attend, g, q, k, v, terms), case.expected())
 
@@ -169,7 +169,7 @@ def test_a_huge_bias_on_every_key_leaves_the_weights_summing_to_one(backend, bia
 
     def attend(v, table):
         terms = rp.OffsetTerms(bias=table, first_offset=1 - rows)
-        return backends.attend(Operands(0 * q, k, v, terms, make_mask(1, 16, 16, causal=True), None, 0.5), backend)
+        return dispatch.attend(Operands(0 * q, k, v, terms, make_mask(1, 16, 16, causal=True), None, 0.5), backend)
 
     out, (d_v, _) = with_gradients(attend, np.ones_like(v), v, np.full((1, rows), bias, np.float32))
     assert d_v.sum() == pytest.approx(128, abs=1e-3)

@@ -16,7 +16,7 @@ from scipy import special
 
 import relpos_jax as rp
 from relpos_jax import storage
-from relpos_jax.attention import auto, backends
+from relpos_jax.attention import dispatch
 from relpos_jax.attention.cpu import build
 from relpos_jax.attention.dropout import make_dropout
 from relpos_jax.attention.masks import make_mask
@@ -55,11 +55,11 @@ def use_compiler(monkeypatch):
 
     def use(compiler, backend="cpu"):
         monkeypatch.setenv("CXX", compiler)
-        auto.can_build_cpu_kernel.cache_clear()
-        return backends.Unnamed(backends.load(backend))
+        dispatch.can_build_cpu_kernel.cache_clear()
+        return dispatch.Unnamed(dispatch.as_function(backend))
 
     yield use
-    auto.can_build_cpu_kernel.cache_clear()
+    dispatch.can_build_cpu_kernel.cache_clear()
 
 
 @pytest.mark.parametrize("name", LARGE)
@@ -89,11 +89,11 @@ def test_packed_keys_are_read_where_they_are_whatever_their_padding_holds(querie
     def packed(q, k, v):
         if oldest:
             k, v = k.swapaxes(1, 2), v.swapaxes(1, 2)
-        return backends.attend(Operands(q, k, v, terms, mask, None, 0.4, oldest=oldest and jnp.int32(oldest)), "cpu")
+        return dispatch.attend(Operands(q, k, v, terms, mask, None, 0.4, oldest=oldest and jnp.int32(oldest)), "cpu")
 
     def one_by_one(q, k, v):
         k, v = (x[:, places][:, :, [0, 0, 0, 1, 1, 1]] for x in (k, v))
-        return backends.attend(Operands(q, k, v, terms, mask, None, 0.4), "reference")
+        return dispatch.attend(Operands(q, k, v, terms, mask, None, 0.4), "reference")
 
     found = with_gradients(packed, g, q, *(np.where(is_read, x, np.nan) for x in (k, v)))
     assert_close(found, with_gradients(one_by_one, g, q, k, v), 1e-5)

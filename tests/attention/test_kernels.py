@@ -10,8 +10,8 @@ import pytest
 from jax.experimental.pallas import tpu as pltpu
 
 import relpos_jax as rp
-from relpos_jax import mesh as meshes
-from relpos_jax.attention import backends, conformance
+from relpos_jax import distributed
+from relpos_jax.attention import dispatch, selftest
 from relpos_jax.attention.gpu import cudnn
 from relpos_jax.attention.kernels import KERNELS
 from relpos_jax.attention.masks import make_mask
@@ -41,14 +41,14 @@ def test_real_head_sizes(kernel, head_dim):
 @both_kernels
 def test_under_the_training_mesh(kernel):
     inputs = make_inputs("xl", (2, 11, 2, 4), 20, "float32")
-    with jax.set_mesh(meshes.make_mesh(meshes.MeshConfig(data=2, tensor=2), 2, 2)):
+    with jax.set_mesh(distributed.make_mesh(distributed.MeshConfig(data=2, tensor=2), 2, 2)):
         found = run("xl", kernel, jax.device_get(inputs))
     assert found[0].sharding.shard_shape(found[0].shape) == (1, 11, 1, 4)
     assert_close(found, run("xl", "reference", inputs))
 
 
 def test_the_tpu_kernel_stays_in_bounds_and_reads_nothing_unset():
-    strict = backends.Unnamed(
+    strict = dispatch.Unnamed(
         functools.partial(interpreters.tpu.attend, interpret=pltpu.InterpretParams(num_cores_or_threads=2))
     )
     inputs = make_inputs("xl", (1, 11, 1, 4), 20, "float32")
@@ -84,9 +84,9 @@ def test_the_tpu_kernel_lowers(kind, dtype):
     assert "attention_backward_along_columns" in lowered_for_tpu(kind, "tpu", dtype=dtype).mlir_module()
 
 
-@pytest.mark.parametrize("case", [case for case in conformance.CASES["pallas"] if case.key_bias])
+@pytest.mark.parametrize("case", [case for case in selftest.CASES["pallas"] if case.key_bias])
 def test_the_tpu_kernel_lowers_with_a_key_bias(case):
-    function = jax.jit(case.with_gradients(backends.load("tpu"), case.dtype))
+    function = jax.jit(case.with_gradients(dispatch.as_function("tpu"), case.dtype))
     lowered = jax.export.export(function, platforms=["tpu"])(*case.inputs())
     assert "attention_backward_along_columns" in lowered.mlir_module()
 
@@ -108,7 +108,7 @@ def test_the_vendors_kernels_are_asked_for_the_right_attention(vendor, options):
         "cudnn": functools.partial(cudnn.attend, implementation="xla"),
     }
     inputs = make_inputs("rope", (1, 128, 1, 64), 256 if vendor == "splash" else 128, "float32")
-    found = run("rope", backends.Unnamed(calls[vendor]), inputs, **options)
+    found = run("rope", dispatch.Unnamed(calls[vendor]), inputs, **options)
     assert_close(found, run("rope", "reference", inputs, **options))
 
 
@@ -118,13 +118,13 @@ def test_the_vendors_kernels_are_asked_for_the_right_attention(vendor, options):
 def test_splash_takes_documents_and_padding_as_segment_ids(keys, options):
     rng = np.random.default_rng(keys)
     masks = {"document_ids": np.cumsum(rng.random((2, keys)) < 0.04, 1) % 2, "key_mask": rng.random((2, keys)) < 0.7}
-    masks["document_ids"][0, -128:] += 2  # One lane opens a document at its first query.
+    masks["document_ids"][0, -128:] += 2  # One row opens a document at its first query.
     masks["key_mask"][1, -9:] = False
     masks["document_ids"][1, -5:] = 7  # These queries see nothing.
     inputs = make_inputs("rope", (2, 128, 1, 64), keys, "float32")
     found, expected = (
         jax.jit(with_gradients(rp.RelativeAttention(rp.RoPE(), backend=backend, **options), **masks))(*inputs)
-        for backend in (backends.Unnamed(functools.partial(splash.attend, interpret=True)), "reference")
+        for backend in (dispatch.Unnamed(functools.partial(splash.attend, interpret=True)), "reference")
     )
     assert_close(found, expected)
 
@@ -145,8 +145,8 @@ def test_the_check_on_a_device_reaches_the_vendors_kernel_and_sees_one_key_too_m
         wider = make_mask(2, operands.query_length, operands.key_length, causal=True, window=10)
         return attend(dataclasses.replace(operands, mask=wider))
 
-    assert conformance.check(taken, conformance.CASES[name]).fault is None
-    assert "differs" in conformance.check(too_wide, conformance.CASES[name][1:2]).fault
+    assert selftest.check(taken, selftest.CASES[name]).fault is None
+    assert "differs" in selftest.check(too_wide, selftest.CASES[name][1:2]).fault
 
 
 def test_the_vendors_kernels_get_nothing_that_they_would_ignore():
@@ -164,19 +164,20 @@ def test_the_vendors_kernels_get_nothing_that_they_would_ignore():
 
 
 @pytest.mark.parametrize(
-    ("kernel", "head_dim", "dtype", "message"),
+    ("backend", "head_dim", "dtype", "message"),
     [
-        (interpreters.tpu, 8, "float16", "tpu backend takes float32 or bfloat16, not float16"),
-        (interpreters.gpu, 256, "float32", "gpu backend takes a head size of at most 128, not 256"),
+        ("tpu", 8, "float16", "tpu backend takes float32 or bfloat16, .* not float16"),
+        ("gpu", 256, "float32", "gpu backend takes .* a head size of at most 128, not float32 at 256"),
     ],
 )
-def test_what_a_kernel_cannot_do_is_refused_by_name(kernel, head_dim, dtype, message):
+def test_what_a_kernel_cannot_do_is_refused_by_name(backend, head_dim, dtype, message):
+    interpreters.prepare_triton()
     with pytest.raises(rp.RelposError, match=message):
-        run("t5", kernel, make_inputs("t5", (1, 8, 1, head_dim), 8, dtype))
+        run("t5", backend, make_inputs("t5", (1, 8, 1, head_dim), 8, dtype))
 
 
 def test_a_kernel_asked_for_by_name_never_falls_back():
     with pytest.raises(ValueError, match="interpret"):
         run("t5", "tpu", make_inputs("t5", (1, 8, 1, 8), 8, "float32"))
     with pytest.raises(rp.RelposError, match="devices are of the kind 'cpu'"):
-        backends.check_platform("gpu", jax.default_backend())
+        dispatch.check_platform("gpu", jax.default_backend())

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import relpos_jax as rp
-from relpos_jax.attention import backends, reference
+from relpos_jax.attention import dispatch, reference
 from relpos_jax.attention.masks import make_mask
 from relpos_jax.attention.operands import Operands
 from tests.helpers import RELATIVE, assert_close, normal, random_variables
@@ -113,7 +113,7 @@ def test_the_bias_gets_its_gradient(backend, batch):
 
     def total(bias):
         terms, mask = rp.OffsetTerms(bias=bias, first_offset=-1), make_mask(batch, 1, 2, causal=True)
-        return backends.attend(Operands(q, v, v, terms, mask, None, 1.0), backend).sum()
+        return dispatch.attend(Operands(q, v, v, terms, mask, None, 1.0), backend).sum()
 
     assert_close(jax.grad(total)(jnp.zeros((1, 2))), batch * np.array([[-0.25, 0.25]]), 1e-6)
 

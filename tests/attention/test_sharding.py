@@ -24,8 +24,8 @@ def by_vmap(attend, variables):
 
 
 def by_shard_map(attend, variables):
-    mesh = jax.make_mesh((2, 2), ("lanes", "idle"), (AxisType.Auto,) * 2)
-    return gradients(jax.shard_map(attend, mesh=mesh, in_specs=(P(), P("lanes")), out_specs=P("lanes")))(variables, X)
+    mesh = jax.make_mesh((2, 2), ("rows", "idle"), (AxisType.Auto,) * 2)
+    return gradients(jax.shard_map(attend, mesh=mesh, in_specs=(P(), P("rows")), out_specs=P("rows")))(variables, X)
 
 
 def on_a_mesh(kind, spec):
@@ -40,7 +40,7 @@ WAYS = {
     "vmap": by_vmap,
     "shard_map": by_shard_map,
     "auto axes": on_a_mesh(AxisType.Auto, P("a")),
-    "explicit lanes": on_a_mesh(AxisType.Explicit, P("a")),
+    "explicit rows": on_a_mesh(AxisType.Explicit, P("a")),
     "explicit heads": on_a_mesh(AxisType.Explicit, P("a", None, "b")),
     "explicit, not split": on_a_mesh(AxisType.Explicit, P()),
 }

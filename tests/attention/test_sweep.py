@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import relpos_jax as rp
-from relpos_jax.attention import backends
+from relpos_jax.attention import dispatch
+from relpos_jax.attention.blockwise import backend as blockwise
 from relpos_jax.attention.blockwise.tiling import Tiling
 from relpos_jax.attention.dropout import make_dropout
 from relpos_jax.attention.masks import make_mask
@@ -69,7 +70,7 @@ def test_cpu_and_blockwise_agree_with_the_reference(seed):
     def run(backend):
         def attend(q, k, v, terms):
             mask = make_mask(*q.shape[:2], k.shape[1], **masks)
-            return backends.attend(Operands(q, k, v, terms, mask, dropout, q.shape[3] ** -0.5), backend)
+            return dispatch.attend(Operands(q, k, v, terms, mask, dropout, q.shape[3] ** -0.5), backend)
 
         return jax.tree.leaves_with_path(jax.device_get(with_gradients(attend, *inputs)))
 
@@ -77,7 +78,7 @@ def test_cpu_and_blockwise_agree_with_the_reference(seed):
     # A gradient is a sum of terms that may cancel, so its rounding is in proportion to those, and not to itself.
     _, q, _, v, _ = inputs
     terms_size = max(np.abs(v[masks["key_mask"]]).max(initial=0), 1e-30) * max(np.abs(q).max(), 1)
-    for backend in ("cpu", backends.Unnamed(functools.partial(backends.load("blockwise"), tiling=tiling))):
+    for backend in ("cpu", dispatch.Unnamed(functools.partial(blockwise.attend, tiling=tiling))):
         for (path, found), (_, wanted) in zip(run(backend), expected, strict=True):
             tolerance = 1e-4 * max(np.abs(wanted).max(), terms_size)
             np.testing.assert_allclose(found, wanted, 0, tolerance, equal_nan=False, err_msg=f"{backend} {path}")

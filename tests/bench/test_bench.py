@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 import relpos_jax as rp
-from relpos_jax.attention.backends import load
-from relpos_jax.attention.conformance import TOLERANCES
+from relpos_jax.attention.dispatch import as_function
 from relpos_jax.attention.operands import Operands
 from relpos_jax.bench import attention, baselines, run
 from tests.helpers import assert_close, normal
@@ -27,9 +26,9 @@ def test_bench_checks_times_and_recommends(tmp_path, relpos):
 @pytest.mark.parametrize("factor", [1.01, np.nan])
 def test_a_slightly_wrong_backend_fails_its_check(factor):
     def wrong(q, k, v, terms, *rest):
-        return load("blockwise")(Operands(q, k, v, terms.map(lambda table: factor * table), *rest))
+        return as_function("blockwise")(Operands(q, k, v, terms.map(lambda table: factor * table), *rest))
 
-    assert not attention.error("alibi", wrong, 4, "float32", False) <= TOLERANCES["float32"]
+    assert "differs" in attention.self_test("alibi", wrong, 4, "float32").fault
 
 
 def test_only_our_own_correct_and_full_size_backends_are_recommended():

@@ -184,9 +184,9 @@ def test_a_corpus_too_large_for_the_disk_is_refused_before_it_is_read(tmp_path, 
 
 
 @given(sizes=st.lists(st.integers(1, 9), min_size=1, max_size=5), seed=st.integers(0, 9), step=st.integers(0, 2**31))
-def test_lanes_read_on_and_prime_each_document_even_where_they_wrap(sizes, seed, step):
+def test_rows_read_on_and_start_each_document_even_where_they_wrap(sizes, seed, step):
     ends = np.cumsum(sizes)
-    corpus = Corpus("", "", Tokenizer(), {"train": Split(np.arange(ends[-1]), ends, prime=99)})
+    corpus = Corpus("", "", Tokenizer(), {"train": Split(np.arange(ends[-1]), ends, start_token=99)})
     two_steps = [corpus.training_batch(seed, step + i, np.arange(3), 3, 8) for i in range(2)]
     inputs, targets, ids, _ = (np.hstack(parts) for parts in zip(*two_steps, strict=True))
     opens = np.isin(targets, [0, *ends])
@@ -239,7 +239,7 @@ def test_a_failed_download_is_explained_and_not_kept(tmp_path, server, file, mes
 
 @given(seed=st.integers(0, 99), batch_size=st.sampled_from([1, 2, 4]), length=st.integers(1, 30))
 def test_each_epoch_has_every_document_once_in_a_new_order(seed, batch_size, length):
-    train = Split(np.arange(60).repeat(2), np.arange(2, 121, 2), prime=99)
+    train = Split(np.arange(60).repeat(2), np.arange(2, 121, 2), start_token=99)
     corpus, share = Corpus("", "", Tokenizer(), {"train": train}, shuffles=True), 120 // batch_size
     steps = range(2 * share // length + 1)
     batches = [corpus.training_batch(seed, step, np.arange(batch_size), batch_size, length) for step in steps]

@@ -40,7 +40,7 @@ def drawn(task, size, count, stagger=1):
     """The first draw for each test problem, one in a row."""
     found = [task.problem(np.random.default_rng([2, size, i]), "test", size, i) for i in range(count)]
     width = max(each.length for each in found) + stagger - 1
-    return to_batch([[each] for each in found], width, task.tokenizer.prime, [i % stagger for i in range(count)])
+    return to_batch([[each] for each in found], width, task.tokenizer.start_token, [i % stagger for i in range(count)])
 
 
 def problems(batch):
@@ -105,7 +105,7 @@ def test_a_size_with_too_few_problems_has_none_to_score():
 
 
 def test_a_lane_does_not_depend_on_the_host_that_reads_it():
-    whole, part = (Task("copy", 5).training_batch(0, 7, lanes, 4, 30) for lanes in (np.arange(4), np.arange(2, 4)))
+    whole, part = (Task("copy", 5).training_batch(0, 7, rows, 4, 30) for rows in (np.arange(4), np.arange(2, 4)))
     assert (whole.targets[2:] == part.targets).all() and (whole.targets[0] != whole.targets[1]).any()
 
 

@@ -9,11 +9,11 @@ from scipy.special import log_softmax
 import relpos_jax as rp
 from relpos_jax.data.split import Split
 from relpos_jax.evaluation import context_use, intervals
-from relpos_jax.evaluation.metrics import CONTEXT_GAIN, KEY_TOKEN_GAIN, KEY_TOKEN_PERPLEXITY, Gap
+from relpos_jax.evaluation.metrics import CONTEXT_GAIN, KEY_TOKEN_GAIN, KEY_TOKEN_PERPLEXITY, Missing
 from tests.evaluation.test_protocols import corpus_of, measure
 from tests.helpers import random_tokens, tiny_model
 
-SPLIT = Split(random_tokens(1, 150)[0], np.array([5, 60, 150]), prime=10)
+SPLIT = Split(random_tokens(1, 150)[0], np.array([5, 60, 150]), start_token=10)
 SHORT, LONG = 8, 32
 
 
@@ -25,7 +25,7 @@ def one_token_at_a_time(model, variables):
     """The short and the long loss of each token that has more than SHORT in its chunk."""
     apply, losses = jax.jit(model.apply), []
     for document in np.split(SPLIT.tokens, SPLIT.ends[:-1]):
-        inputs = np.append(SPLIT.prime, document)
+        inputs = np.append(SPLIT.start_token, document)
         for t in (t for t in range(len(document)) if t % LONG >= SHORT):
             contexts = [inputs[start : t + 1] for start in (t // 4 * 4 - 4, t // LONG * LONG)]
             logits = [apply(variables, np.pad(x, (0, LONG - len(x)))[None])[0][0, len(x) - 1] for x in contexts]
@@ -58,7 +58,7 @@ def test_the_gains_are_those_of_one_token_at_a_time_at_any_batch_size(monkeypatc
 )
 def test_a_model_that_ignores_distant_context_gains_exactly_zero(scheme, window):
     means = use_of_context(*tiny_model(scheme, window=window)).means
-    assert means[CONTEXT_GAIN] == (0, 105, 0, 0) and isinstance(means[KEY_TOKEN_GAIN], Gap)
+    assert means[CONTEXT_GAIN] == (0, 105, 0, 0) and isinstance(means[KEY_TOKEN_GAIN], Missing)
 
 
 def test_a_model_that_trained_with_memory_streams_on_both_sides():
@@ -67,7 +67,7 @@ def test_a_model_that_trained_with_memory_streams_on_both_sides():
     def streamed(window):
         windowed = tiny_model(rp.RoPE(), window=window)[0]
         for document in np.split(SPLIT.tokens, SPLIT.ends[:-1]):
-            logits, _ = windowed.apply(variables, np.append(SPLIT.prime, document[:-1])[None])
+            logits, _ = windowed.apply(variables, np.append(SPLIT.start_token, document[:-1])[None])
             places = np.arange(len(document))
             yield from -log_softmax(np.float64(logits[0]), -1)[places, document][places % LONG >= SHORT]
 

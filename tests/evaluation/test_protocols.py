@@ -4,22 +4,21 @@ import pytest
 from scipy.special import log_softmax
 
 import relpos_jax as rp
+from relpos_jax.config.schema import EvalConfig, RunConfig, TrainConfig
 from relpos_jax.data.corpus import Corpus
 from relpos_jax.data.split import Split
 from relpos_jax.data.tasks import Task
 from relpos_jax.data.tokenizers import Tokenizer
+from relpos_jax.distributed import MeshConfig, make_mesh
 from relpos_jax.evaluation import intervals, protocols
-from relpos_jax.evaluation.evaluators import make_evaluator
-from relpos_jax.evaluation.metrics import BITS_PER_BYTE, EXACT_MATCH, PERPLEXITY, Gap
+from relpos_jax.evaluation.metrics import BITS_PER_BYTE, EXACT_MATCH, PERPLEXITY, Missing
 from relpos_jax.evaluation.probe import flat_from, probe
+from relpos_jax.evaluation.run import make_evaluator
 from relpos_jax.evaluation.scorer import Scorer
-from relpos_jax.mesh import MeshConfig, make_mesh
-from relpos_jax.runs.config import RunConfig
-from relpos_jax.runs.sections import EvalConfig, TrainConfig
 from tests.helpers import assert_close, random_tokens, tiny_model
 
 PROTOCOLS = ["chunked", "sliding", "memory"]
-SPLIT = Split(random_tokens(1, 103)[0], np.array([1, 30, 36, 103]), prime=10)
+SPLIT = Split(random_tokens(1, 103)[0], np.array([1, 30, 36, 103]), start_token=10)
 
 
 def corpus_of(split):
@@ -40,7 +39,7 @@ def one_token_at_a_time(variables, protocol):
     """Each token's loss from its own pass, over just the context that the protocol allows it."""
     apply, losses = jax.jit(tiny_model(rp.TransformerXL(), window=8)[0].apply), []
     for document in np.split(SPLIT.tokens, SPLIT.ends[:-1]):
-        inputs = np.append(SPLIT.prime, document)
+        inputs = np.append(SPLIT.start_token, document)
         for t, target in enumerate(document):
             start = {"chunked": t // 8 * 8, "sliding": max(t // 4 * 4 - 4, 0), "memory": 0}[protocol]
             context = np.pad(inputs[start : t + 1], (0, 103 - (t + 1 - start)))
@@ -58,7 +57,7 @@ def test_every_token_is_scored_once_at_any_batch_size(protocol):
 
 
 @pytest.mark.parametrize("sinks", [0, 2, 5])
-def test_lanes_that_share_one_long_document_add_no_cold_starts(monkeypatch, sinks):
+def test_rows_that_share_one_long_document_add_no_cold_starts(monkeypatch, sinks):
     monkeypatch.setattr("relpos_jax.evaluation.scorer.TOKENS_PER_CALL", 200)
     (model, variables), tokens = tiny_model(rp.ALiBi(), window=8, sinks=sinks), random_tokens(1, 1001)
     logits, _ = jax.jit(model.apply)(variables, tokens[:, :-1])
@@ -68,9 +67,9 @@ def test_lanes_that_share_one_long_document_add_no_cold_starts(monkeypatch, sink
 
 
 @pytest.mark.parametrize("protocol", PROTOCOLS)
-def test_a_text_that_fills_one_lane_leaves_no_core_to_score_padding(monkeypatch, protocol):
+def test_a_text_that_fills_one_row_leaves_no_core_to_score_padding(monkeypatch, protocol):
     model, variables = tiny_model(rp.ALiBi())
-    corpus, shapes, score = corpus_of(Split(SPLIT.tokens[:16], np.array([16]), prime=10)), set(), Scorer.score
+    corpus, shapes, score = corpus_of(Split(SPLIT.tokens[:16], np.array([16]), start_token=10)), set(), Scorer.score
 
     def note_shapes(scorer, *arguments):
         for each in score(scorer, *arguments):
@@ -113,9 +112,9 @@ def test_sums_hold_past_2_to_the_31_tokens():
     assert [sums.nats.sum(), *sums.by_position.nats] == pytest.approx([0.1 * 2**20] * 2, rel=1e-7)
 
 
-def test_a_length_out_of_reach_is_an_explained_gap():
+def test_a_length_out_of_reach_has_no_value_and_says_why():
     gap = measure(*tiny_model(rp.Learned(max_length=64)), corpus_of(SPLIT), "chunked", 8)
-    assert gap == Gap("It needs 8 positions, and the scheme has trained 4.")
+    assert gap == Missing("It needs 8 positions, and the scheme has trained 4.")
 
 
 @pytest.mark.parametrize("protocol", ["chunked", "memory"])
@@ -178,7 +177,7 @@ def test_a_scaling_follows_each_documents_own_length_whatever_is_scored_beside_i
     )
     expected = 0
     for document in np.split(SPLIT.tokens, SPLIT.ends[:-1]):
-        logits, _ = model.apply(variables, np.append(SPLIT.prime, document[:-1])[None])
+        logits, _ = model.apply(variables, np.append(SPLIT.start_token, document[:-1])[None])
         expected -= log_softmax(np.float64(logits[0]), -1)[np.arange(len(document)), document].sum()
     assert nats(measure(model, variables, corpus_of(SPLIT), protocol, 67)) == pytest.approx(expected, abs=1e-3)
 
@@ -187,7 +186,7 @@ def test_a_scaling_follows_each_documents_own_length_whatever_is_scored_beside_i
 def test_the_work_follows_the_tokens_when_one_document_is_far_longer_than_the_rest(monkeypatch, protocol):
     model, variables = tiny_model(rp.ALiBi(), num_layers=1)
     ends = np.cumsum([*np.random.default_rng(0).integers(10, 30, 500), 1024])
-    split, pairs, score = Split(random_tokens(1, ends[-1])[0], ends, prime=10), [], Scorer.score
+    split, pairs, score = Split(random_tokens(1, ends[-1])[0], ends, start_token=10), [], Scorer.score
 
     def count_pairs(scorer, *arguments):
         for each in score(scorer, *arguments):

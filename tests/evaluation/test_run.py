@@ -37,7 +37,7 @@ def test_a_models_window_holds_under_every_protocol_unless_it_is_lifted(run):
     assert (lifted["longest_distance"], lifted["share_past_training"]) == (63, 60 / 64)
 
 
-def test_a_length_that_no_query_reached_is_a_gap(run, tmp_path):
+def test_a_length_that_no_query_reached_has_no_value(run, tmp_path):
     capped = rp.evaluate(run, {"eval.max_tokens": 16, "eval.lengths": [16, 17]})[::2]
     assert [row["value"] is None for row in capped] == [False, True]
     assert capped[1]["note"].endswith("the longest document within eval.max_tokens = 16 has 16 tokens.")

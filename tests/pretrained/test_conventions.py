@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 import relpos_jax as rp
+from relpos_jax.config import parse
+from relpos_jax.config.resolve import resolve
 from relpos_jax.data.dataset import open_dataset
-from relpos_jax.runs import reading
-from relpos_jax.runs.resolve import resolve
+from relpos_jax.runs.base_models import open_base_model
 from tests.data.files import write_documents
 from tests.pretrained.folders import write_llama, write_llama_with_tokenizer
 
@@ -20,7 +21,7 @@ def tuning(tmp_path):
 
 
 def test_tuning_predicts_the_end_of_each_document_and_scoring_does_not(tuning):
-    corpus = open_dataset(resolve(reading.read(tuning)).data)
+    corpus = open_dataset(resolve(parse.read(tuning), open_base_model).data)
     batch = corpus.training_batch(0, 0, np.arange(4), 4, 200)
     is_last = np.diff(batch.document_ids, axis=1) != 0
     assert is_last.any() and ((batch.targets[:, :-1] == EOS) == is_last).all()

@@ -10,14 +10,14 @@ import jax
 import numpy as np
 
 import relpos_jax as rp
+from relpos_jax import legacy
 from relpos_jax.cli.main import make_parser
+from relpos_jax.config import parse
+from relpos_jax.config.layering import flatten
+from relpos_jax.config.schema import RunConfig
 from relpos_jax.data.dataset import open_dataset
-from relpos_jax.mesh import one_device
-from relpos_jax.runs import reading
-from relpos_jax.runs.config import RunConfig
-from relpos_jax.runs.settings import flatten
-from relpos_jax.study.corpora import Corpora
-from relpos_jax.study.plan import make_plan
+from relpos_jax.distributed import one_device
+from relpos_jax.study.plan import Corpora, make_plan
 from relpos_jax.training.state import initial_state
 
 
@@ -77,7 +77,7 @@ STUDIES = [
     ["model.scheme=pinned", "model.scheme.shape.depth=2", "model.scheme.steps=[4]", "model.scheme.rate=2"],
     ["model.scheme=none", "data.source=task:copy", "data.task_length=5"],
 ]
-# Each setting by itself, whether or not it bears on the name.
+# Each setting by itself, whether or not it affects the name.
 CHANGES = """
 model.vocab_size=300 model.num_layers=1 model.d_model=32 model.num_heads=2 model.head_dim=8 model.d_ff=16
 model.memory_length=4 model.window=4 model.scale=1 model.norm=post model.activation=gelu model.tie_embeddings=false
@@ -96,8 +96,8 @@ STUDIES += [["model.scheme=none", change] for change in CHANGES.split()]
 def run_names(assignments, corpus):
     """In a folder whose runs began under the first release's rules."""
     protocols = ["eval.protocols=[sliding]"] * ("eval.stride=3" in assignments)  # Or it is refused as idle.
-    with mock.patch.object(Corpora, "_as_begun", lambda _, config: open_dataset(config, rules=2)):
-        plan = make_plan(reading.read(None, [f"data.source={corpus}", *assignments, *protocols]))
+    with mock.patch.object(Corpora, "_as_begun", lambda _, config: open_dataset(config, rules=legacy.SECOND_RULES)):
+        plan = make_plan(parse.read(None, [f"data.source={corpus}", *assignments, *protocols]))
     return [run.run_name for run in plan.all_runs]
 
 

@@ -7,15 +7,15 @@ import numpy as np
 import pytest
 
 import relpos_jax as rp
-from relpos_jax.runs import identity
-from relpos_jax.runs.config import RunConfig
+from relpos_jax.config import identity
+from relpos_jax.config.schema import RunConfig
 from relpos_jax.schemes import registry
 from tests.helpers import ROOT, assert_close
 
 
 @pytest.fixture(autouse=True)
 def forget_registrations(monkeypatch):
-    monkeypatch.setattr(registry, "_registered", dict(registry._registered))
+    monkeypatch.setattr(registry, "_classes", dict(registry._classes))
 
 
 def test_a_run_of_the_first_release_opens_with_its_own_kerple_and_never_with_ours(tmp_path):

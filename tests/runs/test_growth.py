@@ -7,19 +7,18 @@ import shutil
 import pytest
 
 import relpos_jax as rp
-from relpos_jax import bearings, options
-from relpos_jax.bearings import Bearing, setting
-from relpos_jax.runs import identity
-from relpos_jax.runs.config import SECTIONS, RunConfig
+from relpos_jax import options, scopes
+from relpos_jax.config import identity
+from relpos_jax.config.schema import SECTIONS, RunConfig, TrainConfig
 from relpos_jax.runs.folder import RunFolder
-from relpos_jax.runs.sections import TrainConfig
 from relpos_jax.schemes.rope import Scaling
+from relpos_jax.scopes import Scope, setting
 from tests.helpers import ROOT
 
 
 @pytest.mark.parametrize("section", [options.schema(RunConfig)[name] for name in SECTIONS])
 def test_every_setting_declares_what_it_bears_on(section):
-    assert bearings.select(section(), set(Bearing)).keys() == options.schema(section).keys()
+    assert scopes.select(section(), set(Scope)).keys() == options.schema(section).keys()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,8 +28,8 @@ class LaterScaling(Scaling):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LaterTrainConfig(TrainConfig):
-    epsilon: float = setting(1e-8, Bearing.WEIGHTS)
-    colour: str = setting("red", Bearing.SPEED)
+    epsilon: float = setting(1e-8, Scope.WEIGHTS)
+    colour: str = setting("red", Scope.SPEED)
 
 
 def config(scaling, train):

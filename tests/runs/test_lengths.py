@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import relpos_jax as rp
+from relpos_jax.config import parse
 from relpos_jax.evaluation import text
-from relpos_jax.runs import reading
 from relpos_jax.study.plan import make_plan
 from tests.data.files import write
 from tests.pretrained.folders import write_llama
@@ -58,7 +58,7 @@ def test_a_task_counts_the_sizes_that_an_earlier_run_trained_on(tmp_path, settin
     settings |= {"data.source": "task:copy", "train.segment_length": 16, "eval.lengths": None}
     rp.train(tmp_path, settings | {"data.task_length": 6})
     given = {"init_from": tmp_path, "data.source": "task:copy", "data.task_length": 3}
-    assert make_plan(reading.read(given)).variants[0].evaluator.lengths == (6, 24, 96)
+    assert make_plan(parse.read(given)).variants[0].evaluator.lengths == (6, 24, 96)
 
 
 def test_the_default_lengths_are_those_that_the_text_and_the_device_can_reach(tmp_path, tuning, monkeypatch):
@@ -68,4 +68,4 @@ def test_the_default_lengths_are_those_that_the_text_and_the_device_can_reach(tm
         [row["value"] for row in rows]
     ).all()
     monkeypatch.setattr(text, "longest_that_fits", lambda *_, **__: 1500)
-    assert make_plan(reading.read(tuning | {"train.steps": 0})).variants[0].evaluator.lengths == (64, 256, 1024)
+    assert make_plan(parse.read(tuning | {"train.steps": 0})).variants[0].evaluator.lengths == (64, 256, 1024)

@@ -11,10 +11,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import relpos_jax as rp
-from relpos_jax.runs import reading
-from relpos_jax.runs.resolve import resolve
-from relpos_jax.runs.settings import flatten, nest
-from relpos_jax.study.config import read_study
+from relpos_jax.config import parse
+from relpos_jax.config.layering import flatten, nest
+from relpos_jax.config.resolve import resolve
+from relpos_jax.runs.base_models import open_base_model
+from relpos_jax.study.variants import read_study
 from tests.jobs import TINY
 from tests.pretrained.folders import write_llama
 
@@ -45,7 +46,7 @@ def llama(tmp_path_factory):
 
 
 def config_of(settings, *assignments):
-    return resolve(reading.read(settings, assignments))
+    return resolve(parse.read(settings, assignments), open_base_model)
 
 
 @settings(max_examples=60)
@@ -71,7 +72,7 @@ def test_any_spelling_of_the_same_settings_gives_the_same_config(llama, scheme, 
         {"study.variants": {"a": {"model.scheme": made}}},
         {"study.grid.model.scheme": [table]},
     ):
-        read = read_study(reading.read(others | study))
+        read = read_study(parse.read(others | study))
         assert [read.config(name) for name in read.variants] == [expected]
     if expected.model.is_relative:
         for spelling in (table, made):

@@ -4,9 +4,9 @@ import jax
 import pytest
 
 from relpos_jax import RelposError
+from relpos_jax.config import parse
+from relpos_jax.config.schema import RunConfig
 from relpos_jax.model.weights import weight_shapes
-from relpos_jax.runs import reading
-from relpos_jax.runs.config import RunConfig
 from tests.jobs import flags
 
 COPY = {"data.source": "task:copy", "data.task_length": 2}
@@ -18,20 +18,20 @@ TOML = '[model.scheme]\nkind = "t5"\nnum_buckets = 8\n\n[data]\nsource = "café.
 def test_a_config_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
     (tmp_path / "a.toml").write_text(TOML, encoding, newline=newline)
     expected = {"model": {"scheme": {"kind": "t5", "num_buckets": 8}}, "data": {"source": "café.txt"}}
-    assert reading.read(tmp_path / "a.toml", []) == expected
+    assert parse.read(tmp_path / "a.toml", []) == expected
 
 
 def test_a_config_that_unpacks_to_a_great_size_is_refused_without_being_unpacked(tmp_path):
     (tmp_path / "a.toml.gz").write_bytes(gzip.compress(b"#" * 2**24) * 256)
     with pytest.raises(RelposError, match="The limit is 16,777,216 characters"):
-        reading.read(tmp_path / "a.toml.gz")
+        parse.read(tmp_path / "a.toml.gz")
 
 
 def test_imports_takes_the_path_of_a_file(tmp_path):
     (tmp_path / "own_scheme.py").write_text(
         "import relpos_jax as rp\n@rp.register_scheme('own')\nclass Own(rp.T5): ..."
     )
-    given = reading.read(None, [f"imports=['{tmp_path / 'own_scheme.py'}']", "model.scheme=own"])
+    given = parse.read(None, [f"imports=['{tmp_path / 'own_scheme.py'}']", "model.scheme=own"])
     assert type(RunConfig.from_settings(given).model.scheme).__name__ == "Own"
 
 
@@ -43,7 +43,7 @@ def test_set_takes_toml_and_bare_words_and_a_new_kind_drops_the_old_options(tmp_
         "eval.protocols=[chunked, memory]",
         "train.clip_norm=none",
     ]
-    config = RunConfig.from_settings(reading.read(tmp_path / "a.toml", given))
+    config = RunConfig.from_settings(parse.read(tmp_path / "a.toml", given))
     assert (config.model.scheme.left, config.eval.protocols, config.train.clip_norm) == (2, ("chunked", "memory"), None)
     assert RunConfig.from_settings(config.to_settings()) == config
     assert jax.tree.leaves(weight_shapes(config.model)["positions_0"])[0].shape == (19, 16)

@@ -11,9 +11,10 @@ import pytest
 from scipy.special import log_expit, softmax
 
 import relpos_jax as rp
-from relpos_jax.attention import backends
+from relpos_jax.attention import dispatch
+from relpos_jax.attention.blockwise import backend as blockwise
 from relpos_jax.attention.blockwise.tiling import Tiling
-from relpos_jax.bench import attention as bench
+from relpos_jax.bench import attention
 from relpos_jax.schemes import deberta
 from tests.attention.cases import with_gradients
 from tests.helpers import NEWER, assert_close, normal, random_tokens, random_variables, tiny_model
@@ -78,7 +79,7 @@ def test_strips_give_the_dense_result_under_every_mask_and_dropout(scheme, queri
 
         return with_gradients(attend, g, random_variables(layer, q, k, v, inputs=x), q, k, v, x)
 
-    in_fours = backends.Unnamed(functools.partial(backends.load("blockwise"), tiling=Tiling(4, 4, 1)))
+    in_fours = dispatch.Unnamed(functools.partial(blockwise.attend, tiling=Tiling(4, 4, 1)))
     assert_close(run(in_fours), run("reference"))
 
 
@@ -172,8 +173,8 @@ def test_padding_may_hold_any_inputs():
 def test_temporary_memory_is_linear_in_the_length(kind):
     def temporary(length):
         scheme = rp.make_scheme(kind, **({"max_length": length} if kind == "randomized" else {}))
-        run = jax.jit(bench.with_gradients(rp.RelativeAttention(scheme, backend="blockwise")))
-        g, variables, *heads = bench.make_inputs(kind, (1, 4, 2, 16), 4, "float32")
+        run = jax.jit(attention.with_gradients(rp.RelativeAttention(scheme, backend="blockwise")))
+        g, variables, *heads = attention.make_inputs(kind, (1, 4, 2, 16), 4, "float32")
         g, *heads = [jax.ShapeDtypeStruct((1, length, 2, 16), "float32")] * 4
         return run.lower(g, variables, *heads).compile().memory_analysis().temp_size_in_bytes
 

@@ -2,25 +2,24 @@
 
 import pytest
 
+from relpos_jax.config import parse
 from relpos_jax.evaluation.results import Results
-from relpos_jax.runs import reading
-from relpos_jax.study import comparisons
-from relpos_jax.study.answers import answer_rows
-from relpos_jax.study.outcome import Outcome
+from relpos_jax.study import findings
+from relpos_jax.study.analysis import Outcome
+from relpos_jax.study.findings import Findings, finding_rows
 from relpos_jax.study.plan import make_plan
-from relpos_jax.study.report import Findings
 
 LENGTHS = [8, 16, 32]
 
 
-def findings(settings, scores, gains=None, streamed=None, share_past_training=1):
+def findings_of(settings, scores, gains=None, streamed=None, share_past_training=1):
     """`scores` has, for each variant and seed, the headline at each length, in chunks.
 
     `streamed` has it with memory, and `gains` has the gains past the first length, for all seeds alike.
     """
     settings = settings | {"eval.lengths": LENGTHS, "study.variants": {name: {} for name in scores}}
     outcomes = []
-    for variant in make_plan(reading.read(settings)).variants:
+    for variant in make_plan(parse.read(settings)).variants:
         label = {"variant": variant.name, "split": "test", "corpus": variant.measured_on.fingerprint[:12]}
         label |= {"changes": "", "note": "", "share_past_training": share_past_training}
         rows = []
@@ -47,11 +46,11 @@ def on_a_task():
         "far": [[1, 1, 0.95], [1, 0.99, 0.92], [0.95, 0.9, 0.89]],
         "gap": [[1, 0.95, None]] * 3,
     }
-    return findings({"data.source": "task:copy", "data.task_length": 8}, scores)
+    return findings_of({"data.source": "task:copy", "data.task_length": 8}, scores)
 
 
 def test_a_variant_holds_as_far_as_its_seeds_that_learned_do(on_a_task):
-    assert [[row[0], row[1], row[-1]] for row in on_a_task.answer_sheets[0].cells[1:]] == [
+    assert [[row[0], row[1], row[-1]] for row in on_a_task.finding_tables[0].cells[1:]] == [
         ["lucky", "1 of 3 seeds", "32"],
         ["dips", "yes", "8"],
         ["never", "never", "-"],
@@ -66,24 +65,24 @@ def test_ranks_are_by_the_score_at_each_length_and_span_what_the_data_do_not_sep
         "holds": [[2.099, 2.09, 2.08], [2.1, 2.091, 2.082], [2.102, 2.094, 2.081]],
         "like it": [[2.1, 2.089, 2.083], [2.098, 2.093, 2.08], [2.103, 2.092, 2.081]],
     }
-    found = findings(settings | {"model.memory_length": 0}, scores)
-    assert [row[2:5] for row in found.answer_sheets[0].cells] == [
+    found = findings_of(settings | {"model.memory_length": 0}, scores)
+    assert [row[2:5] for row in found.finding_tables[0].cells] == [
         ["rank at 8", "rank at 16", "rank at 32"],
         ["1", "1", "3"],
         ["2 to 3", "2 to 3", "1 to 2"],
         ["2 to 3", "2 to 3", "1 to 2"],
     ]
-    assert [row["rank"] for row in answer_rows(list(found.answers.values()))] == [3, None, None]
+    assert [row["rank"] for row in finding_rows(list(found.by_variant.values()))] == [3, None, None]
 
 
 def test_one_seed_gives_no_rank(settings):
-    found = findings(settings, {"a": [[1.75] * 3], "b": [[2.099] * 3]})
-    assert not any("rank" in cell for cell in found.answer_sheets[0].cells[0])
-    assert not any(row.get("best_rank") for row in comparisons.summary_rows(found.tables, found.answers))
+    found = findings_of(settings, {"a": [[1.75] * 3], "b": [[2.099] * 3]})
+    assert not any("rank" in cell for cell in found.finding_tables[0].cells[0])
+    assert not any(row.get("best_rank") for row in findings.summary_rows(found.tables, found.by_variant))
 
 
 def test_the_correction_counts_the_pairs_that_are_ranked(on_a_task):
-    rows = list(comparisons.difference_rows(on_a_task.tables, on_a_task.answers))
+    rows = list(findings.difference_rows(on_a_task.tables, on_a_task.by_variant))
     assert all(row["holm_verdict"] != "not ranked" for row in rows if row["length"] == 8)
     at_16 = {(row["variant"], row["minus"]): row for row in rows if row["length"] == 16}
     ranked = {pair: row for pair, row in at_16.items() if row["holm_verdict"] != "not ranked"}
@@ -95,7 +94,7 @@ def test_the_correction_counts_the_pairs_that_are_ranked(on_a_task):
 def test_on_text_holding_is_told_from_gaining(settings):
     scores = {"uses": [[2, 1.9, 1.8]], "ignores": [[2, 2, 2.03]], "breaks": [[2, 2.05, 3]], "guesses": [[5, 5, 5]]}
     gains = {"uses": [0.05, 0.1], "ignores": [0, 0.005], "breaks": [-0.2, -1], "guesses": [0.1, 0.1]}
-    assert findings(settings | {"model.memory_length": 0}, scores, gains).answer_sheets[0].cells[1:] == [
+    assert findings_of(settings | {"model.memory_length": 0}, scores, gains).finding_tables[0].cells[1:] == [
         ["uses", "yes", "8", "32", "yes: +0.100 ± 0.010 at 32"],
         ["ignores", "yes", "8", "32", "no: +0.005 ± 0.010 at 32"],
         ["breaks", "yes", "8", "8", "loses: -0.200 ± 0.010 at 16"],
@@ -106,23 +105,25 @@ def test_on_text_holding_is_told_from_gaining(settings):
 def test_a_model_that_memory_breaks_at_every_length_does_not_hold_there(settings):
     scores = {"broken": [[2, 3, 3]], "warmer": [[2, 2, 2]]}
     streamed = {"broken": [3, 2.9, 2.8], "warmer": [1.9, 1.9, 2]}
-    assert findings(settings | {"model.memory_length": 0}, scores, streamed=streamed).answer_sheets[0].cells[1:] == [
+    assert findings_of(settings | {"model.memory_length": 0}, scores, streamed=streamed).finding_tables[0].cells[
+        1:
+    ] == [
         ["broken", "yes", "8", "8", "-"],
         ["warmer", "yes", "8", "32", "16"],
     ]
 
 
 def test_failing_at_untrained_sizes_alone_does_not_show_that_a_run_never_learned():
-    found = findings({"data.source": "task:copy", "data.task_length": 4}, {"a": [[0, 0, 0]], "b": [[1, 0, 0]]})
-    assert found.answer_sheets[0].cells[1:] == [["a", "not measured", "4", "-"], ["b", "yes", "4", "8"]]
+    found = findings_of({"data.source": "task:copy", "data.task_length": 4}, {"a": [[0, 0, 0]], "b": [[1, 0, 0]]})
+    assert found.finding_tables[0].cells[1:] == [["a", "not measured", "4", "-"], ["b", "yes", "4", "8"]]
 
 
 def test_a_model_that_did_not_train_on_a_task_is_judged_from_the_shortest_size(settings):
     settings |= {"eval.source": "task:copy", "train.segment_length": 32, "model.memory_length": 0}
-    found = findings(settings, {"windowed": [[1, 1, 0.2]], "unable": [[0, 0, 0]]})
-    assert found.answer_sheets[0].cells[1:] == [["windowed", "yes", "32", "16"], ["unable", "never", "32", "-"]]
+    found = findings_of(settings, {"windowed": [[1, 1, 0.2]], "unable": [[0, 0, 0]]})
+    assert found.finding_tables[0].cells[1:] == [["windowed", "yes", "32", "16"], ["unable", "never", "32", "-"]]
 
 
 def test_a_model_that_breaks_past_its_length_does_not_hold_even_if_few_tokens_lie_there(settings):
-    found = findings(settings | {"model.memory_length": 0}, {"a": [[2, 2.03, 2.03]]}, share_past_training=0.05)
-    assert found.answers["a"].holds_to == {"chunked": 8}
+    found = findings_of(settings | {"model.memory_length": 0}, {"a": [[2, 2.03, 2.03]]}, share_past_training=0.05)
+    assert found.by_variant["a"].extrapolates_to == {"chunked": 8}

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import pytest
 
 import relpos_jax as rp
-from relpos_jax.runs import reading
-from relpos_jax.study import checks
+from relpos_jax.config import parse
+from relpos_jax.study import runner
 from relpos_jax.study.plan import make_plan
 from tests.jobs import TINY, write_corpus
 
@@ -38,9 +38,9 @@ def page(folder):
     return html.unescape((folder / "report.html").read_text("utf-8"))
 
 
-def test_the_cautions_are_those_that_the_rows_call_for(study):
+def test_the_caveats_are_those_that_the_rows_call_for(study):
     folder, _ = study
-    (listed,) = re.findall('<ul class="cautions".*?</ul>', page(folder), re.DOTALL)
+    (listed,) = re.findall('<ul class="caveats".*?</ul>', page(folder), re.DOTALL)
     assert re.findall("<li>(.*?)</li>", listed) == [
         "There is one seed, so no difference between trained variants counts as separated. Set study.seeds.",
         r"Untrained distances: evaluation reaches 63, and training never went past 15, for sinusoidal; longer\x01.",
@@ -95,7 +95,7 @@ class Stretches(rp.Scheme):
     [("peeks", "none of its scores can be trusted"), ("stretches", "depend on eval.segment_length")],
 )
 def test_a_study_says_what_it_means_that_a_users_scheme_breaks_a_law(settings, kind, meaning):
-    (warning,) = checks.check_users_schemes(make_plan(reading.read(settings | {"model.scheme": kind})).variants)
+    (warning,) = runner.check_users_schemes(make_plan(parse.read(settings | {"model.scheme": kind})).variants)
     assert meaning in warning
 
 

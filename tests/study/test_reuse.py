@@ -12,12 +12,12 @@ from hypothesis import strategies as st
 
 import relpos_jax as rp
 from relpos_jax import runtime
+from relpos_jax.config import parse
 from relpos_jax.errors import DivergedError
 from relpos_jax.evaluation import measuring
 from relpos_jax.evaluation.results import Key
 from relpos_jax.evaluation.text import TextEvaluator
-from relpos_jax.runs import reading
-from relpos_jax.study import checks, report, runner
+from relpos_jax.study import report, runner
 from relpos_jax.study.plan import make_plan
 from tests.data.files import write_documents
 from tests.jobs import TINY, contents, read_csv, write_corpus
@@ -46,7 +46,7 @@ NUMBERS = itertools.count()
 def only_the_results(monkeypatch):
     """The figures and the check of the laws take most of a tiny study's time, and have tests of their own."""
     monkeypatch.setattr(report, "_write_figures", lambda *_: {"length": "", "training": ""})
-    monkeypatch.setattr(checks, "check_scheme", lambda *_, **__: None)
+    monkeypatch.setattr(runner, "check_scheme", lambda *_, **__: None)
 
 
 class Inputs:
@@ -174,7 +174,7 @@ def test_two_variants_share_a_result_only_if_they_compute_the_same(documents, ba
             "model.scheme": {"kind": "rope", "scaling": LINEAR},
             "model.window": 16,
         }
-        (variant,) = make_plan(reading.read(given | base | {key: value})).variants
+        (variant,) = make_plan(parse.read(given | base | {key: value})).variants
         evaluator, (protocol,) = variant.evaluator, variant.config.eval.protocols
         trained = variant.dataset.training_batch(0, 0, np.arange(4), 4, 32)
         scored = variant.measured_on.held_out(variant.config.eval.split).head(variant.config.eval.max_tokens)

@@ -4,8 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from relpos_jax.study.statistics import estimate, holm, outlier, paired_difference
-from relpos_jax.study.summary import verdict
+from relpos_jax.study.analysis import conclusion, estimate, holm, outlier, paired_difference
 
 
 @given(count=st.integers(2, 12), seed=st.integers(0, 999), shift=st.floats(-2, 2))
@@ -15,7 +14,7 @@ def test_intervals_and_verdicts_are_scipys(count, seed, shift):
     paired = paired_difference(dict(enumerate(a)) | {99: 5.0}, dict(reversed(list(enumerate(b)))))
     for ours, theirs in ((one, stats.ttest_1samp(a, 0)), (paired, stats.ttest_rel(a, b))):
         assert (ours.mean - ours.margin, ours.mean + ours.margin) == pytest.approx(tuple(theirs.confidence_interval()))
-        assert (verdict(ours) == "not separated") == (theirs.pvalue > 0.05)
+        assert (conclusion(ours) == "not separated") == (theirs.pvalue > 0.05)
         assert ours.p_value == pytest.approx(theirs.pvalue)
 
 
@@ -27,7 +26,7 @@ def test_holms_correction_is_that_of_a_worked_example():
 
 
 def test_one_seed_separates_nothing():
-    assert verdict(paired_difference({0: 9.0}, {0: 1.0})) == "not separated (one seed)"
+    assert conclusion(paired_difference({0: 9.0}, {0: 1.0})) == "not separated (one seed)"
 
 
 def test_a_seed_far_from_the_rest_is_found():

@@ -4,8 +4,8 @@ import re
 import pytest
 
 from relpos_jax import RelposError, tables
-from relpos_jax.runs import reading
-from relpos_jax.study import sheets, summary
+from relpos_jax.config import parse
+from relpos_jax.study import analysis, text_tables
 from relpos_jax.study.plan import make_plan
 from tests.data.files import write
 from tests.jobs import contents, flags, read_csv
@@ -15,7 +15,7 @@ HOSTILE = "=1+1 <script>&$x_{1}$|%"
 
 
 def plan(*assignments):
-    return make_plan(reading.read(None, assignments))
+    return make_plan(parse.read(None, assignments))
 
 
 def test_the_default_study_has_seven_schemes_on_the_standard_library():
@@ -111,7 +111,7 @@ def test_a_gap_is_shown_with_its_reason_and_never_as_a_number():
     row = {"metric": "bits_per_byte", "protocol": "chunked", "split": "test", "corpus": "", "variant": "a", "seed": 0}
     row |= {"changes": ""}
     rows = [row | {"length": 8, "value": 2.5}, row | {"length": 16, "value": None, "note": "Too long."}]
-    lines = sheets.as_text([table.sheet() for table in summary.make_tables(rows)]).splitlines()
+    lines = text_tables.as_text([table.as_text_table() for table in analysis.make_tables(rows)]).splitlines()
     assert lines[2].split() == ["a", "2.500", "n/a"] and lines[3] == "n/a: a, length 16: Too long."
 
 

@@ -3,7 +3,7 @@ import json
 import pytest
 
 import relpos_jax as rp
-from relpos_jax.runs import reading
+from relpos_jax.config import parse
 from relpos_jax.study.plan import make_plan
 from tests.jobs import TINY, read_csv
 
@@ -20,9 +20,9 @@ def first_letter(rng, size):
 
 
 def test_a_task_may_have_its_own_default_size():
-    assert make_plan(reading.read({"data.source": "task:lag"})).variants[0].config.eval.lengths == (32, 128, 512)
+    assert make_plan(parse.read({"data.source": "task:lag"})).variants[0].config.eval.lengths == (32, 128, 512)
     given = {"data.source": "task:lag", "data.task_length": 16}
-    assert make_plan(reading.read(given)).variants[0].config.eval.lengths == (16, 64, 256)
+    assert make_plan(parse.read(given)).variants[0].config.eval.lengths == (16, 64, 256)
 
 
 @pytest.mark.jobs
@@ -53,10 +53,10 @@ def test_a_model_of_text_is_mapped_by_a_passkeys_length_and_depth(tmp_path, corp
 
 
 @pytest.mark.jobs
-def test_the_report_has_the_gain_from_length_and_the_rows_only_what_was_asked_for(tmp_path, corpus):
+def test_a_study_on_text_also_measures_the_gain_from_length_by_default(tmp_path, corpus):
     settings = {key: value for key, value in SMALL.items() if key != "eval.protocols"}
     rows = rp.run_study(tmp_path, settings | {"data.source": corpus, "eval.lengths": [8, 16]})
-    assert {row["protocol"] for row in rows} == {"chunked", "memory"}
+    assert {row["protocol"] for row in rows} == {"chunked", "memory", "context"}
     assert "context_gain" in {row["metric"] for row in read_csv(tmp_path / "tables/summary.csv")}
 
 

@@ -8,10 +8,9 @@ import jax
 import pytest
 
 from relpos_jax import RelposError
-from relpos_jax.mesh import MeshConfig, make_mesh, one_device
-from relpos_jax.runs import reading
+from relpos_jax.config import parse
+from relpos_jax.distributed import Interrupted, MeshConfig, Stop, Terminated, make_mesh, one_device, stop_on_signals
 from relpos_jax.runs.checkpoints import saved_steps
-from relpos_jax.runs.stopping import Interrupted, Stop, Terminated, stop_on_signals
 from relpos_jax.study import runner
 from relpos_jax.study.plan import make_plan
 from relpos_jax.study.workers import side_by_side
@@ -21,7 +20,7 @@ from tests.jobs import PATIENCE, flags, losses, read_csv, wait_until
 
 @pytest.mark.parametrize(("assignments", "count"), [([], 4), (["mesh.data=2"], 1), (["train.profile_steps=[1, 2]"], 1)])
 def test_runs_share_out_the_cores_unless_they_need_them_all(corpus, assignments, count):
-    assert len(make_plan(reading.read(None, [f"data.source={corpus}", *assignments])).devices) == count
+    assert len(make_plan(parse.read(None, [f"data.source={corpus}", *assignments])).devices) == count
 
 
 def test_jobs_at_the_same_time_get_different_devices():

@@ -5,25 +5,24 @@ import signal
 import sys
 import time
 
-from jax._src import distributed
+from jax._src.distributed import global_state
 
 from relpos_jax.cli.main import main
 from relpos_jax.evaluation.scorer import Scorer
-from relpos_jax.runs import hosts, reading
 from relpos_jax.study import runner
 from relpos_jax.training.monitor import Monitor
 
 
 def wait_for_the_hosts():
     """XLA looks for the signal once a second. Then each host posts how many calls it has made."""
-    while len(distributed.global_state.client.key_value_dir_get("PREEMPTION_CURRENT_COUNTER")) < 2:
+    while len(global_state.client.key_value_dir_get("PREEMPTION_CURRENT_COUNTER")) < 2:
         time.sleep(0.01)
 
 
 def terminate():
     if "--process-id=1" in sys.argv:
         os.kill(os.getpid(), signal.SIGTERM)
-    if distributed.global_state.client:
+    if global_state.client:
         wait_for_the_hosts()
 
 

@@ -6,10 +6,10 @@ import optax
 import pytest
 
 import relpos_jax as rp
-from relpos_jax import mesh as meshes
+from relpos_jax import distributed
+from relpos_jax.config.schema import TrainConfig
 from relpos_jax.data.batch import Batch
-from relpos_jax.runs import checksums
-from relpos_jax.runs.sections import TrainConfig
+from relpos_jax.runs import checkpoints
 from relpos_jax.training.optimizer import Optimizer, learning_rate
 from relpos_jax.training.state import TrainState, state_shapes
 from relpos_jax.training.step import batch_shapes, loss_and_gradient, train_step
@@ -32,14 +32,14 @@ def test_a_step_over_several_segments_is_optax_on_the_gradient_of_the_whole_scan
     decays = {name: jax.tree.map(lambda x, n=name: "layer" in n and x.ndim > 1, each) for name, each in params.items()}
     adamw = optax.chain(optax.clip_by_global_norm(0.25), optax.adamw(0.01, 0.9, 0.99, weight_decay=0.1, mask=decays))
     expected = jax.jit(lambda g: optax.apply_updates(params, adamw.update(g, adamw.init(params), params)[0]))(found[1])
-    zeros, mesh = jax.tree.map(np.zeros_like, params), meshes.one_device(jax.devices()[0])
+    zeros, mesh = jax.tree.map(np.zeros_like, params), distributed.one_device(jax.devices()[0])
     state = TrainState(np.int32(0), params, zeros, zeros, memory, jax.random.key_data(key))
     state, _ = train_step(model.config, Optimizer(0.9, 0.99, 0.1, 0.25), 4, mesh, state, batch, 0.01)
     assert_close(state.params, expected)
 
 
 def test_a_steps_memory_is_flat_from_2_to_32_segments_and_its_state_is_donated():
-    config, mesh = rp.ModelConfig(memory_length=64), meshes.one_device(jax.devices()[0])
+    config, mesh = rp.ModelConfig(memory_length=64), distributed.one_device(jax.devices()[0])
 
     def analysis(segments):
         batch = batch_shapes(TrainConfig(batch_size=8, segments_per_step=segments), mesh)
@@ -59,7 +59,7 @@ def test_the_schedule_is_a_warm_up_and_then_optaxs_cosine():
 
 
 def test_weights_and_memory_are_really_split():
-    mesh = meshes.make_mesh(meshes.MeshConfig(fsdp=2, tensor=2), 8, 4)
+    mesh = distributed.make_mesh(distributed.MeshConfig(fsdp=2, tensor=2), 8, 4)
     state = state_shapes(rp.ModelConfig(memory_length=4), 8, mesh)
     layer = state.first_moment["layer_0"]
     arrays = (layer["query"]["kernel"], layer["up"]["kernel"], layer["down"]["kernel"], state.memory.inputs)
@@ -70,4 +70,4 @@ def test_any_flipped_bit_or_swap_changes_a_checksum():
     (x,) = normal(0, (2, 3))
     flips = [x.view(np.uint32) ^ np.uint32(1 << bit) * (np.arange(6).reshape(2, 3) == 4) for bit in range(32)]
     arrays = [x, x[::-1], *(each.view(np.float32) for each in flips)]
-    assert len({facts["checksum"] for facts in checksums.describe(dict(enumerate(arrays))).values()}) == 34
+    assert len({facts["checksum"] for facts in checkpoints.describe(dict(enumerate(arrays))).values()}) == 34

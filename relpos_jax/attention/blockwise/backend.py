@@ -12,13 +12,11 @@ from relpos_jax.attention import sharding
 from relpos_jax.attention.blockwise import whole_rows
 from relpos_jax.attention.blockwise.strips import Asking, Geometry, Softmax, Source, Strip, attend_strips
 from relpos_jax.attention.blockwise.tiling import Tiling, choose_tiling, whole_rows_at_once
-from relpos_jax.attention.labels import label
 from relpos_jax.attention.operands import Operands
 from relpos_jax.attention.parts import Part
 from relpos_jax.attention.tiled.split import attend_in_parts
 
 
-@label("blockwise")
 def attend(operands: Operands, tiling: Tiling | None = None, platform: str | None = None) -> Queries:
     """The formula. By default the tiling is chosen from the shapes, for `platform` or the devices at hand."""
     platform = platform or sharding.platform()

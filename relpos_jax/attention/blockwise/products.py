@@ -39,8 +39,8 @@ class Weights(NamedTuple):
         mixed = dot("hbds,hbts->hbdt", y, self.by_key.astype(y.dtype))
         if band is None or self.by_offset is None:
             return mixed
-        band_by_lane = jnp.repeat(band[:, None], y.shape[1], axis=1)
-        return mixed + dot("hbdn,hbtn->hbdt", band_by_lane, self.by_offset.astype(y.dtype))
+        band_by_example = jnp.repeat(band[:, None], y.shape[1], axis=1)
+        return mixed + dot("hbdn,hbtn->hbdt", band_by_example, self.by_offset.astype(y.dtype))
 
     def credit(self, x: Float[Array, "H B D t"]) -> tuple[Float[Array, "H B D s"], Band | None]:
         """sum_i w_ij x_i for each key and for each offset: the gradients of y and of its band."""

@@ -9,15 +9,13 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree, UInt32
 
 from relpos_jax.arrays import Queries
-from relpos_jax.attention import verdicts
 from relpos_jax.attention.cpu import build
-from relpos_jax.attention.labels import label
-from relpos_jax.attention.operands import Operands
-from relpos_jax.attention.packing import PackedKeys, Slot, unpack
+from relpos_jax.attention.operands import Operands, PackedKeys, Slot, unpack
 from relpos_jax.attention.parts import Part, merge
-from relpos_jax.errors import RelposError
 
 Table = Float[Array, "1 H N D"]
+
+LIMITS = "types up to float32, in which it computes"
 
 # Threads share a backward pass by head or, where there are fewer than this, by shares of a head's queries. Each share
 # needs memory for its own gradients. Their number follows the shapes alone, so that rounding does not follow the cores.
@@ -48,7 +46,7 @@ class _Inputs(NamedTuple):
 
 
 class _Masks(NamedTuple):
-    """With no dropout, `seeds` is empty. With no ring, `oldest` is None."""
+    """With no dropout, `seeds` is empty. With no ring buffer, `oldest` is None."""
 
     first: Int[Array, "B T"]
     last: Int[Array, "B T"]
@@ -62,15 +60,14 @@ class _Masks(NamedTuple):
         return self.first, self.last, self.key_mask, self.seeds, oldest
 
 
-@label("cpu")
+def takes(operands: Operands) -> bool:
+    return operands.q.dtype != jnp.float64
+
+
 def attend(operands: Operands) -> Queries:
     """The formula, computed in float32."""
     q, terms, mask = operands.q, operands.terms, operands.mask
-    if q.dtype == jnp.float64:
-        raise RelposError("The backend 'cpu' computes in float32, but q is float64. Use 'blockwise' or 'reference'.")
-
     assert operands.rewrite is None
-    verdicts.refuse_if_failed("cpu")
 
     def as_table(x: Array | None) -> Table:
         if x is None:

@@ -14,35 +14,36 @@ namespace {
 namespace ffi = xla::ffi;
 using Buffer = ffi::AnyBuffer;
 
-// An array of shape [B, length, H, D], at one lane and head.
-Matrix of_head(const Buffer& x, Index lane, Index head) {
+// An array of shape [B, length, H, D], at one example and head.
+Matrix of_head(const Buffer& x, Index example, Index head) {
   auto shape = x.dimensions();
   Index step = shape[2] * shape[3];
-  return {static_cast<float*>(x.untyped_data()) + lane * shape[1] * step + head * shape[3], shape[1], shape[3], step};
+  return {static_cast<float*>(x.untyped_data()) + example * shape[1] * step + head * shape[3], shape[1], shape[3],
+          step};
 }
 
-// A table of shape [B or 1, H or 1, N, D], or a ring.
-Matrix of_table(const Buffer& x, Index lane, Index head) {
+// A table of shape [B or 1, H or 1, N, D], or a ring buffer.
+Matrix of_table(const Buffer& x, Index example, Index head) {
   auto shape = x.dimensions();
-  Index number = lane % shape[0] * shape[1] + head % shape[1];
+  Index number = example % shape[0] * shape[1] + head % shape[1];
   return {static_cast<float*>(x.untyped_data()) + number * shape[2] * shape[3], shape[2], shape[3], shape[3]};
 }
 
 // At one of `heads`. Fewer heads of keys and values each serve a group of those.
-Arrays arrays(const Buffer* x, Index lane, Index head, Index heads, bool in_rings) {
-  auto in_groups = [&](const Buffer& x) { return of_head(x, lane, head * x.dimensions()[2] / heads); };
+Arrays arrays(const Buffer* x, Index example, Index head, Index heads, bool in_rings) {
+  auto in_groups = [&](const Buffer& x) { return of_head(x, example, head * x.dimensions()[2] / heads); };
   auto packed = [&](const Buffer& x) {
-    return in_rings ? of_table(x, lane, head * x.dimensions()[1] / heads) : in_groups(x);
+    return in_rings ? of_table(x, example, head * x.dimensions()[1] / heads) : in_groups(x);
   };
   return {in_groups(x[0]),            packed(x[1]),               packed(x[2]),
-          of_table(x[3], lane, head), of_table(x[4], lane, head), of_table(x[5], lane, head),
-          of_table(x[6], lane, head), of_table(x[7], lane, head)};
+          of_table(x[3], example, head), of_table(x[4], example, head), of_table(x[5], example, head),
+          of_table(x[6], example, head), of_table(x[7], example, head)};
 }
 
-// The start of a lane in an array of shape [B, ...].
+// The start of an example in an array of shape [B, ...].
 template <typename T>
-const T* of_lane(const Buffer& x, Index lane) {
-  return static_cast<const T*>(x.untyped_data()) + lane * (x.element_count() / x.dimensions()[0]);
+const T* of_example(const Buffer& x, Index example) {
+  return static_cast<const T*>(x.untyped_data()) + example * (x.element_count() / x.dimensions()[0]);
 }
 
 // Runs `task` for each number below `count`, on this thread and on any of `helpers` that start in time.
@@ -87,18 +88,18 @@ ffi::Error attend(ffi::ThreadPool pool, ffi::RemainingArgs arguments, ffi::Remai
   for (size_t i = 0; i < arguments.size(); ++i) in.push_back(*arguments.get<Buffer>(i));
   for (size_t i = 0; i < results.size(); ++i) out.push_back(**results.get<Buffer>(i));
   auto shape = in[0].dimensions();
-  Index lanes = shape[0], heads = shape[2], threads = pool.num_threads() / devices;
+  Index examples = shape[0], heads = shape[2], threads = pool.num_threads() / devices;
   bool is_forward = out.size() == 2, in_rings = in[12].element_count() > 0;
-  Index shares = is_forward ? forward_shares(threads, lanes * heads, shape[1]) : out[1].dimensions()[2] / heads;
+  Index shares = is_forward ? forward_shares(threads, examples * heads, shape[1]) : out[1].dimensions()[2] / heads;
 
-  return share_out<Head>(pool, threads - 1, lanes * heads * shares, [&](Head& head, Index number) {
+  return share_out<Head>(pool, threads - 1, examples * heads * shares, [&](Head& head, Index number) {
     Index b = number / (heads * shares), task = number % (heads * shares), h = task / shares;
     Share share{task % shares, shares};
     Arrays x = arrays(in.data(), b, h, heads, in_rings);
-    Setting setting{of_lane<int32_t>(in[8], b),
-                    of_lane<int32_t>(in[9], b),
-                    of_lane<bool>(in[10], b),
-                    dropout_rate > 0 ? of_lane<uint32_t>(in[11], b) + h : nullptr,
+    Setting setting{of_example<int32_t>(in[8], b),
+                    of_example<int32_t>(in[9], b),
+                    of_example<bool>(in[10], b),
+                    dropout_rate > 0 ? of_example<uint32_t>(in[11], b) + h : nullptr,
                     in[10].dimensions()[1],
                     in_rings ? *static_cast<const int32_t*>(in[12].untyped_data()) : 0,
                     heads,

@@ -1,4 +1,4 @@
-// The formula for one head of one lane, and its gradients.
+// The formula for one head of one example, and its gradients.
 //
 // It is the reference, a strip of queries at a time, over only the keys that the strip sees and only the table
 // rows that those need. The forward pass takes those keys a span at a time, so that the scores stay in the cache.

@@ -1,4 +1,4 @@
-"""Chooses between cuDNN and the Triton kernels, and gives those their tiles and arguments."""
+"""Gives the Triton kernels their tiles and arguments."""
 
 import functools
 
@@ -7,20 +7,18 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from relpos_jax.arrays import Queries
-from relpos_jax.attention import verdicts
-from relpos_jax.attention.gpu import cudnn
-from relpos_jax.attention.labels import label
 from relpos_jax.attention.operands import Operands
 from relpos_jax.attention.tiled import fused
 from relpos_jax.attention.tiled.fused import Inputs, Masks, Plan, ResultShapes, Spans, Upstream
 from relpos_jax.attention.tiled.split import attend_in_parts
-from relpos_jax.errors import RelposError, needs_extra
+from relpos_jax.errors import needs_extra
 
 with needs_extra("gpu", "The gpu backend"):
     from relpos_jax.attention.gpu import kernels, launch
 
 _DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
 _LARGEST_HEAD = 128
+LIMITS = f"float32, bfloat16 or float16, and a head size of at most {_LARGEST_HEAD}"
 
 
 def takes(operands: Operands) -> bool:
@@ -29,20 +27,6 @@ def takes(operands: Operands) -> bool:
 
 def attend(operands: Operands, tile: int | None = None, call: launch.TritonCall = launch.through_jaxlib) -> Queries:
     """The formula. Another `call` can interpret the kernels, or only compile them."""
-    if operands.q.dtype not in _DTYPES:
-        raise RelposError(f"The gpu backend takes float32, bfloat16 or float16, not {operands.q.dtype}.")
-    if operands.head_dim > _LARGEST_HEAD:
-        raise RelposError(f"The gpu backend takes a head size of at most {_LARGEST_HEAD}, not {operands.head_dim}.")
-    if cudnn.takes(operands) and not verdicts.has_failed("cudnn"):
-        return cudnn.attend(operands)
-    if verdicts.has_passed("jax-triton"):
-        return by_jax_triton(operands)
-    verdicts.refuse_if_failed("triton")
-    return by_triton(operands, tile, call)
-
-
-@label("triton")
-def by_triton(operands: Operands, tile: int | None = None, call: launch.TritonCall = launch.through_jaxlib) -> Queries:
     if tile is None:
         # Larger ones overflow an H100's shared memory, or its registers.
         tile = 32 if operands.q.dtype == jnp.float32 else 64
@@ -51,9 +35,8 @@ def by_triton(operands: Operands, tile: int | None = None, call: launch.TritonCa
     return attend_in_parts(sweep, operands, min_keys=tile)
 
 
-@label("jax-triton")
-def by_jax_triton(operands: Operands) -> Queries:
-    return by_triton(operands, call=launch.through_jax_triton)
+def attend_through_jax_triton(operands: Operands) -> Queries:
+    return attend(operands, call=launch.through_jax_triton)
 
 
 def _launch(

@@ -5,7 +5,6 @@ from typing import Literal
 import jax
 
 from relpos_jax.arrays import Queries
-from relpos_jax.attention.labels import label
 from relpos_jax.attention.operands import Operands
 from relpos_jax.attention.tiled.vendors import suits_vendors
 
@@ -15,7 +14,6 @@ def takes(operands: Operands) -> bool:
     return suits_vendors(operands) and operands.mask.by_offset_alone and operands.query_length == operands.key_length
 
 
-@label("cudnn")
 def attend(operands: Operands, implementation: Literal["cudnn", "xla"] = "cudnn") -> Queries:
     """With "xla", JAX's own dense code gets the same arguments, so that they can be tested with no GPU."""
     offsets = operands.mask.offsets

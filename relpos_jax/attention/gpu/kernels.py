@@ -1,6 +1,6 @@
 """The formula as Triton kernels. `tiled.fused` explains the tiles, the walks and the arrays.
 
-The grid is (line, head, lane). Triton reads these functions' source, so a `tl.tensor` here is a block of
+The grid is (line, head, example). Triton reads these functions' source, so a `tl.tensor` here is a block of
 numbers or a pointer to an array, and a test of `plan` is settled when the kernel is compiled.
 Zeros come from `tl.full`, because in Triton 3.6 `tl.zeros` cannot take a shape from `plan`.
 """
@@ -187,10 +187,10 @@ def _dot(a: Tensor, b: Tensor, total: Tensor, plan: tl.constexpr) -> Tensor:
 
 @triton.jit
 def _visible(first: Tensor, last: Tensor, key_mask: Tensor, i: Tensor, j: Tensor, plan: tl.constexpr) -> Tensor:
-    lane, key = tl.program_id(2), j * plan.tile + tl.arange(0, plan.tile)[None, :]
-    visible = tl.load(_strip(first, lane * plan.rows + i, plan))[:, None] <= key
-    visible &= key <= tl.load(_strip(last, lane * plan.rows + i, plan))[:, None]
-    return visible & (tl.load(_strip(key_mask, lane * plan.columns + j, plan))[None, :] != 0)
+    example, key = tl.program_id(2), j * plan.tile + tl.arange(0, plan.tile)[None, :]
+    visible = tl.load(_strip(first, example * plan.rows + i, plan))[:, None] <= key
+    visible &= key <= tl.load(_strip(last, example * plan.rows + i, plan))[:, None]
+    return visible & (tl.load(_strip(key_mask, example * plan.columns + j, plan))[None, :] != 0)
 
 
 @triton.jit

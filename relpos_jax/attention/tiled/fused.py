@@ -99,7 +99,7 @@ class Upstream(NamedTuple):
     delta: Float[Array, "B H T 1"]
 
 
-# For each lane and line, the first step whose tile is not wholly masked, and the step after the last.
+# For each example and line, the first step whose tile is not wholly masked, and the step after the last.
 Spans = Int[Array, "B*lines*2"]
 
 # The shape [B, H, lines, ...] of each float32 result of a kernel, or None for one that is not wanted.
@@ -268,6 +268,6 @@ def _spans(plan: Plan, masks: Masks) -> Spans:
 
 
 def _join_bands(bands: Float[Array, "B H diagonals ..."]) -> Float[Array, "H diagonals+1 half"]:
-    """Adds up the lanes, and the halves in which neighbouring bands overlap."""
+    """Adds up the examples, and the halves in which neighbouring bands overlap."""
     lower, upper = jnp.split(bands.sum(0).reshape(*bands.shape[1:3], -1), 2, axis=-1)
     return jnp.pad(lower, ((0, 0), (0, 1), (0, 0))) + jnp.pad(upper, ((0, 0), (1, 0), (0, 0)))

@@ -10,21 +10,19 @@ from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, PyTree
 
 from relpos_jax.arrays import Queries
-from relpos_jax.attention import verdicts
-from relpos_jax.attention.labels import label
 from relpos_jax.attention.operands import Operands
 from relpos_jax.attention.tiled import fused
 from relpos_jax.attention.tiled.fused import Inputs, Masks, Plan, ResultShapes, Spans, Upstream
 from relpos_jax.attention.tiled.split import attend_in_parts
-from relpos_jax.attention.tpu import kernels, splash
+from relpos_jax.attention.tpu import kernels
 from relpos_jax.attention.tpu.kernels import Place
-from relpos_jax.errors import RelposError
 
 Interpret = bool | pltpu.InterpretParams
 
 
 _DTYPES = (jnp.float32, jnp.bfloat16)
 _LARGEST_HEAD = 256
+LIMITS = f"float32 or bfloat16, and a head size of at most {_LARGEST_HEAD}"
 
 
 def takes(operands: Operands) -> bool:
@@ -33,18 +31,6 @@ def takes(operands: Operands) -> bool:
 
 def attend(operands: Operands, tile: int | None = None, interpret: Interpret = False) -> Queries:
     """The formula. `interpret` is passed to Pallas, and a compiled `tile` is a multiple of 128."""
-    if operands.q.dtype not in _DTYPES:
-        raise RelposError(f"The tpu backend takes float32 or bfloat16, not {operands.q.dtype}.")
-    if operands.head_dim > _LARGEST_HEAD:
-        raise RelposError(f"The tpu backend takes a head size of at most {_LARGEST_HEAD}, not {operands.head_dim}.")
-    if splash.takes(operands) and not verdicts.has_failed("splash"):
-        return splash.attend(operands, interpret=bool(interpret))
-    verdicts.refuse_if_failed("pallas")
-    return by_pallas(operands, tile, interpret)
-
-
-@label("pallas")
-def by_pallas(operands: Operands, tile: int | None = None, interpret: Interpret = False) -> Queries:
     if tile is None:
         tile = 256 if operands.query_length >= 512 else 128
     sweep = functools.partial(fused.sweep, functools.partial(_launch, interpret), tile, operands.head_dim)
@@ -90,12 +76,12 @@ def _input_blocks(plan: Plan) -> list[PyTree[pl.BlockSpec]]:
     def block(shape: tuple[int | None, ...], index: Callable[[Place], tuple[Array | int, ...]]) -> pl.BlockSpec:
         return pl.BlockSpec(shape, lambda *program: index(kernels.place(plan, *program)))
 
-    by_query = block((None, None, n, width), lambda at: (at.lane, at.head, at.row, 0))
-    one_per_query = block((None, None, n, 1), lambda at: (at.lane, at.head, at.row, 0))
-    by_key = block((None, None, n, width), lambda at: (at.lane, at.head, at.column, 0))
-    one_per_key = block((None, None, 1, n), lambda at: (at.lane, at.head, 0, at.column))
-    bound = block((None, n, 1), lambda at: (at.lane, at.row, 0))
-    key_mask = block((None, 1, n), lambda at: (at.lane, 0, at.column))
+    by_query = block((None, None, n, width), lambda at: (at.example, at.head, at.row, 0))
+    one_per_query = block((None, None, n, 1), lambda at: (at.example, at.head, at.row, 0))
+    by_key = block((None, None, n, width), lambda at: (at.example, at.head, at.column, 0))
+    one_per_key = block((None, None, 1, n), lambda at: (at.example, at.head, 0, at.column))
+    bound = block((None, n, 1), lambda at: (at.example, at.row, 0))
+    key_mask = block((None, 1, n), lambda at: (at.example, 0, at.column))
     bias_band = (
         block((None, 1, n), lambda at: (at.head, 0, at.diagonal)),
         block((None, 1, n), lambda at: (at.head, 0, at.diagonal + 1)),
@@ -119,4 +105,6 @@ def _of_those_present(arrays: PyTree[Array], blocks: PyTree[pl.BlockSpec]) -> Py
 
 def _result_block(result: jax.ShapeDtypeStruct) -> pl.BlockSpec:
     """A line's own part of a result, which stays on chip for the whole walk."""
-    return pl.BlockSpec((None, None, None, *result.shape[3:]), lambda lane, head, line, *_: (lane, head, line, 0, 0))
+    return pl.BlockSpec(
+        (None, None, None, *result.shape[3:]), lambda example, head, line, *_: (example, head, line, 0, 0)
+    )

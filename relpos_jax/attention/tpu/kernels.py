@@ -1,6 +1,6 @@
 """The formula as Pallas kernels. `tiled.fused` explains the tiles and the walks.
 
-The grid is (lane, head, line, count of tiles visited). A kernel's arguments are references to blocks.
+The grid is (example, head, line, count of tiles visited). A kernel's arguments are references to blocks.
 """
 
 from collections.abc import Callable
@@ -25,7 +25,7 @@ Refs: TypeAlias = PyTree[jax.Ref]
 class Place(NamedTuple):
     """The tile that a program of the grid names, and whether it has work to do there."""
 
-    lane: Array
+    example: Array
     head: Array
     row: Array
     column: Array
@@ -33,15 +33,15 @@ class Place(NamedTuple):
     has_work: Array
 
 
-def place(plan: Plan, lane: Array, head: Array, line: Array, count: Array, spans: Spans) -> Place:
+def place(plan: Plan, example: Array, head: Array, line: Array, count: Array, spans: Spans) -> Place:
     """A program with no tile left names its last one again: only a block named twice running is not fetched."""
-    span = 2 * (lane * plan.lines + line)
+    span = 2 * (example * plan.lines + line)
     start, stop = spans[span], spans[span + 1]
     row, column = plan.locate(line, jnp.minimum(start + count, stop - 1))
     row = jnp.clip(row, 0, plan.rows - 1)
     column = jnp.clip(column, 0, plan.columns - 1)
     diagonal = jnp.clip(column - row - plan.first_diagonal, 0, plan.diagonals - 1)
-    return Place(lane, head, row, column, diagonal, has_work=start + count < stop)
+    return Place(example, head, row, column, diagonal, has_work=start + count < stop)
 
 
 def forward(plan: Plan, spans: Spans, inputs: Refs, masks: Masks, _: None, results: Refs) -> None:
@@ -106,8 +106,8 @@ def _visit_unless_masked(
     plan: Plan, spans: Spans, inputs: Refs, masks: Masks, visit: Callable[[Inputs, Tile, Tile | float], None]
 ) -> None:
     """Calls `visit(this tile's inputs, its masked scores, its dropout multiplier)`."""
-    lane, head, line, count = (pl.program_id(axis) for axis in range(4))
-    at = place(plan, lane, head, line, count, spans)
+    example, head, line, count = (pl.program_id(axis) for axis in range(4))
+    at = place(plan, example, head, line, count, spans)
 
     @pl.when(at.has_work)
     def _visit() -> None:

@@ -5,7 +5,6 @@ import jax.numpy as jnp
 from jax.experimental.pallas.ops.tpu import splash_attention
 
 from relpos_jax.arrays import Queries, chosen_precision
-from relpos_jax.attention.labels import label
 from relpos_jax.attention.masks import Mask, query_positions
 from relpos_jax.attention.operands import Operands
 from relpos_jax.attention.tiled.vendors import suits_vendors
@@ -16,7 +15,6 @@ def takes(operands: Operands) -> bool:
     return suits_vendors(operands) and chosen_precision() in (None, "default", "bfloat16")
 
 
-@label("splash")
 def attend(operands: Operands, interpret: bool = False) -> Queries:
     query_length, key_length, mask = operands.query_length, operands.key_length, operands.mask
     reach = (-mask.offsets[0], mask.offsets[-1])

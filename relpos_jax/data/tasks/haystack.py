@@ -85,7 +85,7 @@ class InHaystack(Task):
         passage = text.tokens[(rng.integers(len(text)) + np.arange(room)) % len(text)]
         before, after = np.split(passage, [round(depth * room)])
         tokens = np.concatenate([before, needle, after, questions], dtype=np.int32)
-        return Problem.of_tokens(tokens, np.pad(scored, (size - len(scored), 0)), self.tokenizer.prime)
+        return Problem.of_tokens(tokens, np.pad(scored, (size - len(scored), 0)), self.tokenizer.start_token)
 
     def _encode(self, text: bytes, is_answer: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The tokens, and which of them hold a byte of an answer."""

@@ -20,8 +20,8 @@ class Problem(NamedTuple):
     scored: np.ndarray
 
     @classmethod
-    def of_tokens(cls, tokens: np.ndarray, scored: np.ndarray, prime: int) -> Self:
-        return cls(np.concatenate([[prime], tokens[:-1]], dtype=np.int32), tokens, scored)
+    def of_tokens(cls, tokens: np.ndarray, scored: np.ndarray, start_token: int) -> Self:
+        return cls(np.concatenate([[start_token], tokens[:-1]], dtype=np.int32), tokens, scored)
 
     @property
     def length(self) -> int:
@@ -57,7 +57,7 @@ def join(pairs: list[Exchange]) -> tuple[bytes, np.ndarray]:
 
 
 def from_text(drawn: object, shows_answers: bool) -> Problem:
-    """A problem in bytes. A newline primes it, and ends it."""
+    """A problem in bytes. A newline starts it, and ends it."""
     return (_with_answers if shows_answers else _without_answers)(as_bytes(drawn))
 
 
@@ -65,7 +65,7 @@ def _with_answers(pairs: list[Exchange]) -> Problem:
     text, is_answer = join(pairs)
     if not text.endswith(b"\n"):
         text, is_answer = text + b"\n", np.append(is_answer, False)
-    return Problem.of_tokens(np.frombuffer(text, np.uint8), is_answer, Tokenizer.prime)
+    return Problem.of_tokens(np.frombuffer(text, np.uint8), is_answer, Tokenizer.start_token)
 
 
 def _without_answers(pairs: list[Exchange]) -> Problem:
@@ -73,7 +73,7 @@ def _without_answers(pairs: list[Exchange]) -> Problem:
     if any(len(answer) > 1 or not prompt for prompt, answer in pairs):
         raise RelposError("With shows_answers=False, no prompt may be empty, and no answer longer than one byte.")
     text = np.frombuffer(b"".join(prompt for prompt, _ in pairs) + b"\n", np.uint8)
-    problem = Problem.of_tokens(text.copy(), np.zeros(len(text), bool), Tokenizer.prime)
+    problem = Problem.of_tokens(text.copy(), np.zeros(len(text), bool), Tokenizer.start_token)
     ends = np.cumsum([len(prompt) for prompt, _ in pairs])[[bool(answer) for _, answer in pairs]]
     problem.targets[ends], problem.scored[ends] = list(b"".join(answer for _, answer in pairs)), True
     return problem
@@ -89,16 +89,16 @@ def _as_pairs(drawn: object) -> Sequence[Pair]:
     return pairs
 
 
-def to_batch(rows: list[list[Problem]], length: int, prime: int, leads: Sequence[int] | None = None) -> Batch:
+def to_batch(rows: list[list[Problem]], length: int, start_token: int, leads: Sequence[int] | None = None) -> Batch:
     """Each problem is a document, and so is each token of padding. A row's problems start after its lead."""
     shape = (len(rows), length)
-    inputs, targets = np.full(shape, prime, np.int32), np.full(shape, prime, np.int32)
+    inputs, targets = np.full(shape, start_token, np.int32), np.full(shape, start_token, np.int32)
     opens, scored = np.ones(shape, bool), np.zeros(shape, bool)
-    for lane, problems in enumerate(rows):
-        start = leads[lane] if leads else 0
+    for row, problems in enumerate(rows):
+        start = leads[row] if leads else 0
         for problem in problems:
             place = slice(start, start + problem.length)
-            inputs[lane, place], targets[lane, place], scored[lane, place] = problem
-            opens[lane, start + 1 : place.stop] = False
+            inputs[row, place], targets[row, place], scored[row, place] = problem
+            opens[row, start + 1 : place.stop] = False
             start = place.stop
     return Batch(inputs, targets, np.cumsum(opens, axis=1, dtype=np.int32), scored)

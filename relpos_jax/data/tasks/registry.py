@@ -1,4 +1,4 @@
-"""The door through which every written task comes, ours and users' alike."""
+"""Registers every task, ours and users' alike."""
 
 import dataclasses
 from collections.abc import Callable, Sequence

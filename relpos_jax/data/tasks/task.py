@@ -176,13 +176,13 @@ class Task:
                 f"train.segment_length x train.segments_per_step is {length}."
             )
 
-    def training_batch(self, seed: int, step: int, lanes: np.ndarray, batch_size: int, length: int) -> Batch:
-        batch = to_batch([self._row(seed, step, lane, length) for lane in lanes], length, self.tokenizer.prime)
+    def training_batch(self, seed: int, step: int, rows: np.ndarray, batch_size: int, length: int) -> Batch:
+        batch = to_batch([self._row(seed, step, row, length) for row in rows], length, self.tokenizer.start_token)
         return batch._replace(document_ids=batch.document_ids + step % 2 * (length + 1))
 
-    def _row(self, seed: int, step: int, lane: int, length: int) -> list[Problem]:
+    def _row(self, seed: int, step: int, row: int, length: int) -> list[Problem]:
         """Whole problems, packed until the next does not fit."""
-        rng, room = np.random.default_rng([0, seed, step, lane]), length
+        rng, room = np.random.default_rng([0, seed, step, row]), length
         problems: list[Problem] = []
         while True:
             draws = (self.training_problem(rng) for _ in range(_MOST_DRAWS))
@@ -196,11 +196,13 @@ class Task:
 
     def replay(self, seed: int, steps: int, batch_size: int, length: int) -> TrainedOn:
         """All that such a run draws."""
-        rows = (self._row(seed, step, lane, length) for step in range(steps) for lane in range(batch_size))
-        return TrainedOn.of_problems(problem.digest for row in rows for problem in row)
+        drawn = (self._row(seed, step, row, length) for step in range(steps) for row in range(batch_size))
+        return TrainedOn.of_problems(problem.digest for each in drawn for problem in each)
 
     def _as_rows(self, problems: list[Problem], length: int) -> Batch:
-        batch = to_batch([[each] for each in problems], max(each.length for each in problems), self.tokenizer.prime)
+        batch = to_batch(
+            [[each] for each in problems], max(each.length for each in problems), self.tokenizer.start_token
+        )
         return Batch._make(x[:, :length] for x in batch)
 
     def sample(self, rows: int, length: int) -> Batch:

@@ -1,0 +1,206 @@
+"""Settings as users give them: nested tables, which may be partial, and are laid over each other."""
+
+import dataclasses
+import json
+import math
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+from relpos_jax import options
+from relpos_jax.errors import RelposError
+from relpos_jax.model.config import LayerConfig, ModelConfig
+from relpos_jax.schemes import registry
+from relpos_jax.schemes.base import Scheme
+
+Settings = dict[str, Any]
+
+# The keys of these tables are names that users choose, so a dot in one is only a dot.
+_TABLES_OF_NAMES = (("study", "variants"), ("study", "scheme_options"))
+
+
+def merge(base: Mapping[str, object], overrides: Mapping[str, object]) -> Settings:
+    """`overrides` laid over `base`."""
+    merged = dict(base)
+    for key, new in overrides.items():
+        old = merged.get(key)
+        if key == "scheme":
+            new = merge_schemes(old, new)
+        elif isinstance(old, Mapping) and isinstance(new, Mapping) and _is_of_the_same_type(old, new):
+            new = merge(old, new)
+        merged[key] = new
+    return merged
+
+
+def merge_schemes(old: Any, new: Any) -> Any:
+    """A scheme of another kind keeps only the options that it has in common with the old one, as xPos keeps RoPE's."""
+    old, new = _as_scheme_table(old), _as_scheme_table(new)
+    if not (isinstance(old, Mapping) and isinstance(new, Mapping)):
+        return new
+    is_the_same = new.get("kind") == old.get("kind") and (
+        "built_in" not in new or registry.class_of(new) is registry.class_of(old)
+    )
+    if is_the_same or "kind" not in old or "kind" not in new:
+        return merge(old, new)
+    common = registry.common_options(registry.class_of(old), registry.class_of(new))
+    return merge({name: old[name] for name in common if name in old}, new)
+
+
+def as_given(value: object) -> Any:
+    """In the types that JSON has. A scheme that is an object says no more than the table with the same words."""
+    if isinstance(value, Scheme):
+        return value.as_given()
+    if isinstance(value, ModelConfig | LayerConfig):
+        value = {name: getattr(value, name) for name in options.schema(type(value))}
+    if isinstance(value, Mapping):
+        return {key: as_given(each) for key, each in value.items()}
+    return [as_given(each) for each in value] if isinstance(value, list | tuple) else options.to_plain(value)
+
+
+def settings_of_a_run(stored: Settings) -> Settings:
+    """Those in its config.json."""
+    return {key: value for key, value in stored.items() if key not in ("format_version", "corpus", "batches", "rules")}
+
+
+def combine(first: Mapping[str, object], second: Mapping[str, object]) -> Settings:
+    """Settings given together. A scheme keeps the options that came before its kind."""
+    combined = dict(first)
+    for key, new in second.items():
+        old = combined.get(key)
+        if isinstance(old, Mapping) and isinstance(new, Mapping):
+            new = combine(old, new)
+        combined[key] = new
+    return combined
+
+
+def _as_scheme_table(scheme: object) -> object:
+    """In `layers`, "model" is no kind."""
+    return {"kind": scheme} if isinstance(scheme, str) and scheme != "model" else scheme
+
+
+def _is_of_the_same_type(old: Mapping[str, object], new: Mapping[str, object]) -> bool:
+    """As two of RoPE's scalings may not be."""
+    tags = ("kind", "type", "rope_type")
+    was, now = (next((table[tag] for tag in tags if tag in table), None) for table in (old, new))
+    return None in (was, now) or was == now
+
+
+def flatten(settings: Mapping[Any, object], prefix: str = "") -> Settings:
+    """{"a": {"b": 1}} as {"a.b": 1}."""
+    flat: Settings = {}
+    for key, value in settings.items():
+        if isinstance(value, Mapping):
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
+
+
+def nest(settings: Mapping[str, object], within: tuple[str, ...] = ()) -> Settings:
+    """{"a.b": 1} as {"a": {"b": 1}}, at any depth. `within` is the path of `settings` itself."""
+    nested: Settings = {}
+    for key, value in settings.items():
+        if not isinstance(key, str):
+            raise RelposError(f"A key in {'.'.join(within) or 'the settings'} must be text, not {key!r}.")
+        first, *rest = [key] if within in _TABLES_OF_NAMES else key.split(".")
+        path = (*within, first, *rest)
+        if isinstance(value, Mapping):
+            value = nest(value, path)
+        elif path[-2:] in (("model", "scheme"), ("layers", "scheme")):
+            value = _as_scheme_table(value)
+        elif path[-2:] == ("model", "layers") and isinstance(value, list):
+            value = [nest(each, path) if isinstance(each, Mapping) else each for each in value]
+        for part in reversed(rest):
+            value = {part: value}
+        nested = combine(nested, {first: value})
+    return nested
+
+
+def spell(value: object) -> str:
+    """A value as `--set` takes it."""
+    if value is None:
+        return "none"
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def lay_over(base: Settings, given: Settings) -> Settings:
+    """What an entry of `layers` leaves out stays as that layer had it. Its scheme starts from the model's options."""
+    merged = merge(base, given)
+    if not _are_tables(merged.get("layers")):
+        return merged
+    old = base["layers"] if _are_tables(base.get("layers")) else [{}]
+    new = given.get("layers", [{}])
+    period = max(min(math.lcm(len(old), len(new)), _depth(merged)), len(old), len(new))
+
+    def layer(old: Settings, new: Settings) -> Settings:
+        if old.get("scheme") == base.get("scheme"):  # It was the model's scheme, spelt out, and stays so.
+            old = old | {"scheme": merged["scheme"]}
+        own = merge(old, new)
+        if isinstance(own.get("scheme"), Mapping):
+            own["scheme"] = merge_schemes(merged["scheme"], own["scheme"])
+        return own
+
+    return merged | {"layers": [layer(old[i % len(old)], new[i % len(new)]) for i in range(period)]}
+
+
+def _are_tables(layers: Any) -> bool:
+    return isinstance(layers, list) and bool(layers) and all(isinstance(each, Mapping) for each in layers)
+
+
+def _depth(model: Settings) -> int:
+    return options.convert(model.get("num_layers", ModelConfig.num_layers), int, "model.num_layers")
+
+
+def scheme_tables(model: Settings) -> Iterator[Settings]:
+    """The model's, and those of its layers."""
+    holders = [model, *(model["layers"] if _are_tables(model.get("layers")) else ())]
+    return (each["scheme"] for each in holders if isinstance(each.get("scheme"), dict))
+
+
+def add_training_defaults(model: Settings, but: Collection[str]) -> None:
+    """Gives each scheme the options for a fair trial that it has not been given."""
+    sizes = {name: model[name] for name in ("d_model", "scale_embeddings") if name in model}
+    embedding_size = options.build(ModelConfig, sizes | {"scheme": "none", "head_dim": 2}, "model").embedding_size
+    for table in scheme_tables(model):
+        if cls := registry.class_of(table):
+            defaults = registry.training_defaults(cls, embedding_size)
+            table |= {name: value for name, value in defaults.items() if name not in table and name not in but}
+
+
+def remove_scheme_defaults(model: Settings, embedding_size: float) -> None:
+    """From tables that have every option."""
+    for table in scheme_tables(model):
+        cls = registry.class_of(table)
+        defaults = {field.name: options.to_plain(field.default) for field in dataclasses.fields(cls)}
+        for name, value in (defaults | registry.training_defaults(cls, embedding_size)).items():
+            if name in table and table[name] == value:
+                del table[name]
+
+
+def check_takes_effect(given: Settings, before: Settings, model: ModelConfig) -> None:
+    """Refuses a `scheme` or a `window` that every entry of `layers` overrules."""
+    was = {"scheme": Scheme.from_plain(before["scheme"], "model.scheme"), "window": before.get("window")}
+    changed = [key for key in was if key in given and getattr(model, key) != was[key]]
+    if "window" in changed and model.window not in [each.window for each in model.period]:
+        raise RelposError(f"model.window = {spell(model.window)} has no effect: each of model.layers has its own.")
+    if "scheme" in changed and not any(_has_options_of(each, model.scheme, given["scheme"]) for each in model.schemes):
+        raise RelposError("model.scheme has no effect: each of model.layers has its own. Set it there.")
+
+
+def _has_options_of(used: Scheme, scheme: Scheme, given: object) -> bool:
+    own = options.schema(type(scheme))
+    shared = own if type(used) is type(scheme) else registry.common_options(type(scheme), type(used))
+    names = [name for name in own if isinstance(given, Mapping) and name in given]
+    return bool(shared) and all(name in shared and getattr(used, name) == getattr(scheme, name) for name in names)
+
+
+def check_keeps_scaling(given: Settings, trained: ModelConfig, model: ModelConfig) -> None:
+    """A new type of scaling does not add to the one that the weights need. It takes its place."""
+    on_purpose = [flatten(table).get("scaling.replaces") for table in scheme_tables(given)]
+    for i in range(min(trained.num_layers, model.num_layers)):
+        old, new = (each.layer(i).scheme.rope_scaling() for each in (trained, model))
+        if old and new and old.type != new.type and old.type not in on_purpose:
+            raise RelposError(
+                f"The weights were trained with a {old.type} scaling of {old.factor:g}, and the {new.type} scaling "
+                f'would take its place, not add to it. To replace it on purpose, put replaces = "{old.type}" in the '
+                "new scaling's table."
+            )

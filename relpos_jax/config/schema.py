@@ -1,0 +1,294 @@
+"""A run's settings as one typed value. [model], [data] and [mesh] are defined beside the code that they configure."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Collection, Mapping
+from typing import Annotated, Literal, Self
+
+from relpos_jax import options, scopes
+from relpos_jax.config import layering
+from relpos_jax.config.layering import Settings, flatten, merge
+from relpos_jax.config.lengths import TrainedLengths
+from relpos_jax.data.config import DataConfig, task_in
+from relpos_jax.data.dataset import Dataset, default_task_length
+from relpos_jax.data.sources import NAMED
+from relpos_jax.data.tasks.registry import is_in_haystack
+from relpos_jax.distributed import MeshConfig
+from relpos_jax.errors import RelposError, unknown
+from relpos_jax.model.config import DEFAULT_SCHEME, ModelConfig
+from relpos_jax.model.weights import weight_shapes
+from relpos_jax.options import (
+    DISTINCT,
+    NOT_EMPTY,
+    Checked,
+    Count,
+    Natural,
+    NonNegative,
+    Positive,
+    Rate,
+    Rule,
+    Seed,
+    Share,
+)
+from relpos_jax.scopes import FREE_AT_EVALUATION, Scope, made_setting, setting
+
+Protocol = Literal["chunked", "sliding", "memory", "context"]
+Checkpoint = Literal["newest", "best"]
+Protocols = Annotated[tuple[Protocol, ...], NOT_EMPTY, DISTINCT]
+Lengths = Annotated[tuple[Count, ...], NOT_EMPTY, DISTINCT]
+Steps = Annotated[int, Rule("from 0 to 2^31 - 1", lambda x: 0 <= x < 2**31)]
+TwoOrMore = Annotated[int, Rule("at least 2", lambda x: x >= 2)]
+FirstAndLast = Annotated[tuple[Count, ...], Rule("[first, last]", lambda x: len(x) == 2 and x[0] <= x[1])]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class BaseModelRecord(Checked):
+    """What `init_from` named when the run was made. Users do not set it.
+
+    Attributes:
+        revision: A commit on the hub, a digest of a folder's files, or a run's step and checksums.
+    """
+
+    source: str
+    revision: str
+    lengths: TrainedLengths
+
+    @property
+    def is_a_run(self) -> bool:
+        return self.revision.startswith("step-")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TrainConfig(Checked):
+    """AdamW with a linear warm-up.
+
+    Attributes:
+        steps: 0 takes the weights of `init_from` as they are.
+        segments_per_step: A step adds up the gradients of this many consecutive segments.
+        seed: Sets the initial weights, the dropout masks and the order of the data.
+        schedule_steps: The length of the schedule. The default is the `steps` that the run began with.
+        warmup: The share of the schedule spent rising to `learning_rate`.
+        final_rate: The share of `learning_rate` at which the cosine ends and stays.
+        weight_decay: Applies to the layers' matrices only, so that it is the same for every scheme.
+        clip_norm: The largest global norm of the gradient.
+        validate_every: Steps between scores on the first `validate_tokens` of the validation split. 0 is never.
+        profile_steps: The first and the last step of a profiler trace.
+        deterministic: Compile the step in XLA's deterministic mode, so that on a GPU too a run repeats bit for bit.
+    """
+
+    steps: Steps = setting(500, Scope.LATER_STEPS)
+    batch_size: Count = setting(16, Scope.WEIGHTS)
+    segment_length: Count = setting(64, Scope.WEIGHTS)
+    segments_per_step: Count = setting(1, Scope.WEIGHTS)
+    seed: Seed = setting(0, Scope.WEIGHTS)
+    learning_rate: Positive = setting(1e-2, Scope.LATER_STEPS)
+    schedule: Literal["cosine", "constant"] = setting("cosine", Scope.LATER_STEPS)
+    schedule_steps: Count | None = setting(None, Scope.LATER_STEPS)
+    warmup: Share = setting(0.05, Scope.LATER_STEPS)
+    final_rate: Share = setting(0.1, Scope.LATER_STEPS)
+    beta1: Rate = setting(0.9, Scope.LATER_STEPS)
+    beta2: Rate = setting(0.99, Scope.LATER_STEPS)
+    weight_decay: NonNegative = setting(0.0, Scope.LATER_STEPS)
+    clip_norm: Positive | None = setting(1.0, Scope.LATER_STEPS)
+    log_every: Count = setting(10, Scope.SPEED)
+    validate_every: Natural = setting(500, Scope.SPEED)
+    validate_tokens: Count = setting(8192, Scope.SPEED)
+    checkpoint_every: Count = setting(1000, Scope.SPEED)
+    keep_checkpoints: TwoOrMore = setting(3, Scope.SPEED)
+    tensorboard: bool = setting(False, Scope.SPEED)
+    profile_steps: FirstAndLast | None = setting(None, Scope.SPEED)
+    deterministic: bool = setting(False, Scope.SPEED)
+
+    @property
+    def step_length(self) -> int:
+        """The tokens that a step reads from each row."""
+        return self.segment_length * self.segments_per_step
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class EvalConfig(Checked):
+    """What to measure.
+
+    Attributes:
+        lengths: The most keys that a query sees or, in a task, the size of the problems. The default
+            is 1, 4 and 16 times the training length, as far as the text and the device's memory reach.
+        split: "all" is the whole source. That is the default for a `source` with no splits of its own.
+        source: Another corpus or task to measure on, read with the options under `data`.
+        max_tokens: Score only this many tokens from the start of the split.
+        problems: How many problems of each size a task is scored on.
+        batch_size: It changes only the speed.
+        stride: How far `sliding` moves its window. The default is half the length.
+        segment_length: The segment of `memory`. The default is the training segment, or a longer one
+            where that changes only the speed.
+        model: Options of the model that are changed for the evaluation, such as `scheme.clamp_len`.
+        checkpoint: "best" is the one with the lowest validation loss. Training then keeps it.
+        short_length: The context that the protocol `context` compares with. The default is the least of `lengths`.
+        key_tokens_from: The model that picks the key tokens, named as `init_from` is. The default is the one measured.
+    """
+
+    protocols: Protocols = setting(("chunked", "memory"), Scope.MEASUREMENT)
+    lengths: Lengths | None = setting(None, Scope.MEASUREMENT)
+    split: Literal["train", "validation", "test", "all"] = setting("test", Scope.MEASUREMENT)
+    max_tokens: Count | None = setting(None, Scope.MEASUREMENT)
+    problems: Count = setting(256, Scope.MEASUREMENT)
+    batch_size: Count | None = setting(None, Scope.SPEED)
+    stride: Count | None = setting(None, Scope.MEASUREMENT)
+    segment_length: Count | None = setting(None, Scope.MEASUREMENT)
+    source: str | None = setting(None, Scope.MEASUREMENT)
+    model: Settings = made_setting(dict, Scope.MEASUREMENT)
+    checkpoint: Checkpoint = setting("newest", Scope.MEASUREMENT)
+    short_length: Count | None = setting(None, Scope.MEASUREMENT)
+    key_tokens_from: str | None = setting(None, Scope.MEASUREMENT)
+
+
+SECTIONS = ("model", "data", "train", "eval", "mesh")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RunConfig(Checked):
+    """`origin` and `recorded_lengths` are records, which users do not set."""
+
+    model: ModelConfig = dataclasses.field(default_factory=ModelConfig)
+    data: DataConfig = dataclasses.field(default_factory=DataConfig)
+    train: TrainConfig = dataclasses.field(default_factory=TrainConfig)
+    eval: EvalConfig = dataclasses.field(default_factory=EvalConfig)
+    mesh: MeshConfig = dataclasses.field(default_factory=MeshConfig)
+    init_from: str | None = None
+    origin: BaseModelRecord | None = None
+    recorded_lengths: TrainedLengths | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.init_from != (self.origin and self.origin.source):
+            raise RelposError("init_from cannot be set or changed here. It starts a run in a new folder.")
+        if self.origin is None and not self.train.steps:
+            raise RelposError("train.steps must be from 1 to 2^31 - 1, not 0, unless init_from gives the weights.")
+
+    @classmethod
+    def from_settings(cls, settings: Mapping[str, object]) -> Self:
+        """Of settings that are resolved already, as a run's are. A user's go through `resolve`."""
+        known = [*options.schema(cls), "study", "imports"]
+        for key in settings:
+            if key not in known:
+                raise unknown("key", key, [each for each in known if each not in ("origin", "recorded_lengths")])
+        own = {key: value for key, value in settings.items() if key != "study"}
+        task_length = default_task_length(flatten(own).get("data.source"))
+        defaults = {"model": {"scheme": DEFAULT_SCHEME}, "data": {"task_length": task_length}}
+        return options.build(cls, merge(defaults, own))
+
+    def to_settings(self) -> Settings:
+        return options.to_plain(self)
+
+    def replaced(self, **sections: Mapping[str, object]) -> Self:
+        """With some fields replaced, as in `config.replaced(train={"seed": 1})`."""
+        changed = {name: dataclasses.replace(getattr(self, name), **fields) for name, fields in sections.items()}
+        return dataclasses.replace(self, **changed)
+
+    def select(self, wanted: Collection[Scope]) -> Settings:
+        """The settings that have one of these scopes, by dotted key, in the types that JSON has."""
+        sections = {name: scopes.select(getattr(self, name), wanted) for name in SECTIONS}
+        selected = flatten(options.to_plain(sections))
+        if layers := selected.get("model.layers"):  # By their own keys, so that a new option in one changes no other.
+            selected |= {"model.layers": len(layers)} | flatten(dict(enumerate(layers)), "model.layers.")
+        if self.origin and Scope.WEIGHTS in wanted:  # By what it held, and not by where it was.
+            selected["init_from"] = self.origin.revision
+        return selected
+
+    @functools.cached_property
+    def trained_lengths(self) -> TrainedLengths:
+        """Until the run has met its data, its documents are taken to be long enough."""
+        return self.recorded_lengths or self._lengths_on(None)
+
+    def _lengths_on(self, longest_document: int | None) -> TrainedLengths:
+        lengths = self.origin.lengths if self.origin else TrainedLengths()
+        if self.train.steps:
+            own = TrainedLengths.of_training(self.model, self.train.segment_length, longest_document)
+            sizes = {self.data.task: self.data.task_length} if self.data.task else {}
+            lengths = lengths.joined(dataclasses.replace(own, task_sizes=sizes))
+        return lengths.within(self.model)
+
+    def with_lengths_on(self, dataset: Dataset) -> Self:
+        longest = dataset.longest_in_training if self.train.steps else None
+        return dataclasses.replace(self, recorded_lengths=self._lengths_on(longest))
+
+    @property
+    def measured_task(self) -> str | None:
+        return task_in(self.eval.source or self.data.source)
+
+    @property
+    def training_length(self) -> int:
+        """In the units of `eval.lengths`. A task that was not trained on has only its default size to go by."""
+        task, lengths = self.measured_task, self.trained_lengths
+        if task in lengths.task_sizes:
+            return lengths.task_sizes[task]
+        return self.data.task_length if task and self.data.task and not is_in_haystack(task) else lengths.keys
+
+    @functools.cached_property
+    def eval_model(self) -> ModelConfig:
+        """The model with the changes of `eval.model`."""
+        if not self.eval.model:
+            return self.model
+        trained = self.model
+        model = options.build(ModelConfig, layering.lay_over(options.to_plain(trained), self.eval.model), "model")
+        if not self.train.steps:
+            return model  # Its weights are yet to be fitted to it.
+        free = scopes.select(self.model, FREE_AT_EVALUATION)
+        for key in self.eval.model:
+            if key not in free and getattr(model, key) != getattr(trained, key):
+                raise RelposError(f"model.{key} cannot change after training. These can: {', '.join(free)}.")
+        if not _has_the_same_kinds(model, trained):
+            raise RelposError(f"model.scheme.kind cannot change after training, and it was {trained.kind}.")
+        if model.schemes != trained.schemes and weight_shapes(model) != weight_shapes(trained):
+            raise RelposError(f"model: {self.eval.model} would need other weights than the trained.")
+        return model
+
+    def as_trained(self) -> Self:
+        """The config that scores the validation split the way that this run trains."""
+        own = TrainedLengths.of_training(self.model, self.train.segment_length, None)
+        cuts_problems = self.data.task and self.train.segments_per_step > 1
+        streams = self.model.memory_length or cuts_problems
+        as_trained: Settings = {
+            "protocols": ("memory" if streams else "chunked",),
+            "lengths": (self.data.task_length if self.data.task else min(own.keys, self.trained_lengths.keys),),
+            "split": "validation",
+            "source": None,
+            "segment_length": None,
+            "model": {"memory_length": self.model.memory_length} if streams and self.data.task else {},
+        }
+        return self.replaced(eval=as_trained)
+
+    def fitted_to(self, dataset: Dataset) -> Self:
+        """The config as it is saved: checked against the data, and with nothing left to a default that may move."""
+        vocab_size, needed = self.model.vocab_size, dataset.tokenizer.vocab_size
+        if vocab_size < needed and (self.origin or vocab_size != ModelConfig.vocab_size):
+            raise RelposError(f"model.vocab_size is {vocab_size}, but the tokenizer has {needed} ids.")
+        segment_length = self.train.segment_length
+        limit = self.model.longest_segment(segment_length)
+        if self.train.steps:
+            if limit and limit < segment_length:
+                raise RelposError(f"train.segment_length ({segment_length}) is over the scheme's max_length, {limit}.")
+            dataset.check_batches(self.train.batch_size, self.train.step_length)
+        return (self.with_absolute_source().with_lengths_on(dataset)).replaced(
+            model={"vocab_size": max(vocab_size, needed)},
+            train={"schedule_steps": self.train.schedule_steps or self.train.steps or None},
+        )
+
+    def with_absolute_source(self) -> Self:
+        measured = self.eval.source and _absolute(self.eval.source)
+        data = {"source": _absolute(self.data.source), "haystack": _absolute(self.data.haystack)}
+        return self.replaced(data=data, eval={"source": measured})
+
+
+def _has_the_same_kinds(model: ModelConfig, trained: ModelConfig) -> bool:
+    """Or ones that stand in for them."""
+    pairs = [(model.layer(i).scheme, trained.layer(i).scheme) for i in range(model.num_layers)]
+    if not (model.is_relative and trained.is_relative):
+        pairs.append((model.scheme, trained.scheme))
+    return all(type(new) is type(old) or new.stands_in_for == old.kind for new, old in pairs)
+
+
+def _absolute(source: str) -> str:
+    if source in NAMED or source.startswith("task:") or "://" in source:
+        return source
+    return os.path.abspath(os.path.expanduser(source))

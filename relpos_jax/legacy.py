@@ -1,0 +1,173 @@
+"""All that is needed only for what earlier releases stored: their config.json, their defaults, and their splits."""
+
+import contextlib
+import copy
+import dataclasses
+import glob
+import os
+import re
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from relpos_jax.data import decoding, documents
+from relpos_jax.data.config import SPLITS, DataConfig, SplitFiles
+from relpos_jax.data.corpus import Corpus
+from relpos_jax.data.dataset import Dataset, open_dataset
+from relpos_jax.data.documents import Document
+from relpos_jax.data.naming import NOTES, WORDS, read_names, without_notes
+from relpos_jax.data.prepare import Rules
+from relpos_jax.data.sources import NAMED, File, Source, find_source, list_source
+from relpos_jax.data.splitter import BY_BYTES, is_lopsided
+from relpos_jax.data.tokenizers import Tokenizer
+from relpos_jax.errors import RelposError
+from relpos_jax.schemes import registry
+
+# The schemes of the first release. Nothing said that they were built in, so that is no part of a run's name.
+FIRST_KINDS = {"alibi", "learned", "none", "rope", "shaw", "sinusoidal", "t5", "xl"}
+
+# Options that were part of a run's name even at their defaults.
+ALWAYS_NAMED = {"beta_fast", "beta_slow"}
+
+
+class Defaults(NamedTuple):
+    """For work that began under earlier ones: settings, and the schemes' training defaults that it does not have."""
+
+    settings: dict[str, Any]
+    without: Collection[str]
+
+
+OF_A_RUN = Defaults({"data": {"shuffle": False, "eos": []}}, without=("gain", "per_document", "amplitude"))
+OF_A_STUDY_ON_TEXT = OF_A_RUN._replace(without=("per_document",))
+
+
+def upgraded_config(stored: dict[str, Any]) -> dict[str, Any]:
+    """A run's config.json as format 2."""
+    if stored.get("format_version") != 1:
+        return stored
+    stored = copy.deepcopy(stored) | {"batches": stored.get("corpus"), "rules": 2}
+    stored["data"] = OF_A_RUN.settings["data"] | stored.get("data", {})
+    if stored.get("eval", {}).get("max_tokens") == 32768:  # The default, which every run saved.
+        stored["eval"]["max_tokens"] = None
+    if base := stored.get("origin"):
+        base["lengths"] = {"keys": base.pop("keys", 0), "positions": base.pop("segment_length", 0)}
+    model = stored.get("model", {})
+    for table in (each.get("scheme") for each in (model, *(model.get("layers") or ()))):
+        if isinstance(table, dict):
+            table.setdefault("built_in", table.get("kind") in FIRST_KINDS)
+            if cls := registry.class_of(table):
+                table |= {name: getattr(cls, name) for name in cls.training_defaults(1.0) if name not in table}
+    return stored
+
+
+def open_as_before(config: DataConfig, tokenizer: Tokenizer, fingerprint: str) -> Dataset | None:
+    """As an earlier release opened it, if that gives this fingerprint. A corpus's `fault` says what was wrong."""
+    for rules in (SECOND_RULES,) if config.task or config.splits else (SECOND_RULES, FIRST_RULES):
+        with contextlib.suppress(RelposError):
+            dataset = open_dataset(config, tokenizer, rules)
+            if dataset.fingerprint == fingerprint and isinstance(dataset, Corpus):
+                return dataclasses.replace(dataset, fault=_fault(config, dataset, rules))
+            if dataset.fingerprint == fingerprint:
+                return dataset
+    return None
+
+
+def has_same_tokens_today(then: Dataset, config: DataConfig) -> bool:
+    """With the tokenizer that `config` names now, in place of a run's own copy."""
+    try:
+        now = open_dataset(config, rules=FIRST_RULES if then.rules == 1 else SECOND_RULES)
+    except RelposError:
+        return False
+    if not (isinstance(then, Corpus) and isinstance(now, Corpus)):
+        return True
+    return all(np.array_equal(then.splits[name].tokens, now.splits[name].tokens) for name in then.splits)
+
+
+class _SecondRules(Rules):
+    version = 2
+    leaves_out_copies = drops_bos = False
+
+    def find(self, config: DataConfig, whole: bool = False, only: Collection[str] | None = None) -> Source:
+        """Only whole words named splits. Where they did not give three, all files were read, a README too."""
+        if config.source in NAMED or isinstance(config.splits, SplitFiles):
+            return find_source(config)
+        listed = list_source("data.source", config.source)
+        with contextlib.suppress(RelposError):
+            if config.splits is None and (splits := read_names(config.source, without_notes(listed), WORDS.get)):
+                named = [File(file.path, file.names[0], splits[file.names[0]]) for file in without_notes(listed)]
+                return Source(named, "by the files' names")
+        return Source([File(file.path, file.names[0]) for file in listed])
+
+
+class _FirstRules(_SecondRules):
+    version = 1
+
+    def find(self, config: DataConfig, whole: bool = False, only: Collection[str] | None = None) -> Source:
+        """Links were followed, names counted from the files' common folder, and fewer names stood for splits."""
+        path = Path(config.source).expanduser()
+        if config.source in NAMED or path.is_file():
+            return find_source(DataConfig(source=config.source, splits="hash"))
+        pattern = os.path.join(glob.escape(str(path)), "**") if path.is_dir() else str(path)
+        paths = sorted({Path(each).absolute() for each in glob.glob(pattern, recursive=True) if os.path.isfile(each)})
+        if not paths:
+            raise RelposError(f"data.source: {config.source} holds no files.")
+        root = os.path.commonpath([each.parent for each in paths])
+        files = [File(each, each.relative_to(root).as_posix()) for each in paths]
+
+        labelled = [
+            file._replace(split=_first_split_of(file.name)) for file in files if not NOTES.fullmatch(file.path.name)
+        ]
+        if {file.split for file in labelled} == set(SPLITS):
+            return Source(labelled, "by the files' names")
+        return Source(files)
+
+    def read(self, file: File, config: DataConfig) -> Iterator[Document]:
+        """Only gzip was unpacked, and every file but JSON Lines was one document."""
+        inner_name = file.name.removesuffix(".gz")
+        if config.encoding == "raw" and not inner_name.lower().endswith((".gz", *documents.JSON_SUFFIXES)):
+            chunks = decoding.read_bytes(file.path, unpack=file.path.suffix == ".gz")
+            yield Document(file.name, os.fsencode(inner_name), file.split, chunks)
+        else:
+            for document in documents.read_documents(file, config):
+                yield document._replace(identity=os.fsencode(inner_name)) if document.is_file else document
+
+    def tokenizer(self, tokenizer: Tokenizer) -> Tokenizer:
+        """Each piece of a long document was encoded as if it began one."""
+        old = copy.copy(tokenizer)
+        old.joins_pieces = False
+        return old
+
+
+FIRST_RULES, SECOND_RULES = _FirstRules(), _SecondRules()
+
+
+def _first_split_of(name: str) -> str | None:
+    meanings = dict(zip(SPLITS, SPLITS, strict=True)) | dict.fromkeys(("valid", "val", "dev"), "validation")
+    found = {meanings[word] for word in re.split("[^a-z]+", name.lower()) if word in meanings}
+    return found.pop() if len(found) == 1 else None
+
+
+def _fault(config: DataConfig, corpus: Corpus, rules: _SecondRules) -> str | None:
+    """What made these rules give wrong results on this source, if anything did."""
+    old, splits = rules.find(config), corpus.splits
+    if corpus.rules == 1 and len({file.path.resolve() for file in old.files}) < len(old.files):
+        return "files behind links were read more than once, so test documents may have been trained on"
+    if corpus.rules == 1 and any(file.path.suffix.lower() in (".xz", ".bz2", ".zst", ".parquet") for file in old.files):
+        return "compressed files were read as they were, and not unpacked"
+    try:
+        names_count = find_source(config).split_by is not None
+    except RelposError:
+        names_count = True
+    if names_count and old.split_by is None:
+        return "the files' names were ignored, so data that is named as held out was trained on"
+    if corpus.how == BY_BYTES:
+        sizes = [file.path.stat().st_size for file in old.files]
+        return "copies of one file were cut into the splits" if len(set(sizes)) < len(sizes) else None
+    if any(splits[name].copies_in(splits["train"]).any() for name in SPLITS[1:]):
+        return "copies of held-out documents were trained on"
+    count = sum(len(split.ends) for split in splits.values())
+    if old.split_by is None and is_lopsided(count, {name: split.count_bytes() for name, split in splits.items()}):
+        return "one split was left with next to none of the text"
+    return None

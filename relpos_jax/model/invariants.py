@@ -1,0 +1,92 @@
+"""Checks that a scheme has the properties that memory, decoding and the backends rely on."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jax.typing import ArrayLike
+
+from relpos_jax.attention.dispatch import BackendName
+from relpos_jax.model.config import ModelConfig
+from relpos_jax.model.memory import scan_segments
+from relpos_jax.model.transformer import State, Transformer
+from relpos_jax.schemes.base import Scheme
+
+_FAR = 2048
+
+
+class BrokenInvariant(AssertionError):
+    """A scheme's logits are not what an invariant requires."""
+
+
+class NotCausal(BrokenInvariant):
+    pass
+
+
+class DependsOnSegments(BrokenInvariant):
+    pass
+
+
+class _Trial(NamedTuple):
+    window: int | None
+    segment_length: int
+    start: Callable[[Transformer, int], State]
+    backend: BackendName
+
+
+_TRIALS = (
+    _Trial(window=None, segment_length=5, start=Transformer.init_memory, backend="blockwise"),
+    _Trial(window=6, segment_length=1, start=Transformer.init_cache, backend="reference"),
+)
+
+
+def check_scheme(scheme: Scheme, *, num_heads: int = 4, head_dim: int = 16, length: int = 24, seed: int = 0) -> None:
+    """Raises AssertionError, naming the invariant, unless a small model with `scheme` has these properties:
+
+    - Causality: no logit depends on a later token.
+    - Segmentation invariance: logits do not depend on how a stream is cut into segments, given memory
+      that covers the window, or the whole prefix. `Memory` and `Cache` are both tried at `length`,
+      and `Cache` again at 2,048 keys. A scheme that allows no memory makes no claim to this.
+
+    Parameters are perturbed first, because one that starts at zero would hide a fault.
+    """
+    rng = np.random.default_rng(seed)
+    config = ModelConfig(scheme=scheme, vocab_size=32, d_model=32, num_heads=num_heads, head_dim=head_dim)
+    tokens = rng.integers(0, 32, (2, length), dtype=np.int32)
+    variables = jax.jit(Transformer(config).init)(jax.random.key(seed), tokens)
+    variables = jax.tree.map(lambda x: x + rng.normal(0, 0.1, x.shape).astype(x.dtype), jax.device_get(variables))
+
+    def require(broken: type[BrokenInvariant], invariant: str, actual: ArrayLike, expected: np.ndarray) -> None:
+        error = float(np.max(np.abs(np.asarray(actual) - expected)))
+        if not np.isfinite(error):
+            raise BrokenInvariant(f"{type(scheme).__name__} gives logits of NaN.")
+        if error > 1e-4:
+            raise broken(f"{type(scheme).__name__} breaks {invariant}: logits differ by {error:.2g}.")
+
+    for window, segment_length, start, backend in _TRIALS:
+        memory_length = (window or length) - 1 if scheme.allows_memory else 0
+        model = Transformer(dataclasses.replace(config, window=window, memory_length=memory_length, backend=backend))
+        whole = functools.partial(jax.jit(model.apply), variables)
+        expected = np.asarray(whole(tokens)[0])
+        for cut in range(1, length):
+            changed = np.where(np.arange(length) < cut, tokens, (tokens + 1) % 32)
+            require(NotCausal, "causality", np.asarray(whole(changed)[0])[:, :cut], expected[:, :cut])
+        if not scheme.allows_memory:
+            return
+        actual, _ = scan_segments(model, variables, tokens, start(model, 2), segment_length)
+        invariant = f"segmentation invariance, in segments of {segment_length} with window {window}"
+        require(DependsOnSegments, invariant, actual, expected)
+
+    # A scheme may behave until its input is long. The first tokens alone, and segments, meet other lengths of keys.
+    far = scheme.longest_segment(_FAR) or _FAR
+    tokens = rng.integers(0, 32, (1, far), dtype=np.int32)
+    model = Transformer(dataclasses.replace(config, memory_length=far - 1))
+    whole = functools.partial(jax.jit(model.apply), variables)
+    expected = np.asarray(whole(tokens)[0])
+    invariant = f"segmentation invariance at {far:,} keys"
+    require(DependsOnSegments, invariant, whole(tokens[:, :length])[0], expected[:, :length])
+    actual, _ = scan_segments(model, variables, tokens, model.init_cache(1), max(far // 4, 1))
+    require(DependsOnSegments, invariant, actual, expected)

@@ -1,0 +1,104 @@
+"""Where each array lives on the mesh."""
+
+import math
+from typing import TypeVar
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
+from jaxtyping import Array, PyTree
+
+from relpos_jax.arrays import Params
+from relpos_jax.distributed import BATCH_AXES, HEAD_AXIS
+from relpos_jax.model.config import ModelConfig
+from relpos_jax.model.kv_cache import RingCache
+from relpos_jax.model.linear import Role
+from relpos_jax.model.memory import Memory
+from relpos_jax.model.weights import weight_roles, weight_shapes
+
+Tree = TypeVar("Tree")
+
+
+def batch_shards(mesh: Mesh) -> int:
+    """A batch's size must be a multiple of this."""
+    return math.prod(mesh.shape[axis] for axis in BATCH_AXES)
+
+
+def replicated(mesh: Mesh) -> NamedSharding:
+    return NamedSharding(mesh, PartitionSpec())
+
+
+def by_row(mesh: Mesh) -> NamedSharding:
+    return NamedSharding(mesh, PartitionSpec(BATCH_AXES))
+
+
+def placed_weights(mesh: Mesh, config: ModelConfig) -> Params:
+    """Each weight's shape and sharding.
+
+    Tensor parallelism is as in Megatron-LM. Then FSDP splits a matrix's longest remaining axis that divides.
+    """
+
+    def place(weight: jax.ShapeDtypeStruct, role: Role) -> jax.ShapeDtypeStruct:
+        spec: list[str | None] = [None] * weight.ndim
+        if role.tensor_axis is not None and weight.shape[role.tensor_axis] % mesh.shape[HEAD_AXIS] == 0:
+            spec[role.tensor_axis] = HEAD_AXIS
+        free = [i for i, size in enumerate(weight.shape) if spec[i] is None and size % mesh.shape["fsdp"] == 0]
+        if weight.ndim > 1 and free:
+            spec[max(free, key=lambda i: weight.shape[i])] = "fsdp"
+        return weight.update(sharding=NamedSharding(mesh, PartitionSpec(*spec)))
+
+    return jax.tree.map(place, weight_shapes(config), weight_roles(config))
+
+
+def placed_memory(mesh: Mesh, memory: Memory) -> Memory:
+    """Its shapes and shardings. It is split with the batch."""
+    inputs = _placed(mesh, memory.inputs, None, BATCH_AXES)
+    return Memory(inputs, _placed(mesh, memory.valid, BATCH_AXES), _placed(mesh, memory.document_id, BATCH_AXES))
+
+
+def placed_ring_cache(mesh: Mesh, cache: RingCache) -> RingCache:
+    """Their shapes and shardings. They are split with the batch, and with the heads."""
+
+    def place(x: Array) -> jax.ShapeDtypeStruct:
+        splits_heads = x.ndim == 4 and x.shape[1] % mesh.shape[HEAD_AXIS] == 0
+        axes = (BATCH_AXES, HEAD_AXIS) if splits_heads else (BATCH_AXES,)
+        return _placed(mesh, x, *axes[: x.ndim])
+
+    return jax.tree.map(place, cache)
+
+
+def _placed(mesh: Mesh, x: Array, *axes: str | tuple[str, ...] | None) -> PyTree[jax.ShapeDtypeStruct]:
+    # A program returns an empty array replicated, whatever was asked. Asking for that saves a second compile.
+    sharding = NamedSharding(mesh, PartitionSpec(*axes)) if x.size else replicated(mesh)
+    return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+
+
+def constrain(tree: Tree, shapes: PyTree[jax.ShapeDtypeStruct]) -> Tree:
+    """Inside a program, shards `tree` as `shapes` are."""
+    return jax.lax.with_sharding_constraint(tree, jax.tree.map(lambda x: x.sharding, shapes))
+
+
+def own_rows(mesh: Mesh, batch_size: int) -> np.ndarray:
+    """The rows that this process's devices hold."""
+    rows = np.arange(batch_size)
+    places = by_row(mesh).addressable_devices_indices_map((batch_size,)).values()
+    return np.unique(np.concatenate([rows[place] for place in places]))
+
+
+def from_own_rows(mesh: Mesh, batch_size: int, arrays: Tree) -> Tree:
+    """Global arrays from this process's rows of them."""
+
+    def join(x: np.ndarray) -> Array:
+        return jax.make_array_from_process_local_data(by_row(mesh), x, (batch_size, *x.shape[1:]))
+
+    return jax.tree.map(join, arrays)
+
+
+def from_host(x: np.ndarray, sharding: Sharding) -> Array:
+    """A global array from a NumPy array that every process has whole."""
+    return jax.make_array_from_callback(x.shape, sharding, x.__getitem__)
+
+
+def zeros(shapes: Tree) -> Tree:
+    """Global arrays of zeros with these shapes and shardings, made with no program to compile."""
+    return jax.tree.map(lambda x: from_host(np.zeros(x.shape, x.dtype), x.sharding), shapes)

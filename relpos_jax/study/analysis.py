@@ -1,0 +1,285 @@
+"""A study's results as tables of variants by lengths, with their intervals."""
+
+import dataclasses
+import math
+import statistics
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, TypeVar
+
+import jax
+import numpy as np
+from scipy import special
+
+from relpos_jax.evaluation.intervals import ByUnit
+from relpos_jax.evaluation.metrics import OF_CONTEXT, TABULATED, Metric
+from relpos_jax.evaluation.probe import Probe
+from relpos_jax.evaluation.results import Results
+from relpos_jax.model.weights import weight_shapes
+from relpos_jax.runs.metrics_log import LogRow
+from relpos_jax.runs.provenance import Provenance
+from relpos_jax.study.plan import Variant
+from relpos_jax.study.text_tables import TextTable
+from relpos_jax.tables import Row
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    """
+    Attributes:
+        variant: At the learning rate that is reported.
+        metrics: Each seed's training log.
+        sweep: Each learning rate's mean score on validation, NaN if a seed diverged.
+        failures: Why each diverged seed did.
+        probe: What `evaluation.probe` saw in the first seed that trained.
+        records: What made each seed's run.
+    """
+
+    variant: Variant
+    results: Results
+    metrics: dict[int, list[LogRow]]
+    sweep: dict[float, float]
+    failures: dict[int, str]
+    probe: Probe | None
+    records: dict[int, Provenance | None]
+
+    @property
+    def name(self) -> str:
+        return self.variant.name
+
+    @property
+    def measured(self) -> list[Row]:
+        """The headline metric's rows that have a value."""
+        rows = self.results.where({"metric": self.variant.evaluator.metrics[0].name}).rows
+        return [row for row in rows if row["value"] is not None]
+
+    @property
+    def trained_distance(self) -> int:
+        return self.variant.config.trained_lengths.keys - 1
+
+    @property
+    def evaluated_distance(self) -> int:
+        return max((row["longest_distance"] for row in self.measured), default=0)
+
+    @property
+    def parameters(self) -> int:
+        return sum(x.size for x in jax.tree.leaves(weight_shapes(self.variant.config.model)))
+
+    @property
+    def tokens_per_second(self) -> float | None:
+        """The median in training. A log's first row is left out, because it includes compiling."""
+        speeds = [
+            row["tokens_per_second"] for log in self.metrics.values() for row in log[1:] if "tokens_per_second" in row
+        ]
+        return statistics.median(speeds) if speeds else None
+
+
+BySeed = Mapping[int, float]
+Name = TypeVar("Name")
+
+
+class Estimate(NamedTuple):
+    """A mean, and the half-width of its 95% Student-t interval, which one value does not have.
+
+    `documents` is their number, if the interval is over those and not over seeds.
+    """
+
+    mean: float
+    margin: float | None
+    seeds: int
+    documents: int = 0
+
+    @property
+    def separated(self) -> bool:
+        """Whether the interval leaves out zero."""
+        return self.margin is not None and abs(self.mean) > self.margin
+
+    @property
+    def p_value(self) -> float | None:
+        """Of the two-sided t-test that the mean is zero."""
+        degrees = (self.documents or self.seeds) - 1
+        if self.margin is None or degrees < 1:
+            return None
+        if self.margin == 0:
+            return float(self.mean == 0)
+        t = abs(self.mean) / self.margin * special.stdtrit(degrees, 0.975)
+        return float(2 * special.stdtr(degrees, -t))
+
+
+def estimate(values: BySeed) -> Estimate | None:
+    x = np.array(list(values.values()), np.float64)
+    if len(x) < 2:
+        return Estimate(float(x[0]), None, 1) if len(x) else None
+    return Estimate(
+        float(x.mean()), float(special.stdtrit(len(x) - 1, 0.975) * x.std(ddof=1) / math.sqrt(len(x))), len(x)
+    )
+
+
+def paired_difference(a: BySeed, b: BySeed) -> Estimate | None:
+    """a - b over the seeds that both have. A seed gives both the same batches and shared initial weights."""
+    return estimate({seed: a[seed] - b[seed] for seed in a if seed in b})
+
+
+def holm(p_values: Mapping[Name, float]) -> dict[Name, float]:
+    """Holm's (1979) correction. The chance that any true null hypothesis comes out below a level is at most that."""
+    corrected, floor = {}, 0.0
+    for rank, name in enumerate(sorted(p_values, key=p_values.__getitem__)):
+        floor = corrected[name] = min(max(floor, (len(p_values) - rank) * p_values[name]), 1.0)
+    return corrected
+
+
+def outlier(values: BySeed) -> int | None:
+    """A seed further from the others' mean than 4 times their range, and than 5% of that mean or of 1."""
+    for seed, value in values.items():
+        others = [each for other, each in values.items() if other != seed]
+        if len(others) > 1:
+            mean = sum(others) / len(others)
+            if abs(value - mean) > max(4 * (max(others) - min(others)), 0.05 * max(mean, 1)):
+                return seed
+    return None
+
+
+NO_VALUE = "n/a"
+
+_ROUNDING = 1e-5  # Two programs that compute the same can differ by this much in every document alike.
+
+
+@dataclasses.dataclass
+class ScoreTable:
+    """One metric under one protocol on one corpus: for each variant and length, each seed's value.
+
+    Attributes:
+        margins: For each variant and length, half of each seed's own interval over the text, where that is shown.
+        by_document: The rows of loss_by_document.csv, for each variant and length.
+        scored: How much each variant was scored on, in words.
+        untrained: The variants of no steps. Each is one measurement, which no seed changes.
+    """
+
+    metric: Metric
+    protocol: str
+    split: str
+    corpus: str
+    title: str = ""
+    values: dict[str, dict[int, dict[int, float]]] = dataclasses.field(default_factory=dict)
+    margins: dict[tuple[str, int], list[float]] = dataclasses.field(default_factory=dict)
+    by_document: dict[tuple[str, int], list[Row]] = dataclasses.field(default_factory=dict)
+    untrained: set[str] = dataclasses.field(default_factory=set)
+    remarks: dict[str, None] = dataclasses.field(default_factory=dict)
+    notes: dict[str, dict[str, None]] = dataclasses.field(default_factory=dict)
+    seeds: dict[int, None] = dataclasses.field(default_factory=dict)
+    scored: dict[str, None] = dataclasses.field(default_factory=dict)
+
+    @property
+    def method(self) -> str:
+        """What the cells are, for a table that is copied out of the report."""
+        seeds = ", ".join(map(str, self.seeds))
+        method = f"Means over the seeds {seeds}, with 95% Student-t intervals."
+        if len(self.seeds) == 1:
+            method = f"One seed ({seeds}), so there is no interval."
+        if self.margins and self.metric in OF_CONTEXT:
+            method = f"One seed ({seeds}), with 95% intervals over documents or blocks."
+            if len(self.seeds) > 1:
+                method = f"Means over the seeds {seeds}, with 95% intervals over both seeds and documents or blocks."
+        if self.untrained:
+            once = "A model that is not trained here is measured once, with a 95% interval over documents or blocks."
+            method = once if self.untrained == set(self.values) else f"{method} {once}"
+        return f"{method} Scored: {' or '.join(self.scored)}."
+
+    @property
+    def lengths(self) -> list[int]:
+        return sorted({length for by_length in self.values.values() for length in by_length})
+
+    def estimate(self, variant: str, length: int) -> Estimate | None:
+        """The two sources of doubt, the seeds and the text, add in quadrature."""
+        over_seeds = estimate(self.values[variant].get(length, {}))
+        if over_seeds is None or (variant, length) not in self.margins:
+            return over_seeds
+        over_text = statistics.fmean(self.margins[variant, length])
+        return over_seeds._replace(margin=math.hypot(over_seeds.margin or 0, over_text))
+
+    def difference(self, a: str, b: str, length: int) -> Estimate | None:
+        """Paired by seed or, where neither has seeds, by document."""
+        first, second = (self._by_seed(each, length) for each in (a, b))
+        if not {a, b} <= self.untrained:
+            return paired_difference(first, second)
+        over_seeds = paired_difference(dict(list(first.items())[:1]), second)
+        of_a, of_b = (self._by_unit(each, length) for each in (a, b))
+        if over_seeds is None or not len(of_a.sums) or not np.array_equal(of_a.weights, of_b.weights):
+            return over_seeds
+        margin = ByUnit(of_a.sums - of_b.sums, of_a.weights).margin
+        return over_seeds._replace(margin=margin and max(margin, _ROUNDING), documents=len(of_a.sums))
+
+    def _by_seed(self, variant: str, length: int) -> dict[int, float]:
+        own = self.values[variant].get(length, {})
+        return dict.fromkeys(self.seeds, *own.values()) if own and variant in self.untrained else own
+
+    def _by_unit(self, variant: str, length: int) -> ByUnit:
+        rows = self.by_document.get((variant, length), [])
+        return ByUnit(*(np.array([row[column] for row in rows]) for column in ("sum", "weight")))
+
+    @property
+    def missing(self) -> list[str]:
+        """Each reason once, with the places that it is given for."""
+        return [f"{'; '.join(places)}: {reason}" for reason, places in self.notes.items()]
+
+    def as_text_table(self) -> TextTable:
+        rows = [[variant, *(show(self.estimate(variant, n)) for n in self.lengths)] for variant in self.values]
+        header = ["variant", *map(str, self.lengths)]
+        return TextTable(
+            self.title, [header, *rows], self.method, [*(f"{NO_VALUE}: {each}" for each in self.missing), *self.remarks]
+        )
+
+    def add(self, row: Row) -> None:
+        variant, length = row["variant"], row["length"]
+        by_seed = self.values.setdefault(variant, {}).setdefault(length, {})
+        self.seeds[row["seed"]] = None
+        if row["value"] is None:
+            self.notes.setdefault(row["note"], {})[f"{variant}, length {length}"] = None
+            return
+        by_seed[row["seed"]] = row["value"]
+        if row.get("note"):
+            self.remarks[row["note"]] = None
+        if row.get("step") == 0:
+            self.untrained.add(variant)
+        if row.get("low") is not None and (self.metric in OF_CONTEXT or variant in self.untrained):
+            self.margins.setdefault((variant, length), []).append((row["high"] - row["low"]) / 2)
+
+
+def make_tables(
+    rows: Sequence[Row], names: dict[str, str] | None = None, by_document: Sequence[Row] = ()
+) -> list[ScoreTable]:
+    """`names` are the corpora's, by fingerprint."""
+    tables: dict[tuple[Metric, str, str, str], ScoreTable] = {}
+
+    def table_of(row: Row) -> ScoreTable:
+        key = (TABULATED[row["metric"]], row["protocol"], row["split"], row["corpus"])
+        return tables.setdefault(key, ScoreTable(*key))
+
+    for row in (row for row in rows if row["metric"] in TABULATED):
+        table_of(row).add(row)
+    for row in by_document:
+        table_of(row).by_document.setdefault((row["variant"], row["length"]), []).append(row)
+    several = len({table.corpus for table in tables.values()}) > 1
+    for table in tables.values():
+        corpus = f" of {(names or {}).get(table.corpus, table.corpus)}" if several else ""
+        part = "the whole source" if table.split == "all" else f"{table.split} split"
+        table.title = f"{table.metric.label.capitalize()} by length, {table.protocol}, {part}{corpus}"
+    return list(tables.values())
+
+
+def show(value: Estimate | None, sign: str = "") -> str:
+    if value is None:
+        return NO_VALUE
+    return f"{value.mean:{sign}.3f}" + ("" if value.margin is None else f" ± {value.margin:.3f}")
+
+
+def conclusion(difference: Estimate) -> str:
+    if difference.separated:
+        return "higher" if difference.mean > 0 else "lower"
+    return "not separated" + (" (one seed)" if difference.margin is None else "")
+
+
+def interval_row(table: ScoreTable, length: int, value: Estimate | None, **names: str) -> Row:
+    mean, margin, count = value[:3] if value else (None, None, 0)
+    low, high = (None, None) if mean is None or margin is None else (mean - margin, mean + margin)
+    label = {"corpus": table.corpus, "split": table.split, "protocol": table.protocol, "length": length}
+    return names | label | {"metric": table.metric.name, "mean": mean, "low": low, "high": high, "seeds": count}

@@ -1,0 +1,139 @@
+"""The options under [study], and the settings of each variant that they describe."""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from typing import Annotated, NamedTuple
+
+from relpos_jax import legacy, options
+from relpos_jax.config.layering import Settings, flatten, merge, nest, spell
+from relpos_jax.config.resolve import resolve
+from relpos_jax.config.schema import RunConfig
+from relpos_jax.errors import RelposError, printable
+from relpos_jax.options import DISTINCT, NOT_EMPTY, Checked, Positive, Seed
+from relpos_jax.runs.base_models import BaseModel, open_base_model
+from relpos_jax.schemes.base import make_scheme
+
+DEFAULT_SCHEMES = ("shaw", "xl", "t5", "alibi", "rope", "sinusoidal", "none")
+MOST_RUNS = 10_000
+
+_KIND = "model.scheme.kind"
+_KIND_KEYS = {"model.scheme", _KIND}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class StudyConfig(Checked):
+    """The variants are every combination of one of `schemes`, one of `variants` and one point of `grid`.
+
+    Attributes:
+        schemes: Kinds of scheme. The default is seven of them, unless the settings name a scheme, layers,
+            variants or a model to start from.
+        variants: For each name, the settings that it changes.
+        grid: For each key, the values that it takes.
+        seeds: The default is `train.seed`.
+        learning_rates: Every variant trains at each, and reports the one that is best on validation.
+        scheme_options: For each kind, options that hold unless a setting says otherwise.
+    """
+
+    schemes: Annotated[tuple[str, ...], NOT_EMPTY, DISTINCT] | None = None
+    variants: dict[str, Settings] = dataclasses.field(default_factory=dict)
+    grid: Settings = dataclasses.field(default_factory=dict)
+    seeds: Annotated[tuple[Seed, ...], NOT_EMPTY, DISTINCT] | None = None
+    learning_rates: Annotated[tuple[Positive, ...], NOT_EMPTY, DISTINCT] | None = None
+    scheme_options: dict[str, Settings] = dataclasses.field(default_factory=dict)
+
+
+class _Choice(NamedTuple):
+    """One scheme, variant or value of the grid: its part of a variant's name, and its settings by dotted key."""
+
+    name: str
+    changes: Settings
+
+
+class Study(NamedTuple):
+    """The options under [study], the settings that all variants share, and each one's changes by its name."""
+
+    options: StudyConfig
+    shared: Settings
+    variants: dict[str, list[Settings]]
+    open_base: Callable[[str, str | None], BaseModel]
+
+    def config(self, name: str, earlier: legacy.Defaults | None = None) -> RunConfig:
+        return resolve(self.shared, self.open_base, variant=self.variants[name], earlier=earlier)
+
+    def given(self, name: str) -> Settings:
+        return functools.reduce(merge, self.variants[name], self.shared)
+
+
+def read_study(settings: Settings) -> Study:
+    study = options.convert(settings.get("study", {}), StudyConfig, "study")
+    base = {key: value for key, value in settings.items() if key != "study"}
+    for kind, values in study.scheme_options.items():
+        make_scheme(kind, **values)
+
+    axes = _axes(study, base)
+    count = math.prod(map(len, axes)) * len(study.seeds or [0]) * len(study.learning_rates or [0])
+    if count > MOST_RUNS:
+        raise RelposError(f"The study has {count:,} runs (variants x seeds x rates), and the limit is {MOST_RUNS:,}.")
+
+    shared = base | {"study": {"scheme_options": study.scheme_options}}
+    variants, open_base = {}, functools.cache(open_base_model)
+    for choices in itertools.product(*axes):
+        name = printable(" ".join(choice.name for choice in choices) or resolve(shared, open_base).model.kind)
+        if name in variants:
+            raise RelposError("Two of the study's variants come out with the same name. Rename one.")
+        # A change of kind drops the old kind's options, so it goes before any options that a grid adds.
+        changes = [nest(choice.changes) for choice in choices]
+        variants[name] = sorted(changes, key=lambda change: _KIND not in flatten(change))
+    return Study(study, shared, variants, open_base)
+
+
+@contextlib.contextmanager
+def in_variant(name: str) -> Iterator[None]:
+    try:
+        yield
+    except RelposError as error:
+        raise RelposError(f"{error} (In the variant {name!r}.)") from None
+
+
+def _axes(study: StudyConfig, base: Settings) -> list[list[_Choice]]:
+    """A variant takes one choice from each axis."""
+    values = Annotated[tuple[object, ...], NOT_EMPTY, DISTINCT]
+    grid = {key: options.convert(each, values, f"study.grid.{key}") for key, each in flatten(study.grid).items()}
+    variants = [_Choice(name, flatten(changes)) for name, changes in study.variants.items()]
+    _check_varied(study, set(grid), {key for variant in variants for key in variant.changes})
+
+    schemes = study.schemes or ()
+    if not (schemes or variants or {*_KIND_KEYS, "init_from", "model.layers"} & {*grid, *flatten(base)}):
+        schemes = DEFAULT_SCHEMES
+    axes = [[_Choice(kind, {_KIND: kind}) for kind in schemes], variants]
+    for key, each in grid.items():
+        prefix = _grid_prefix(key, list(grid))
+        axes.append([_Choice(prefix + spell(value), {key: value}) for value in each])
+    return [axis for axis in axes if axis]
+
+
+def _check_varied(study: StudyConfig, in_the_grid: set[str], in_variants: set[str]) -> None:
+    varied = in_the_grid | in_variants
+    if both := in_the_grid & in_variants or (in_the_grid & _KIND_KEYS and in_variants & _KIND_KEYS):
+        raise RelposError(f"study.grid would replace the {min(both)} that a variant sets. Keep one of them.")
+    if "study" in {key.partition(".")[0] for key in varied}:
+        raise RelposError("The options under study hold for all variants, so neither one nor the grid can set them.")
+    if "train.seed" in varied:
+        raise RelposError("Variants are compared seed by seed, so give the seeds in study.seeds, not as train.seed.")
+    if "train.learning_rate" in varied and study.learning_rates:
+        raise RelposError("study.learning_rates would replace the train.learning_rate that the variants set.")
+    if study.schemes and _KIND_KEYS & varied:
+        raise RelposError("study.schemes and the variants or the grid both choose the scheme. Keep one of them.")
+
+
+def _grid_prefix(key: str, grid_keys: list[str]) -> str:
+    """What stands before a value in a name: the key's last word, unless another key ends in it too."""
+    if key in _KIND_KEYS:
+        return ""
+    last_words = [each.rpartition(".")[2] for each in grid_keys]
+    word = key.rpartition(".")[2]
+    return f"{word}=" if last_words.count(word) == 1 else f"{key}="
