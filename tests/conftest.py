@@ -9,6 +9,7 @@ import pytest
 from relpos_jax import storage
 from relpos_jax.attention.cpu import build
 from relpos_jax.cli.main import main
+from relpos_jax.schemes import registry
 from tests.jobs import QUICK_COMPILER, TINY, write_corpus
 
 os.environ |= QUICK_COMPILER
@@ -74,6 +75,12 @@ def warned(caplog):
         return "\n".join(each.getMessage() for each in records if each.levelno >= logging.WARNING)
 
     return take
+
+
+@pytest.fixture
+def own_registrations(monkeypatch):
+    """The schemes that a test registers end with it."""
+    monkeypatch.setattr(registry, "_classes", dict(registry._classes))
 
 
 @pytest.fixture

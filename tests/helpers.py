@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import tarfile
 from pathlib import Path
 
 import jax
@@ -23,8 +24,8 @@ RELATIVE = {
     "none": rp.NoPositions(),
 }
 
-# Those that came after the first release. Each bends within a dozen keys.
-NEWER = {
+# The other relative schemes, each set so that it bends within a dozen keys.
+OTHERS = {
     "kerple": rp.KERPLE(),
     "sandwich": rp.Sandwich(sinusoid_dim=8),
     "fire": rp.FIRE(hidden_dim=4, threshold=5),
@@ -34,6 +35,13 @@ NEWER = {
     "deberta": rp.DeBERTa(max_distance=8, num_buckets=4),
     "rerope": rp.ReRoPE(max_distance=3, leak_factor=4, log_length=3),
 }
+
+
+def unpack(fixture, folder):
+    """What a release stored, from its archive in tests/formats."""
+    with tarfile.open(ROOT / "tests" / "formats" / f"{fixture}.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
+    return folder
 
 
 def load_vectors(name):

@@ -2,14 +2,17 @@
 
 import dataclasses
 import functools
+import re
 import runpy
 
+import chex
 import jax
 import pytest
 
 import relpos_jax as rp
 from relpos_jax import distributed, tables
 from relpos_jax.config import parse
+from relpos_jax.config.resolve import resolve
 from relpos_jax.config.schema import RunConfig
 from relpos_jax.model.weights import weight_shapes
 from relpos_jax.study.plan import make_plan
@@ -21,14 +24,24 @@ from tests.pretrained.folders import write_llama
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("configs/*.toml")), ids=lambda path: path.stem)
-def test_a_recipe_steps_in_the_abstract_and_its_header_gives_its_command(path):
-    config, mesh = RunConfig.from_settings(parse.read(path, [])), distributed.one_device(jax.devices()[0])
+def test_a_recipes_header_gives_a_command_that_reads_it_and_its_step_gives_back_its_state(path):
+    header = " ".join(line.strip("# \\") for line in path.read_text().splitlines() if line.startswith("#"))
+    (command,) = re.findall(rf"relpos (\w+) --config configs/{path.name} --workdir \S+", header)
+    given = parse.read(path, [])
+    assert command == "study" or "study" not in given
+
+    config, mesh = resolve(given, None), distributed.one_device(jax.devices()[0])
     train, model = config.train, dataclasses.replace(config.model, scan_layers=True)
     state, batch = state_shapes(model, train.batch_size, mesh), batch_shapes(train, mesh)
     step = functools.partial(train_step, model, Optimizer.of(train), train.segment_length, mesh)
-    after, measured = jax.eval_shape(step, state, batch, 0.1)
-    assert after.memory.inputs.shape == state.memory.inputs.shape and measured.loss.shape == ()
-    assert f"--config configs/{path.name}" in path.read_text()
+    after, _ = jax.eval_shape(step, state, batch, 0.1)
+    chex.assert_trees_all_equal_shapes_and_dtypes(after, state)  # Or the second step would compile again.
+
+
+def test_the_tpu_recipe_is_the_enwik8_model_with_a_batch_that_16_chips_divide():
+    one, pod = (resolve(parse.read(ROOT / "configs" / name, []), None) for name in ("enwik8.toml", "enwik8_tpu.toml"))
+    chex.assert_trees_all_equal_shapes_and_dtypes(weight_shapes(one.model), weight_shapes(pod.model))
+    assert pod.train.batch_size % 16 == 0 and pod.eval.lengths == one.eval.lengths
 
 
 def test_the_enwik8_recipe_has_41_million_parameters_and_the_papers_evaluation():
@@ -47,7 +60,8 @@ def experiments():
 
 
 @pytest.mark.parametrize("given", list(experiments()))
-def test_an_experiment_still_makes_a_plan(given, tmp_path):
+@pytest.mark.jobs
+def test_an_experiment_plans_variants_that_all_differ(given, tmp_path):
     (tmp_path / "text.txt").write_text(" ".join(map(str, range(20_000))))
     for key, source in given.get("data", {}).items():
         if source in ("tinyshakespeare", "enwik8"):
@@ -55,7 +69,7 @@ def test_an_experiment_still_makes_a_plan(given, tmp_path):
     if "init_from" in given:
         given["init_from"] = str(write_llama(tmp_path / "llama"))
     plan = make_plan(given)
-    assert len(plan.variants) > 1
+    assert len({repr(each.config) for each in plan.variants}) == len(plan.variants) > 1
     assert len(plan.seeds) >= 3 or "init_from" in given  # There is only one pretrained model.
 
 

@@ -9,6 +9,7 @@ import jax
 import joblib
 import numpy as np
 import pytest
+import scipy.sparse.csgraph
 
 import relpos_jax as rp
 from relpos_jax import distributed
@@ -48,14 +49,10 @@ def gpus(*nodes):
 @pytest.mark.parametrize(
     ("devices", "options", "axes_within_a_slice"),
     [
-        (tpus("TPU v6 lite", (4, 4, 1)), {"tensor": 2}, (0, 1, 2)),
-        (tpus("TPU v6 lite", (8, 8, 1)), {"fsdp": 4}, (0, 1, 2)),
-        (tpus("TPU v5p", (4, 4, 4)), {"fsdp": 8}, (0, 1, 2)),
         (tpus("TPU v5 lite", (4, 4, 1), slices=2), {"fsdp": 4, "tensor": 2}, (1, 2)),
-        (gpus(8, 8), {}, ()),
+        (gpus(8, 8), {"fsdp": 8}, (1, 2)),
         (gpus(8, 8, 8), {"fsdp": 4, "tensor": 2}, (1, 2)),
         (gpus(8, 8, 8, 8), {"fsdp": 8, "tensor": 2}, (2,)),
-        (gpus(4, 4), {"tensor": 8}, ()),
         (gpus(8, 4), {"tensor": 2}, (2,)),
     ],
 )
@@ -65,6 +62,28 @@ def test_a_mesh_has_every_device_once_and_crosses_slices_on_its_first_axes(devic
     assert sorted(device.id for device in grid.flat) == list(range(len(devices)))
     slices = np.vectorize(lambda device: device.slice_index)(grid)
     assert not np.ptp(slices, axis=axes_within_a_slice).any()
+
+
+@pytest.mark.parametrize(
+    ("devices", "options"),
+    [
+        (tpus("TPU v6 lite", (4, 4, 1)), {"tensor": 2}),
+        (tpus("TPU v6 lite", (8, 8, 1)), {"fsdp": 4}),
+        (tpus("TPU v5p", (4, 4, 4)), {"fsdp": 4}),
+    ],
+)
+def test_chips_that_share_the_weights_are_neighbours_within_a_slice(devices, options):
+    grid = distributed.make_mesh(distributed.MeshConfig(**options), None, 8, devices).devices
+    assert sorted(device.id for device in grid.flat) == list(range(len(devices)))
+    for group in grid:
+        coordinates = np.array([device.coords for device in group.flat])
+        hops = abs(coordinates[:, None] - coordinates).sum(2)
+        assert scipy.sparse.csgraph.connected_components(hops == 1, return_labels=False) == 1
+
+
+def test_tensor_parallelism_may_span_nodes():
+    grid = distributed.make_mesh(distributed.MeshConfig(tensor=8), None, 8, gpus(4, 4)).devices
+    assert [device.slice_index for device in grid[0, 0]] == [0] * 4 + [1] * 4
 
 
 def test_evaluation_grows_with_the_accelerators_and_shrinks_with_the_model():
@@ -102,12 +121,14 @@ def test_the_count_of_flops_is_the_compilers_less_the_masked_half_of_attention()
     assert usage.flops_per_token(config) + masked == pytest.approx(counted, rel=0.02)
 
 
-def test_a_known_device_gives_a_share_of_its_peak_and_its_own_memory():
+def test_a_known_device_gives_its_mfu_and_its_own_memory():
     device = types.SimpleNamespace(device_kind="TPU v5 lite", memory_stats=lambda: {"peak_bytes_in_use": 3 << 20})
     config = RunConfig()
     found = usage.Usage(config, types.SimpleNamespace(local_devices=[device], size=16)).measure(1e9)
+    # Two layers of 12 x 64^2 weights, the head's 256 x 64, and 32.5 keys in view on average, each met twice.
+    flops = 6 * (2 * 12 * 64**2 + 256 * 64 + 2 * 32.5 * 2 * 64)
     assert found["peak_memory_mib"] == 3
-    assert found["share_of_peak_flops"] == pytest.approx(1e9 * usage.flops_per_token(config) / (16 * 197e12))
+    assert found["share_of_peak_flops"] == pytest.approx(1e9 * flops / (16 * 197e12))
     assert set(usage.Usage(config, distributed.one_device()).measure(1e9)) == {"tokens_per_second", "peak_memory_mib"}
 
 

@@ -9,9 +9,9 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import relpos_jax as rp
-from tests.helpers import NEWER, RELATIVE, assert_close, normal, random_variables
+from tests.helpers import OTHERS, RELATIVE, assert_close, normal, random_variables
 
-SCHEMES = RELATIVE | NEWER
+SCHEMES = RELATIVE | OTHERS
 (X,) = normal(0, (2, 70, 2, 4))
 
 

@@ -28,7 +28,7 @@ from relpos_jax.data.corpus import Corpus
 from relpos_jax.data.split import Split
 from relpos_jax.data.tokenizers import Tokenizer
 from tests.data.files import documents, load, write, write_documents
-from tests.helpers import ROOT
+from tests.helpers import unpack
 
 TEXT = "".join(f"Line {i}: café — 東京\n" for i in range(200))
 
@@ -141,8 +141,8 @@ def test_a_corpus_is_prepared_once_and_again_when_it_changes(tmp_path, monkeypat
     assert load(write(tmp_path, {"a.txt": TEXT.upper()}) / "a.txt").fingerprint != first.fingerprint
 
 
-def test_a_corpus_prepared_in_format_1_still_opens():
-    fixture = ROOT / "tests" / "formats" / "1"
+def test_a_corpus_prepared_in_format_1_still_opens(tmp_path):
+    fixture = unpack("1", tmp_path)
     stored, fresh = prepared.open_corpus("old", fixture / "prepared", SPLITS, Tokenizer()), load(fixture / "corpus.txt")
     assert (stored.fingerprint, documents(stored)) == (fresh.fingerprint, documents(fresh))
 

@@ -11,7 +11,7 @@ from relpos_jax.data.dataset import open_dataset
 from relpos_jax.data.tokenizer_files import in_the_older_form
 from tests.data.files import load, write
 from tests.data.tokenizer_shapes import SHAPES
-from tests.helpers import ROOT
+from tests.helpers import unpack
 from tests.jobs import flags, read_csv
 
 TEXT = "It's  café —  東京 <|endoftext|> 🙂\n\n\tto be or not " * 40
@@ -89,8 +89,8 @@ def test_a_continuation_keeps_its_first_space(shape):
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-def test_a_file_that_the_newer_library_wrote_gives_the_same_tokens_in_the_older_form(shape):
-    written = json.loads((ROOT / "tests" / "formats" / "1-splits" / "tokenizers.json").read_text("utf-8"))[shape]
+def test_a_file_that_the_newer_library_wrote_gives_the_same_tokens_in_the_older_form(tmp_path, shape):
+    written = json.loads((unpack("1-splits", tmp_path) / "tokenizers.json").read_text("utf-8"))[shape]
     for definition in (written, in_the_older_form(written)):
         tokenizer = ours.load_tokenizer(shape, json.dumps(definition))
         assert encode(tokenizer, TEXT + "</s>cat")[0].tolist() == by_the_library(shaped(shape), TEXT + "</s>cat")

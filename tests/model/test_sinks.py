@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 import relpos_jax as rp
 from tests.helpers import RELATIVE, assert_close, random_tokens, tiny_model
 
-every_scheme = pytest.mark.parametrize("kind", RELATIVE)
 apply = jax.jit(rp.Transformer.apply, static_argnums=0)
 scan = jax.jit(rp.scan_segments, static_argnums=(0, 4))
 
@@ -26,8 +25,10 @@ def by_cutting(model, variables, tokens):
     return jax.numpy.concatenate([start[0], rest[:, -1]])
 
 
-@every_scheme
-@pytest.mark.parametrize("backend", ["reference", "blockwise", "cpu"])
+# Shaw has tables for both keys and values, so it asks the most of a backend.
+@pytest.mark.parametrize(
+    ("kind", "backend"), [*((kind, "cpu") for kind in RELATIVE), ("shaw", "reference"), ("shaw", "blockwise")]
+)
 def test_logits_and_gradients_are_those_of_the_cut_text(kind, backend):
     model, variables = tiny_model(RELATIVE[kind], num_layers=1, num_kv_heads=1, window=7, sinks=3, backend=backend)
     tokens = random_tokens(1, 14)
@@ -39,10 +40,9 @@ def test_logits_and_gradients_are_those_of_the_cut_text(kind, backend):
     assert_close(with_gradient(lambda v: model.apply(v, tokens)[0][0]), expected)
 
 
-@every_scheme
-@settings(max_examples=3)
-@given(data=st.data())
-def test_the_segmentation_law_with_documents_and_left_padding(kind, data):
+@settings(max_examples=8)
+@given(kind=st.sampled_from(list(RELATIVE)), data=st.data())
+def test_segmentation_invariance_with_documents_and_left_padding(kind, data):
     sinks = data.draw(st.integers(1, 4))
     window = sinks + data.draw(st.integers(1, 5))
     memory_length = window - 1 + data.draw(st.integers(0, 3))

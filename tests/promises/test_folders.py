@@ -2,8 +2,6 @@
 
 import json
 import re
-import shutil
-import tarfile
 
 import jax
 import numpy as np
@@ -11,11 +9,9 @@ import pytest
 
 import relpos_jax as rp
 from relpos_jax.runs import code
-from tests.helpers import ROOT, assert_close
+from tests.helpers import assert_close, unpack
 from tests.jobs import contents, losses, read_csv
 from tests.promises import recorded
-
-FORMATS = ROOT / "tests" / "formats"
 
 
 def test_no_run_changes_its_name(corpus):
@@ -25,7 +21,7 @@ def test_no_run_changes_its_name(corpus):
 
 
 def test_a_run_of_format_1_still_opens_and_continues(tmp_path, relpos):
-    fixture = shutil.copytree(FORMATS / "1", tmp_path / "1")
+    fixture = unpack("1", tmp_path)
     expected, run = json.loads((fixture / "expected.json").read_text()), rp.load_run(fixture / "run")
     assert_close(run.model.apply(run.variables, run.encode("to be")[None])[0][0, -1, :8], np.array(expected["logits"]))
     changes = ["--set", f"data.source={fixture / 'corpus.txt'}", "--set", "train.steps=4"]
@@ -35,7 +31,7 @@ def test_a_run_of_format_1_still_opens_and_continues(tmp_path, relpos):
 
 @pytest.mark.jobs
 def test_a_study_of_format_1_is_reused_with_no_retraining_and_the_same_results(tmp_path, relpos, monkeypatch):
-    monkeypatch.chdir(study := shutil.copytree(FORMATS / "1-study", tmp_path / "study"))
+    monkeypatch.chdir(study := unpack("1-study", tmp_path))
     trained, folders, old_rows = checkpoints(study), sorted((study / "runs").iterdir()), read_csv(study / "results.csv")
     printed = relpos("study", "--config", "study.toml", "--workdir", study)
     assert trained == checkpoints(study) and sorted((study / "runs").iterdir()) == folders
@@ -53,8 +49,8 @@ def checkpoints(study):
 @pytest.fixture
 def old(tmp_path, monkeypatch):
     """Runs that the first release began on sources which are now split or tokenized otherwise."""
-    monkeypatch.chdir(copy := shutil.copytree(FORMATS / "1-splits", tmp_path / "old"))
-    return copy
+    monkeypatch.chdir(unpack("1-splits", tmp_path))
+    return tmp_path
 
 
 def stored_fingerprint(run):
@@ -95,9 +91,7 @@ def test_a_result_that_dropped_the_window_is_measured_again_and_said_to_be(old, 
 @pytest.fixture
 def documents(tmp_path, monkeypatch):
     """Runs and a study of format 1 on many documents, from before those were shuffled or copies were left out."""
-    with tarfile.open(FORMATS / "1-documents.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
-    monkeypatch.chdir(tmp_path)
+    monkeypatch.chdir(unpack("1-documents", tmp_path))
     return tmp_path
 
 

@@ -1,7 +1,6 @@
 """A user's scheme keeps its kind, even where we have since shipped one of that name."""
 
 import runpy
-import shutil
 
 import numpy as np
 import pytest
@@ -9,17 +8,13 @@ import pytest
 import relpos_jax as rp
 from relpos_jax.config import identity
 from relpos_jax.config.schema import RunConfig
-from relpos_jax.schemes import registry
-from tests.helpers import ROOT, assert_close
+from tests.helpers import ROOT, assert_close, unpack
 
-
-@pytest.fixture(autouse=True)
-def forget_registrations(monkeypatch):
-    monkeypatch.setattr(registry, "_classes", dict(registry._classes))
+pytestmark = pytest.mark.usefixtures("own_registrations")
 
 
 def test_a_run_of_the_first_release_opens_with_its_own_kerple_and_never_with_ours(tmp_path):
-    run = shutil.copytree(ROOT / "tests" / "formats" / "1-own-kerple", tmp_path / "run")
+    run = unpack("1-own-kerple", tmp_path / "run")
     from_its_config = run / "config.json"
     for call in (rp.load_run, rp.evaluate, rp.train, lambda _: rp.train(tmp_path / "new", from_its_config)):
         with pytest.raises(rp.RelposError, match="'kerple' is a scheme of your own, and not the built-in"):

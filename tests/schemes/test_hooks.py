@@ -24,7 +24,7 @@ def test_the_manual_shows_these_very_schemes():
 
 
 @pytest.mark.parametrize("kind", ["gaussian", "scalable_softmax", "salience", "adaptive", "rope_and_alibi"])
-def test_an_example_obeys_the_laws(kind):
+def test_an_example_keeps_the_invariants(kind):
     assert rp.check_scheme(rp.make_scheme(kind), num_heads=2, head_dim=4, length=8) is None
 
 

@@ -34,17 +34,17 @@ class StretchesWhenLong(rp.Scheme):
 
 
 @pytest.mark.parametrize(
-    ("scheme", "law"),
+    ("scheme", "invariant"),
     [
         (Peeks(), "causality"),
         (CountsFromTheSegment(), "segmentation"),
         (StartsHarmless(), "segmentation"),
-        (StretchesWhenLong(above=64), "segmentation law at 2,048 keys"),
-        (StretchesWhenLong(above=2000), "segmentation law at 2,048 keys"),
+        (StretchesWhenLong(above=64), "segmentation invariance at 2,048 keys"),
+        (StretchesWhenLong(above=2000), "segmentation invariance at 2,048 keys"),
     ],
 )
-def test_the_check_names_the_broken_law(scheme, law):
-    with pytest.raises(AssertionError, match=law):
+def test_the_check_names_the_broken_invariant(scheme, invariant):
+    with pytest.raises(AssertionError, match=invariant):
         rp.check_scheme(scheme, length=8)
 
 
@@ -57,6 +57,9 @@ def test_a_misshapen_table_is_refused_with_its_scheme():
         tiny_model(Sideways())
 
 
-def test_a_kind_cannot_be_taken_twice():
+def test_a_users_class_takes_the_place_of_ours_and_never_of_another_of_theirs(own_registrations):
+    first, second = (type(name, (rp.Scheme,), {}) for name in ("First", "Second"))
+    rp.register_scheme("t5")(first)
+    assert type(rp.make_scheme("t5")) is first and rp.ModelConfig(scheme=rp.T5().to_plain()).scheme == rp.T5()
     with pytest.raises(rp.RelposError, match="already names"):
-        rp.register_scheme("t5")(Peeks)
+        rp.register_scheme("t5")(second)
