@@ -143,7 +143,7 @@ def quick_study(stage: Stage) -> str:
     rows = [row for row in tables.read(stage.folder / "results.csv") if wanted.items() <= row.items()]
     stage.record["bits_per_byte"] = scores = {row["variant"]: row["value"] for row in rows}
 
-    # Guessing scores 8. Whatever the version of Python whose library is the text, the quick study ends below 4.5.
+    # Guessing scores 8. Whatever the version of Python whose library is the text, the default study ends below 4.5.
     most = 6 if stage.short else 4.5
     if unlearned := [name for name, score in scores.items() if score is None or score > most]:
         raise Failure(f"{', '.join(unlearned)} did not learn")

@@ -69,7 +69,7 @@ def draw(plan: Path, results: Path) -> str:
         own = written["parts"][name]
         rates = (written["shared"]["study"] | own.get("study", {}))["learning_rates"]
         parts[name] = Part(own, rates, results, name)
-        header += [f"{title}, {parts[name].trained_length}", *["Holds to", "Gain"] * (name in TEXTS)]
+        header += [f"{title}, {parts[name].trained_length}", *["Extrapolates to", "Gain"] * (name in TEXTS)]
 
     variants = dict.fromkeys([*written["shared"]["study"]["variants"], *parts["text"].answers])
     rows = [header, ["---", *["--:"] * (len(header) - 1)], *(_cells(variant, parts) for variant in variants)]
