@@ -14,7 +14,7 @@ INSTALL = install --quiet --no-compile --editable
 .PHONY: study test test-jobs test-kernels test-buckets test-peers check-device sweep lint compile compile-tpu compile-gpu compile-step peers
 
 study: $(VENV)/has-base
-	$(VENV)/bin/relpos study $(ARGS)
+	$(VENV)/bin/relpos study --config quick $(ARGS)
 
 test: $(VENV)/has-dev
 	$(PYTEST) -m "not (jobs or kernels or peers or buckets)" $(ARGS)

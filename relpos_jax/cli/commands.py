@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+import textwrap
 from argparse import Namespace
 from typing import TYPE_CHECKING, Annotated
 
@@ -42,12 +43,14 @@ def _start(arguments: Namespace) -> Settings:
 
 def study(arguments: Namespace) -> None:
     """Train and evaluate several variants, and write a report."""
-    from relpos_jax.study import findings, text_tables
+    from relpos_jax.study import findings, summary, text_tables
 
     outcomes = lab.study_outcomes(arguments.workdir, _start(arguments), arguments.shard)
     if outcomes and distributed.is_leader():
         found = findings.Findings.of(outcomes)
         print(text_tables.as_text([*found.score_tables, *found.finding_tables]))
+        for paragraph in (" ".join(summary.summary(outcomes, found)), *summary.limits(outcomes)):
+            print(f"\n{textwrap.fill(paragraph, 100)}")
 
 
 def train(arguments: Namespace) -> None:

@@ -26,7 +26,7 @@ def make_parser() -> argparse.ArgumentParser:
         sub.set_defaults(run=function, config=None, coordinator=None, num_processes=None, process_id=None)
         sub.set_defaults(detect_cluster=False)
         if config:
-            sub.add_argument("--config", metavar="FILE", help="a TOML file of settings")
+            sub.add_argument("--config", metavar="FILE", help="a TOML file of settings, or the name quick")
         sub.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="one setting; repeatable")
         if cluster:
             hosts = sub.add_argument_group("several hosts")

@@ -15,7 +15,7 @@ from relpos_jax.config.layering import Settings, as_given, combine, merge, nest,
 from relpos_jax.data.decoding import read_text, without_compression
 from relpos_jax.errors import RelposError
 
-# A mapping, nested or with dotted keys, or the path of a file.
+# A mapping, nested or with dotted keys, or the path of a file. "quick" is the study that the package has.
 Source = Mapping[str, object] | str | os.PathLike[str] | None
 
 MOST_DEPTH = 32
@@ -58,6 +58,8 @@ def _read_source(source: Source) -> Settings:
         return nest(as_given(source))
     if not is_file(source):
         raise RelposError(f"settings must be a mapping or the path of a TOML file, not {source!r}.")
+    if source == "quick" and not Path("quick").is_file():
+        return _read_file(Path(__file__).parents[1] / "study" / "quick.toml")
     return _read_file(Path(source).expanduser())
 
 

@@ -2,6 +2,7 @@
 
 import codecs
 import dataclasses
+import re
 from typing import Literal
 
 from relpos_jax.errors import RelposError
@@ -12,6 +13,8 @@ SPLITS = ("train", "validation", "test")
 
 # The version of the rules by which a source becomes splits. A run keeps those that it began with.
 RULES = 3
+
+MOST_BPE_TOKENS = 2**20
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -36,7 +39,7 @@ class DataConfig(Checked):
             a task's name.
         encoding: Of files with no byte-order mark. "raw" takes their bytes as they are.
         text_field: The key that holds the text in JSON Lines, or the column in Parquet.
-        tokenizer: "bytes", a Hugging Face model's name, or the path of a tokenizer.json.
+        tokenizer: "bytes"; "bpe:N" to train one of N tokens; a Hugging Face model's name; or a tokenizer.json.
         prime: The id of the token that stands before each document. The default is a newline's.
         eos: The ids that end a document. Training predicts the first after each one, and generation stops at any.
         shuffle: Train on the documents in a new order in each epoch.
@@ -64,11 +67,21 @@ class DataConfig(Checked):
             raise RelposError("source is empty.")
         if not self.haystack or task_in(self.haystack) is not None:
             raise RelposError(f"haystack must be a corpus, not {self.haystack!r}.")
+        if self.tokenizer.startswith("bpe:") and not 256 <= (self.bpe_size or 0) <= MOST_BPE_TOKENS:
+            raise RelposError(
+                f"tokenizer must be bpe:N with N from 256 to {MOST_BPE_TOKENS:,}, as in bpe:1024, not {self.tokenizer}."
+            )
         try:
             if self.encoding != "raw":
                 "".encode(codecs.lookup(self.encoding).name)
         except LookupError:
             raise RelposError(f"Unknown encoding {self.encoding!r}. Try utf-8, latin-1, cp1252 or raw.") from None
+
+    @property
+    def bpe_size(self) -> int | None:
+        """If the tokenizer is one to train."""
+        match = re.fullmatch("bpe:([0-9]{1,9})", self.tokenizer)
+        return int(match[1]) if match else None
 
     @property
     def task(self) -> str | None:

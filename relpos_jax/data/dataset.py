@@ -4,6 +4,7 @@ import dataclasses
 import logging
 from collections.abc import Collection
 
+from relpos_jax.data.bpe import train_bpe
 from relpos_jax.data.config import DataConfig, task_in
 from relpos_jax.data.corpus import Corpus
 from relpos_jax.data.prepare import TODAYS_RULES, Rules, prepare
@@ -28,7 +29,7 @@ def open_dataset(
     """`tokenizer` stands in for the one that `config` names, as a run's own copy does. The rest are `prepare`'s."""
 
     def open_corpus(config: DataConfig) -> Corpus:
-        return prepare(config, tokenizer or load_tokenizer(config.tokenizer), rules, whole, only)
+        return prepare(config, tokenizer or _tokenizer_for(config), rules, whole, only)
 
     if config.task is None:
         return open_corpus(config)
@@ -45,6 +46,13 @@ def open_dataset(
     if config.prime is not None or config.eos:
         raise RelposError("A task has its own first and last token, so data.prime must be none, and data.eos empty.")
     return Task(config.task, config.task_length, rules=rules.version)
+
+
+def _tokenizer_for(config: DataConfig) -> Tokenizer:
+    if config.bpe_size is None:
+        return load_tokenizer(config.tokenizer)
+    in_bytes = prepare(dataclasses.replace(config, tokenizer="bytes", prime=None, eos=()), Tokenizer())
+    return load_tokenizer(config.tokenizer, train_bpe(in_bytes, config.bpe_size))
 
 
 def default_task_length(source: object) -> int:

@@ -1,14 +1,14 @@
-"""Loads a tokenizer.json under any version of the `tokenizers` library.
+"""Loads a tokenizer.json, whichever version of the `tokenizers` library wrote it.
 
-transformers needs the library below 1.0, which cannot read the files that 1.0 writes. Runs of the first
-release keep such a file, so it is turned back into the older form.
+We need the library below 1.0, because 1.0 cannot train a tokenizer. That cannot read the files that 1.0 writes, as
+runs of the first release and some models have. So such a file is turned back into the older form.
 """
 
 import json
 from typing import Any
 
 from relpos_jax import storage
-from relpos_jax.errors import RelposError, needs_extra
+from relpos_jax.errors import RelposError
 
 Json = dict[str, Any]
 
@@ -18,9 +18,8 @@ def load(name: str, definition: str | None) -> tuple[str, Any]:
 
     It is the file's own JSON and not the library's rewriting of it, so an upgrade changes no fingerprint.
     """
-    with needs_extra("tokenizers", f"data.tokenizer = {name!r}"):
-        import huggingface_hub
-        import tokenizers
+    import huggingface_hub
+    import tokenizers
 
     try:
         if definition is None:
@@ -30,8 +29,6 @@ def load(name: str, definition: str | None) -> tuple[str, Any]:
                 path = huggingface_hub.hf_hub_download(repository, "tokenizer.json", revision=revision or None)
             definition = json.dumps(json.loads(storage.resolve(path).read_bytes()), sort_keys=True)
         parts = json.loads(definition) | {"truncation": None, "padding": None}
-        if hasattr(tokenizers.Tokenizer, "compile"):
-            return definition, tokenizers.Tokenizer.from_str(json.dumps(parts)).compile()
         if parts.get("version") == "2.0":
             parts = in_the_older_form(parts)
         return definition, tokenizers.Tokenizer.from_str(json.dumps(parts))

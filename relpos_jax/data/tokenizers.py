@@ -102,7 +102,7 @@ class HuggingFaceTokenizer(Tokenizer):
         return self.start_token if self.start_token in self._special else None
 
     def encode(self, chunks: Iterable[bytes]) -> Iterator[Encoded]:
-        for number, piece in enumerate(_pieces(chunks)):
+        for number, piece in enumerate(pieces(chunks)):
             try:
                 text = piece.decode()
             except UnicodeDecodeError:
@@ -182,7 +182,7 @@ def _stretched(widths: np.ndarray, total: int) -> np.ndarray:
     return np.diff(ends, prepend=0)
 
 
-def _pieces(chunks: Iterable[bytes]) -> Iterator[bytes]:
+def pieces(chunks: Iterable[bytes]) -> Iterator[bytes]:
     """Cuts a document at single spaces between words, where a cut leaves its tokens as they were."""
     rest = b""
     for chunk in chunks:

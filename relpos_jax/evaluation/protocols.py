@@ -179,7 +179,7 @@ class _Streams:
 
 
 def _share_out(scorer: Scorer, segments: _Windows, window: int, batch_size: int | None) -> _Streams:
-    reach = scorer.config.num_layers * (window - 1)
+    reach = scorer.config.num_layers * (window - 1 + scorer.config.key_shift)
     opening = ceil_div(scorer.config.sinks, segments.length)
     warm_up = min(opening + ceil_div(reach, segments.length), segments.count)
 

@@ -3,6 +3,7 @@
 import enum
 import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import chex
 import flax.linen as nn
@@ -13,6 +14,7 @@ from jaxtyping import Array
 from relpos_jax.arrays import Activations, Keys
 from relpos_jax.attention.masks import Mask
 from relpos_jax.attention.rewrite import Features
+from relpos_jax.model import key_shift
 from relpos_jax.model.attention import Call, Positions, draw_dropout
 from relpos_jax.model.config import ModelConfig
 from relpos_jax.model.kv_cache import KeysAndValues, RingBuffer, attend_with_cache, attend_with_ring_buffer
@@ -31,6 +33,13 @@ _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 }
 
 
+class Masks(NamedTuple):
+    """Which keys each query sees and, under `key_shift`, which keys have one before them to mix with."""
+
+    attention: Mask
+    has_previous: key_shift.HasPrevious | None
+
+
 class Layer(nn.Module):
     """Self-attention over the memory and the segment, then a feed-forward network."""
 
@@ -46,10 +55,10 @@ class Layer(nn.Module):
         nn.share_scope(self, self.feed_forward)
 
     def __call__(
-        self, x: Activations, memory: LayerMemory, positions: Positions, mask: Mask, key: Array | None
+        self, x: Activations, memory: LayerMemory, positions: Positions, masks: Masks, key: Array | None
     ) -> tuple[Activations, LayerMemory]:
-        chex.assert_shape(x, (*mask.first.shape, self.config.d_model))
-        attended, memory = self.attention(x, self.attention_norm.before, memory, positions, mask, key)
+        chex.assert_shape(x, (*masks.attention.first.shape, self.config.d_model))
+        attended, memory = self.attention(x, self.attention_norm.before, memory, positions, masks, key)
         if self.config.parallel_residual:
             return x + attended + self.feed_forward(self.feed_forward_norm.before(x), key), memory
         x = self.attention_norm.after(x + attended)
@@ -90,11 +99,11 @@ class SelfAttention(nn.Module):
         normalize: Callable[[Activations], Activations],
         memory: LayerMemory,
         positions: Positions,
-        mask: Mask,
+        masks: Masks,
         key: Array | None,
     ) -> tuple[Activations, LayerMemory]:
         """It is handed `normalize`, because a `Memory` holds earlier inputs as they were before the norm."""
-        config, scheme = self.config, positions.scheme
+        config, scheme, mask = self.config, positions.scheme, masks.attention
 
         def to_heads(name: str, heads: int, h: Activations) -> Keys:
             projected = Linear(heads * config.head_size, SPLIT_OUTPUT, config.qkv_bias, config.backend, name=name)(h)
@@ -107,19 +116,26 @@ class SelfAttention(nn.Module):
         def rotated(heads: Keys) -> Keys:
             return scheme.rotate_from(heads, position) if rotates_once else heads
 
+        def shifted(k: Keys, count: int, oldest: int) -> Keys:
+            if masks.has_previous is None:
+                return k
+            logits = self.param("key_shift", key_shift.initial_logits, config.kv_heads)
+            return key_shift.shift(k, logits, masks.has_previous[:, -count:], oldest)
+
         def keys_and_values(h: Activations) -> KeysAndValues:
-            k, v = rotated(to_heads("key", config.kv_heads, h)), to_heads("value", config.kv_heads, h)
+            k, v = to_heads("key", config.kv_heads, h), to_heads("value", config.kv_heads, h)
             return KeysAndValues(k, v, _widened(scheme.read_inputs(h), h, config.feature_width))
 
         def attend(h: Activations, seen: KeysAndValues | RingBuffer) -> Activations:
             q = rotated(to_heads("query", config.num_heads, h))
-            oldest = seen.slot(-mask.key_length) if isinstance(seen, RingBuffer) else None
-            own_width = feature_width(scheme.scheme, scheme.context)
-            features = seen.features[..., :own_width] if seen.features is not None and own_width else None
+            count, own_width = mask.key_length, feature_width(scheme.scheme, scheme.context)
+            if isinstance(seen, RingBuffer):
+                k, v, oldest = seen.keys, seen.values, seen.slot(-count)
+            else:
+                k, v, oldest = shifted(seen.keys, count, config.sink_slots), seen.values[:, -count:], None
+            features = seen.features[:, -count:, :own_width] if seen.features is not None and own_width else None
             dropout = draw_dropout(fold(key, _Site.ATTENTION_WEIGHTS), config.attention_dropout, q)
-            call = Call(
-                q, seen.keys, seen.values, features, positions, mask, dropout, config.sinks, oldest, rotates_once
-            )
+            call = Call(q, k, v, features, positions, mask, dropout, config.sinks, oldest, rotates_once)
             if self.is_mutable_collection("intermediates"):
                 self.sow("intermediates", "scores", call.scores())
             joined = call.attend(config.backend).reshape(*h.shape[:2], -1)
@@ -128,7 +144,7 @@ class SelfAttention(nn.Module):
 
         steps = AttentionSteps(normalize, keys_and_values, attend)
         if isinstance(memory, RingBuffer):
-            return attend_with_ring_buffer(steps, memory, x, config, mask)
+            return attend_with_ring_buffer(steps, memory, x, config, mask, lambda k: rotated(shifted(k, x.shape[1], 0)))
         if isinstance(memory, KeysAndValues):
             return attend_with_cache(steps, memory, x, config, mask)
         return attend_with_memory(steps, memory, x, config, mask)

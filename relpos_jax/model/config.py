@@ -44,6 +44,7 @@ class ModelConfig(Checked):
         window: The most keys that a query sees, its own included.
         sinks: How many of those keys are the document's first tokens, however far back they lie.
         layers: A pattern that repeats over the depth. Each entry may set `scheme` and `window`.
+        key_shift: Mix each key with the one before it in its document, before the scheme sees it.
         scale: Multiplies q . k. The default is 1 / sqrt(head size).
         norm: "pre" normalises each sublayer's input and the final output; "post" each residual sum.
         embedding_norm: Normalise the embeddings too.
@@ -71,6 +72,7 @@ class ModelConfig(Checked):
     sinks: Annotated[Natural, at_most(256)] = setting(0, Scope.WEIGHTS_AND_USE)
     layers: Annotated[tuple[LayerConfig, ...], NOT_EMPTY] | None = setting(None, Scope.WEIGHTS_AND_USE)
     scale: Positive | None = setting(None, Scope.WEIGHTS_AND_USE)
+    key_shift: bool = setting(False, Scope.WEIGHTS)
     norm: Literal["pre", "post"] = setting("pre", Scope.WEIGHTS)
     norm_type: Literal["layer", "rms"] = setting("layer", Scope.WEIGHTS)
     norm_epsilon: Positive = setting(1e-5, Scope.WEIGHTS)
@@ -141,6 +143,15 @@ class ModelConfig(Checked):
     @property
     def kv_heads(self) -> int:
         return self.num_kv_heads or self.num_heads
+
+    @property
+    def memory_slots(self) -> int:
+        """Under `key_shift`, one more holds the token before the oldest that is remembered."""
+        return self.memory_length + (self.key_shift and self.memory_length > 0)
+
+    @property
+    def sink_slots(self) -> int:
+        return min(self.sinks, self.memory_length)
 
     @property
     def embedding_size(self) -> float:

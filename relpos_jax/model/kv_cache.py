@@ -4,13 +4,14 @@ A `Cache` keeps its keys in order, so each segment copies it. A `RingCache` is u
 evaluation and generation use.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from relpos_jax.arrays import Activations
+from relpos_jax.arrays import Activations, Keys
 from relpos_jax.attention.masks import Mask
 from relpos_jax.attention.operands import RingOfKeys, Slot
 from relpos_jax.model.config import ModelConfig
@@ -28,7 +29,7 @@ class KeysAndValues(NamedTuple):
 
 
 class Cache(NamedTuple):
-    """Each layer's last keys and values, before any rotation, and otherwise as `Memory`. H is `num_kv_heads`."""
+    """Each layer's last keys and values, as they were projected, and otherwise as `Memory`. H is `num_kv_heads`."""
 
     keys: Float[Array, "L B M H D"]
     values: Float[Array, "L B M H D"]
@@ -81,7 +82,8 @@ class RingBuffer(NamedTuple):
     """One layer's cache. Token n goes in slot n mod the number of slots, which is the memory plus a segment.
 
     Attributes:
-        keys: Already rotated to their positions, if the scheme can do that once for each.
+        keys: Already shifted, and rotated to their positions if the scheme can do that once for each.
+        last_key: Under `key_shift`, the newest key as it was projected.
         features: In order, as in a `Cache`. They are few.
         written: How many tokens have gone in.
     """
@@ -90,6 +92,7 @@ class RingBuffer(NamedTuple):
     values: RingOfKeys
     features: Float[Array, "B M F"] | None
     written: Int[Array, ""]
+    last_key: Float[Array, "B 1 H D"] | None
 
     def slot(self, after_the_last: Int[Array, "*n"] | int) -> Slot:
         """0 is that of the next token, and -1 that of the last."""
@@ -111,12 +114,13 @@ class RingCache(NamedTuple):
 
     @classmethod
     def empty(cls, config: ModelConfig, batch: int, longest_segment: int) -> Self:
-        length, shape = config.memory_length, (batch, config.kv_heads, config.memory_length + longest_segment)
+        length, shape = config.memory_slots, (batch, config.kv_heads, config.memory_length + longest_segment)
 
         def buffer() -> RingBuffer:
             keys, values = (jnp.zeros((*shape, config.head_size), config.dtype) for _ in range(2))
             features = jnp.zeros((batch, length, config.feature_width), jnp.float32) if config.feature_width else None
-            return RingBuffer(keys, values, features, jnp.int32(0))
+            last_key = jnp.zeros((batch, 1, config.kv_heads, config.head_size), config.dtype)
+            return RingBuffer(keys, values, features, jnp.int32(0), last_key if config.key_shift else None)
 
         layers = [buffer() for _ in range(config.num_layers)]
         return cls(layers, valid=jnp.zeros((batch, length), bool), document_id=jnp.zeros(batch, jnp.int32))
@@ -126,17 +130,26 @@ class RingCache(NamedTuple):
 
 
 def attend_with_ring_buffer(
-    layer: AttentionSteps, buffer: RingBuffer, x: Activations, config: ModelConfig, mask: Mask
+    layer: AttentionSteps,
+    buffer: RingBuffer,
+    x: Activations,
+    config: ModelConfig,
+    mask: Mask,
+    as_stored: Callable[[Keys], Keys],
 ) -> tuple[Activations, RingBuffer]:
+    """`as_stored` shifts and rotates the new keys. It gets them after `last_key`, if there is one."""
     assert mask.key_length <= buffer.keys.shape[2]
     buffer, h, length = jax.lax.stop_gradient(buffer), layer.normalize(x), x.shape[1]
     new = layer.keys_and_values(h)
     features = jax.tree.map(_join, buffer.features, new.features)
-    buffer = buffer.write(buffer.slot(jnp.arange(length)), new.keys, new.values)
+    keys = new.keys
+    if buffer.last_key is not None:
+        keys, buffer = _join(buffer.last_key, keys), buffer._replace(last_key=keys[:, -1:])
+    buffer = buffer.write(buffer.slot(jnp.arange(length)), as_stored(keys), new.values)
     buffer = buffer._replace(features=features, written=buffer.written + length)
     out = layer.attend(h, buffer)
 
-    if sinks := min(config.sinks, config.memory_length):  # They move up, to the oldest slots that are kept.
+    if sinks := config.sink_slots:  # They move up, to the oldest slots that are kept.
         rows, old = jnp.arange(len(x))[:, None], buffer.slot(sink_positions(config, mask) - mask.key_length)
         oldest_kept = buffer.slot(jnp.arange(sinks) - config.memory_length)
         buffer = buffer.write(oldest_kept, buffer.keys[rows, :, old], buffer.values[rows, :, old])

@@ -79,14 +79,18 @@ def keep_last(x: Float[Array, "B S ..."], config: ModelConfig, mask: Mask) -> Fl
     """The last `memory_length` positions, with gradients stopped. If there are too few, empty ones go first.
 
     With attention sinks, the first `sinks` slots keep the document's first tokens, and the rest keep the newest.
+    Under `key_shift`, an extra slot in front keeps the token before those newest.
     """
-    x, surplus = jax.lax.stop_gradient(x), x.shape[1] - config.memory_length
-    if surplus <= 0:
-        return jnp.pad(x, [(0, 0), (-surplus, 0)] + [(0, 0)] * (x.ndim - 2))
-    if not (sinks := min(config.sinks, config.memory_length)):
-        return x[:, surplus:]
-    first_tokens = x[jnp.arange(len(x))[:, None], sink_positions(config, mask)]
-    return jnp.concatenate([first_tokens, x[:, surplus + sinks :]], axis=1)
+    x, sinks = jax.lax.stop_gradient(x[:, -mask.key_length :]), config.sink_slots
+    if (missing := config.memory_slots - mask.key_length) > 0:
+        x = jnp.pad(x, [(0, 0), (missing, 0)] + [(0, 0)] * (x.ndim - 2))
+    kept = x[:, x.shape[1] - config.memory_length :]
+    if sinks and mask.key_length > config.memory_length:
+        first_tokens = x[jnp.arange(len(x))[:, None], sink_positions(config, mask)]
+        kept = jnp.concatenate([first_tokens, kept[:, sinks:]], axis=1)
+    if config.memory_slots > config.memory_length:
+        kept = jnp.concatenate([x[:, sinks - config.memory_slots, None], kept], axis=1)
+    return kept
 
 
 def scan(
@@ -164,11 +168,12 @@ def segment_mask(
 ) -> Mask:
     """The mask over the remembered tokens followed by a segment of `length`: all that any layer may see."""
     window = None if config.sinks else config.widest_window
-    batch, remembered = memory.valid.shape
+    valid = memory.valid[:, -config.memory_length :]
+    batch, remembered = valid.shape
     key_mask = token_mask
     if remembered:
         real = jnp.ones((batch, length), bool) if token_mask is None else token_mask
-        key_mask = jnp.concatenate([memory.valid, real], axis=1)
+        key_mask = jnp.concatenate([valid, real], axis=1)
     if remembered and document_ids is not None:
         document_ids = jnp.concatenate([memory.document_id[:, None], document_ids], axis=1)
     return make_mask(
@@ -189,4 +194,4 @@ def after_segment(
 def sink_positions(config: ModelConfig, mask: Mask) -> Int[Array, "B n"]:
     """The keys that the first slots keep: the sinks, once those would otherwise fall out of the memory."""
     surplus = mask.key_length - config.memory_length
-    return jnp.minimum(mask.first_real_key()[:, -1:], surplus) + jnp.arange(min(config.sinks, config.memory_length))
+    return jnp.minimum(mask.first_real_key()[:, -1:], surplus) + jnp.arange(config.sink_slots)

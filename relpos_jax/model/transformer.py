@@ -12,11 +12,12 @@ from jaxtyping import Array, Float, PyTree
 
 from relpos_jax import options
 from relpos_jax.arrays import Activations, Logits, Params, TokenMask, Tokens, Variables, check_array
-from relpos_jax.attention.masks import Mask, make_mask
+from relpos_jax.attention.masks import make_mask
 from relpos_jax.errors import RelposError
 from relpos_jax.model.attention import Positions
-from relpos_jax.model.blocks import Layer, LayerMemory, Norm, drop, fold
+from relpos_jax.model.blocks import Layer, LayerMemory, Masks, Norm, drop, fold
 from relpos_jax.model.config import ModelConfig
+from relpos_jax.model.key_shift import find_previous
 from relpos_jax.model.kv_cache import Cache, CacheWithFeatures, RingCache, empty_cache
 from relpos_jax.model.loss import Head, TokenLosses
 from relpos_jax.model.memory import Memory, after_segment, segment_mask
@@ -86,13 +87,13 @@ class Transformer(nn.Module):
     def init_memory(self, batch_size: int) -> Memory:
         """An empty `Memory`, for training."""
         batch_size = options.convert(batch_size, options.Count, "batch_size")
-        return Memory.empty(self.config, batch_size, self.config.memory_length)
+        return Memory.empty(self.config, batch_size, self.config.memory_slots)
 
     @nn.nowrap
     def init_cache(self, batch_size: int) -> Cache | CacheWithFeatures:
         """An empty KV cache, for evaluation and generation. It also holds any features that a scheme reads."""
         batch_size = options.convert(batch_size, options.Count, "batch_size")
-        return empty_cache(self.config, batch_size, self.config.memory_length)
+        return empty_cache(self.config, batch_size, self.config.memory_slots)
 
     @nn.nowrap
     def for_segments(self, variables: Variables, length: int) -> Callable[..., tuple[Any, Any]]:
@@ -140,7 +141,8 @@ class Transformer(nn.Module):
             x = Norm(config, name="embedding_norm")(x)
         x = drop(x, config.dropout, fold(key, config.num_layers))
 
-        x, layers = self._layers(x, memory.layers, positions.layers, mask, key)
+        has_previous = find_previous(mask, memory.valid[:, :1], config.sink_slots) if config.key_shift else None
+        x, layers = self._layers(x, memory.layers, positions.layers, Masks(mask, has_previous), key)
 
         x = Norm(config, name="final_norm").before(x)
         x = drop(x, config.dropout, fold(key, config.num_layers + 1))
@@ -210,7 +212,7 @@ class Transformer(nn.Module):
 
     @nn.nowrap
     def _layers(
-        self, x: Activations, memory: PyTree, positions: list[Positions], mask: Mask, key: Array | None
+        self, x: Activations, memory: PyTree, positions: list[Positions], masks: Masks, key: Array | None
     ) -> tuple[Activations, PyTree]:
         config = self.config
         make_layer = nn.remat(Layer) if config.remat else Layer
@@ -220,7 +222,7 @@ class Transformer(nn.Module):
         def run_in_turn(x: Activations, memories: dict[int, LayerMemory]) -> tuple[Activations, list[LayerMemory]]:
             afterwards = []
             for i, own in memories.items():
-                x, own = make_layer(config, name=names[i])(x, own, positions[i], mask, keys[i])
+                x, own = make_layer(config, name=names[i])(x, own, positions[i], masks, keys[i])
                 afterwards.append(own)
             return x, afterwards
 
@@ -237,7 +239,7 @@ class Transformer(nn.Module):
                 memories = []
                 for params, memory, positions, key in layers:
                     x, memory = make_layer(config, parent=None).bind({"params": params})(
-                        x, memory, positions, mask, key
+                        x, memory, positions, masks, key
                     )
                     memories.append(memory)
                 return x, memories
@@ -304,7 +306,7 @@ def _check_state(state: State, config: ModelConfig, batch: int) -> None:
         raise RelposError(f"memory must be a Memory, a Cache or None, not {type(state).__name__}.")
     if not isinstance(state, Memory) and isinstance(state, CacheWithFeatures) != bool(config.feature_width):
         raise RelposError(f"This {type(state).__name__} is of a model with another scheme. Use model.init_cache.")
-    slots = {"batch": batch, "memory_length": config.memory_length}
+    slots = {"batch": batch, "memory_length": config.memory_slots}
     heads = {"num_kv_heads": config.kv_heads, "head_dim": config.head_size}
     axes = {"inputs": {"d_model": config.d_model}, "features": {"features": config.feature_width}}
     for name, array in list(state._asdict().items())[:-2]:

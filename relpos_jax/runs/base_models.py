@@ -65,8 +65,12 @@ class BaseModel(abc.ABC):
     def record_for(self, config: RunConfig) -> BaseModelRecord:
         """Refuses another tokenizer, or sizes at which the weights would mean nothing."""
         name, own, given = self.record.source, self.tokenizer, config.data.tokenizer
-        if own not in (None, given) and load_tokenizer(own).definition != load_tokenizer(given).definition:
-            raise RelposError(f"The weights of {name} are for its own tokenizer, not for data.tokenizer = {given}.")
+        if config.data.bpe_size or (
+            own not in (None, given) and load_tokenizer(own).definition != load_tokenizer(given).definition
+        ):
+            raise RelposError(
+                f"The weights of {name} are for its own tokenizer, not for data.tokenizer = {given}. Leave that out."
+            )
         for model in (config.model, config.eval_model):
             self._check_shapes(model)
         if config.model.is_relative or type(config.model.scheme) is type(self.model.scheme):

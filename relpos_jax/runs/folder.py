@@ -115,9 +115,11 @@ class RunFolder:
 
     def open_dataset(self, config: RunConfig) -> Dataset:
         """The corpus that the run began with, if the source still holds that. Otherwise it is the source as it is."""
+        if self.newest_step() is None:  # A BPE that was trained for an earlier try may be of another source.
+            return open_dataset(config.data, None if config.data.bpe_size else self.tokenizer(config.data.tokenizer))
+        if config.data.bpe_size and self._read()["data"]["tokenizer"] != config.data.tokenizer:
+            return open_dataset(config.data)
         tokenizer = self.tokenizer(config.data.tokenizer)
-        if self.newest_step() is None:
-            return open_dataset(config.data, tokenizer)
         if self.began_by_earlier_rules():
             as_begun = legacy.open_as_before(config.data, tokenizer, self.fingerprint())
             return as_begun or open_dataset(config.data, tokenizer)

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from scipy import special
 
+from relpos_jax.evaluation.copying import Copying
 from relpos_jax.evaluation.intervals import ByUnit
 from relpos_jax.evaluation.metrics import OF_CONTEXT, TABULATED, Metric
 from relpos_jax.evaluation.probe import Probe
@@ -32,6 +33,7 @@ class Outcome:
         failures: Why each diverged seed did.
         probe: What `evaluation.probe` saw in the first seed that trained.
         records: What made each seed's run.
+        copying: What the copying probe found in each seed, on text.
     """
 
     variant: Variant
@@ -41,6 +43,7 @@ class Outcome:
     failures: dict[int, str]
     probe: Probe | None
     records: dict[int, Provenance | None]
+    copying: dict[int, Copying] = dataclasses.field(default_factory=dict)
 
     @property
     def name(self) -> str:
@@ -80,13 +83,16 @@ Name = TypeVar("Name")
 class Estimate(NamedTuple):
     """A mean, and the half-width of its 95% Student-t interval, which one value does not have.
 
-    `documents` is their number, if the interval is over those and not over seeds.
+    Attributes:
+        documents: Their number, if the interval is over those and not over seeds.
+        leaves_out_the_seed: The interval is over documents, and another seed would have trained other weights.
     """
 
     mean: float
     margin: float | None
     seeds: int
     documents: int = 0
+    leaves_out_the_seed: bool = False
 
     @property
     def separated(self) -> bool:
@@ -196,24 +202,28 @@ class ScoreTable:
         over_text = statistics.fmean(self.margins[variant, length])
         return over_seeds._replace(margin=math.hypot(over_seeds.margin or 0, over_text))
 
-    def difference(self, a: str, b: str, length: int) -> Estimate | None:
-        """Paired by seed or, where neither has seeds, by document."""
-        first, second = (self._by_seed(each, length) for each in (a, b))
-        if not {a, b} <= self.untrained:
-            return paired_difference(first, second)
-        over_seeds = paired_difference(dict(list(first.items())[:1]), second)
-        of_a, of_b = (self._by_unit(each, length) for each in (a, b))
-        if over_seeds is None or not len(of_a.sums) or not np.array_equal(of_a.weights, of_b.weights):
+    def difference(self, a: str, b: str, length: int, length_of_b: int | None = None) -> Estimate | None:
+        """a - b, paired by seed or, where they have only one in common, by document."""
+        cells = (a, length), (b, length_of_b or length)
+        first, second = (self._by_seed(*cell) for cell in cells)
+        are_untrained = {a, b} <= self.untrained
+        seeds = [seed for seed in first if seed in second][: 1 if are_untrained else None]
+        over_seeds = paired_difference({seed: first[seed] for seed in seeds}, second)
+        if over_seeds is None or len(seeds) > 1:
+            return over_seeds
+        of_a, of_b = (self._by_unit(*cell, seeds[0]) for cell in cells)
+        if not len(of_a.sums) or not np.array_equal(of_a.weights, of_b.weights):
             return over_seeds
         margin = ByUnit(of_a.sums - of_b.sums, of_a.weights).margin
-        return over_seeds._replace(margin=margin and max(margin, _ROUNDING), documents=len(of_a.sums))
+        return Estimate(over_seeds.mean, margin and max(margin, _ROUNDING), 1, len(of_a.sums), not are_untrained)
 
     def _by_seed(self, variant: str, length: int) -> dict[int, float]:
         own = self.values[variant].get(length, {})
         return dict.fromkeys(self.seeds, *own.values()) if own and variant in self.untrained else own
 
-    def _by_unit(self, variant: str, length: int) -> ByUnit:
+    def _by_unit(self, variant: str, length: int, seed: int) -> ByUnit:
         rows = self.by_document.get((variant, length), [])
+        rows = [row for row in rows if row["seed"] == seed or variant in self.untrained]
         return ByUnit(*(np.array([row[column] for row in rows]) for column in ("sum", "weight")))
 
     @property
@@ -273,9 +283,8 @@ def show(value: Estimate | None, sign: str = "") -> str:
 
 
 def conclusion(difference: Estimate) -> str:
-    if difference.separated:
-        return "higher" if difference.mean > 0 else "lower"
-    return "not separated" + (" (one seed)" if difference.margin is None else "")
+    found = ("higher" if difference.mean > 0 else "lower") if difference.separated else "not separated"
+    return found + (" (one seed)" if difference.margin is None or difference.leaves_out_the_seed else "")
 
 
 def interval_row(table: ScoreTable, length: int, value: Estimate | None, **names: str) -> Row:

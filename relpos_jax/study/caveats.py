@@ -11,8 +11,6 @@ _SMALL_SHARE = 0.25
 
 
 def caveats(outcomes: Sequence[Outcome], tables: Sequence[ScoreTable]) -> Iterator[str]:
-    if any(len(outcome.metrics) == 1 and outcome.variant.config.train.steps for outcome in outcomes):
-        yield "There is one seed, so no difference between trained variants counts as separated. Set study.seeds."
     for outcome in outcomes:
         yield from (f"{outcome.name}, seed {seed}: {failure}" for seed, failure in outcome.failures.items())
         yield from outcome.results.corrections

@@ -1,8 +1,9 @@
 """The report's figures. Call these inside `matplotlib.rc_context(STYLE)`."""
 
 import io
+import math
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -30,11 +31,13 @@ STYLE: Any = {
     "lines.linewidth": 1.5,
     "lines.markersize": 4,
     "legend.frameon": False,
+    "legend.handlelength": 3,
 }
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#E69F00", "#CC79A7", "#56B4E9", "#555555", "#8C510A")
 _UNTRAINED: dict[str, Any] = {"color": "#f3f1ec", "zorder": 0, "linewidth": 0}
+_BINS = 24
 _PLAIN = FuncFormatter(lambda value, _: f"{value:g}")
 
 
@@ -45,35 +48,55 @@ def render(figure: Figure, kind: str) -> bytes:
     return out.getvalue()
 
 
-def by_length(outcomes: Sequence[Outcome], tables: Sequence[ScoreTable]) -> Figure:
-    tables = [table for table in tables if table.metric != KEY_TOKEN_GAIN]
+def main(outcomes: Sequence[Outcome], table: ScoreTable | None) -> Figure | None:
+    """The one figure that a paper would print."""
+    if table is None or not _has_values(table):
+        return None
+    figure, (axes,) = _figure(1, height=3.9)
+    _plot_table(axes, outcomes, table, [table])
+    figure.legend(*_legend(outcomes, among=table.values), loc="outside right center")
+    return figure
+
+
+def by_length(outcomes: Sequence[Outcome], tables: Sequence[ScoreTable]) -> Figure | None:
+    tables = [table for table in tables if table.metric != KEY_TOKEN_GAIN and _has_values(table)]
+    if not tables:
+        return None
     figure, panels = _figure(len(tables), outcomes)
     for table, axes in zip(tables, panels, strict=True):
-        for outcome, look in _looks(outcomes):
-            if outcome.name in table.values:
-                lengths = sorted(table.values[outcome.name])
-                points = [table.estimate(outcome.name, length) for length in lengths]
-                means = np.array([np.nan if each is None else each.mean for each in points])
-                margins = np.array([(each and each.margin) or 0 for each in points])
-                axes.plot(lengths, means, **look)
-                if len(table.values) <= len(_COLOURS):  # More bands than that hide the lines.
-                    axes.fill_between(lengths, means - margins, means + margins, color=look["color"], alpha=0.13, lw=0)
-        axes.set_xscale("log")
-        axes.set_xticks(table.lengths, [str(length) for length in table.lengths])
-        axes.xaxis.set_minor_locator(NullLocator())
-        shown = [o for o in outcomes if o.name in table.values]
-        _shade(axes, max(outcome.variant.config.training_length for outcome in shown))
-        title = table.title.partition(", ")[2]
-        axes.set(title=textwrap.fill(title, 44), xlabel=shown[0].variant.evaluator.length_label)
-        limits = (-0.03, 1.03) if table.metric.is_share else _range_of_seeds(tables, table)
-        axes.set(ylabel=table.metric.label, ylim=limits)
-        if table.metric == CONTEXT_GAIN:  # Gains are hundredths of a bit, and losses whole bits.
-            axes.set_yscale("symlog", linthresh=0.02)
-            axes.yaxis.set_major_formatter(_PLAIN)
-            axes.axhline(0, color="black", linewidth=0.7)
-            axes.set(ylabel="context gain, bits a token")
-            axes.autoscale(axis="y")
+        _plot_table(axes, outcomes, table, tables)
     return figure
+
+
+def _has_values(table: ScoreTable) -> bool:
+    return any(by_seed for by_length in table.values.values() for by_seed in by_length.values())
+
+
+def _plot_table(axes: Axes, outcomes: Sequence[Outcome], table: ScoreTable, beside: Sequence[ScoreTable]) -> None:
+    for outcome, look in _looks(outcomes):
+        if outcome.name in table.values:
+            lengths = sorted(table.values[outcome.name])
+            points = [table.estimate(outcome.name, length) for length in lengths]
+            means = np.array([np.nan if each is None else each.mean for each in points])
+            margins = np.array([(each and each.margin) or 0 for each in points])
+            axes.plot(lengths, means, **look)
+            if len(table.values) <= len(_COLOURS):  # More bands than that hide the lines.
+                axes.fill_between(lengths, means - margins, means + margins, color=look["color"], alpha=0.13, lw=0)
+    axes.set_xscale("log")
+    axes.set_xticks(table.lengths, [f"{length:,}" for length in table.lengths])
+    axes.xaxis.set_minor_locator(NullLocator())
+    shown = [o for o in outcomes if o.name in table.values]
+    _shade(axes, max(outcome.variant.config.training_length for outcome in shown))
+    title = table.title.partition(", ")[2]
+    axes.set(title=textwrap.fill(title, 44), xlabel=shown[0].variant.evaluator.length_label)
+    limits = (-0.03, 1.03) if table.metric.is_share else _range_of_seeds(beside, table)
+    axes.set(ylabel=table.metric.label, ylim=limits)
+    if table.metric == CONTEXT_GAIN:  # Gains are hundredths of a bit, and losses whole bits.
+        axes.set_yscale("symlog", linthresh=0.02)
+        axes.yaxis.set_major_formatter(_PLAIN)
+        axes.axhline(0, color="black", linewidth=0.7)
+        axes.set(ylabel="context gain, bits a token")
+        axes.autoscale(axis="y")
 
 
 def _range_of_seeds(tables: Sequence[ScoreTable], table: ScoreTable) -> tuple[float, float] | None:
@@ -120,23 +143,40 @@ def _mean(rows: Sequence[Row]) -> float:
 
 
 def by_position(outcomes: Sequence[Outcome]) -> Figure | None:
-    if not any(outcome.results.by_position for outcome in outcomes):
+    """On a log axis and, where the chunks pass the training length, again on a linear one, which shows that part."""
+    longest = max((row["length"] for outcome in outcomes for row in outcome.results.by_position), default=0)
+    if not longest:
         return None
-    figure, (axes,) = _figure(1, outcomes)
-    for outcome, look in _looks(outcomes):
-        if longest := max((row["length"] for row in outcome.results.by_position), default=0):
-            rows = [row for row in outcome.results.by_position if row["length"] == longest]
-            seen, bits, tokens = (np.array([row[key] for row in rows]) for key in ("position", "value", "tokens"))
-            bins = np.unique(np.ceil(2 * np.log2(seen + 1)), return_inverse=True)[1]
-            x, y = (np.bincount(bins, each * tokens) / np.bincount(bins, tokens) for each in (seen + 1, bits))
-            axes.plot(x, y, **look)
-    _log_axis(axes)
-    _shade(axes, max(outcome.trained_distance for outcome in outcomes) + 1)
-    axes.set(xlabel="position in the chunk", ylabel="bits per token")
+    trained = [outcome.trained_distance + 1 for outcome in outcomes]
+    figure, panels = _figure(1 + (longest > min(trained)), outcomes)
+    edges = [2 ** np.arange(0, math.log2(longest), 0.5)]
+    if len(panels) > 1:  # An edge lies at the training length, so that no point mixes the two sides of it.
+        start, turn = min(trained) // 2, max(each for each in trained if each < longest)
+        before = max(round(_BINS * (turn - start) / (longest - start)), 1)
+        past = np.linspace(turn, longest, max(_BINS - before, _BINS // 2), endpoint=False)
+        edges.append(np.append(np.linspace(start, turn, before, endpoint=False), past))
+    for axes, own_edges in zip(panels, edges, strict=True):
+        for outcome, look in _looks(outcomes):
+            axes.plot(*_binned(outcome.results.by_position, own_edges), **look, markersize=2.5)
+        if axes is panels[0]:
+            _log_axis(axes)
+        _shade(axes, max(trained))
+        axes.set(xlabel="position in the chunk", ylabel="bits per token")
     return figure
 
 
-def training_curves(outcomes: Sequence[Outcome]) -> Figure:
+def _binned(rows: Sequence[Row], edges: np.ndarray) -> list[np.ndarray]:
+    """The mean position, from 1, and the mean loss in each bin, of the longest chunks. A bin starts after its edge."""
+    longest = max((row["length"] for row in rows), default=0)
+    rows = [row for row in rows if row["length"] == longest and (edges[0] <= 1 or row["position"] >= edges[0])]
+    before, bits, tokens = (np.array([row[key] for row in rows]) for key in ("position", "value", "tokens"))
+    bins = np.unique(np.searchsorted(edges, before + 1), return_inverse=True)[1]
+    return [np.bincount(bins, each * tokens) / np.bincount(bins, tokens) for each in (before + 1, bits)]
+
+
+def training_curves(outcomes: Sequence[Outcome]) -> Figure | None:
+    if not any(log for outcome in outcomes for log in outcome.metrics.values()):
+        return None
     figure, (axes,) = _figure(1, outcomes)
     for outcome, look in _looks(outcomes):
         for log in filter(None, outcome.metrics.values()):
@@ -174,10 +214,15 @@ def _figure(
     per_line = max(1, min(len(legend), 110 // (min(widest, 60) + 8)))
     figure = Figure(figsize=(9, rows * height + 0.3 + 0.2 * ceil_div(len(legend), per_line)), layout="constrained")
     if legend:
-        handles = [Line2D([], [], **look) for _, look in _looks(legend)]
-        labels = [textwrap.fill(outcome.name, 60) for outcome in legend]
-        figure.legend(handles, labels, loc="outside lower center", ncols=per_line)
+        figure.legend(
+            *_legend(legend, [outcome.name for outcome in legend], width=60), loc="outside lower center", ncols=per_line
+        )
     return figure, [figure.add_subplot(rows, columns, i + 1) for i in range(count)]
+
+
+def _legend(outcomes: Sequence[Outcome], among: Collection[str], width: int = 36) -> tuple[list[Line2D], list[str]]:
+    shown = [(outcome.name, look) for outcome, look in _looks(outcomes) if outcome.name in among]
+    return [Line2D([], [], **look) for _, look in shown], [textwrap.fill(name, width) for name, _ in shown]
 
 
 def _looks(outcomes: Sequence[Outcome]) -> Iterator[tuple[Outcome, dict[str, Any]]]:

@@ -1,5 +1,6 @@
 """What a study found: whether each variant learned, how far it extrapolates, and where it ranks."""
 
+import collections
 import dataclasses
 import itertools
 import math
@@ -7,13 +8,27 @@ import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple, Self
 
+from relpos_jax.evaluation import copying
+from relpos_jax.evaluation.copying import Copying
 from relpos_jax.evaluation.metrics import BITS_PER_BYTE, CONTEXT_GAIN, EXACT_MATCH
 from relpos_jax.evaluation.results import Results
 from relpos_jax.study.analysis import Estimate, Outcome, ScoreTable, conclusion, holm, interval_row, make_tables, show
 from relpos_jax.study.text_tables import TextTable
 from relpos_jax.tables import Row
 
-COLUMNS = ("variant", "corpus", "rank", "learned", "seeds", "protocol", "holds_to", "gains", "gain_length", "gain")
+COLUMNS: tuple[str, ...] = (
+    "variant",
+    "corpus",
+    "rank",
+    "learned",
+    "seeds",
+    "protocol",
+    "holds_to",
+    "gains",
+    "gain_length",
+    "gain",
+)
+COLUMNS += ("copies", "first_showing", "second_showing")
 
 METHOD = (
     "A run learned a task if its exact match is 0.9 or more at the trained size, or at the shortest if it did not "
@@ -21,6 +36,11 @@ METHOD = (
     "of those runs stays at 0.9 or, on text, while the tokens past the training length cost at most 2% more bits than "
     "at that length, under that protocol or in chunks if that is better. A rank is by the score under the first "
     "protocol, and spans every place that the data allow."
+)
+
+COPYING = (
+    f" The copying probe shows up to {copying.MOST_TOKENS} random tokens twice, and gives the loss on each showing. "
+    "A model copies weakly if the second is a tenth lower, and fully if that also beats an even guess."
 )
 
 
@@ -68,6 +88,7 @@ class Finding:
     learned: tuple[int, ...] | None
     extrapolates_to: dict[str, int | None]
     gain: Gain | None
+    copying: dict[int, Copying]
     ranks: dict[str, dict[int, Rank | None]] = dataclasses.field(default_factory=dict)
 
     @property
@@ -81,6 +102,21 @@ class Finding:
         if self.learned is None or not self.never_learned:
             return ""
         return f"{self.seeds - len(self.learned)} of {self.seeds} never learned" if self.learned else "never learned"
+
+    @property
+    def copies(self) -> str | None:
+        """The probe's conclusion, with the count of seeds where they differ."""
+        found = collections.Counter(each.conclusion for each in self.copying.values())
+        return ", ".join(f"{word} in {n}" if len(found) > 1 else word for word, n in found.most_common()) or None
+
+    @property
+    def copying_losses(self) -> Row:
+        """Means over the seeds."""
+        return {
+            f"{name}_showing": statistics.fmean(getattr(each, name) for each in self.copying.values())
+            for name in ("first", "second")
+            if self.copying
+        }
 
     def is_ranked_at(self, length: int) -> bool:
         return length <= self.training_length or not self.never_learned
@@ -139,6 +175,7 @@ def finding_of(outcome: Outcome, tables: Sequence[ScoreTable]) -> Finding:
         seeds=len(outcome.metrics),
         learned=tuple(learned) if is_known else None,
         extrapolates_to=reaches,
+        copying=outcome.copying,
         gain=_gain(name, tables, reaches.get("chunked") or reaches.get(first or "")),
     )
 
@@ -163,6 +200,7 @@ def finding_tables(findings: Sequence[Finding], names: dict[str, str]) -> list[T
 def _text_table(title: str, findings: Sequence[Finding]) -> TextTable:
     protocols = list(dict.fromkeys(protocol for each in findings for protocol in each.extrapolates_to))
     has_gains = any(each.gain for each in findings)
+    has_copying = any(each.copying for each in findings)
     ranked_at = sorted({length for each in findings for length, rank in each.first_ranks.items() if rank})
 
     def cells(finding: Finding) -> Iterator[str]:
@@ -172,15 +210,20 @@ def _text_table(title: str, findings: Sequence[Finding]) -> TextTable:
         for protocol in protocols:
             length = finding.extrapolates_to.get(protocol)
             yield f"{length:,}" if length else "-"
+        if has_copying:
+            losses = " to ".join(f"{nats:.1f}" for nats in finding.copying_losses.values())
+            yield f"{finding.copies}: {losses}" if losses else "-"
         if has_gains:
             gain = finding.gain if finding.learned != () else None
             yield f"{gain.conclusion}: {show(gain.bits, '+')} at {gain.length:,}" if gain else "-"
 
     header = ["variant", "learned", *(f"rank at {length:,}" for length in ranked_at), "trained at"]
     header += [f"extrapolates to, {protocol}" for protocol in protocols]
+    if has_copying:
+        header.append("copies, in nats")
     if has_gains:
         header.append("gains from length, in bits a token")
-    return TextTable(title, [header, *(list(cells(each)) for each in findings)], METHOD)
+    return TextTable(title, [header, *(list(cells(each)) for each in findings)], METHOD + COPYING * has_copying)
 
 
 def _learned(finding: Finding) -> str:
@@ -195,6 +238,7 @@ def finding_rows(findings: Sequence[Finding]) -> Iterator[Row]:
     for each in findings:
         row: Row = {"variant": each.variant, "corpus": each.corpus, "seeds": each.seeds}
         row["learned"] = None if each.learned is None else len(each.learned)
+        row |= {"copies": each.copies, **each.copying_losses}
         if each.gain:
             row |= {"gains": each.gain.conclusion, "gain_length": each.gain.length, "gain": each.gain.bits.mean}
         for protocol, length in (each.extrapolates_to or {"context": None}).items():
@@ -221,9 +265,7 @@ class Comparison(NamedTuple):
     def conclusion(self) -> str:
         if not self.is_ranked:
             return "not ranked"
-        if self.difference.separated and not self.survives:
-            return "not separated"
-        return conclusion(self.difference)
+        return conclusion(self.difference if self.survives else self.difference._replace(mean=0))
 
 
 def ranked(table: ScoreTable, length: int, findings: Mapping[str, Finding]) -> list[str]:
@@ -250,7 +292,7 @@ def _ranks_at(table: ScoreTable, length: int, findings: Mapping[str, Finding]) -
     separated = [
         (a, b) if table.metric.cost(each.difference.mean) < 0 else (b, a)
         for (a, b), each in compare(table, length, findings).items()
-        if each.survives
+        if each.survives and not each.difference.leaves_out_the_seed
     ]
     better, worse = ([pair[side] for pair in separated] for side in (0, 1))
     return {each: Rank(1 + worse.count(each), len(among) - better.count(each)) for each in {*better, *worse}}
@@ -297,6 +339,11 @@ class Findings(NamedTuple):
             for name in table.values:
                 found[name].ranks[table.protocol] = {length: own.get(name) for length, own in by_length.items()}
         return cls(made, found, names)
+
+    @property
+    def main_table(self) -> ScoreTable | None:
+        """Of the first protocol that gives a headline score."""
+        return next((each for each in self.tables if each.metric in (BITS_PER_BYTE, EXACT_MATCH)), None)
 
     @property
     def finding_tables(self) -> list[TextTable]:

@@ -238,7 +238,7 @@ class Corpora:
 
     def _as_begun(self, config: DataConfig) -> Dataset | None:
         """A fingerprint covers the tokenizer's file, and a run has that as the library then wrote it."""
-        for fingerprint, folder in self._earlier_runs.items():
+        for fingerprint, folder in () if config.bpe_size else self._earlier_runs.items():
             then = legacy.open_as_before(config, folder.tokenizer(config.tokenizer), fingerprint)
             if then and then.fault:
                 self.warnings.append(f"Earlier results on {then.name} were wrong, and are replaced: {then.fault}.")

@@ -24,9 +24,10 @@ from relpos_jax.errors import printable
 from relpos_jax.runs import code
 from relpos_jax.schemes.base import is_built_in
 from relpos_jax.study import analysis, figures, findings, text_tables
-from relpos_jax.study.analysis import Outcome, ScoreTable
+from relpos_jax.study.analysis import Outcome
 from relpos_jax.study.caveats import caveats
 from relpos_jax.study.findings import Findings
+from relpos_jax.study.summary import limits, summary
 from relpos_jax.tables import Row
 
 log = logging.getLogger(__name__)
@@ -103,7 +104,7 @@ def write_outputs(root: epath.Path, outcomes: Sequence[Outcome], notices: Sequen
     _write_tables(root, outcomes, found)
     with matplotlib.rc_context(figures.STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # The page's text is drawn by the browser.
-        images = _write_figures(root / "figures", outcomes, results)
+        images = _write_figures(root / "figures", outcomes, found)
     settings = [flatten(outcome.variant.config.to_settings()) for outcome in outcomes]
     common = {k: v for k, v in settings[0].items() if all(each.get(k, ...) == v for each in settings)}
     environment = jinja2.Environment(
@@ -120,6 +121,9 @@ def write_outputs(root: epath.Path, outcomes: Sequence[Outcome], notices: Sequen
     page = environment.get_template("report.html.jinja").render(
         outcomes=outcomes,
         seeds=list(dict.fromkeys(seed for outcome in outcomes for seed in outcome.metrics)),
+        summary=summary(outcomes, found),
+        limits=list(limits(outcomes)),
+        main_table=found.main_table,
         tables=results,
         findings=found.by_variant,
         finding_tables=found.finding_tables,
@@ -187,10 +191,11 @@ def _write_tables(root: epath.Path, outcomes: Sequence[Outcome], found: Findings
         storage.write(root / "tables" / name, text)
 
 
-def _write_figures(folder: epath.Path, outcomes: Sequence[Outcome], results: list[ScoreTable]) -> dict[str, str]:
+def _write_figures(folder: epath.Path, outcomes: Sequence[Outcome], found: Findings) -> dict[str, str]:
     """Writes each figure as a PDF, and returns it as the address of an image that holds itself."""
     drawn = {
-        "length": figures.by_length(outcomes, results),
+        "main": figures.main(outcomes, found.main_table),
+        "length": figures.by_length(outcomes, found.tables),
         "depth": figures.by_depth(outcomes),
         "position": figures.by_position(outcomes),
         "training": figures.training_curves(outcomes),
@@ -204,6 +209,6 @@ def _write_figures(folder: epath.Path, outcomes: Sequence[Outcome], results: lis
                 (folder / f"{name}.{kind}").unlink(missing_ok=True)  # An earlier study's.
             continue
         images[name] = "data:image/svg+xml;base64," + base64.b64encode(figures.render(figure, "svg")).decode()
-        for kind in ("pdf", "png") if name in ("length", "depth") else ("pdf",):
+        for kind in ("pdf", "png") if name in ("main", "length", "depth") else ("pdf",):
             storage.write(folder / f"{name}.{kind}", figures.render(figure, kind))
     return images

@@ -1,38 +1,33 @@
 """Runs a study: trains what is missing, measures it, and writes the results."""
 
-import contextlib
 import dataclasses
 import functools
 import itertools
-import json
 import logging
 import math
 import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar, cast
+from typing import TypeVar
 
-import jax
 import numpy as np
 from etils import epath
 
-from relpos_jax import distributed, options, storage
+from relpos_jax import distributed, storage
 from relpos_jax.attention import selftest
 from relpos_jax.config.layering import Settings
-from relpos_jax.distributed import Stop, one_device, stop_on_signals
-from relpos_jax.errors import DamagedError, DivergedError, RelposError
+from relpos_jax.distributed import Stop, stop_on_signals
+from relpos_jax.errors import DivergedError, RelposError
 from relpos_jax.evaluation.measuring import measure_run
 from relpos_jax.evaluation.metrics import KEY_TOKEN_GAIN, KEY_TOKEN_PERPLEXITY, Missing
-from relpos_jax.evaluation.probe import Probe, longest_passage, probe
 from relpos_jax.evaluation.results import Results
 from relpos_jax.model.invariants import DependsOnSegments, NotCausal, check_scheme
-from relpos_jax.runs import code
 from relpos_jax.runs.folder import RunFolder
 from relpos_jax.runs.metrics_log import read_metrics
-from relpos_jax.runs.weights import trained_weights
 from relpos_jax.schemes.base import Scheme, is_built_in
 from relpos_jax.study.analysis import Outcome
 from relpos_jax.study.plan import StudyPlan, Variant, make_plan
+from relpos_jax.study.probes import Probed, probe_run
 from relpos_jax.study.report import make_rerun, write_outputs
 from relpos_jax.study.reuse import set_aside_if_outdated, would_diverge_again
 from relpos_jax.study.workers import side_by_side
@@ -140,17 +135,22 @@ class _Runner:
 
         return by_rate[min(by_rate, key=costs)]
 
-    def _outcome(self, runs: list[Variant], results: list[Results], sweep: Sweep) -> Outcome:
+    def _outcome(self, runs: list[Variant], measured: list[tuple[Results, Probed]], sweep: Sweep) -> Outcome:
         failures = {run.seed: self._why_diverged[run.run_name] for run in runs if self._diverged(run)}
-        whole = [(run, own) for run, own in zip(runs, results, strict=True) if not self._diverged(run)]
+        whole = [(run, *own) for run, own in zip(runs, measured, strict=True) if not self._diverged(run)]
+        by_distance = None
+        if whole:
+            first, results, probed = whole[0]
+            by_distance = probed.by_distance or probe_run(self._folder(first), first, results, True).by_distance
         return Outcome(
             variant=runs[0],
-            results=Results.join(results),
+            results=Results.join([results for results, _ in measured]),
             metrics={run.seed: read_metrics(self._folder(run).metrics) for run in runs},
             sweep={rate: scores[0] for rate, scores in sweep.items()},
             failures=failures,
-            probe=self._probe(*whole[0]) if whole else None,
+            probe=by_distance,
             records={run.seed: self._folder(run).read_provenance() for run in runs},
+            copying={run.seed: probed.copying for run, _, probed in whole if probed.copying},
         )
 
     def _folder(self, run: Variant) -> RunFolder:
@@ -226,34 +226,9 @@ class _Runner:
         labels = [label | {"protocol": protocol, "length": length} for protocol, length in run.evaluator.measurements]
         return Results.join([Results.of(run.evaluator, missing, each) for each in labels])
 
-    def _measure_and_probe(self, run: Variant) -> Results:
+    def _measure_and_probe(self, run: Variant) -> tuple[Results, Probed]:
         results = self._measure(run)
-        if run.seed == self._plan.seeds[0] and not self._diverged(run):
-            self._probe(run, results)  # Now, beside other work. The report reads it back.
-        return results
-
-    def _probe(self, run: Variant, results: Results) -> Probe | None:
-        """It looks as far as the evaluation reached, up to its own limit."""
-        config, folder = run.config, self._folder(run)
-        if jax.process_count() > 1 or all(row["value"] is None for row in results.rows):
-            return None
-        model = config.eval_model
-        reached = max(row["longest_distance"] or 0 for row in results.rows) + 1
-        length = min(max(reached, config.trained_lengths.keys), longest_passage(model))
-        length = min(length, run.evaluator.most_positions or length)
-        name = storage.digest([options.to_plain(model), length, run.measured_on.fingerprint])[:10]
-        if config.eval.checkpoint == "best":
-            name += "-best"
-        made_by = [code.stamp(model, length), results.rows[0]["step"], results.rows[0]["value"]]
-        path = folder.path / "probes" / f"{name}.json"
-        with contextlib.suppress(FileNotFoundError, DamagedError):
-            stored = storage.read_json(path)
-            if stored.pop("digest", None) == storage.digest([stored, made_by]):
-                return cast(Probe, stored)
-        _, params = trained_weights(folder, config, model, one_device())
-        found = probe(model, params, run.measured_on, length)
-        storage.write(path, json.dumps({**found, "digest": storage.digest([found, made_by])}))
-        return found
+        return results, probe_run(self._folder(run), run, results, by_distance=run.seed == self._plan.seeds[0])
 
 
 def check_users_schemes(variants: Sequence[Variant]) -> Iterator[str]:

@@ -32,8 +32,7 @@ def encode(tokenizer, text):
 
 
 def by_the_library(tokenizer, text):
-    loaded = tokenizers.Tokenizer.from_str(tokenizer.definition)
-    return list((loaded.compile() if hasattr(loaded, "compile") else loaded).encode(text, add_special_tokens=False).ids)
+    return tokenizers.Tokenizer.from_str(tokenizer.definition).encode(text, add_special_tokens=False).ids
 
 
 def test_gpt2_in_pieces_gives_the_librarys_tokens_and_their_bytes(gpt2, monkeypatch):

@@ -66,6 +66,15 @@ def test_rows_that_share_one_long_document_add_no_cold_starts(monkeypatch, sinks
     assert nats(measure(model, variables, corpus, "memory", 8, batch_size=7)) == pytest.approx(expected, abs=2e-3)
 
 
+def test_streams_warm_up_for_the_one_more_token_that_a_shifted_key_reads():
+    (model, variables), tokens = tiny_model(rp.ALiBi(), window=3, key_shift=True), random_tokens(1, 801)
+    logits, _ = jax.jit(model.apply)(variables, tokens[:, :-1])
+    split = Split(tokens[0, 1:], np.array([800]), tokens[0, 0])
+    scorer = Scorer(model.config, variables["params"], make_mesh(MeshConfig(data=1), None, 1))
+    found = protocols.in_order(protocols.score_stream(scorer, split, 3, 1, batch_size=16), split)
+    assert_close(found, -log_softmax(np.float64(logits[0]), -1)[np.arange(800), tokens[0, 1:]], 1e-5)
+
+
 @pytest.mark.parametrize("protocol", PROTOCOLS)
 def test_a_text_that_fills_one_row_leaves_no_core_to_score_padding(monkeypatch, protocol):
     model, variables = tiny_model(rp.ALiBi())

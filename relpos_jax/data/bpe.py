@@ -1,0 +1,59 @@
+"""Trains the byte-level BPE that `data.tokenizer = "bpe:N"` asks for."""
+
+import json
+import logging
+from collections.abc import Iterator
+
+from relpos_jax import storage
+from relpos_jax.data.corpus import Corpus
+from relpos_jax.data.decoding import CHUNK
+from relpos_jax.data.split import Split
+from relpos_jax.data.tokenizers import pieces
+from relpos_jax.errors import DamagedError
+
+log = logging.getLogger(__name__)
+
+_BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
+
+
+def train_bpe(in_bytes: Corpus, size: int) -> str:
+    """The JSON of a tokenizer that has seen only the training split. It is trained once, and kept in the cache."""
+    import tokenizers
+
+    name = storage.digest([in_bytes.fingerprint, size, tokenizers.__version__, _BYTE_LEVEL])[:20] + ".json"
+    try:
+        model = storage.read_json(storage.resolve(storage.cache_folder("tokenizers") / name))
+    except (OSError, DamagedError):
+        model = {}
+    if model.pop("digest", None) != storage.digest(model):
+        log.info("Training a BPE of %s tokens on the training split of %s", f"{size:,}", in_bytes.name)
+        model = _vocabulary_and_merges(in_bytes.splits["train"], size)
+        signed = json.dumps(model | {"digest": storage.digest(model)})
+        storage.write(storage.resolve(storage.writable_cache_folder("tokenizers") / name), signed)
+    if len(model["vocab"]) < size:
+        log.warning(
+            "%s has so few different words that its BPE has only %d tokens.", in_bytes.name, len(model["vocab"])
+        )
+
+    # Not the library's own file, whose other fields change with its version, and would change the corpus's fingerprint.
+    parts = {"version": "1.0", "added_tokens": [], "pre_tokenizer": _BYTE_LEVEL, "decoder": _BYTE_LEVEL}
+    return json.dumps(parts | {"model": {"type": "BPE", **model}}, sort_keys=True)
+
+
+def _vocabulary_and_merges(train: Split, size: int) -> dict[str, object]:
+    from tokenizers import Tokenizer, models, pre_tokenizers, trainers
+
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    every_byte = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(vocab_size=size, initial_alphabet=every_byte, show_progress=False)
+    tokenizer.train_from_iterator(_texts(train), trainer)
+    model = json.loads(tokenizer.to_str())["model"]
+    return {"vocab": model["vocab"], "merges": model["merges"]}
+
+
+def _texts(split: Split) -> Iterator[str]:
+    """A split that was cut by bytes may end within a character, which belongs to the next split."""
+    for start, end in zip(split.ends - split.document_lengths(), split.ends, strict=True):
+        chunks = (split.tokens[at : min(at + CHUNK, end)].tobytes() for at in range(start, end, CHUNK))
+        yield from (piece.decode(errors="ignore") for piece in pieces(chunks))
