@@ -7,6 +7,7 @@ from relpos_jax.attention.terms import OffsetTerms
 from relpos_jax.data.tasks import register_task
 from relpos_jax.errors import RelposError
 from relpos_jax.lab import evaluate, load_pretrained, load_run, run_study, train
+from relpos_jax.model.architectures import register_model
 from relpos_jax.model.attention import RelativeAttention
 from relpos_jax.model.config import ModelConfig
 from relpos_jax.model.generate import generate
@@ -14,6 +15,7 @@ from relpos_jax.model.invariants import check_scheme
 from relpos_jax.model.kv_cache import Cache
 from relpos_jax.model.memory import Memory, scan_segments
 from relpos_jax.model.transformer import Transformer
+from relpos_jax.optimizers import register_optimizer
 from relpos_jax.schemes.alibi import ALiBi
 from relpos_jax.schemes.base import Scheme, make_scheme, register_scheme
 from relpos_jax.schemes.context import Context
@@ -70,6 +72,8 @@ __all__ = [
     "load_pretrained",
     "load_run",
     "make_scheme",
+    "register_model",
+    "register_optimizer",
     "register_scheme",
     "register_task",
     "run_study",

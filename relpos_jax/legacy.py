@@ -1,4 +1,4 @@
-"""All that is needed only for what earlier releases stored: their config.json, their defaults, and their splits."""
+"""All that is needed only for what earlier releases stored: config.json, checkpoints, defaults and splits."""
 
 import contextlib
 import copy
@@ -62,8 +62,19 @@ def upgraded_config(stored: dict[str, Any]) -> dict[str, Any]:
     return stored
 
 
+def name_in_checkpoint(name: str, version: int) -> str:
+    """Format 1 knew only AdamW. It had names of its own for the moments, and counted with the step."""
+    renamed = {"optimizer.0.mu.": "first_moment.", "optimizer.0.nu.": "second_moment.", "optimizer.0.count": "step"}
+    for now, then in renamed.items() if version == 1 else ():
+        if name.startswith(now):
+            return then + name.removeprefix(now)
+    return name
+
+
 def open_as_before(config: DataConfig, tokenizer: Tokenizer, fingerprint: str) -> Dataset | None:
     """As an earlier release opened it, if that gives this fingerprint. A corpus's `fault` says what was wrong."""
+    if config.mixture:
+        return None
     for rules in (SECOND_RULES,) if config.task or config.splits else (SECOND_RULES, FIRST_RULES):
         with contextlib.suppress(RelposError):
             dataset = open_dataset(config, tokenizer, rules)
@@ -87,7 +98,7 @@ def has_same_tokens_today(then: Dataset, config: DataConfig) -> bool:
 
 class _SecondRules(Rules):
     version = 2
-    leaves_out_copies = drops_bos = False
+    leaves_out_copies = drops_bos = reads_shards = False
 
     def find(self, config: DataConfig, whole: bool = False, only: Collection[str] | None = None) -> Source:
         """Only whole words named splits. Where they did not give three, all files were read, a README too."""

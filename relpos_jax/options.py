@@ -194,3 +194,9 @@ def to_plain(value: object) -> Any:
     if hasattr(value, "tolist"):
         return value.tolist()
     return value
+
+
+def check_name_is_free(kind: str, taken: Any, new: Any) -> None:
+    """The same class or function may register again, as it does when a notebook cell is rerun."""
+    if taken and (taken.__module__, taken.__qualname__) != (new.__module__, new.__qualname__):
+        raise RelposError(f"The kind {kind!r} already names {taken.__module__}.{taken.__qualname__}.")

@@ -1,11 +1,14 @@
 """Where each array lives on the mesh."""
 
+import functools
 import math
+from collections.abc import Callable
 from typing import TypeVar
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
+from jax.tree_util import KeyPath
 from jaxtyping import Array, PyTree
 
 from relpos_jax.arrays import Params
@@ -13,7 +16,6 @@ from relpos_jax.distributed import BATCH_AXES, HEAD_AXIS
 from relpos_jax.model.config import ModelConfig
 from relpos_jax.model.kv_cache import RingCache
 from relpos_jax.model.linear import Role
-from relpos_jax.model.memory import Memory
 from relpos_jax.model.weights import weight_roles, weight_shapes
 
 Tree = TypeVar("Tree")
@@ -50,10 +52,26 @@ def placed_weights(mesh: Mesh, config: ModelConfig) -> Params:
     return jax.tree.map(place, weight_shapes(config), weight_roles(config))
 
 
-def placed_memory(mesh: Mesh, memory: Memory) -> Memory:
-    """Its shapes and shardings. It is split with the batch."""
-    inputs = _placed(mesh, memory.inputs, None, BATCH_AXES)
-    return Memory(inputs, _placed(mesh, memory.valid, BATCH_AXES), _placed(mesh, memory.document_id, BATCH_AXES))
+def placed_like_weights(mesh: Mesh, state: Tree, weights: Params) -> Tree:
+    """An optimizer's arrays lie as the weight does that they are named and shaped for. Any others are replicated."""
+    by_path = dict(jax.tree.leaves_with_path(weights))
+
+    def place(path: KeyPath, x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        weight = next((by_path[path[i:]] for i in range(len(path)) if path[i:] in by_path), None)
+        where = weight.sharding if weight is not None and weight.shape == x.shape else replicated(mesh)
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=where)
+
+    return jax.tree.map_with_path(place, state)
+
+
+def placed_by_row(mesh: Mesh, make: Callable[[int], Tree], batch_size: int) -> Tree:
+    """The shapes and shardings of `make(batch_size)`. Each array is split along the axis that grows with the batch."""
+
+    def place(x: Array, larger: Array) -> jax.ShapeDtypeStruct:
+        axis = next((i for i in range(x.ndim) if x.shape[i] != larger.shape[i]), None)
+        return _placed(mesh, x) if axis is None else _placed(mesh, x, *[None] * axis, BATCH_AXES)
+
+    return jax.tree.map(place, *(jax.eval_shape(functools.partial(make, n)) for n in (batch_size, 2 * batch_size)))
 
 
 def placed_ring_cache(mesh: Mesh, cache: RingCache) -> RingCache:

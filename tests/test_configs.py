@@ -30,9 +30,9 @@ def test_a_recipes_header_gives_a_command_that_reads_it_and_its_step_gives_back_
     given = parse.read(path, [])
     assert command == "study" or "study" not in given
 
-    config, mesh = resolve(given, None), distributed.one_device(jax.devices()[0])
+    config, mesh = RunConfig.from_settings(given), distributed.one_device(jax.devices()[0])
     train, model = config.train, dataclasses.replace(config.model, scan_layers=True)
-    state, batch = state_shapes(model, train.batch_size, mesh), batch_shapes(train, mesh)
+    state, batch = state_shapes(model, Optimizer.of(train), train.batch_size, mesh), batch_shapes(train, mesh)
     step = functools.partial(train_step, model, Optimizer.of(train), train.segment_length, mesh)
     after, _ = jax.eval_shape(step, state, batch, 0.1)
     chex.assert_trees_all_equal_shapes_and_dtypes(after, state)  # Or the second step would compile again.
@@ -42,6 +42,13 @@ def test_the_tpu_recipe_is_the_enwik8_model_with_a_batch_that_16_chips_divide():
     one, pod = (resolve(parse.read(ROOT / "configs" / name, []), None) for name in ("enwik8.toml", "enwik8_tpu.toml"))
     chex.assert_trees_all_equal_shapes_and_dtypes(weight_shapes(one.model), weight_shapes(pod.model))
     assert pod.train.batch_size % 16 == 0 and pod.eval.lengths == one.eval.lengths
+
+
+@pytest.mark.parametrize("name", ["fineweb", "fineweb_tpu"])
+def test_the_fineweb_recipes_have_124_million_parameters_and_read_10_billion_tokens(name):
+    config = RunConfig.from_settings(parse.read(ROOT / f"configs/{name}.toml", []))
+    assert round(sum(x.size for x in jax.tree.leaves(weight_shapes(config.model))) / 1e6) == 124
+    assert round(config.train.steps * config.train.batch_size * config.train.step_length / 1e9) == 10
 
 
 def test_the_enwik8_recipe_has_41_million_parameters_and_the_papers_evaluation():

@@ -20,7 +20,7 @@ from relpos_jax.evaluation import protocols
 from relpos_jax.evaluation.scorer import Scorer
 from relpos_jax.training import usage
 from relpos_jax.training.optimizer import Optimizer
-from relpos_jax.training.state import state_shapes
+from relpos_jax.training.state import shapes_of_a_run
 from relpos_jax.training.step import batch_shapes, deterministic_step, train_step
 from tests.jobs import finish, python
 
@@ -109,7 +109,7 @@ def test_the_benchmarks_batch_is_one_that_a_slice_divides(monkeypatch):
 def lower_step(step, settings):
     config, mesh = RunConfig.from_settings(nest(settings)), distributed.one_device()
     train = config.train
-    shapes = state_shapes(config.model, train.batch_size, mesh), batch_shapes(train, mesh)
+    shapes = shapes_of_a_run(config, mesh), batch_shapes(train, mesh)
     return config, step.lower(config.model, Optimizer.of(train), train.segment_length, mesh, *shapes, 0.1)
 
 

@@ -23,7 +23,7 @@ LAYERS = [
     {"config"},
     {"legacy", "pretrained"},
     {"data"},
-    {"sharding"},
+    {"sharding", "optimizers"},
     {"model"},
     {"schemes"},
     {"attention"},

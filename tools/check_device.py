@@ -136,7 +136,7 @@ def bench(stage: Stage) -> str:
     return f"{len(report['results']) - len(notes)} timed, {len(notes)} skipped"
 
 
-def quick_study(stage: Stage) -> str:
+def default_study(stage: Stage) -> str:
     settings = {"study.schemes": ["alibi", "xl"], "train.steps": 60, "eval.lengths": [64]} if stage.short else {}
     stage.run("study", "--workdir", stage.folder, settings=settings)
     wanted = {"metric": "bits_per_byte", "protocol": "chunked", "length": 64}
@@ -155,7 +155,7 @@ STAGES: list[tuple[Callable[[Stage], str], float]] = [
     (backends, 0.45),
     (kill_and_resume, 0.3),
     (bench, 0.45),
-    (quick_study, 1.0),
+    (default_study, 1.0),
 ]
 
 

@@ -20,7 +20,7 @@ from relpos_jax.config.resolve import resolve
 from relpos_jax.config.schema import RunConfig
 from relpos_jax.runs.base_models import open_base_model
 from relpos_jax.training.optimizer import Optimizer
-from relpos_jax.training.state import state_shapes
+from relpos_jax.training.state import shapes_of_a_run
 from relpos_jax.training.step import batch_shapes, train_step
 
 MIB = 2**20
@@ -88,7 +88,7 @@ def step(config: RunConfig, topology: str) -> None:
     if config.model.backend == "auto":
         config = config.replaced(model={"backend": "tpu"})  # As it will be once the kernels have passed.
     mesh = distributed.make_mesh(config.mesh, train.batch_size, config.model.num_heads, devices)
-    state, batch = state_shapes(config.model, train.batch_size, mesh), batch_shapes(train, mesh)
+    state, batch = shapes_of_a_run(config, mesh), batch_shapes(train, mesh)
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         lowered = train_step.lower(config.model, Optimizer.of(train), train.segment_length, mesh, state, batch, 0.0)
     memory = lowered.compile().memory_analysis()

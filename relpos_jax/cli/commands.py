@@ -65,8 +65,9 @@ def evaluate(arguments: Namespace) -> None:
     settings = _start(arguments)
     workdir = arguments.workdir or "runs/" + re.sub(r"[^\w.@-]+", "_", _model_to_start_from(settings)).strip("._")
     rows = lab.evaluate(workdir, settings)
+    names = {row["corpus"]: row["changes"] for row in rows}  # For a mixture's sources.
     if distributed.is_leader():
-        print(text_tables.as_text([table.as_text_table() for table in analysis.make_tables(rows)]))
+        print(text_tables.as_text([table.as_text_table() for table in analysis.make_tables(rows, names)]))
         print(f"Wrote results.csv in {printable(workdir)}")
 
 
@@ -95,6 +96,18 @@ def _to_generate_with(workdir: str | None, settings: Settings) -> "Run":
     return rp.load_run(workdir)
 
 
+def tokenize(arguments: Namespace) -> None:
+    """Tokenize a corpus once, into shards that any host can read as they are."""
+    from relpos_jax.data.config import DataConfig
+    from relpos_jax.data.shards.write import write_shards
+
+    data = options.convert(parse.read(arguments.config, arguments.set).get("data", {}), DataConfig, "data")
+    size = options.convert(arguments.shard_tokens, Annotated[options.Count, options.at_most(2**30)], "--shard-tokens")
+    with storage.as_os_errors():
+        tokens = write_shards(data, storage.resolve(arguments.output), size)
+    print(", ".join(f"{split} {count:,}" for split, count in tokens.items()), "tokens, separators included.")
+
+
 def bench(arguments: Namespace) -> None:
     """Check and time the attention backends on this machine's device."""
     from relpos_jax.bench import run
@@ -107,4 +120,5 @@ def bench(arguments: Namespace) -> None:
         raise SystemExit("relpos: a backend gave wrong results on this device. Do not use it, and please report this.")
 
 
-COMMANDS = {"study": study, "train": train, "eval": evaluate, "generate": generate, "bench": bench}
+COMMANDS = {"study": study, "train": train, "eval": evaluate, "generate": generate}
+COMMANDS |= {"tokenize": tokenize, "bench": bench}

@@ -50,6 +50,9 @@ def make_parser() -> argparse.ArgumentParser:
     generate.add_argument("--top-k", type=int, metavar="K", help="draw from the K likeliest tokens")
     generate.add_argument("--window", type=int, metavar="N", help="the most keys seen (default: all it can use)")
     generate.add_argument("--seed", type=int, default=0)
+    tokenize = command("tokenize", config=True)
+    tokenize.add_argument("--output", required=True, metavar="DIR", help="a new folder, on a disk or in a bucket")
+    tokenize.add_argument("--shard-tokens", type=int, default=100_000_000, metavar="N", help="default: %(default)s")
     bench = command("bench", config=True)
     bench.add_argument("--output", default="bench.json", metavar="FILE", help="default: %(default)s")
     return parser

@@ -11,6 +11,7 @@ from relpos_jax import legacy, options
 from relpos_jax.config.layering import Settings, spell
 from relpos_jax.config.schema import RunConfig
 from relpos_jax.model.config import DEFAULT_SCHEME
+from relpos_jax.optimizers import OptimizerConfig
 from relpos_jax.options import Checked
 from relpos_jax.schemes.base import Scheme
 from relpos_jax.schemes.scaling import Scaling
@@ -41,6 +42,8 @@ def _defaults(config: Any, prefix: str = "") -> Settings:
             defaults[f"{prefix}{field.name}.built_in"] = value.kind in legacy.FIRST_KINDS
         if isinstance(value, Checked | Scheme):
             defaults |= _defaults(value, f"{prefix}{field.name}.")
+        elif isinstance(value, OptimizerConfig):
+            defaults[f"{prefix}{field.name}.kind"] = OptimizerConfig.kind
         elif isinstance(value, tuple) and value and isinstance(value[0], Checked):
             for i, each in enumerate(value):
                 defaults |= _defaults(each, f"{prefix}{field.name}.{i}.")

@@ -1,6 +1,7 @@
 """Settings as users give them: nested tables, which may be partial, and are laid over each other."""
 
 import dataclasses
+import itertools
 import json
 import math
 from collections.abc import Collection, Iterator, Mapping
@@ -25,10 +26,21 @@ def merge(base: Mapping[str, object], overrides: Mapping[str, object]) -> Settin
         old = merged.get(key)
         if key == "scheme":
             new = merge_schemes(old, new)
+        elif key == "data" and isinstance(old, Mapping) and isinstance(new, Mapping):
+            new = merge(_without_its_sources(old) if "source" in new or _has_a_mixture(new) else old, new)
         elif isinstance(old, Mapping) and isinstance(new, Mapping) and _is_of_the_same_type(old, new):
             new = merge(old, new)
         merged[key] = new
     return merged
+
+
+def _has_a_mixture(data: Mapping[str, object]) -> bool:
+    return data.get("mixture") not in (None, "none")
+
+
+def _without_its_sources(data: Mapping[str, object]) -> Settings:
+    """A source takes the place of a mixture that it is laid over, and the other way round."""
+    return {key: value for key, value in data.items() if key not in ("source", "mixture")}
 
 
 def merge_schemes(old: Any, new: Any) -> Any:
@@ -103,10 +115,17 @@ def nest(settings: Mapping[str, object], within: tuple[str, ...] = ()) -> Settin
             raise RelposError(f"A key in {'.'.join(within) or 'the settings'} must be text, not {key!r}.")
         first, *rest = [key] if within in _TABLES_OF_NAMES else key.split(".")
         path = (*within, first, *rest)
-        if isinstance(value, Mapping):
+        if ("data", "mixture") in itertools.pairwise(path[:-1]):
+            raise RelposError('Give data.mixture as one table, as in data.mixture={"books/" = 3, "code.jsonl" = 1}.')
+        if path[-2:] == ("data", "mixture") and isinstance(value, Mapping):
+            # As pairs, so that no dot in a file's name is taken apart, and one mixture replaces another whole.
+            value = [[options.to_plain(source), share] for source, share in value.items()]
+        elif isinstance(value, Mapping):
             value = nest(value, path)
         elif path[-2:] in (("model", "scheme"), ("layers", "scheme")):
             value = _as_scheme_table(value)
+        elif path[-2:] == ("train", "optimizer") and isinstance(value, str):
+            value = {"kind": value}
         elif path[-2:] == ("model", "layers") and isinstance(value, list):
             value = [nest(each, path) if isinstance(each, Mapping) else each for each in value]
         for part in reversed(rest):
@@ -158,7 +177,7 @@ def scheme_tables(model: Settings) -> Iterator[Settings]:
 
 def add_training_defaults(model: Settings, but: Collection[str]) -> None:
     """Gives each scheme the options for a fair trial that it has not been given."""
-    sizes = {name: model[name] for name in ("d_model", "scale_embeddings") if name in model}
+    sizes = {name: model[name] for name in ("d_model", "scale_embeddings", "init_std") if name in model}
     embedding_size = options.build(ModelConfig, sizes | {"scheme": "none", "head_dim": 2}, "model").embedding_size
     for table in scheme_tables(model):
         if cls := registry.class_of(table):

@@ -10,7 +10,7 @@ from relpos_jax import legacy, options, storage
 from relpos_jax.config import layering
 from relpos_jax.config.layering import Settings, flatten, merge
 from relpos_jax.config.schema import BaseModelRecord, RunConfig
-from relpos_jax.data.sources import has_own_splits
+from relpos_jax.data.dataset import given_splits
 from relpos_jax.errors import RelposError
 from relpos_jax.model.config import DEFAULT_SCHEME, ModelConfig
 
@@ -66,11 +66,11 @@ def resolve(
     model = copy.deepcopy(layering.lay_over(below["model"], _over_scheme_options(given, below["model"])))
     layering.add_training_defaults(model, but=earlier.without if earlier else ())
 
-    settings = merge(below, given | _default_split(given, below)) | {"model": model}
+    settings = merge(below, given) | {"model": model}
     settings["recorded_lengths"] = stored.get("recorded_lengths")
     if base:
         settings |= {"init_from": base.record.source, "origin": options.to_plain(base.record)}
-    config = RunConfig.from_settings(settings)
+    config = _with_default_split(RunConfig.from_settings(settings), given)
 
     if not is_of_a_run:  # A config.json spells out everything, whether it had an effect or not.
         layering.check_takes_effect(_meant_to_count(given_model, variant), below["model"], config.model)
@@ -123,16 +123,23 @@ def _over_scheme_options(given: Settings, below: Settings) -> Settings:
     return model
 
 
-def _default_split(given: Settings, below: Settings) -> Settings:
-    """Another corpus is scored whole, unless it comes with splits."""
-    flat, whole = flatten(given), flatten(merge(below, given))
-    if "eval.source" not in flat or "eval.split" in flat:
-        return {}
-    source = options.convert(flat["eval.source"], str | None, "eval.source")
-    is_split = source in (None, whole.get("data.source")) or whole.get("data.splits") == "hash"
-    if source and not is_split and not has_own_splits(source):
-        return {"eval": given["eval"] | {"split": "all"}}
-    return {"eval": given["eval"] | {"split": "test"}} if whole.get("eval.split") == "all" else {}
+def _with_default_split(config: RunConfig, given: Settings) -> RunConfig:
+    """The test split, or validation if there is none. Another corpus is scored whole, unless it comes with splits."""
+    flat, data, source = flatten(given), config.data, config.eval.source
+    if "eval.split" in flat or not flat.keys() & {"eval.source", "data.source", "data.mixture", "data.splits"}:
+        return config
+    own = [given_splits(each) for each in (map(data.of_source, data.sources) if data.mixture else [data])]
+    measured = [given_splits(data.of_source(source))] if source else own
+    absolute = config.with_absolute_source()
+    is_another = "eval.source" in flat and absolute.eval.source not in (None, *absolute.data.sources)
+    if is_another and data.splits != "hash" and not measured[0]:
+        return config.replaced(eval={"split": "all"})
+
+    def default(splits: list[set[str]]) -> str:
+        return "validation" if any(each and "test" not in each for each in splits) else "test"
+
+    was_a_default = config.eval.split in ("test", default(own), "all" if "eval.source" in flat else "test")
+    return config.replaced(eval={"split": default(measured)}) if was_a_default else config
 
 
 def refuse_idle_options(given: Settings, protocols: Collection[str]) -> None:

@@ -18,6 +18,7 @@ from relpos_jax.distributed import MeshConfig
 from relpos_jax.errors import RelposError, unknown
 from relpos_jax.model.config import DEFAULT_SCHEME, ModelConfig
 from relpos_jax.model.weights import weight_shapes
+from relpos_jax.optimizers import SHARED_SETTINGS, OptimizerConfig
 from relpos_jax.options import (
     DISTINCT,
     NOT_EMPTY,
@@ -39,6 +40,7 @@ Protocols = Annotated[tuple[Protocol, ...], NOT_EMPTY, DISTINCT]
 Lengths = Annotated[tuple[Count, ...], NOT_EMPTY, DISTINCT]
 Steps = Annotated[int, Rule("from 0 to 2^31 - 1", lambda x: 0 <= x < 2**31)]
 TwoOrMore = Annotated[int, Rule("at least 2", lambda x: x >= 2)]
+Project = Annotated[str, Rule("a project, or entity/project", lambda x: x.count("/") < 2 and all(x.split("/")))]
 FirstAndLast = Annotated[tuple[Count, ...], Rule("[first, last]", lambda x: len(x) == 2 and x[0] <= x[1])]
 
 
@@ -61,7 +63,7 @@ class BaseModelRecord(Checked):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TrainConfig(Checked):
-    """AdamW with a linear warm-up.
+    """The batches, the optimizer and its schedule, and what is logged and saved.
 
     Attributes:
         steps: 0 takes the weights of `init_from` as they are.
@@ -69,10 +71,13 @@ class TrainConfig(Checked):
         seed: Sets the initial weights, the dropout masks and the order of the data.
         schedule_steps: The length of the schedule. The default is the `steps` that the run began with.
         warmup: The share of the schedule spent rising to `learning_rate`.
-        final_rate: The share of `learning_rate` at which the cosine ends and stays.
+        schedule: What follows the warm-up. "wsd" stays at `learning_rate`, and then falls in a straight line.
+        decay: The share of the schedule over which "wsd" falls.
+        final_rate: The share of `learning_rate` at which a falling schedule ends and stays.
         weight_decay: Applies to the layers' matrices only, so that it is the same for every scheme.
         clip_norm: The largest global norm of the gradient.
         validate_every: Steps between scores on the first `validate_tokens` of the validation split. 0 is never.
+        wandb: The Weights & Biases project to log to, as "project" or "entity/project".
         profile_steps: The first and the last step of a profiler trace.
         deterministic: Compile the step in XLA's deterministic mode, so that on a GPU too a run repeats bit for bit.
     """
@@ -83,9 +88,11 @@ class TrainConfig(Checked):
     segments_per_step: Count = setting(1, Scope.WEIGHTS)
     seed: Seed = setting(0, Scope.WEIGHTS)
     learning_rate: Positive = setting(1e-2, Scope.LATER_STEPS)
-    schedule: Literal["cosine", "constant"] = setting("cosine", Scope.LATER_STEPS)
+    optimizer: OptimizerConfig = setting(OptimizerConfig(), Scope.WEIGHTS)
+    schedule: Literal["cosine", "linear", "wsd", "constant"] = setting("cosine", Scope.LATER_STEPS)
     schedule_steps: Count | None = setting(None, Scope.LATER_STEPS)
     warmup: Share = setting(0.05, Scope.LATER_STEPS)
+    decay: Share = setting(0.2, Scope.LATER_STEPS)
     final_rate: Share = setting(0.1, Scope.LATER_STEPS)
     beta1: Rate = setting(0.9, Scope.LATER_STEPS)
     beta2: Rate = setting(0.99, Scope.LATER_STEPS)
@@ -97,8 +104,20 @@ class TrainConfig(Checked):
     checkpoint_every: Count = setting(1000, Scope.SPEED)
     keep_checkpoints: TwoOrMore = setting(3, Scope.SPEED)
     tensorboard: bool = setting(False, Scope.SPEED)
+    wandb: Project | None = setting(None, Scope.SPEED)
     profile_steps: FirstAndLast | None = setting(None, Scope.SPEED)
     deterministic: bool = setting(False, Scope.SPEED)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.decay != TrainConfig.decay and self.schedule != "wsd":
+            raise RelposError('decay has no effect unless schedule is "wsd".')
+        if self.schedule == "wsd" and self.warmup + self.decay > 1:
+            raise RelposError(f"warmup ({self.warmup:g}) and decay ({self.decay:g}) add up to more than the schedule.")
+
+    def optimizer_arguments(self) -> dict[str, object]:
+        shared = {name: getattr(self, name) for name in SHARED_SETTINGS}
+        return self.optimizer.arguments(shared, [name for name in shared if shared[name] != getattr(TrainConfig, name)])
 
     @property
     def step_length(self) -> int:
@@ -277,7 +296,14 @@ class RunConfig(Checked):
     def with_absolute_source(self) -> Self:
         measured = self.eval.source and _absolute(self.eval.source)
         data = {"source": _absolute(self.data.source), "haystack": _absolute(self.data.haystack)}
-        return self.replaced(data=data, eval={"source": measured})
+        mixture = self.data.mixture and [(_absolute(source), share) for source, share in self.data.mixture]
+        return self.replaced(data=data | {"mixture": mixture}, eval={"source": measured})
+
+    def by_source(self) -> list[Self]:
+        """A mixture's sources are each scored on their own."""
+        if self.data.mixture is None or self.eval.source is not None:
+            return [self]
+        return [self.replaced(eval={"source": source}) for source in self.data.sources]
 
 
 def _has_the_same_kinds(model: ModelConfig, trained: ModelConfig) -> bool:

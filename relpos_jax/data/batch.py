@@ -1,6 +1,6 @@
 """What a model is trained and scored on."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 from jaxtyping import Bool, Int
@@ -13,3 +13,11 @@ class Batch(NamedTuple):
     targets: Int[np.ndarray, "B T"]
     document_ids: Int[np.ndarray, "B T"]
     scored: Bool[np.ndarray, "B T"]
+
+    @classmethod
+    def empty(cls, shape: tuple[int, ...]) -> Self:
+        return cls._make(np.zeros(shape, kind) for kind in (np.int32, np.int32, np.int32, bool))
+
+    def fill(self, where: np.ndarray, part: "Batch") -> None:
+        for own, new in zip(self, part, strict=True):
+            own[where] = new

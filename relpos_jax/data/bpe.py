@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from relpos_jax import storage
 from relpos_jax.data.corpus import Corpus
@@ -16,38 +16,40 @@ log = logging.getLogger(__name__)
 _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
 
 
-def train_bpe(in_bytes: Corpus, size: int) -> str:
-    """The JSON of a tokenizer that has seen only the training split. It is trained once, and kept in the cache."""
+def train_bpe(corpora: Sequence[Corpus], size: int) -> str:
+    """The JSON of a tokenizer that has seen only the training splits. It is trained once, and kept in the cache."""
     import tokenizers
 
-    name = storage.digest([in_bytes.fingerprint, size, tokenizers.__version__, _BYTE_LEVEL])[:20] + ".json"
+    corpora, source = sorted(corpora, key=lambda each: each.fingerprint), " + ".join(each.name for each in corpora)
+    name = (
+        storage.digest([[each.fingerprint for each in corpora], size, tokenizers.__version__, _BYTE_LEVEL])[:20]
+        + ".json"
+    )
     try:
         model = storage.read_json(storage.resolve(storage.cache_folder("tokenizers") / name))
     except (OSError, DamagedError):
         model = {}
     if model.pop("digest", None) != storage.digest(model):
-        log.info("Training a BPE of %s tokens on the training split of %s", f"{size:,}", in_bytes.name)
-        model = _vocabulary_and_merges(in_bytes.splits["train"], size)
+        log.info("Training a BPE of %s tokens on the training split of %s", f"{size:,}", source)
+        model = _vocabulary_and_merges([each.splits["train"] for each in corpora], size)
         signed = json.dumps(model | {"digest": storage.digest(model)})
         storage.write(storage.resolve(storage.writable_cache_folder("tokenizers") / name), signed)
     if len(model["vocab"]) < size:
-        log.warning(
-            "%s has so few different words that its BPE has only %d tokens.", in_bytes.name, len(model["vocab"])
-        )
+        log.warning("%s has so few different words that its BPE has only %d tokens.", source, len(model["vocab"]))
 
     # Not the library's own file, whose other fields change with its version, and would change the corpus's fingerprint.
     parts = {"version": "1.0", "added_tokens": [], "pre_tokenizer": _BYTE_LEVEL, "decoder": _BYTE_LEVEL}
     return json.dumps(parts | {"model": {"type": "BPE", **model}}, sort_keys=True)
 
 
-def _vocabulary_and_merges(train: Split, size: int) -> dict[str, object]:
+def _vocabulary_and_merges(splits: list[Split], size: int) -> dict[str, object]:
     from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     every_byte = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(vocab_size=size, initial_alphabet=every_byte, show_progress=False)
-    tokenizer.train_from_iterator(_texts(train), trainer)
+    tokenizer.train_from_iterator((text for split in splits for text in _texts(split)), trainer)
     model = json.loads(tokenizer.to_str())["model"]
     return {"vocab": model["vocab"], "merges": model["merges"]}
 

@@ -3,10 +3,10 @@
 import codecs
 import dataclasses
 import re
-from typing import Literal
+from typing import Any, Literal, Self
 
 from relpos_jax.errors import RelposError
-from relpos_jax.options import Checked, Count, Natural
+from relpos_jax.options import Checked, Count, Natural, Positive, convert
 from relpos_jax.scopes import Scope, setting
 
 SPLITS = ("train", "validation", "test")
@@ -16,14 +16,17 @@ RULES = 3
 
 MOST_BPE_TOKENS = 2**20
 
+# Pairs of a source and its share. Users give a table, which `config.layering.nest` turns into these.
+Shares = tuple[tuple[Any, ...], ...]
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SplitFiles(Checked):
-    """For each split, a file, folder or glob within `data.source`, or a list of them."""
+    """For each split, a file, folder or glob within `data.source`, or a list. Token files need no test."""
 
     train: str | tuple[str, ...]
     validation: str | tuple[str, ...]
-    test: str | tuple[str, ...]
+    test: str | tuple[str, ...] = ()
 
     def patterns(self, split: str) -> tuple[str, ...]:
         given = getattr(self, split)
@@ -37,6 +40,7 @@ class DataConfig(Checked):
     Attributes:
         source: A file, folder or glob; "stdlib", "enwik8", "text8" or "tinyshakespeare"; or "task:" and
             a task's name.
+        mixture: In place of `source`, several with their shares of the training tokens.
         encoding: Of files with no byte-order mark. "raw" takes their bytes as they are.
         text_field: The key that holds the text in JSON Lines, or the column in Parquet.
         tokenizer: "bytes"; "bpe:N" to train one of N tokens; a Hugging Face model's name; or a tokenizer.json.
@@ -50,6 +54,7 @@ class DataConfig(Checked):
     """
 
     source: str = setting("stdlib", Scope.DATA)
+    mixture: Shares | None = setting(None, Scope.DATA)
     encoding: str = setting("utf-8", Scope.DATA)
     text_field: str = setting("text", Scope.DATA)
     tokenizer: str = setting("bytes", Scope.DATA)
@@ -65,6 +70,8 @@ class DataConfig(Checked):
         super().__post_init__()
         if not self.source:
             raise RelposError("source is empty.")
+        if self.mixture is not None:
+            object.__setattr__(self, "mixture", self._checked_mixture(self.mixture))
         if not self.haystack or task_in(self.haystack) is not None:
             raise RelposError(f"haystack must be a corpus, not {self.haystack!r}.")
         if self.tokenizer.startswith("bpe:") and not 256 <= (self.bpe_size or 0) <= MOST_BPE_TOKENS:
@@ -76,6 +83,28 @@ class DataConfig(Checked):
                 "".encode(codecs.lookup(self.encoding).name)
         except LookupError:
             raise RelposError(f"Unknown encoding {self.encoding!r}. Try utf-8, latin-1, cp1252 or raw.") from None
+
+    def _checked_mixture(self, pairs: Shares) -> Shares:
+        if not pairs or any(len(pair) != 2 for pair in pairs):
+            raise RelposError('mixture must be a table of sources and shares, such as {"books/" = 3, "code/" = 1}.')
+        if self.source != DataConfig.source or isinstance(self.splits, SplitFiles):
+            raise RelposError("mixture takes the place of source, and of any files named in splits. Keep one of them.")
+        shares = {convert(name, str, "mixture"): convert(x, Positive, f"the share of {name}") for name, x in pairs}
+        if len(shares) < len(pairs) or any(not name or task_in(name) is not None for name in shares):
+            raise RelposError(f"mixture must name different corpora, and no task, not {[name for name, _ in pairs]}.")
+        return tuple(sorted(shares.items()))
+
+    def of_source(self, source: str) -> Self:
+        """The same options for reading another source."""
+        return dataclasses.replace(self, source=source, mixture=None, splits="hash" if self.splits == "hash" else None)
+
+    @property
+    def as_set(self) -> str:
+        return f"data.mixture = {dict(self.mixture)}" if self.mixture else f"data.source = {self.source}"
+
+    @property
+    def sources(self) -> list[str]:
+        return [name for name, _ in self.mixture] if self.mixture else [self.source]
 
     @property
     def bpe_size(self) -> int | None:

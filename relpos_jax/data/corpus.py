@@ -34,6 +34,7 @@ class Corpus:
         fault: What was wrong with those, if they are earlier ones.
         eos: The token that training predicts after each document. It is never scored.
         history: What the weights that are scored on it were trained on.
+        passages: The sample that `trained_on` has, if that is known already.
     """
 
     name: str
@@ -48,6 +49,7 @@ class Corpus:
     shuffles: bool = False
     eos: int | None = None
     history: tuple[TrainedOn, ...] = ()
+    passages: np.ndarray | None = None
 
     @property
     def training_fingerprint(self) -> str:
@@ -62,10 +64,12 @@ class Corpus:
 
     @functools.cached_property
     def trained_on(self) -> TrainedOn:
-        return TrainedOn.of_text(self.splits["train"], "" if self.fault else self.fingerprint)
+        return TrainedOn.of_text(self.splits["train"], "" if self.fault else self.fingerprint, self.passages)
 
     def held_out(self, name: str) -> Split:
         """A split, less the documents that are in `history`. To ask for "train" is to ask for those."""
+        if name not in self.splits:
+            raise RelposError(f"{self.name} has no {name} split. Set eval.split to validation.")
         if name not in self._held_out:
             split = self.splits[name]
             is_unseen = np.ones(len(split.ends), bool)
@@ -92,19 +96,25 @@ class Corpus:
         their own, in a new order of the documents.
         A batch depends on nothing but these arguments, so the step is all that a checkpoint must hold.
         """
-        total = int(self._as_stored.ends[-1])
-        first = int(np.random.SeedSequence(seed).generate_state(1, np.uint64)[0]) % total
-        share, read = total // batch_size, step * length + np.arange(length)
-        starts = first + rows.astype(np.int64)[:, None] * share
+        share, read = self.epoch_tokens // batch_size, step * length + np.arange(length)
+        return self.read_on(seed, *np.broadcast_arrays(rows.astype(np.int64)[:, None] * share, share, read))
+
+    @property
+    def epoch_tokens(self) -> int:
+        return int(self._as_stored.ends[-1])
+
+    def read_on(self, seed: int, starts: np.ndarray, shares: np.ndarray, read: np.ndarray) -> Batch:
+        """For each token: where its row starts, how many tokens that has in an epoch, and how many it has read."""
+        total = self.epoch_tokens
+        starts = starts + int(np.random.SeedSequence(seed).generate_state(1, np.uint64)[0]) % total
         if not self.shuffles:
             laps, places = np.divmod(starts + read, total)
             return self._read(self._as_stored, places, laps)
-        epochs, along = np.divmod(read, share)
-        parts = [
-            self._read(self._shuffled(seed, epoch), (starts + along[epochs == epoch]) % total, epoch)
-            for epoch in np.unique(epochs).tolist()
-        ]
-        return Batch._make(np.concatenate(each, axis=1) for each in zip(*parts, strict=True))
+        (epochs, along), batch = np.divmod(read, shares), Batch.empty(read.shape)
+        for epoch in np.unique(epochs).tolist():
+            now = epochs == epoch
+            batch.fill(now, self._read(self._shuffled(seed, epoch), (starts + along)[now] % total, epoch))
+        return batch
 
     def _read(self, order: _Order, places: np.ndarray, epoch: np.ndarray | int) -> Batch:
         train = self.splits["train"]
@@ -112,22 +122,24 @@ class Corpus:
         offset = places - np.where(turn > 0, order.ends[turn - 1], 0)
         document = order.documents[turn]
         at = np.where(document > 0, train.ends[document - 1], 0) + offset
-        inputs = np.where(offset == 0, train.start_token, train.tokens[at - 1].astype(np.int32))
-        targets = np.where(at == train.ends[document], self.eos or 0, train.tokens[at % len(train)].astype(np.int32))
+        is_first, is_eos = offset == 0, at == train.ends[document]
+        before, here = train.tokens[np.stack([at - 1 + is_first, at - is_eos])].astype(np.int32)
+        inputs, targets = np.where(is_first, train.start_token, before), np.where(is_eos, self.eos or 0, here)
         ids = (turn + epoch * len(train.ends)) % 2**31
         return Batch(inputs, targets, ids.astype(np.int32), np.ones(at.shape, bool))
 
     @functools.cached_property
     def _as_stored(self) -> _Order:
         train = self.splits["train"]
-        lacks_eos = 0 if self.eos is None else train.tokens[train.ends - 1] != self.eos
+        lacks_eos = 0 if self.eos is None else ~train.ends_with(self.eos)
         return _Order(np.arange(len(train.ends)), np.cumsum(train.document_lengths() + lacks_eos))
 
     @functools.cached_property
     def _shuffled(self) -> Callable[[int, int], _Order]:
         lengths = np.diff(self._as_stored.ends, prepend=0)
 
-        @functools.lru_cache(maxsize=8)  # A study trains several seeds at once.
+        # A study trains several seeds at once, but the orders of a large corpus are large.
+        @functools.lru_cache(maxsize=8 if len(lengths) < 2**20 else 2)
         def order(seed: int, epoch: int) -> _Order:
             # NumPy promises the same raw bits in every version, but not the same permutations.
             documents = np.argsort(np.random.PCG64([seed, epoch]).random_raw(len(lengths)), kind="stable")

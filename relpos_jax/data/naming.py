@@ -58,7 +58,9 @@ def without_notes(files: Sequence[Listed]) -> list[Listed]:
     return [file for file in files if not NOTES.fullmatch(file.path.name)] or list(files)
 
 
-def read_names(source: str, files: Sequence[Listed], meaning: Meaning = split_meant_by) -> dict[str, str]:
+def read_names(
+    source: str, files: Sequence[Listed], meaning: Meaning = split_meant_by, needs_a_test: bool = True
+) -> dict[str, str]:
     """Each file's split, by its first name, or nothing if no name may mean held-out data. Any doubt is refused."""
     # A folder that holds everything, such as test_corpus/, says nothing of any one file.
     common = posixpath.commonpath([posixpath.dirname(name) for file in files for name in file.names] or [""])
@@ -67,7 +69,7 @@ def read_names(source: str, files: Sequence[Listed], meaning: Meaning = split_me
     named = {label.split for label in labels.values()}
     strays = [name for name in found if name not in labels]
 
-    if len(named) == len(SPLITS) and not strays:
+    if named >= set(SPLITS if needs_a_test else SPLITS[:2]) and not strays:
         return {name: label.split for name, label in labels.items()}
     if len(named) == 2 and not strays:
         (missing,) = set(SPLITS) - named

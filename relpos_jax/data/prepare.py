@@ -7,7 +7,6 @@ import hashlib
 import json
 import logging
 import shutil
-import tempfile
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
@@ -17,8 +16,8 @@ from relpos_jax.data.config import RULES, SPLITS, DataConfig
 from relpos_jax.data.corpus import Corpus
 from relpos_jax.data.documents import Document, read_documents
 from relpos_jax.data.sources import File, Source, find_source
-from relpos_jax.data.splitter import Assigned, Splitter
-from relpos_jax.data.tokenizers import Tokenizer, without_bos
+from relpos_jax.data.splitter import Assigned, Splitter, split_documents
+from relpos_jax.data.tokenizers import Change, Tokenizer, without_bos
 from relpos_jax.errors import DamagedError, RelposError, printable
 
 log = logging.getLogger(__name__)
@@ -30,7 +29,7 @@ class Rules:
     """How a source becomes splits. legacy.py has those of earlier releases."""
 
     version = RULES
-    leaves_out_copies = drops_bos = True
+    leaves_out_copies = drops_bos = reads_shards = True
 
     def find(self, config: DataConfig, whole: bool, only: Collection[str] | None) -> Source:
         return find_source(config, whole, only)
@@ -95,8 +94,7 @@ class _Preparation:
         self._stats = [file.path.stat() for file in self._source.files]
         self.name = printable(config.source)
         self.folder = storage.cache_folder("corpora") / self._key()
-        if outside := [each for each in config.eos if each >= tokenizer.vocab_size]:
-            raise RelposError(f"data.eos has {outside[0]}, but the tokenizer has {tokenizer.vocab_size} ids.")
+        tokenizer.check_ids("data.eos", config.eos)
 
     def _key(self) -> str:
         stamps = [
@@ -136,22 +134,11 @@ class _Preparation:
             )
 
     def write(self) -> None:
-        with tempfile.TemporaryFile(dir=self.folder) as text, tempfile.TemporaryFile(dir=self.folder) as index:
-            documents = (each for file in self._source.files for each in self._rules.read(file, self._config))
-            splitter = Splitter(text, index, documents)
-            if splitter.size == 0:
-                raise RelposError(f"data.source: {self.name} is empty.")
-            assignment = splitter.assign(self._tokenizer.definition is not None, self._rules.leaves_out_copies)
+        documents = (each for file in self._source.files for each in self._rules.read(file, self._config))
+        splitting = split_documents(documents, self.name, self.folder, self._tokenizer, self._rules.leaves_out_copies)
+        with splitting as (splitter, assignment):
             names, changed_bytes = self._write_tokens(assignment.documents, splitter.copies)
 
-        warnings = []
-        if splitter.copies:
-            warnings.append(f"{splitter.copies:,} documents are copies of others, and are left out of training.")
-        if changed_bytes:
-            warnings.append(
-                f"The tokenizer changes or drops {changed_bytes:,} of its {splitter.size:,} bytes "
-                f"({100 * changed_bytes / splitter.size:.2g}%). Bits per byte counts those bytes, but not their cost."
-            )
         files = prepared.file_names(self._splits)
         manifest = prepared.Manifest(
             format_version=prepared.FORMAT_VERSION,
@@ -159,7 +146,7 @@ class _Preparation:
             dtype=prepared.token_dtype(self._tokenizer).str,
             sizes={name: (self.folder / name).stat().st_size for name in files},
             how=str(self._source.split_by or assignment.how),
-            warnings=warnings,
+            warnings=warnings_of(splitter, changed_bytes),
             names=names,
         )
         prepared.write_manifest(self.folder, manifest)
@@ -177,7 +164,7 @@ class _Preparation:
                 start = counts[split]
                 for ids, widths, change in without_bos(self._tokenizer.encode(chunks), self._bos):
                     if change and not self._config.allow_changed_text:
-                        raise self._changes_text(name, change.describe())
+                        raise changes_text(self._tokenizer, f"{name} in {self.name}", change)
                     changed_bytes += change.bytes if change else 0
                     counts[split] += len(ids)
                     out[f"{split}.tokens"].write(ids.astype(dtype).tobytes())
@@ -192,12 +179,25 @@ class _Preparation:
             raise RelposError(f"data.source: {self.name} is too short: its {empty[0]} split is empty{aside}.")
         return names, changed_bytes
 
-    def _changes_text(self, document: str, character: str) -> RelposError:
-        return RelposError(
-            f"The tokenizer {self._tokenizer.name} loses part of the text of {document} in {self.name}: "
-            f"{character} does not come back from its tokens, so bits per byte would be too low. "
-            "Set data.allow_changed_text = true to go on, with a record of the share of bytes that change."
+
+def warnings_of(splitter: Splitter, changed_bytes: int) -> list[str]:
+    warnings = []
+    if splitter.copies:
+        warnings.append(f"{splitter.copies:,} documents are copies of others, and are left out of training.")
+    if changed_bytes:
+        warnings.append(
+            f"The tokenizer changes or drops {changed_bytes:,} of its {splitter.size:,} bytes "
+            f"({100 * changed_bytes / splitter.size:.2g}%). Bits per byte counts those bytes, but not their cost."
         )
+    return warnings
+
+
+def changes_text(tokenizer: Tokenizer, where: str, change: Change) -> RelposError:
+    return RelposError(
+        f"The tokenizer {tokenizer.name} loses part of the text of {where}: "
+        f"{change.describe()} does not come back from its tokens, so bits per byte would be too low. "
+        "Set data.allow_changed_text = true to go on, with a record of the share of bytes that change."
+    )
 
 
 @functools.cache

@@ -42,14 +42,6 @@ def find_source(config: DataConfig, whole: bool = False, only: Collection[str] |
     return source
 
 
-def has_own_splits(source: str) -> bool:
-    """Whether it is a task, a corpus that we know by name, or files that are named for three splits."""
-    try:
-        return source in NAMED or source.startswith("task:") or _found(source, by_name=True).split_by is not None
-    except RelposError:
-        return False
-
-
 def _found(source: str, by_name: bool, only: Collection[str] | None = None) -> Source:
     if source == "stdlib":
         return Source([File(path, path.name) for path in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))])
@@ -72,6 +64,8 @@ def _named_outright(source: str, splits: SplitFiles, only: Collection[str] | Non
     folder = Path(source).expanduser().absolute()
     if source in NAMED or not folder.is_dir():
         raise RelposError(f"With data.splits, data.source must be the folder that holds the files, not {source}.")
+    if not splits.patterns("test"):
+        raise RelposError("data.splits.test is required.")
     files: dict[tuple[str, Path], File] = {}
     for split in SPLITS:
         for pattern in splits.patterns(split):
@@ -86,7 +80,7 @@ def _named_outright(source: str, splits: SplitFiles, only: Collection[str] | Non
 
 def list_source(setting: str, source: str) -> list[Listed]:
     if "://" in source:
-        raise RelposError(f"{setting} must be on this machine. Copy {source} here, or mount it.")
+        raise RelposError(f"{setting} must be on this machine, or be token files. Copy {source} here, or mount it.")
     path = Path(source).expanduser()
     if not path.exists() and not glob.has_magic(source):
         hint = f" {unknown('corpus', source, NAMED)}" if setting == "data.source" else ""

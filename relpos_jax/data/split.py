@@ -1,11 +1,15 @@
 """Documents of tokens, end to end."""
 
+import collections
 import dataclasses
 import hashlib
+from collections.abc import Iterator
 
 import numpy as np
 
 from relpos_jax.data.batch import Batch
+
+_TOKENS_AT_A_TIME = 1 << 22
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,26 +57,56 @@ class Split:
 
     def digests(self) -> np.ndarray:
         """Of each document."""
-        starts = self.ends - self.document_lengths()
-        return np.fromiter((digest_of(self.tokens[a:b]) for a, b in zip(starts, self.ends, strict=True)), np.uint64)
+        return self.computed_digests()
+
+    def computed_digests(self) -> np.ndarray:
+        def digest(start: int, end: int) -> int:
+            running = hashlib.sha256()
+            for part in _parts(start, end):
+                running.update(self.tokens[part].data)
+            return digest_of_hash(running)
+
+        return np.fromiter(map(digest, self.ends - self.document_lengths(), self.ends), np.uint64)
+
+    def ends_with(self, token: int) -> np.ndarray:
+        """For each document."""
+        return self.tokens[self.ends - 1] == token
 
     def copies_in(self, other: "Split") -> np.ndarray:
         """For each document, whether `other` has it too."""
         return np.isin(self.digests(), other.digests())
 
     def count_bytes(self) -> int:
-        return len(self) if self.widths is None else int(self.widths.sum(dtype=np.int64))
+        widths = self.widths
+        return len(self) if widths is None else sum(int(widths[part].sum()) for part in _parts(0, len(self)))
+
+    def count_tokens(self) -> np.ndarray:
+        """How often each token occurs that does."""
+        counts: collections.Counter[int] = collections.Counter()
+        for part in _parts(0, len(self)):
+            counts.update(dict(enumerate(np.bincount(self.tokens[part]).tolist())))
+        return np.array(list((+counts).values()))
 
     def read(self, positions: np.ndarray) -> Batch:
         """The tokens at `positions` as targets. Past the end the split starts again, as new documents."""
         lap, at = np.divmod(positions, len(self))
         document = np.searchsorted(self.ends, at, side="right")
         opens = at == np.where(document > 0, self.ends[document - 1], 0)
-        inputs = np.where(opens, self.start_token, self.tokens[at - 1])
+        before, here = self.tokens[np.stack([at - 1 + opens, at])]
+        inputs = np.where(opens, self.start_token, before)
         ids = (document + lap * len(self.ends)) % 2**31
-        inputs, targets, ids = (x.astype(np.int32) for x in (inputs, self.tokens[at], ids))
+        inputs, targets, ids = (x.astype(np.int32) for x in (inputs, here, ids))
         return Batch(inputs, targets, ids, np.ones(at.shape, bool))
 
 
 def digest_of(tokens: np.ndarray) -> int:
-    return int.from_bytes(hashlib.sha256(tokens.data).digest()[:8])
+    return digest_of_hash(hashlib.sha256(tokens.data))
+
+
+def digest_of_hash(running: "hashlib._Hash") -> int:
+    return int.from_bytes(running.digest()[:8])
+
+
+def _parts(start: int, end: int) -> Iterator[slice]:
+    """So that memory does not grow with a split."""
+    return (slice(at, min(at + _TOKENS_AT_A_TIME, end)) for at in range(start, end, _TOKENS_AT_A_TIME))

@@ -1,24 +1,29 @@
 """Gathers a source's documents in one scratch file, and splits them into train, validation and test."""
 
 import collections
+import contextlib
 import hashlib
 import json
 import struct
+import tempfile
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import IO, NamedTuple
 
 from relpos_jax.data.config import SPLITS
 from relpos_jax.data.decoding import CHUNK
 from relpos_jax.data.documents import Document
-from relpos_jax.data.tokenizers import character_start
+from relpos_jax.data.tokenizers import Tokenizer, character_start
+from relpos_jax.errors import RelposError
 
+BY_HASH = "by a hash of each document, about 90 / 5 / 5"
 BY_BYTES = "by bytes, 90 / 5 / 5"
 
 # A document's end in the text, its rank in [0, 1), the digest of its text, and the size of the JSON that follows.
 _RECORD = struct.Struct("<qd16si")
 
 # Test takes the lowest ranks, then validation.
-_TEST, _VALIDATION = 0.05, 0.1
+TEST_RANK, VALIDATION_RANK = 0.05, 0.1
 
 # Fewer documents than this are assigned whole only if each split gets at least its share of the bytes.
 _FEW = 20
@@ -94,8 +99,8 @@ class Splitter:
         if leave_out_copies:
             self._keep_one_copy(of=lambda each: each.is_file)
 
-        test = max(_TEST, min(each.rank for each in self._entries()))
-        validation = max(_VALIDATION, min((each.rank for each in self._entries() if each.rank > test), default=1))
+        test = max(TEST_RANK, min(each.rank for each in self._entries()))
+        validation = max(VALIDATION_RANK, min((each.rank for each in self._entries() if each.rank > test), default=1))
 
         def split_of(each: _Entry) -> str:
             return SPLITS[(each.rank <= test) + (each.rank <= validation)]
@@ -104,8 +109,8 @@ class Splitter:
         for each in self._entries():
             sizes[split_of(each)] += each.end - each.start
         if sizes["train"] and not (leave_out_copies and is_lopsided(self._count - self.copies, sizes)):
-            how = "by a hash of each document, about 90 / 5 / 5"
-            if test > _TEST or validation > _VALIDATION:
+            how = BY_HASH
+            if test > TEST_RANK or validation > VALIDATION_RANK:
                 how += ". A held-out split that got none was given the nearest, which may move if others are added"
             return Assignment(self._whole(split_of, leave_out_copies), how)
 
@@ -163,3 +168,14 @@ class Splitter:
     def _read(self, start: int, end: int) -> Iterator[bytes]:
         self._text.seek(start)
         return (self._text.read(min(CHUNK, end - at)) for at in range(start, end, CHUNK))
+
+
+@contextlib.contextmanager
+def split_documents(
+    documents: Iterable[Document], name: str, scratch: Path, tokenizer: Tokenizer, leave_out_copies: bool = True
+) -> Iterator[tuple[Splitter, Assignment]]:
+    with tempfile.TemporaryFile(dir=scratch) as text, tempfile.TemporaryFile(dir=scratch) as index:
+        splitter = Splitter(text, index, documents)
+        if splitter.size == 0:
+            raise RelposError(f"data.source: {name} is empty.")
+        yield splitter, splitter.assign(tokenizer.definition is not None, leave_out_copies)

@@ -15,6 +15,8 @@ from relpos_jax.data import tokenizer_files
 from relpos_jax.errors import RelposError
 
 _PIECE = 1 << 16
+# A tokenizer.json does not say which of its special tokens are BOS and EOS, so they are known by their names.
+_BOUNDARY = re.compile(r"\W*(s|bos|eos|(begin|start|end)\W?of\W?(text|sentence))\W*", re.IGNORECASE)
 _UP_TO_LAST_SAFE_CUT = re.compile(rb".*[!-~](?= [!-~])", re.DOTALL)
 
 
@@ -60,14 +62,33 @@ class Tokenizer:
         own.start_token = start_token
         return own
 
+    def check_ids(self, setting: str, ids: Iterable[int]) -> None:
+        if outside := [each for each in ids if each >= self.vocab_size]:
+            raise RelposError(f"{setting} has {outside[0]}, but the tokenizer has {self.vocab_size} ids.")
+
     @property
     def bos(self) -> int | None:
         """`start_token`, if that is a special token, and not text."""
         return None
 
+    @property
+    def boundaries(self) -> list[int]:
+        """The special tokens that start or end a document."""
+        return []
+
+    def widths_of(self, ids: np.ndarray, opens_a_document: np.ndarray) -> np.ndarray:
+        """The bytes that each token stands for, where its text is not at hand."""
+        return np.ones(ids.shape, np.int32)
+
     def encode(self, chunks: Iterable[bytes]) -> Iterator[Encoded]:
         """Encodes one document, a part at a time."""
-        return (Encoded(np.frombuffer(chunk, np.uint8)) for chunk in chunks)
+        return (self.encode_piece(piece, number > 0) for number, piece in enumerate(self._cut(chunks)))
+
+    def encode_piece(self, piece: bytes, continues: bool) -> Encoded:
+        return Encoded(np.frombuffer(piece, np.uint8))
+
+    def _cut(self, chunks: Iterable[bytes]) -> Iterable[bytes]:
+        return chunks
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text that these tokens add to a document that has begun."""
@@ -84,10 +105,11 @@ class HuggingFaceTokenizer(Tokenizer):
         vocabulary = self._library.get_vocab()
         self.vocab_size = max(vocabulary.values()) + 1
         byte_level = "ByteLevel" in json.dumps(parts.get("decoder"))
-        self._widths = np.zeros(self.vocab_size, np.int32)
+        self._widths, self._has_a_space = np.zeros(self.vocab_size, np.int32), np.zeros(self.vocab_size, bool)
         for token, i in vocabulary.items():
             spelt = re.sub("^<0x..>$", "?", token).replace("\N{LOWER ONE EIGHTH BLOCK}", " ")
             self._widths[i] = len(token) if byte_level else len(spelt.encode())
+            self._has_a_space[i] = spelt.startswith("\N{LATIN CAPITAL LETTER G WITH DOT ABOVE}" if byte_level else " ")
 
         self._newline = self._ids("\n")
         if "\n" not in self._text(self._newline):
@@ -101,19 +123,28 @@ class HuggingFaceTokenizer(Tokenizer):
     def bos(self) -> int | None:
         return self.start_token if self.start_token in self._special else None
 
-    def encode(self, chunks: Iterable[bytes]) -> Iterator[Encoded]:
-        for number, piece in enumerate(pieces(chunks)):
-            try:
-                text = piece.decode()
-            except UnicodeDecodeError:
-                raise RelposError(f"The tokenizer {self.name} needs text, and these raw bytes are not UTF-8.") from None
-            ids = self._continuing(text) if number and self.joins_pieces else self._ids(text)
-            widths = self._exact_widths(text, ids)
-            if widths is None:
-                widths = _stretched(self._widths[ids], len(piece))
-                yield Encoded(np.array(ids, np.int64), widths, self._change(text, ids))
-            else:
-                yield Encoded(np.array(ids, np.int64), widths)
+    @property
+    def boundaries(self) -> list[int]:
+        named = [i for i, name in self._special.items() if _BOUNDARY.fullmatch(re.sub("[_\u2581]", " ", name))]
+        only = list(self._special) if len(self._special) == 1 else []
+        return sorted({*(named or only), *([] if self.bos is None else [self.bos])})
+
+    def widths_of(self, ids: np.ndarray, opens_a_document: np.ndarray) -> np.ndarray:
+        adds_a_space = self._widths[self._ids("a")].sum() > 1
+        return self._widths[ids] - (adds_a_space & opens_a_document & self._has_a_space[ids])
+
+    def encode_piece(self, piece: bytes, continues: bool) -> Encoded:
+        try:
+            text = piece.decode()
+        except UnicodeDecodeError:
+            raise RelposError(f"The tokenizer {self.name} needs text, and these raw bytes are not UTF-8.") from None
+        ids = self._continuing(text) if continues and self.joins_pieces else self._ids(text)
+        if (widths := self._exact_widths(text, ids)) is not None:
+            return Encoded(np.array(ids, np.int64), widths)
+        return Encoded(np.array(ids, np.int64), _stretched(self._widths[ids], len(piece)), self._change(text, ids))
+
+    def _cut(self, chunks: Iterable[bytes]) -> Iterable[bytes]:
+        return pieces(chunks)
 
     def decode(self, ids: Sequence[int]) -> str:
         # After a newline, because some tokenizers drop a space from the start of a text.

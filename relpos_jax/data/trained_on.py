@@ -36,11 +36,9 @@ class TrainedOn:
     ceiling: int
 
     @classmethod
-    def of_text(cls, train: Split, fingerprint: str) -> Self:
-        share = min(max(_PASSAGES_SAMPLED / len(train), _LEAST_SHARE_SAMPLED), 1)
-        ceiling = min(int(share * 2**64), 2**64 - 1)
-        passages = np.concatenate([hashes for _, hashes in _sample(train, ceiling)])
-        return cls(fingerprint, np.unique(train.digests()), np.unique(passages), ceiling)
+    def of_text(cls, train: Split, fingerprint: str, passages: np.ndarray | None = None) -> Self:
+        passages = sample_passages(train) if passages is None else passages
+        return cls(fingerprint, _distinct(train.digests()), passages, _ceiling(train))
 
     @classmethod
     def of_problems(cls, digests: Iterable[int]) -> Self:
@@ -72,6 +70,21 @@ class TrainedOn:
         seen = count(of_distinct[np.isin(distinct, self.passages)])
         is_varied = 2 * count(of_distinct) > count(documents)  # One that only repeats itself has too little to go by.
         return is_a_copy | (is_varied & (seen >= _SHARE_SEEN * count(of_distinct)))
+
+
+def sample_passages(train: Split) -> np.ndarray:
+    return _distinct(np.concatenate([np.zeros(0, np.uint64), *(each for _, each in _sample(train, _ceiling(train)))]))
+
+
+def _distinct(hashes: np.ndarray) -> np.ndarray:
+    """`np.unique`, whose hash table takes several times the memory and the time of a sort."""
+    ordered = np.sort(hashes)
+    return ordered[np.append(True, ordered[1:] != ordered[:-1])[: len(ordered)]]
+
+
+def _ceiling(train: Split) -> int:
+    share = min(max(_PASSAGES_SAMPLED / max(len(train), 1), _LEAST_SHARE_SAMPLED), 1)
+    return min(int(share * 2**64), 2**64 - 1)
 
 
 def _sample(split: Split, ceiling: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:

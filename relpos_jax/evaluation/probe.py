@@ -13,7 +13,8 @@ from jaxtyping import Array, Float, PyTree
 from relpos_jax.arrays import Params, Tokens
 from relpos_jax.attention.masks import make_mask
 from relpos_jax.attention.reference import unskew
-from relpos_jax.data.dataset import Dataset
+from relpos_jax.data.corpus import Corpus
+from relpos_jax.data.tasks import Task
 from relpos_jax.model.config import ModelConfig
 from relpos_jax.model.transformer import Transformer
 from relpos_jax.model.weights import weight_shapes
@@ -40,7 +41,7 @@ def longest_passage(config: ModelConfig) -> int:
     return min(MOST_TOKENS, math.isqrt(_MOST_SCORES // (config.num_layers * config.num_heads)) + 1)
 
 
-def probe(config: ModelConfig, params: Params, dataset: Dataset, length: int) -> Probe:
+def probe(config: ModelConfig, params: Params, dataset: Corpus | Task, length: int) -> Probe:
     """Looks at up to four held-out passages of `length` tokens."""
     rows = min(max(MOST_TOKENS // length, 1), 4)
     batch = dataset.sample(rows, length)
@@ -60,7 +61,7 @@ def probe(config: ModelConfig, params: Params, dataset: Dataset, length: int) ->
 
 def flat_from(config: ModelConfig, reach: int) -> int | None:
     """The distance from which the offset terms stay the same, if they stop changing short of `reach`."""
-    offsets = _table_offsets(config, reach + 1)
+    offsets = None if config.is_a_users_model else _table_offsets(config, reach + 1)
     return max(-offsets.start, 0) if offsets and -offsets.start < reach else None
 
 

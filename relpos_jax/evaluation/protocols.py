@@ -180,6 +180,8 @@ class _Streams:
 
 def _share_out(scorer: Scorer, segments: _Windows, window: int, batch_size: int | None) -> _Streams:
     reach = scorer.config.num_layers * (window - 1 + scorer.config.key_shift)
+    if scorer.config.is_a_users_model:  # Its state may hold anything since the document began.
+        reach = segments.split.longest_document()
     opening = ceil_div(scorer.config.sinks, segments.length)
     warm_up = min(opening + ceil_div(reach, segments.length), segments.count)
 

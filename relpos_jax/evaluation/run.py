@@ -1,6 +1,5 @@
 """Evaluates one run folder, and picks the dataset and the evaluator for a config."""
 
-import dataclasses
 import logging
 
 from relpos_jax import distributed, options
@@ -8,7 +7,7 @@ from relpos_jax.attention import selftest
 from relpos_jax.config.layering import Settings, merge
 from relpos_jax.config.resolve import refuse_idle_options, resolve
 from relpos_jax.config.schema import RunConfig
-from relpos_jax.data.dataset import Dataset, announce, open_dataset
+from relpos_jax.data.dataset import Dataset, announce, open_dataset, parts_of
 from relpos_jax.data.tasks import Task
 from relpos_jax.data.tokenizers import Tokenizer
 from relpos_jax.distributed import Stop
@@ -31,29 +30,31 @@ def evaluate(folder: RunFolder, settings: Settings) -> list[Row]:
     trained = _of_no_steps(folder, settings) if is_new else folder.with_lengths(folder.read_config())
     config = _for_evaluation(trained, {key: settings[key] for key in settings if not (is_new and key == "train")})
     refuse_idle_options(settings, config.eval.protocols)
-    code.look_again([config.model, config.eval_model])
+    code.look_again([config])
 
-    dataset = _open(folder, config, is_its_own="data" not in settings)
-    trained_on = history.of_run(folder, trained)
-    evaluator = make_evaluator(config, trained_on.left_out_of(dataset))
-    evaluator.check()
+    trained_on, evaluators = history.of_run(folder, trained), []
+    for each, dataset in _open(folder, config, is_its_own="data" not in settings):
+        evaluators.append(make_evaluator(each, trained_on.left_out_of(dataset)))
+        evaluators[-1].check()
     if is_new:
-        fitted = trained.fitted_to(dataset)
-        distributed.on_leader(lambda: folder.write(fitted, dataset, 0, config.eval_model.backend))
+        first = evaluators[0].dataset
+        distributed.on_leader(lambda: folder.write(trained.fitted_to(first), first, 0, config.eval_model.backend))
 
-    announce(dataset)
     selftest.agree_on_results(run_on_cpu=False)
-    log.info("Scoring %s", evaluator.describe())
     for warning in [] if config.measured_task else trained_on.warnings:
         log.warning("%s", warning)
-
     changes = {}
     if config.with_absolute_source().data != trained.with_absolute_source().data:
-        changes["data.source"] = config.data.source
+        changes["data.source"] = " + ".join(config.data.sources)
     if folder.has_other_code(config):
         log.warning("The model's code has changed since %s trained. The rows' `changes` say so.", folder.path)
         changes["code"] = code.stamp_of_training(config)
-    rows = measure_run(folder, evaluator, config.eval_model.kind, Stop(), reuse=False, changes=changes).rows
+
+    rows = []
+    for evaluator in evaluators:
+        announce(evaluator.dataset)
+        log.info("Scoring %s", evaluator.describe())
+        rows += measure_run(folder, evaluator, config.eval_model.kind, Stop(), reuse=False, changes=changes).rows
     for remark in dict.fromkeys(row["note"] for row in rows if row["note"] and row["value"] is not None):
         log.warning("%s", remark)
     return rows
@@ -93,13 +94,20 @@ def _for_evaluation(trained: RunConfig, settings: Settings) -> RunConfig:
     return config
 
 
-def _open(folder: RunFolder, config: RunConfig, is_its_own: bool) -> Dataset:
+def _open(folder: RunFolder, config: RunConfig, is_its_own: bool) -> list[tuple[RunConfig, Dataset]]:
+    """What to score, each with its own config."""
     if is_apart(config):
-        return open_apart(config, folder.tokenizer(config.data.tokenizer))
+        return [(each, open_apart(each, folder.tokenizer(config.data.tokenizer))) for each in config.by_source()]
     dataset = folder.open_dataset(config)
     if is_its_own and config.train.steps:
         folder.check_corpus(config, dataset, advice="To score the run on that, set data.source yourself.")
-    return dataset
+    return [(each, data) for each, (*_, data) in zip(config.by_source(), parts_of(dataset), strict=True)]
+
+
+def validators(config: RunConfig, dataset: Dataset) -> list[tuple[str | None, float, Evaluator]]:
+    """For each of `parts_of` the dataset, what scores its validation split the way that the run trains."""
+    as_trained = config.as_trained()
+    return [(name, share, make_evaluator(as_trained, data).within_reach()) for name, share, data in parts_of(dataset)]
 
 
 def make_evaluator(config: RunConfig, dataset: Dataset) -> Evaluator:
@@ -112,8 +120,5 @@ def is_apart(config: RunConfig) -> bool:
 
 
 def open_apart(config: RunConfig, tokenizer: Tokenizer | None) -> Dataset:
-    data = config.data
-    if config.eval.source is not None:
-        splits = data.splits if data.splits == "hash" else None
-        data = dataclasses.replace(data, source=config.eval.source, splits=splits)
+    data = config.data if config.eval.source is None else config.data.of_source(config.eval.source)
     return open_dataset(data, tokenizer, whole=config.eval.split == "all")

@@ -9,15 +9,16 @@ from typing import Any, NamedTuple, Self
 import jax
 import numpy as np
 from jax.sharding import Mesh
+from jaxtyping import PyTree
 
 from relpos_jax import sharding
 from relpos_jax.arrays import Params, ceil_div
 from relpos_jax.data.batch import Batch
+from relpos_jax.model.architectures import LanguageModel, language_model
 from relpos_jax.model.config import ModelConfig
 from relpos_jax.model.kv_cache import RingCache, empty_cache
 from relpos_jax.model.loss import TokenLosses
 from relpos_jax.model.memory import Step, scan
-from relpos_jax.model.transformer import Transformer
 from relpos_jax.model.weights import weight_shapes
 from relpos_jax.runtime import memory_of_a_device
 
@@ -86,13 +87,13 @@ class Scorer:
 
     def score(self, batches: Iterable[Batch], segment_length: int | None = None) -> Iterator[Scored]:
         """Scores each batch in one pass or, given `segment_length`, as the next part of a stream."""
-        model, cache = Transformer(self.config), None
+        model, cache = language_model(self.config), None
         pending: collections.deque[Scored] = collections.deque()
         for batch in batches:
             self.before_batch()
             with jax.set_mesh(self.mesh):
                 if segment_length is not None and cache is None:
-                    cache = self._empty_cache(len(batch.inputs), segment_length)
+                    cache = self._empty_state(model, len(batch.inputs), segment_length)
                 on_devices = Batch._make(sharding.from_host(x, sharding.by_row(self.mesh)) for x in batch)
                 inputs = (self.params, cache, on_devices, self.text_length)
                 cache, (nats, correct) = _score(model, self.mesh, segment_length, *inputs)
@@ -101,9 +102,18 @@ class Scorer:
                 yield jax.device_get(pending.popleft())
         yield from jax.device_get(list(pending))
 
-    def _empty_cache(self, batch_size: int, segment_length: int) -> RingCache:
-        shapes = jax.eval_shape(lambda: RingCache.empty(self.config, batch_size, segment_length))
-        return sharding.zeros(sharding.placed_ring_cache(self.mesh, shapes))
+    def _empty_state(self, model: LanguageModel, batch_size: int, segment_length: int) -> PyTree:
+        shapes = _placed_state(self.mesh, model, batch_size, segment_length)
+        if isinstance(shapes, RingCache):
+            return sharding.zeros(shapes)
+        return jax.jit(lambda: sharding.constrain(model.init_memory(batch_size), shapes))()
+
+
+def _placed_state(mesh: Mesh, model: LanguageModel, batch_size: int, segment_length: int) -> PyTree:
+    shapes = jax.eval_shape(lambda: model.init_stream(batch_size, segment_length))
+    if isinstance(shapes, RingCache):
+        return sharding.placed_ring_cache(mesh, shapes)
+    return sharding.placed_by_row(mesh, model.init_memory, batch_size)
 
 
 def longest_that_fits(model: ModelConfig, devices: Sequence[jax.Device], shards: int) -> int:
@@ -117,28 +127,28 @@ def longest_that_fits(model: ModelConfig, devices: Sequence[jax.Device], shards:
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=4)
 def _score(
-    model: Transformer,
+    model: LanguageModel,
     mesh: Mesh,
     segment_length: int | None,
     params: Params,
-    cache: RingCache | None,
+    cache: PyTree,
     batch: Batch,
     text_length: int | None,
-) -> tuple[RingCache | None, TokenLosses]:
-    def score(apply: Callable[..., Any], cache: RingCache | None, segment: Batch) -> tuple[RingCache, TokenLosses]:
+) -> tuple[PyTree, TokenLosses]:
+    def score(apply: Callable[..., Any], cache: PyTree, segment: Batch) -> tuple[PyTree, TokenLosses]:
         arrays = (segment.inputs, segment.targets, cache, segment.document_ids)
         losses, after = apply(*arrays, text_length=text_length, method="token_losses")
         return after, losses
 
-    def make_step(length: int) -> Step[RingCache]:
+    def make_step(length: int) -> Step[PyTree]:
         apply = model.for_segments({"params": params}, length)
         return lambda cache, _, segment: score(apply, cache, segment)
 
-    if segment_length is None or cache is None:
+    if segment_length is None:
         _, results = score(functools.partial(model.apply, {"params": params}), None, batch)
     else:
         after, results = scan(make_step, cache, batch, segment_length)
-        cache = sharding.constrain(after, sharding.placed_ring_cache(mesh, after))
+        cache = sharding.constrain(after, _placed_state(mesh, model, len(batch.inputs), segment_length))
     # Every host reads every result. With one host, gathering them would only make the devices wait for each other.
     placed = sharding.replicated(mesh) if mesh.is_multi_process else sharding.by_row(mesh)
     return cache, jax.lax.with_sharding_constraint(results, placed)

@@ -31,7 +31,6 @@ from relpos_jax.evaluation.metrics import (
 from relpos_jax.evaluation.scorer import Scorer, longest_that_fits
 from relpos_jax.runs.base_models import BaseModel, open_base_model
 from relpos_jax.runs.weights import fitting_weights
-from relpos_jax.schemes.base import is_built_in
 
 # A model extrapolates to a length while the tokens past its training length lose no more than this share.
 _SLACK = 0.02
@@ -85,6 +84,7 @@ class TextEvaluator(Evaluator):
         return OF_CONTEXT if protocol == "context" else self.metrics
 
     def check(self) -> None:
+        _ = self._whole_split  # Refuses one that the corpus lacks.
         if not self.measurements:
             raise RelposError(f"The protocol `context` needs a length above eval.short_length, which is {self._short}.")
         if "context" in self.config.eval.protocols:
@@ -108,7 +108,7 @@ class TextEvaluator(Evaluator):
 
     def shows_learning(self, headline: float) -> bool:
         """It must beat the best model that looks at no context: the frequencies of the scored tokens."""
-        counts = np.unique(self._split.tokens, return_counts=True)[1]
+        counts = self._split.count_tokens()
         return bool(headline < -(counts * np.log2(counts / counts.sum())).sum() / self._split.count_bytes())
 
     def extrapolates(self, headline: float, at_trained_length: float, share_past_training: float) -> bool:
@@ -153,7 +153,7 @@ class TextEvaluator(Evaluator):
         part = "" if self.config.eval.split == "all" else f"the {self.config.eval.split} split of "
         names = "; ".join(split.names)
         if len(split.names) < len(split.ends):
-            names += f"; and {len(split.ends) - len(split.names):,} more"
+            names += f"; and {len(split.ends) - len(split.names):,} {'more' if names else 'with no names'}"
         sentences = (f"{amount} tokens of {part}{self.dataset.name}.", self.left_out(), "The documents:")
         return " ".join([*filter(None, sentences), names.removeprefix("; and ") or "none"])
 
@@ -181,7 +181,7 @@ class TextEvaluator(Evaluator):
     def _stream(self, scorer: Scorer, length: int) -> Iterator[protocols.Losses]:
         """Only our own relative schemes are known to score the same in any segments."""
         model, options = scorer.config, self.config.eval
-        any_segments = model.is_relative and all(map(is_built_in, model.schemes))
+        any_segments = model.is_relative and model.is_built_in
         is_free = any_segments and (options.segment_length is None or model.follows_the_length)
         score = protocols.score_memory if is_free else protocols.score_stream
         return score(scorer, self._split, model.most_keys(length), self.segment_length, options.batch_size)

@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -18,7 +19,7 @@ from relpos_jax.model import key_shift
 from relpos_jax.model.attention import Call, Positions, draw_dropout
 from relpos_jax.model.config import ModelConfig
 from relpos_jax.model.kv_cache import KeysAndValues, RingBuffer, attend_with_cache, attend_with_ring_buffer
-from relpos_jax.model.linear import SPLIT_INPUT, SPLIT_OUTPUT, Linear
+from relpos_jax.model.linear import SPLIT_INPUT, SPLIT_OUTPUT, Linear, Role
 from relpos_jax.model.memory import AttentionSteps, attend_with_memory
 from relpos_jax.schemes.binding import feature_width
 
@@ -106,8 +107,11 @@ class SelfAttention(nn.Module):
         config, scheme, mask = self.config, positions.scheme, masks.attention
 
         def to_heads(name: str, heads: int, h: Activations) -> Keys:
-            projected = Linear(heads * config.head_size, SPLIT_OUTPUT, config.qkv_bias, config.backend, name=name)(h)
-            return projected.reshape(*h.shape[:2], heads, config.head_size)
+            projected = _linear(config, heads * config.head_size, SPLIT_OUTPUT, config.qkv_bias, name)(h)
+            projected = projected.reshape(*h.shape[:2], heads, config.head_size)
+            if config.qk_norm and name != "value":
+                return nn.RMSNorm(config.norm_epsilon, config.dtype, name=f"{name}_norm")(projected)
+            return projected
 
         # A ring buffer's keys are rotated once, as they are written. Sinks stand at another distance for each query.
         rotates_once = isinstance(memory, RingBuffer) and scheme.rotates_each_token and not config.sinks
@@ -139,7 +143,7 @@ class SelfAttention(nn.Module):
             if self.is_mutable_collection("intermediates"):
                 self.sow("intermediates", "scores", call.scores())
             joined = call.attend(config.backend).reshape(*h.shape[:2], -1)
-            out = Linear(config.d_model, SPLIT_INPUT, config.out_bias, config.backend, name="out")(joined)
+            out = _linear(config, config.d_model, SPLIT_INPUT, config.out_bias, "out")(joined)
             return drop(out, config.dropout, fold(key, _Site.ATTENTION_OUTPUT))
 
         steps = AttentionSteps(normalize, keys_and_values, attend)
@@ -148,6 +152,12 @@ class SelfAttention(nn.Module):
         if isinstance(memory, KeysAndValues):
             return attend_with_cache(steps, memory, x, config, mask)
         return attend_with_memory(steps, memory, x, config, mask)
+
+
+def _linear(config: ModelConfig, features: int, role: Role, use_bias: bool, name: str) -> Linear:
+    """As in GPT-2, `init_std` shrinks by the root of their number for the matrices that add to the residual stream."""
+    std = config.init_std and config.init_std / (math.sqrt(2 * config.num_layers) if role == SPLIT_INPUT else 1)
+    return Linear(features, role, use_bias, config.backend, std, name=name)
 
 
 def _widened(features: Features | None, h: Activations, width: int) -> Features | None:
@@ -165,12 +175,12 @@ class FeedForward(nn.Module):
     def __call__(self, h: Activations, key: Array | None) -> Activations:
         config = self.config
         width = config.d_ff or 4 * config.d_model
-        widen = functools.partial(Linear, width, SPLIT_OUTPUT, config.ff_bias, config.backend)
+        widen = functools.partial(_linear, config, width, SPLIT_OUTPUT, config.ff_bias)
         activation = _ACTIVATIONS[config.activation]
         hidden = widen(name="up")(h)
         hidden = activation(widen(name="gate")(h)) * hidden if config.gated else activation(hidden)
         hidden = drop(hidden, config.dropout, fold(key, _Site.HIDDEN))
-        out = Linear(config.d_model, SPLIT_INPUT, config.ff_bias, config.backend, name="down")(hidden)
+        out = _linear(config, config.d_model, SPLIT_INPUT, config.ff_bias, "down")(hidden)
         return drop(out, config.dropout, fold(key, _Site.FEED_FORWARD_OUTPUT))
 
 

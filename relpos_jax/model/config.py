@@ -7,12 +7,13 @@ from typing import Annotated, Literal, NamedTuple, Self
 from relpos_jax.attention.dispatch import BackendName
 from relpos_jax.errors import RelposError
 from relpos_jax.options import NOT_EMPTY, Checked, Count, Natural, Positive, Rate, Width, at_most
-from relpos_jax.schemes.base import Scheme, make_scheme, title
+from relpos_jax.schemes.base import Scheme, is_built_in, make_scheme, title
 from relpos_jax.schemes.binding import feature_width, parameter_names
 from relpos_jax.schemes.context import Context
 from relpos_jax.scopes import Scope, made_setting, setting
 
 DEFAULT_SCHEME = "xl"
+TRANSFORMER = "transformer"
 
 Activation = Literal["relu", "gelu", "exact_gelu", "silu"]
 
@@ -37,6 +38,7 @@ class ModelConfig(Checked):
     """A causal Transformer language model.
 
     Attributes:
+        architecture: The kind under which a model of your own is registered, for the lab to use in place of ours.
         head_dim: The default is `d_model / num_heads`.
         num_kv_heads: Heads of keys and values, each serving a group of query heads. The default is `num_heads`.
         d_ff: The feed-forward width. The default is 4 x `d_model`.
@@ -44,6 +46,7 @@ class ModelConfig(Checked):
         window: The most keys that a query sees, its own included.
         sinks: How many of those keys are the document's first tokens, however far back they lie.
         layers: A pattern that repeats over the depth. Each entry may set `scheme` and `window`.
+        qk_norm: An RMS norm with a learned scale on each head of q and k, before the scheme sees them.
         key_shift: Mix each key with the one before it in its document, before the scheme sees it.
         scale: Multiplies q . k. The default is 1 / sqrt(head size).
         norm: "pre" normalises each sublayer's input and the final output; "post" each residual sum.
@@ -52,6 +55,7 @@ class ModelConfig(Checked):
         activation: "gelu" is the approximation by tanh.
         gated: The activation of a second projection multiplies the hidden layer, as in SwiGLU.
         scale_embeddings: Multiply them by sqrt(`d_model`).
+        init_std: Draw the embeddings and the matrices as GPT-2 does, from a normal of this standard deviation.
         dropout: The rate on the embeddings, each sublayer's output, the hidden layer and the final output.
         attention_dropout: The rate on the attention weights.
         dtype: Of the activations and the memory. Weights, softmax and logits are always float32.
@@ -60,6 +64,7 @@ class ModelConfig(Checked):
     """
 
     scheme: Scheme = made_setting(lambda: make_scheme(DEFAULT_SCHEME), Scope.WEIGHTS_AND_USE)
+    architecture: str = setting(TRANSFORMER, Scope.WEIGHTS)
     vocab_size: Count = setting(256, Scope.WEIGHTS)
     num_layers: Annotated[Count, at_most(1024)] = setting(2, Scope.WEIGHTS)
     d_model: Width = setting(64, Scope.WEIGHTS)
@@ -72,6 +77,7 @@ class ModelConfig(Checked):
     sinks: Annotated[Natural, at_most(256)] = setting(0, Scope.WEIGHTS_AND_USE)
     layers: Annotated[tuple[LayerConfig, ...], NOT_EMPTY] | None = setting(None, Scope.WEIGHTS_AND_USE)
     scale: Positive | None = setting(None, Scope.WEIGHTS_AND_USE)
+    qk_norm: bool = setting(False, Scope.WEIGHTS)
     key_shift: bool = setting(False, Scope.WEIGHTS)
     norm: Literal["pre", "post"] = setting("pre", Scope.WEIGHTS)
     norm_type: Literal["layer", "rms"] = setting("layer", Scope.WEIGHTS)
@@ -86,6 +92,7 @@ class ModelConfig(Checked):
     logit_bias: bool = setting(True, Scope.WEIGHTS)
     tie_embeddings: bool = setting(True, Scope.WEIGHTS)
     scale_embeddings: bool = setting(True, Scope.WEIGHTS)
+    init_std: Positive | None = setting(None, Scope.WEIGHTS)
     dropout: Rate = setting(0.0, Scope.WEIGHTS)
     attention_dropout: Rate = setting(0.0, Scope.WEIGHTS)
     dtype: Literal["float32", "bfloat16"] = setting("float32", Scope.WEIGHTS_AND_USE)
@@ -106,6 +113,8 @@ class ModelConfig(Checked):
         object.__setattr__(self, "scheme", self.scheme.clone(name=None))
         self._check_layers()
         self._check_sinks()
+        if self.is_a_users_model and self.follows_the_length:
+            raise RelposError("A model of your own is not told a text's length, so its scaling cannot follow that.")
         for scheme in self.schemes:
             if self.memory_length and not scheme.allows_memory:
                 raise RelposError(f"{title(type(scheme))} has new positions in each call, so memory_length must be 0.")
@@ -156,7 +165,17 @@ class ModelConfig(Checked):
     @property
     def embedding_size(self) -> float:
         """The root mean square of an untrained embedding, after any scaling."""
-        return 1.0 if self.scale_embeddings else self.d_model**-0.5
+        if self.init_std is None:
+            return 1.0 if self.scale_embeddings else self.d_model**-0.5
+        return self.init_std * (self.d_model**0.5 if self.scale_embeddings else 1)
+
+    @property
+    def is_a_users_model(self) -> bool:
+        return self.architecture != TRANSFORMER
+
+    @property
+    def is_built_in(self) -> bool:
+        return not self.is_a_users_model and all(map(is_built_in, self.schemes))
 
     @functools.cached_property
     def period(self) -> tuple[Attends, ...]:

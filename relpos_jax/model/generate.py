@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +12,9 @@ from jaxtyping import Array, Float, Int, PyTree
 from relpos_jax import options
 from relpos_jax.arrays import Logits, TokenMask, Tokens, Variables, pad_length
 from relpos_jax.errors import RelposError
-from relpos_jax.model.kv_cache import RingCache
+from relpos_jax.model.architectures import LanguageModel, adapted
 from relpos_jax.model.memory import scan_segments
-from relpos_jax.model.transformer import Transformer, is_readable
+from relpos_jax.model.transformer import is_readable
 
 MOST_STEPS = 2**20
 MOST_LOGITS = 2**30  # Rows x steps x vocabulary: 4 GiB.
@@ -33,7 +33,7 @@ class Sample(NamedTuple):
 
 
 def generate(
-    model: Transformer,
+    model: Any,
     variables: Variables,
     prompt: Tokens,
     steps: int,
@@ -60,7 +60,7 @@ def generate(
         stop_tokens: A row ends at any of these, such as a run's `stop_tokens`.
         keep_logits: False returns none, which saves their memory.
     """
-    model.check_inputs(prompt, None, None, token_mask)
+    adapted(model).check_inputs(prompt, None, None, token_mask)
     steps = options.convert(steps, Annotated[options.Count, options.at_most(MOST_STEPS)], "The number of new tokens")
     stop_tokens = options.convert(stop_tokens, tuple[options.Natural, ...], "stop_tokens")
     logits_kept = model.config.vocab_size if keep_logits else 0
@@ -86,8 +86,10 @@ def generate(
     def continued(prompt: Tokens, token_mask: TokenMask | None, step_keys: Array) -> Sample:
         held = min(window, prompt.shape[1] + steps - 1)
         memory_length = held - 1 if config.decodes_through_a_cache else 0
-        streaming = Transformer(config.streaming(held if config.follows_the_length else window, memory_length))
-        return _generate(streaming, held, choices, variables, prompt, token_mask, step_keys)
+        streaming = config.streaming(held if config.follows_the_length else window, memory_length)
+        return _generate(
+            adapted(model.clone(config=streaming)), held, choices, variables, prompt, token_mask, step_keys
+        )
 
     if token_mask is None or not config.follows_the_length:
         return continued(prompt, token_mask, step_keys)
@@ -118,7 +120,7 @@ class _Progress(NamedTuple):
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _generate(
-    model: Transformer,
+    model: LanguageModel,
     held: int,
     choices: _Choices,
     variables: Variables,
@@ -177,22 +179,24 @@ class _Decoder(NamedTuple):
     read: Callable[[PyTree, Int[Array, "B"]], tuple[PyTree, Float[Array, "B V"]]]
 
 
-def _through_cache(model: Transformer, variables: Variables, prompt: Tokens, token_mask: TokenMask | None) -> _Decoder:
-    cache = RingCache.empty(model.config, len(prompt), min(prompt.shape[1], _PROMPT_SEGMENT))
+def _through_cache(
+    model: LanguageModel, variables: Variables, prompt: Tokens, token_mask: TokenMask | None
+) -> _Decoder:
+    cache = model.init_stream(len(prompt), min(prompt.shape[1], _PROMPT_SEGMENT))
     if prompt.shape[1] > 1:
         if token_mask is not None:
             token_mask = token_mask[:, :-1]
         _, cache = scan_segments(model, variables, prompt[:, :-1], cache, _PROMPT_SEGMENT, token_mask=token_mask)
     apply = model.for_segments(variables, 1)
 
-    def read(cache: RingCache, token: Array) -> tuple[RingCache, Array]:
+    def read(cache: PyTree, token: Array) -> tuple[PyTree, Array]:
         logits, cache = apply(token[:, None], cache)
         return cache, logits[:, 0]
 
     return _Decoder(cache, read)
 
 
-def _by_recomputing(model: Transformer, variables: Variables, prompt: Tokens, window: int) -> _Decoder:
+def _by_recomputing(model: LanguageModel, variables: Variables, prompt: Tokens, window: int) -> _Decoder:
     """The state is the last `window` tokens, from the left, and how many there are."""
     apply: Callable[..., PyTree] = functools.partial(model.apply, variables, method="head")
 

@@ -1,8 +1,8 @@
-"""Checks that a scheme has the properties that memory, decoding and the backends rely on."""
+"""Checks that a user's scheme or model has the properties that memory, decoding and the backends rely on."""
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import jax
@@ -10,9 +10,11 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from relpos_jax.attention.dispatch import BackendName
+from relpos_jax.model.architectures import language_model
 from relpos_jax.model.config import ModelConfig
 from relpos_jax.model.memory import scan_segments
 from relpos_jax.model.transformer import State, Transformer
+from relpos_jax.model.weights import initial_weights
 from relpos_jax.schemes.base import Scheme
 
 _FAR = 2048
@@ -90,3 +92,32 @@ def check_scheme(scheme: Scheme, *, num_heads: int = 4, head_dim: int = 16, leng
     require(DependsOnSegments, invariant, whole(tokens[:, :length])[0], expected[:, :length])
     actual, _ = scan_segments(model, variables, tokens, model.init_cache(1), max(far // 4, 1))
     require(DependsOnSegments, invariant, actual, expected)
+
+
+def check_model(config: ModelConfig) -> Iterator[str]:
+    """What a user's model does that would make its scores wrong, tried at a small size with random weights."""
+    if not config.is_a_users_model:
+        return
+    window, length, segment_length = config.sinks + 3, 48, 4
+    small = dataclasses.replace(config, vocab_size=32, d_ff=16, dtype="float32", backend="reference")
+    small = small.streaming(window, 2 * window if config.allows_memory else 0)
+    rng, model = np.random.default_rng(0), language_model(small)
+    params = jax.device_get(jax.jit(initial_weights, static_argnums=0)(small, jax.random.key(0)))
+    variables = {"params": jax.tree.map(lambda x: x + rng.normal(0, 0.1, x.shape).astype(x.dtype), params)}
+
+    # Each row after the first has one token changed. A second document starts within a segment.
+    reach = min(config.num_layers * (window + 1), 4096)
+    start, length = length // 2 + 1, length + reach
+    changed = [length - 1, start - 1, start]
+    tokens = (rng.integers(0, 32, length) + (np.arange(length) == np.array([-1, *changed])[:, None])) % 32
+    ids = np.tile(np.arange(length) >= start, (len(tokens), 1)).astype(np.int32)
+    logits, _ = jax.jit(scan_segments, static_argnums=(0, 4))(model, variables, tokens, None, segment_length, ids)
+    by_the_last, by_another_document, by_the_first = np.abs(logits[1:] - logits[0]).max(-1) > 1e-5
+
+    name = f"The model {config.architecture}"
+    if by_the_last[:-1].any() or by_another_document[: start - 1].any():
+        yield f"{name} can see the tokens that it predicts, so none of its scores can be trusted."
+    if by_another_document[start:].any():
+        yield f"{name} reads across document_ids, so under `memory` its scores depend on the other documents."
+    if by_the_first[start + reach :].any():
+        yield f"{name} reads further back than config.window allows, so under `memory` it sees more than `length` keys."

@@ -18,16 +18,16 @@ class Role:
     """How training treats a parameter.
 
     Attributes:
-        decays: Whether weight decay applies to it.
+        is_matrix: Whether it is a layer's weight matrix. Weight decay and Muon apply only to those.
         tensor_axis: The axis that holds the heads or the feed-forward width, which tensor parallelism splits.
     """
 
-    decays: bool = False
+    is_matrix: bool = False
     tensor_axis: int | None = None
 
 
-SPLIT_OUTPUT = Role(decays=True, tensor_axis=1)
-SPLIT_INPUT = Role(decays=True, tensor_axis=0)
+SPLIT_OUTPUT = Role(is_matrix=True, tensor_axis=1)
+SPLIT_INPUT = Role(is_matrix=True, tensor_axis=0)
 
 
 class Linear(nn.Module):
@@ -37,10 +37,12 @@ class Linear(nn.Module):
     kernel_role: Role
     use_bias: bool
     backend: str | OwnBackend
+    std: float | None = None
 
     @nn.compact
     def __call__(self, x: Float[Array, "B T in"]) -> Float[Array, "B T out"]:
-        kernel = self.param("kernel", nn.initializers.lecun_normal(), (x.shape[-1], self.features))
+        draw = nn.initializers.lecun_normal() if self.std is None else nn.initializers.normal(self.std)
+        kernel = self.param("kernel", draw, (x.shape[-1], self.features))
         suits_cpp = self.backend in ("auto", "cpu") and _is_one_token_on_a_cpu(x) and product.takes(x)
         y = _matmul_in_cpp(x, kernel) if suits_cpp and has_cpu_kernel(results_in_force()) else matmul(x, kernel)
         if self.use_bias:

@@ -24,18 +24,20 @@ class TokenLosses(NamedTuple):
 
 
 class Head(NamedTuple):
-    """The last activations, and the weights that turn them into logits."""
+    """The last activations, and the weights that turn them into logits. With no weights, they are the logits."""
 
     x: Activations
-    unembedding: Float[Array, "V E"]
+    unembedding: Float[Array, "V E"] | None
     bias: Float[Array, "V"] | None
 
     def logits(self) -> Logits:
-        logits = match_rows(self.x, self.unembedding)
+        logits = self.x if self.unembedding is None else match_rows(self.x, self.unembedding)
         return logits if self.bias is None else logits + self.bias
 
     def losses(self, targets: Tokens) -> TokenLosses:
         """A few tokens at a time. The backward pass makes their logits again."""
+        if self.unembedding is None:
+            return _losses(self.x, targets)
         batch, length = targets.shape
         most = MOST_LOGITS * max(jax.sharding.get_abstract_mesh().size, 1)
         if platform() != "cpu":

@@ -23,7 +23,7 @@ from relpos_jax.attention.masks import Mask, make_mask
 from relpos_jax.model.config import ModelConfig
 
 if TYPE_CHECKING:
-    from relpos_jax.model.transformer import State, Transformer
+    from relpos_jax.model.transformer import State
 
 Carry = TypeVar("Carry")
 
@@ -125,7 +125,7 @@ def scan(
 
 
 def scan_segments(
-    model: "Transformer",
+    model: Any,
     variables: Variables,
     tokens: Tokens,
     memory: "State | None" = None,
@@ -143,6 +143,9 @@ def scan_segments(
     Args:
         dropout_key: Turns dropout on, with different masks in each segment.
     """
+    from relpos_jax.model.architectures import adapted  # That builds on this file.
+
+    model = adapted(model)
     model.check_inputs(tokens, memory, document_ids, token_mask)
     segment_length = options.convert(segment_length, options.Count, "segment_length")
 

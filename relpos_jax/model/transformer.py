@@ -96,6 +96,11 @@ class Transformer(nn.Module):
         return empty_cache(self.config, batch_size, self.config.memory_slots)
 
     @nn.nowrap
+    def init_stream(self, batch_size: int, longest_segment: int) -> RingCache:
+        """The state that our own evaluation and generation carry."""
+        return RingCache.empty(self.config, batch_size, longest_segment)
+
+    @nn.nowrap
     def for_segments(self, variables: Variables, length: int) -> Callable[..., tuple[Any, Any]]:
         """`apply` for segments of `length` after a full memory, with the schemes' tables built now."""
         positions = self.apply(variables, length, self.config.memory_length + length, method="bind_positions")
@@ -185,30 +190,15 @@ class Transformer(nn.Module):
         self, tokens: Tokens, memory: State | None, document_ids: Tokens | None, token_mask: TokenMask | None
     ) -> None:
         """Refuses wrong shapes and, where their values are known, token ids outside the vocabulary."""
-        check_array("tokens", tokens, "integer", batch=None, length=None)
-        batch, length = tokens.shape
-        if batch == 0 or length == 0:
-            raise RelposError(f"tokens is empty: its shape is {list(tokens.shape)}.")
+        check_tokens(self.config, tokens, document_ids, token_mask)
         if memory is not None:
-            _check_state(memory, self.config, batch)
-        if document_ids is not None:
-            check_array("document_ids", document_ids, "integer", batch=batch, length=length)
-            if isinstance(document_ids, np.ndarray) and (document_ids != document_ids.astype(np.int32)).any():
-                raise RelposError("document_ids must fit in int32.")
-        if token_mask is not None:
-            check_array("token_mask", token_mask, "boolean", batch=batch, length=length)
-        if is_readable(tokens) and is_readable(token_mask):
-            ids = np.asarray(tokens)
-            if token_mask is not None:
-                ids = ids[np.asarray(token_mask)]
-            wrong = ids[(ids < 0) | (ids >= self.config.vocab_size)]
-            if wrong.size:
-                raise RelposError(f"tokens holds the id {wrong[0]}, but vocab_size is {self.config.vocab_size}.")
+            _check_state(memory, self.config, len(tokens))
 
     @nn.nowrap
     def _embedding(self, name: str) -> Float[Array, "V E"]:
         config = self.config
-        return self.param(name, nn.initializers.normal(config.d_model**-0.5), (config.vocab_size, config.d_model))
+        draw = nn.initializers.normal(config.init_std or config.d_model**-0.5)
+        return self.param(name, draw, (config.vocab_size, config.d_model))
 
     @nn.nowrap
     def _layers(
@@ -297,6 +287,28 @@ def _look_up(embedding: Float[Array, "V E"], tokens: Tokens, token_mask: TokenMa
     if token_mask is not None:
         ids = jnp.where(token_mask, ids, 0)
     return jnp.asarray(embedding).at[ids].get(mode="fill", fill_value=jnp.nan, wrap_negative_indices=False)
+
+
+def check_tokens(
+    config: ModelConfig, tokens: Tokens, document_ids: Tokens | None, token_mask: TokenMask | None
+) -> None:
+    check_array("tokens", tokens, "integer", batch=None, length=None)
+    batch, length = tokens.shape
+    if batch == 0 or length == 0:
+        raise RelposError(f"tokens is empty: its shape is {list(tokens.shape)}.")
+    if document_ids is not None:
+        check_array("document_ids", document_ids, "integer", batch=batch, length=length)
+        if isinstance(document_ids, np.ndarray) and (document_ids != document_ids.astype(np.int32)).any():
+            raise RelposError("document_ids must fit in int32.")
+    if token_mask is not None:
+        check_array("token_mask", token_mask, "boolean", batch=batch, length=length)
+    if is_readable(tokens) and is_readable(token_mask):
+        ids = np.asarray(tokens)
+        if token_mask is not None:
+            ids = ids[np.asarray(token_mask)]
+        wrong = ids[(ids < 0) | (ids >= config.vocab_size)]
+        if wrong.size:
+            raise RelposError(f"tokens holds the id {wrong[0]}, but vocab_size is {config.vocab_size}.")
 
 
 def _check_state(state: State, config: ModelConfig, batch: int) -> None:

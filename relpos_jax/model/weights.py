@@ -12,9 +12,10 @@ from flax.traverse_util import path_aware_map
 from jaxtyping import Array
 
 from relpos_jax.arrays import Params
+from relpos_jax.errors import RelposError
+from relpos_jax.model.architectures import language_model
 from relpos_jax.model.config import ModelConfig
 from relpos_jax.model.linear import Linear, Role
-from relpos_jax.model.transformer import Transformer
 
 
 def run_keys(seed: int) -> tuple[Array, Array]:
@@ -25,8 +26,11 @@ def run_keys(seed: int) -> tuple[Array, Array]:
 
 def initial_weights(config: ModelConfig, key: Array) -> Params:
     # No weight depends on the backend, and the reference runs anywhere.
-    model = Transformer(dataclasses.replace(config, backend="reference", remat=False))
-    return dict(model.init(key, jnp.zeros((1, 1), jnp.int32))["params"])
+    model = language_model(dataclasses.replace(config, backend="reference", remat=False))
+    variables = model.init(key, jnp.zeros((1, 1), jnp.int32))
+    if others := variables.keys() - {"params", "intermediates"}:
+        raise RelposError(f"Only params are trained and saved. Keep the model's {min(others)} in its memory instead.")
+    return dict(nn.unbox(variables["params"]))
 
 
 def weight_shapes(config: ModelConfig) -> Params:
@@ -38,6 +42,11 @@ def weight_roles(config: ModelConfig) -> Params:
     return _survey(config)[1]
 
 
+def forget_shapes() -> None:
+    """After an edit to the code."""
+    _survey.cache_clear()
+
+
 @functools.lru_cache(maxsize=64)
 def _survey(config: ModelConfig) -> tuple[Params, Params]:
     # Flax's own way, a box round each parameter, would change the tree that users get from `init`.
@@ -46,6 +55,8 @@ def _survey(config: ModelConfig) -> tuple[Params, Params]:
     def note_role(call: Callable[..., object], args: tuple, kwargs: dict, context: InterceptorContext) -> object:
         if isinstance(context.module, Linear):
             declared[*context.module.path, "kernel"] = context.module.kernel_role
+        elif config.is_a_users_model and isinstance(context.module, nn.Dense | nn.DenseGeneral):
+            declared[*context.module.path, "kernel"] = Role(is_matrix=True)
         return call(*args, **kwargs)
 
     with nn.intercept_methods(note_role):

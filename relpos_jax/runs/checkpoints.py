@@ -1,10 +1,10 @@
 """Orbax checkpoints with checksums, because Orbax restores a flipped bit without complaint.
 
-checkpoints/<step>/, format 1, holds:
+checkpoints/<step>/, format 2, holds:
 
     weights/    an array for each parameter, named by its path: params.layer_0.query.kernel
-    training/   the same for Adam's moments, the memory, the dropout key and the step, which is
-                also the position in the data. Arrays with no elements are left out.
+    training/   the same for the optimizer's state, the memory, the dropout key and the step, which
+                is also the position in the data. Arrays with no elements are left out.
     manifest/   JSON: format_version, step, each array's shape, dtype and checksum, and its own digest
 """
 
@@ -25,13 +25,13 @@ from etils import epath
 from jax.tree_util import KeyPath
 from jaxtyping import Array, PyTree
 
-from relpos_jax import distributed, sharding, storage
+from relpos_jax import distributed, legacy, sharding, storage
 from relpos_jax.errors import DivergedError, RelposError
 from relpos_jax.runtime import is_out_of_memory
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 Tree = TypeVar("Tree")
 Leaf = TypeVar("Leaf")
@@ -216,7 +216,7 @@ def _restore(path: epath.Path, shapes: Tree) -> Tree:
             raise _Damaged(each)
 
     for name, facts in describe(arrays).items():
-        if facts != manifest["arrays"][name]:
+        if facts != manifest["arrays"][legacy.name_in_checkpoint(name, manifest["format_version"])]:
             raise _Damaged(f"{name} fails its checksum")
 
     def pick(path: KeyPath, shape: PyTree) -> Array:
@@ -267,6 +267,8 @@ def _read_manifest(path: epath.Path) -> _Manifest:
 
 def _read_arrays(path: epath.Path, manifest: _Manifest, shapes: dict[str, jax.ShapeDtypeStruct]) -> dict[str, Array]:
     """Orbax's handler is called directly. Its manager ends on a barrier that a host with a bad shard never reaches."""
+    stored_as = {name: legacy.name_in_checkpoint(name, manifest["format_version"]) for name in shapes}
+    shapes = {stored_as[name]: x for name, x in shapes.items()}
     for name, x in shapes.items():
         stored = manifest["arrays"].get(name)
         if stored is None or stored["shape"] != list(x.shape) or stored["dtype"] != str(x.dtype):
@@ -279,7 +281,10 @@ def _read_arrays(path: epath.Path, manifest: _Manifest, shapes: dict[str, jax.Sh
         raise  # These say nothing about the checkpoint.
     except Exception as error:
         raise _Damaged(f"it is unreadable ({_first_line(error)})") from error
-    return arrays
+    # A step gives up its state's buffers, so no two arrays may share one.
+    return {
+        name: arrays[old].copy() if old != name and old in stored_as else arrays[old] for name, old in stored_as.items()
+    }
 
 
 def _move_aside(path: epath.Path) -> str:

@@ -21,22 +21,23 @@ from jaxtyping import Array
 from relpos_jax import runtime, storage
 from relpos_jax.arrays import Params
 from relpos_jax.config.schema import RunConfig
+from relpos_jax.model.architectures import language_model
 from relpos_jax.model.config import ModelConfig
-from relpos_jax.model.transformer import Transformer
-from relpos_jax.model.weights import initial_weights, weight_shapes
+from relpos_jax.model.weights import forget_shapes, initial_weights, weight_shapes
 from relpos_jax.runtime import RUN_ONCE
-from relpos_jax.schemes.base import Scheme, is_built_in
 
 _VOCABULARY, _LEAST_LAYERS = 32, 2
 _MOST_TOKENS_RUN, _MOST_TOKENS_TRACED = 512, 2**16
 _ROUNDING = 1e-4
 
 
-def look_again(models: Iterable[ModelConfig]) -> None:
+def look_again(configs: Iterable[RunConfig]) -> None:
     """Call it as a job starts. JAX knows a program by its config, and would go on with one from before an edit."""
     before = _of_the_package()
     _of_the_package.cache_clear()
-    if before != _of_the_package() or any(map(_has_users_scheme, models)):
+    parts = [part for each in configs for part in (each.model, each.eval_model, each.train.optimizer)]
+    if before != _of_the_package() or not all(each.is_built_in for each in parts):
+        forget_shapes()
         _traced.cache_clear()
         _sample_logits.cache_clear()
         jax.clear_caches()
@@ -44,7 +45,7 @@ def look_again(models: Iterable[ModelConfig]) -> None:
 
 def stamp(model: ModelConfig, length: int) -> str:
     """It changes whenever the code might compute something else on so many tokens."""
-    users = _traced(_miniature(model), min(length, _MOST_TOKENS_TRACED)) if _has_users_scheme(model) else None
+    users = None if model.is_built_in else _traced(_miniature(model), min(length, _MOST_TOKENS_TRACED))
     return "code-" + storage.digest([_of_the_package(), users])[:12]
 
 
@@ -62,10 +63,10 @@ def gives_logits(config: RunConfig, stored: list[float]) -> bool:
     return len(now) == len(stored) and np.allclose(now, stored, rtol=0, atol=_ROUNDING, equal_nan=True)
 
 
-def source(scheme: Scheme) -> str | None:
-    """The text of the scheme's module as it is now, if it is in a file."""
+def source(module: str) -> str | None:
+    """The text of a module as it is now, if it is in a file."""
     try:
-        return inspect.getsource(sys.modules[type(scheme).__module__])
+        return inspect.getsource(sys.modules[module])
     except (OSError, TypeError, KeyError):
         return None
 
@@ -76,34 +77,33 @@ def _of_the_package() -> str:
     return storage.digest([runtime.SOURCES_AT_IMPORT, runtime.digest_of_sources(), runtime.software()])
 
 
-def _has_users_scheme(model: ModelConfig) -> bool:
-    return not all(map(is_built_in, model.schemes))
-
-
 def _tokens_in_view(config: RunConfig) -> int:
     length = config.train.segment_length + config.model.memory_length
     return min(length, config.model.longest_segment(config.train.segment_length) or length)
 
 
 def _miniature(model: ModelConfig) -> ModelConfig:
-    """With each kind of layer, and the sizes that a scheme can see."""
+    """With each kind of layer, and the sizes that a scheme can see. A user's model may treat every layer apart."""
     layers = model.layers and tuple(dict.fromkeys(model.layers))
     depth = min(model.num_layers, max(len(layers or ()), _LEAST_LAYERS))
     plain: Any = {"dtype": "float32", "backend": "reference", "remat": False, "scan_layers": False, "memory_length": 0}
+    if model.is_a_users_model:
+        depth, plain["memory_length"] = model.num_layers, model.memory_length
     return dataclasses.replace(model, vocab_size=_VOCABULARY, d_ff=16, num_layers=depth, layers=layers, **plain)
 
 
 @functools.cache
 def _traced(model: ModelConfig, length: int) -> str:
-    """A digest of the programs that draw the weights, score and train. It holds whatever a user's scheme reaches."""
+    """A digest of the programs that draw the weights, score and train. It holds whatever a user's code reaches."""
 
     def programs(key: Array, tokens: Array) -> object:
-        def total(params: Params, training: bool) -> Array:
-            apply: Any = functools.partial(Transformer(model).apply, {"params": params})
-            return apply(tokens, None, tokens, deterministic=not training, rngs={"dropout": key})[0].sum()
+        def total(params: Params, training: bool) -> tuple[Array, object]:
+            apply: Any = functools.partial(language_model(model).apply, {"params": params})
+            logits, memory = apply(tokens, None, tokens, deterministic=not training, rngs={"dropout": key})
+            return logits.sum(), memory
 
         params = initial_weights(model, key)
-        return total(params, False), jax.value_and_grad(total)(params, True)
+        return total(params, False), jax.value_and_grad(total, has_aux=True)(params, True)
 
     tokens = jax.ShapeDtypeStruct((1, length), jnp.int32)
     return storage.digest(jax.jit(programs).lower(jax.eval_shape(jax.random.key, 0), tokens).as_text())
@@ -119,7 +119,7 @@ def _sample_logits(model: ModelConfig, length: int) -> list[float]:
 
     params = path_aware_map(made_up, weight_shapes(model))
     tokens = (_uniform("tokens", length) * _VOCABULARY).astype(np.int32)[None]
-    apply = jax.jit(lambda params: Transformer(model).apply({"params": params}, tokens), compiler_options=RUN_ONCE)
+    apply = jax.jit(lambda params: language_model(model).apply({"params": params}, tokens), compiler_options=RUN_ONCE)
     with jax.default_matmul_precision("highest"):
         logits = np.asarray(apply(params)[0])[0]
     places = np.unique(np.linspace(0, length - 1, 12).round().astype(int))

@@ -124,7 +124,9 @@ class RunFolder:
             as_begun = legacy.open_as_before(config.data, tokenizer, self.fingerprint())
             return as_begun or open_dataset(config.data, tokenizer)
         record = self.read_provenance()
-        if record and record.files and config.with_absolute_source().data.source == self._read()["data"]["source"]:
+        saved = self._read()["data"]
+        sources = [source for source, _ in saved.get("mixture") or [(saved["source"], 1)]]
+        if record and record.files and config.with_absolute_source().data.sources == sources:
             with contextlib.suppress(RelposError):
                 as_begun = open_dataset(config.data, tokenizer, only=record.files)
                 if as_begun.fingerprint == self.fingerprint():
@@ -150,17 +152,19 @@ class RunFolder:
             if self.config.exists():
                 self._read()
             return
-        advice = "Use another workdir for a new run."
-        if difference := identity.fixed_difference(self.read_config(), config):
+        advice, saved = "Use another workdir for a new run.", self.read_config()
+        if difference := identity.fixed_difference(saved, config):
             raise RelposError(f"{self.path} holds a run with {difference}. {advice}")
+        if self.fingerprint() != dataset.fingerprint and (was := saved.data.tokenizer) != config.data.tokenizer:
+            raise RelposError(f"{self.path} holds a run with data.tokenizer = {was}. {advice}")
         self.check_corpus(config, dataset, advice)
         if self._read().get("batches") != dataset.training_fingerprint:
-            raise RelposError(f"{self.path} holds a run with another data.shuffle or data.eos. {advice}")
+            raise RelposError(f"{self.path} holds a run with another data.shuffle, data.eos or shares. {advice}")
 
     def check_corpus(self, config: RunConfig, dataset: Dataset, advice: str) -> None:
         if self.fingerprint() != dataset.fingerprint:
             raise RelposError(
-                f"The corpus has changed: data.source = {config.data.source} does not give the tokens that "
+                f"The corpus has changed: {config.data.as_set} does not give the tokens that "
                 f"{self.path} was trained on. {self._changed_files(dataset)}{advice}"
             )
 

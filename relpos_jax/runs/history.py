@@ -10,7 +10,7 @@ import json
 import logging
 import zipfile
 from collections.abc import Iterable
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from relpos_jax.config.schema import RunConfig, TrainConfig
 from relpos_jax.data.config import RULES
 from relpos_jax.data.corpus import Corpus
 from relpos_jax.data.dataset import Dataset
+from relpos_jax.data.mixture import Mixture
 from relpos_jax.data.tasks import Task
 from relpos_jax.data.trained_on import TrainedOn
 from relpos_jax.errors import printable
@@ -27,6 +28,8 @@ from relpos_jax.runs.folder import RunFolder
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
+
+Single = TypeVar("Single", bound=Corpus | Task)
 
 
 class History(NamedTuple):
@@ -43,6 +46,11 @@ class History(NamedTuple):
 
     def left_out_of(self, dataset: Dataset) -> Dataset:
         """A corpus's own splits are apart already."""
+        if isinstance(dataset, Mixture):
+            return Mixture(tuple(part._replace(corpus=self._left_out_of(part.corpus)) for part in dataset.parts))
+        return self._left_out_of(dataset)
+
+    def _left_out_of(self, dataset: Single) -> Single:
         is_a_task = isinstance(dataset, Task)
         records = [each for each in self.records if each.is_of_a_task == is_a_task]
         records = [each for each in records if each.fingerprint != dataset.fingerprint]
@@ -78,6 +86,8 @@ def _of_base_model(config: RunConfig) -> History:
 def _of_own_steps(train: TrainConfig, dataset: Dataset) -> History:
     if isinstance(dataset, Corpus):
         return History((dataset.trained_on,))
+    if isinstance(dataset, Mixture):
+        return History(tuple(part.corpus.trained_on for part in dataset.parts))
     if dataset.rules == RULES or dataset.depths:  # It never draws a problem that is scored.
         return History()
     return History((dataset.replay(train.seed, train.steps, train.batch_size, train.step_length),))

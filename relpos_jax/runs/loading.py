@@ -17,9 +17,9 @@ from relpos_jax.config.schema import Checkpoint, RunConfig
 from relpos_jax.data.tokenizers import Tokenizer, load_tokenizer, without_bos
 from relpos_jax.distributed import one_device
 from relpos_jax.errors import RelposError
+from relpos_jax.model.architectures import build
 from relpos_jax.model.config import ModelConfig
 from relpos_jax.model.generate import generate
-from relpos_jax.model.transformer import Transformer
 from relpos_jax.runs import code, weights
 from relpos_jax.runs.base_models import base_model_of, open_base_model
 from relpos_jax.runs.folder import RunFolder
@@ -32,13 +32,14 @@ class Run:
     """A trained model.
 
     Attributes:
+        model: A `Transformer`, or the model of your own that the run names.
         variables: For `model.apply`.
         step: The step of the checkpoint that they came from. It is 0 for a pretrained model as it came.
         stop_tokens: Those that end a document.
         revision: Of the pretrained model, or the run, that it started from.
     """
 
-    model: Transformer
+    model: Any
     variables: dict[str, Params]
     step: int
     _lengths: TrainedLengths
@@ -104,7 +105,7 @@ class _NoTokenizer(Tokenizer):
 
 def load(folder: RunFolder, checkpoint: Checkpoint) -> Run:
     config = folder.read_config().replaced(eval={"checkpoint": checkpoint})
-    code.look_again([config.model])
+    code.look_again([config])
     if folder.has_other_code(config):
         log.warning("The model's code has changed since %s trained. Its weights are used with the new.", folder.path)
     tokenizer = folder.tokenizer(config.data.tokenizer)
@@ -116,7 +117,7 @@ def load(folder: RunFolder, checkpoint: Checkpoint) -> Run:
 
 def load_untrained(config: RunConfig) -> Run:
     """The base model of `config` as it is, under that config's model."""
-    code.look_again([config.eval_model])
+    code.look_again([config])
     return _untrained(config, config.eval_model, load_tokenizer(config.data.tokenizer))
 
 
@@ -136,13 +137,11 @@ def load_base_model(name: str) -> Run:
         except RelposError as error:
             tokenizer = _NoTokenizer(str(error))
     variables, record = _free_of_our_mesh(weights.fitting_weights(base, base.model, _here())), base.record
-    return Run(
-        Transformer(base.model), variables, 0, record.lengths, tokenizer, tuple(base.ends["eos"]), record.revision
-    )
+    return Run(build(base.model), variables, 0, record.lengths, tokenizer, tuple(base.ends["eos"]), record.revision)
 
 
 def _as_run(config: RunConfig, model: ModelConfig, step: int, params: Params, tokenizer: Tokenizer) -> Run:
-    anywhere = Transformer(dataclasses.replace(model, backend="auto"))  # It may have trained on other hardware.
+    anywhere = build(dataclasses.replace(model, backend="auto"))  # It may have trained on other hardware.
     tokenizer, revision = (
         tokenizer.with_start_token(config.data.prime),
         config.origin.revision if config.origin else None,

@@ -1,19 +1,19 @@
-"""metrics.jsonl, with each step once, and its mirror for TensorBoard."""
+"""metrics.jsonl, with each step once."""
 
 import json
 import logging
 import os
 import re
 import time
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from etils import epath
 
 from relpos_jax import storage
-from relpos_jax.errors import needs_extra
 
 if TYPE_CHECKING:
-    from tensorboardX import SummaryWriter
+    from relpos_jax.runs.trackers import Tracker
 
 log = logging.getLogger(__name__)
 
@@ -51,9 +51,8 @@ def best_validation(rows: list[LogRow]) -> LogRow | None:
 class MetricsLog:
     """Continues a log from `step`, dropping the later rows, which the run is about to produce again."""
 
-    def __init__(self, path: epath.Path, step: int, tensorboard: bool) -> None:
-        self._path = path
-        self._board = _board(path.parent / "tensorboard", step) if tensorboard else None
+    def __init__(self, path: epath.Path, step: int, trackers: Sequence["Tracker"] = ()) -> None:
+        self._path, self._trackers = path, trackers
         self._lines = [json.dumps(row) + "\n" for row in read_metrics(path) if row["step"] <= step]
         self._rewrite()
 
@@ -75,9 +74,8 @@ class MetricsLog:
         self._mirror(step, values)
 
     def _mirror(self, step: float, values: LogRow) -> None:
-        for name, value in values.items():
-            if self._board and name != "step":
-                self._board.add_scalar(name, value, step)
+        for tracker in self._trackers:
+            tracker.add(int(step), {name: value for name, value in values.items() if name != "step"})
 
     def flush(self) -> None:
         """Makes the rows so far outlast the machine. A checkpoint must never be ahead of them."""
@@ -86,21 +84,15 @@ class MetricsLog:
                 os.fsync(file.fileno())
         else:
             self._rewrite()
-        if self._board:
-            self._board.flush()
+        for tracker in self._trackers:
+            tracker.flush()
 
     def close(self) -> None:
         self.flush()
-        if self._board:
-            self._board.close()
+        for tracker in self._trackers:
+            tracker.close()
 
     def _rewrite(self) -> None:
         # In a bucket, opening a file to append to it would overwrite it.
         storage.write(self._path, "".join(self._lines))
         self._written = time.monotonic()
-
-
-def _board(folder: epath.Path, step: int) -> "SummaryWriter":
-    with needs_extra("tensorboard", "train.tensorboard"):
-        import tensorboardX
-    return tensorboardX.SummaryWriter(os.fspath(folder), purge_step=step + 1)

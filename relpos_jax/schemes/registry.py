@@ -16,10 +16,7 @@ def is_built_in(cls: type) -> bool:
 
 
 def add(kind: str, cls: type) -> None:
-    """The same class may register again, as it does when a notebook cell is rerun."""
-    taken = _classes.get((kind, is_built_in(cls)), cls)
-    if (taken.__module__, taken.__qualname__) != (cls.__module__, cls.__qualname__):
-        raise RelposError(f"The kind {kind!r} already names {taken.__module__}.{taken.__qualname__}.")
+    options.check_name_is_free(kind, _classes.get((kind, is_built_in(cls))), cls)
     _classes[kind, is_built_in(cls)] = cls
 
 

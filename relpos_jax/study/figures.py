@@ -38,6 +38,7 @@ STYLE: Any = {
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#E69F00", "#CC79A7", "#56B4E9", "#555555", "#8C510A")
 _UNTRAINED: dict[str, Any] = {"color": "#f3f1ec", "zorder": 0, "linewidth": 0}
 _BINS = 24
+_ON_TEXT = {"chunked": "Scored in chunks", "sliding": "Scored in sliding windows", "memory": "Scored as a stream"}
 _PLAIN = FuncFormatter(lambda value, _: f"{value:g}")
 
 
@@ -54,6 +55,10 @@ def main(outcomes: Sequence[Outcome], table: ScoreTable | None) -> Figure | None
         return None
     figure, (axes,) = _figure(1, height=3.9)
     _plot_table(axes, outcomes, table, [table])
+    if not table.metric.is_share:
+        axes.set(title=_ON_TEXT[table.protocol], xlabel="length: the most keys that a query sees")
+    if axes.patches:
+        axes.text(0.99, 0.99, "past the training length", color="#777", ha="right", va="top", transform=axes.transAxes)
     figure.legend(*_legend(outcomes, among=table.values), loc="outside right center")
     return figure
 

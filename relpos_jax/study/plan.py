@@ -16,8 +16,10 @@ from relpos_jax.config.schema import RunConfig
 from relpos_jax.data.config import RULES, DataConfig
 from relpos_jax.data.corpus import Corpus
 from relpos_jax.data.dataset import Dataset, open_dataset
+from relpos_jax.data.mixture import short_names
+from relpos_jax.data.tasks import Task
 from relpos_jax.distributed import MeshConfig, make_mesh
-from relpos_jax.errors import RelposError
+from relpos_jax.errors import RelposError, printable
 from relpos_jax.evaluation import run
 from relpos_jax.evaluation.evaluator import Evaluator
 from relpos_jax.evaluation.run import make_evaluator
@@ -66,9 +68,8 @@ class Variant:
         return make_evaluator(self.config, self.measured_on)
 
     @property
-    def validator(self) -> Evaluator:
-        """Measures the training corpus's validation split, the way that the model was trained."""
-        return make_evaluator(self.config.as_trained(), self.validated_on).within_reach()
+    def validators(self) -> list[tuple[str | None, float, Evaluator]]:
+        return run.validators(self.config, self.validated_on)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,8 +110,8 @@ def make_plan(settings: Settings, root: epath.Path | None = None) -> StudyPlan:
     study, opened, variants = read_study(settings), Corpora(root), []
     for name in study.variants:
         with in_variant(name):
-            variants.append(_make_variant(name, study, opened))
-    code.look_again(model for each in variants for model in (each.config.model, each.config.eval_model))
+            variants += _make_variants(name, study, opened)
+    code.look_again(each.config for each in variants)
     seeds = study.options.seeds or (variants[0].seed,)
     plan = _without_trained_data(StudyPlan(_told_apart(variants), seeds, study.options.learning_rates, []), root)
 
@@ -131,11 +132,12 @@ def make_plan(settings: Settings, root: epath.Path | None = None) -> StudyPlan:
     return dataclasses.replace(plan, variants=_with_training_lengths(variants), warnings=warnings)
 
 
-def _make_variant(name: str, study: Study, opened: "Corpora") -> Variant:
+def _make_variants(name: str, study: Study, opened: "Corpora") -> list[Variant]:
+    """One, or one for each source of a mixture. Those share their runs."""
     config = study.config(name)
     if study.options.learning_rates and config.eval.source is None and config.eval.split in ("validation", "all"):
         raise RelposError("study.learning_rates picks on validation, so eval.split must be another split.")
-    dataset = opened.open(config.data) if config.train.steps else opened.measured_by(config)
+    dataset = opened.open(config.data) if config.train.steps else opened.measured_by(config.by_source()[0])
     if config.train.steps and isinstance(dataset, Corpus) and dataset.rules < RULES:
         config = study.config(name, legacy.OF_A_STUDY_ON_TEXT)
         dataset = opened.open(config.data)
@@ -143,14 +145,20 @@ def _make_variant(name: str, study: Study, opened: "Corpora") -> Variant:
         # A run on each core is faster than a share of each run: compiling overlaps, and no core waits.
         config = dataclasses.replace(config, mesh=_ONE_DEVICE)
 
-    variant = Variant(name, config.fitted_to(dataset), dataset, opened.measured_by(config), dataset)
+    fitted = config.fitted_to(dataset)
     for model in (config.model, config.eval_model):
         check_platform(model.backend, jax.default_backend())
-    check_size(variant.config, make_mesh(config.mesh, config.train.batch_size, config.model.num_heads))
-    if isinstance(variant.measured_on, Corpus) and "eval.protocols" not in flatten(study.given(name)):
+    check_size(fitted, make_mesh(config.mesh, config.train.batch_size, config.model.num_heads))
+    if not config.measured_task and "eval.protocols" not in flatten(study.given(name)):
         # The report says from this protocol who gains from length.
-        return variant.replaced(eval={"protocols": (*config.eval.protocols, "context")})
-    return variant
+        fitted = fitted.replaced(eval={"protocols": (*config.eval.protocols, "context")})
+    if fitted.by_source() == [fitted]:
+        return [Variant(name, fitted, dataset, opened.measured_by(config), dataset)]
+    names = short_names(fitted.data.sources)
+    return [
+        Variant(printable(f"{name} on {names[source]}"), each, dataset, opened.measured_by(each), dataset)
+        for source, each in zip(fitted.data.sources, fitted.by_source(), strict=True)
+    ]
 
 
 def _without_trained_data(plan: StudyPlan, root: epath.Path | None) -> StudyPlan:
@@ -158,7 +166,7 @@ def _without_trained_data(plan: StudyPlan, root: epath.Path | None) -> StudyPlan
     unknown = []
     for variant in plan.variants:
         runs = [run for each in plan.runs(variant).values() for run in each]
-        runs = runs[:1] if isinstance(variant.dataset, Corpus) else runs  # Every seed has the same documents.
+        runs = runs if isinstance(variant.dataset, Task) else runs[:1]  # Every seed has the same documents.
         own = History.join(history.of_run(run.folder(root) if root else None, run.config, run.dataset) for run in runs)
         for dataset in (variant.measured_on, variant.dataset):
             histories.setdefault(dataset.fingerprint, []).append(own)

@@ -10,6 +10,7 @@ import jax
 
 from relpos_jax import options, storage
 from relpos_jax.data.corpus import Corpus
+from relpos_jax.data.mixture import Mixture
 from relpos_jax.distributed import one_device
 from relpos_jax.errors import DamagedError
 from relpos_jax.evaluation.copying import Copying, copying
@@ -30,6 +31,7 @@ class Probed(NamedTuple):
 def probe_run(folder: RunFolder, run: Variant, results: Results, by_distance: bool) -> Probed:
     """It looks as far as the evaluation reached, up to its own limit."""
     config, model, dataset = run.config, run.config.eval_model, run.measured_on
+    assert not isinstance(dataset, Mixture)  # Each of its sources is a variant of its own.
     if jax.process_count() > 1 or all(row["value"] is None for row in results.rows):
         return Probed()
     reached = max(row["longest_distance"] or 0 for row in results.rows) + 1
@@ -49,6 +51,7 @@ def probe_run(folder: RunFolder, run: Variant, results: Results, by_distance: bo
         storage.write(path, json.dumps({"found": found, "digest": storage.digest([found, made_by])}))
         return found
 
+    by_distance = by_distance and not model.is_a_users_model
     distances = stored_or(lambda: probe(model, params(), dataset, length), "distances") if by_distance else None
     if not isinstance(dataset, Corpus):
         return Probed(distances)

@@ -9,7 +9,7 @@ import math
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import jinja2
@@ -18,9 +18,12 @@ from etils import epath
 
 from relpos_jax import runtime, storage, tables
 from relpos_jax.config.layering import Settings, flatten, spell
+from relpos_jax.config.schema import RunConfig
 from relpos_jax.data.config import task_in
+from relpos_jax.data.dataset import parts_of
 from relpos_jax.data.tasks import TASKS
 from relpos_jax.errors import printable
+from relpos_jax.model.architectures import build
 from relpos_jax.runs import code
 from relpos_jax.schemes.base import is_built_in
 from relpos_jax.study import analysis, figures, findings, text_tables
@@ -35,9 +38,10 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 
 
-class OwnScheme(NamedTuple):
-    """A user's scheme. One that was defined in a notebook has no file and no source."""
+class OwnCode(NamedTuple):
+    """A user's scheme, model, optimizer or task. One that was defined in a notebook has no file and no source."""
 
+    noun: str
     kind: str
     file: str | None
     source: str | None
@@ -48,22 +52,29 @@ class Rerun(NamedTuple):
 
     settings: str
     folder: str
-    schemes: list[OwnScheme]
-    tasks_without_a_file: list[str]
+    own_code: list[OwnCode]
 
 
 def make_rerun(settings: Settings, outcomes: Sequence[Outcome]) -> Rerun:
-    schemes = {each.kind: each for outcome in outcomes for each in outcome.variant.config.model.schemes}
-    own = [scheme for scheme in schemes.values() if not is_built_in(scheme)]
-    configs = [outcome.variant.config for outcome in outcomes]
-    names = dict.fromkeys(task_in(source) for each in configs for source in (each.data.source, each.eval.source))
-    tasks = {name: _to_import(TASKS[name].module) for name in names if name in TASKS and not TASKS[name].is_built_in}
-    files = {each.kind: _to_import(type(each).__module__) for each in own}
-    imports = list(dict.fromkeys(filter(None, [*files.values(), *tasks.values()])))
+    used = dict.fromkeys(each for outcome in outcomes for each in _own_code(outcome.variant.config))
+    own = [OwnCode(noun, kind, _to_import(module), code.source(module)) for noun, kind, module in used]
+    imports = list(dict.fromkeys(each.file for each in own if each.file))
     stored = {"format_version": FORMAT_VERSION, **({"imports": imports} if imports else {}), **settings}
-    described = [OwnScheme(each.kind, files[each.kind], code.source(each)) for each in own]
-    without_a_file = [name for name, file in tasks.items() if file is None]
-    return Rerun(json.dumps(stored, indent=2, default=str) + "\n", printable(os.getcwd()), described, without_a_file)
+    return Rerun(json.dumps(stored, indent=2, default=str) + "\n", printable(os.getcwd()), own)
+
+
+def _own_code(config: RunConfig) -> Iterator[tuple[str, str, str]]:
+    """What each is, its kind, and its module."""
+    for scheme in config.model.schemes:
+        if not is_built_in(scheme):
+            yield "scheme", scheme.kind, type(scheme).__module__
+    if config.model.is_a_users_model:
+        yield "model", config.model.architecture, type(build(config.model)).__module__
+    if config.train.steps and not config.train.optimizer.is_built_in:
+        yield "optimizer", config.train.optimizer.kind, config.train.optimizer.factory.__module__
+    for name in map(task_in, (config.data.source, config.eval.source)):
+        if name in TASKS and not TASKS[name].is_built_in:
+            yield "task", name, TASKS[name].module
 
 
 def _to_import(name: str) -> str | None:
@@ -132,7 +143,11 @@ def write_outputs(root: epath.Path, outcomes: Sequence[Outcome], notices: Sequen
         rerun=rerun,
         trained_by=_trained_by(outcomes),
         datasets=list(
-            {d.fingerprint: d for o in outcomes for d in (o.variant.dataset, o.variant.measured_on)}.values()
+            {
+                d.fingerprint: d
+                for o in outcomes
+                for d in (*(data for *_, data in parts_of(o.variant.dataset)), o.variant.measured_on)
+            }.values()
         ),
         common={key: value for key, value in common.items() if key != "train.seed"},
         particular=[{k: v for k, v in each.items() if k not in common and v is not None} for each in settings],

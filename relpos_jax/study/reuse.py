@@ -11,9 +11,12 @@ import json
 import math
 import re
 
+import jax
 import numpy as np
+from jaxtyping import Array
 
 from relpos_jax import distributed, runtime, storage
+from relpos_jax.arrays import Params
 from relpos_jax.config.layering import Settings
 from relpos_jax.config.schema import EvalConfig, RunConfig
 from relpos_jax.distributed import make_mesh
@@ -22,6 +25,7 @@ from relpos_jax.evaluation.metrics import Mean, Missing
 from relpos_jax.evaluation.results import Results
 from relpos_jax.evaluation.run import make_evaluator
 from relpos_jax.evaluation.scorer import Scorer
+from relpos_jax.model.weights import weight_shapes
 from relpos_jax.runs import code
 from relpos_jax.runs.folder import RunFolder
 from relpos_jax.runs.metrics_log import read_metrics
@@ -29,7 +33,7 @@ from relpos_jax.scopes import NAMES_A_RUN
 from relpos_jax.study.plan import Variant
 from relpos_jax.tables import Row
 from relpos_jax.training import trial
-from relpos_jax.training.optimizer import learning_rate
+from relpos_jax.training.optimizer import Optimizer, learning_rate
 from relpos_jax.training.step import backend_of_a_step
 
 FORMAT_VERSION = 1
@@ -43,7 +47,7 @@ def set_aside_if_outdated(folder: RunFolder, run: Variant) -> str | None:
     reason = distributed.on_leader(functools.partial(_recorded_difference, folder, run.config))
     has_begun = distributed.on_leader(folder.newest_step) is not None
     checked = distributed.on_leader(functools.partial(_read_checked, folder))
-    stamp = distributed.on_leader(functools.partial(code.stamp_of_training, run.config))
+    stamp = distributed.on_leader(functools.partial(_stamp, run.config))
     if reason is None and (not run.config.train.steps or checked.get("code") == stamp):
         return None
     if (
@@ -62,12 +66,27 @@ def set_aside_if_outdated(folder: RunFolder, run: Variant) -> str | None:
     return reason and f"{reason}, so it trains again. The old run is in {place}."
 
 
+def _stamp(config: RunConfig) -> str:
+    """With the traced update of a user's optimizer, which holds whatever that function reaches."""
+    stamp, model = code.stamp_of_training(config), config.model
+    if config.train.optimizer.is_built_in or not config.train.steps:
+        return stamp
+    optimizer = Optimizer.of(config.train)
+
+    def update(params: Params, gradient: Params, loss: Array, rate: float) -> object:
+        return optimizer.update(model, params, optimizer.init(model, params, rate), gradient, loss, rate)
+
+    program = jax.jit(update).lower(weight_shapes(model), weight_shapes(model), 1.0, 1.0).as_text()
+    return f"{stamp}-{storage.digest(program)[:12]}"
+
+
 def would_diverge_again(folder: RunFolder, config: RunConfig) -> bool:
     """Only with the very same code, libraries, devices and backend, since rounding alone can decide it."""
     record = folder.read_provenance()
     backend = backend_of_a_step(config, make_mesh(config.mesh, config.train.batch_size, config.model.num_heads))
     now = code.stamp_of_training(config), runtime.describe() | {"backend": backend}
-    return record is not None and (record.stretches[-1].code, record.stretches[-1].software) == now
+    is_our_optimizer = config.train.optimizer.is_built_in  # The record does not cover a user's.
+    return is_our_optimizer and record is not None and (record.stretches[-1].code, record.stretches[-1].software) == now
 
 
 def _move_aside(folder: RunFolder) -> str:

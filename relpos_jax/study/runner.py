@@ -21,7 +21,7 @@ from relpos_jax.errors import DivergedError, RelposError
 from relpos_jax.evaluation.measuring import measure_run
 from relpos_jax.evaluation.metrics import KEY_TOKEN_GAIN, KEY_TOKEN_PERPLEXITY, Missing
 from relpos_jax.evaluation.results import Results
-from relpos_jax.model.invariants import DependsOnSegments, NotCausal, check_scheme
+from relpos_jax.model.invariants import DependsOnSegments, NotCausal, check_model, check_scheme
 from relpos_jax.runs.folder import RunFolder
 from relpos_jax.runs.metrics_log import read_metrics
 from relpos_jax.schemes.base import Scheme, is_built_in
@@ -52,7 +52,7 @@ def run_study(workdir: epath.PathLike, settings: Settings, shard: str = "0/1") -
     for left_out in filter(None, dict.fromkeys(variant.evaluator.left_out() for variant in plan.variants)):
         log.warning("%s", left_out)
     selftest.agree_on_results(run_on_cpu=True)
-    warnings = [*plan.warnings, *check_users_schemes(plan.variants)]
+    warnings = [*plan.warnings, *check_users_code(plan.variants)]
     for warning in warnings:
         log.warning("%s", warning)
 
@@ -127,7 +127,7 @@ class _Runner:
         if not sweep:
             (runs,) = by_rate.values()
             return runs
-        metrics = variant.validator.metrics
+        metrics = variant.validators[0][2].metrics
 
         def costs(rate: float) -> list[float]:
             scores = zip(metrics, sweep[rate], strict=True)
@@ -188,12 +188,15 @@ class _Runner:
         self._trained.add(run.run_name)
 
     def _validate(self, run: Variant) -> list[float]:
-        """Each metric on validation, at the training length."""
-        validator, rows = run.validator, []
-        if not self._diverged(run):
-            rows = measure_run(self._folder(run), validator, self._label(run), self._stop, reuse=True).rows
-        values = {row["metric"]: row["value"] for row in rows if row["value"] is not None}
-        return [values.get(metric.name, math.nan) for metric in validator.metrics]
+        """Each metric on validation, at the training length. A mixture's sources count by their shares."""
+        scores = []
+        for _, share, validator in run.validators:
+            rows = []
+            if not self._diverged(run):
+                rows = measure_run(self._folder(run), validator, self._label(run), self._stop, reuse=True).rows
+            values = {row["metric"]: row["value"] for row in rows if row["value"] is not None}
+            scores.append([share * values.get(metric.name, math.nan) for metric in validator.metrics])
+        return np.sum(scores, axis=0).tolist()
 
     def _measure(self, run: Variant) -> Results:
         if self._diverged(run):
@@ -231,9 +234,10 @@ class _Runner:
         return results, probe_run(self._folder(run), run, results, by_distance=run.seed == self._plan.seeds[0])
 
 
-def check_users_schemes(variants: Sequence[Variant]) -> Iterator[str]:
+def check_users_code(variants: Sequence[Variant]) -> Iterator[str]:
     """A warning for each that fails. An absolute scheme makes no claim to segmentation invariance."""
     models = [variant.config.eval_model for variant in variants]
+    yield from dict.fromkeys(warning for model in dict.fromkeys(models) for warning in check_model(model))
     distinct = dict.fromkeys((each, model.num_heads, model.head_size) for model in models for each in model.schemes)
     for scheme, num_heads, head_dim in distinct:
         if not is_built_in(scheme) and (warning := _check(scheme, num_heads, head_dim)):

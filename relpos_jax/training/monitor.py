@@ -63,7 +63,7 @@ class Monitor:
             self._metrics.add(row)
         shown = {"loss": f"{row['loss']:.3f}"}
         if "share_of_peak_flops" in row:
-            shown["of peak"] = f"{row['share_of_peak_flops']:.0%}"
+            shown["MFU"] = f"{row['share_of_peak_flops']:.0%}"
         self._bar.set_postfix(shown, refresh=False)
         self._restart_clock()
 

@@ -1,46 +1,68 @@
-"""AdamW, and its learning rate."""
+"""Applies any optax optimizer, at the schedule's learning rate."""
 
 import math
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
+from relpos_jax import optimizers
 from relpos_jax.arrays import Params
 from relpos_jax.config.schema import TrainConfig
+from relpos_jax.errors import RelposError
 from relpos_jax.model.config import ModelConfig
 from relpos_jax.model.weights import weight_roles
-from relpos_jax.training.state import TrainState
 
 
 class Optimizer(NamedTuple):
     """What is compiled into a step. The learning rate is an argument, so that a sweep compiles once."""
 
-    beta1: float
-    beta2: float
-    weight_decay: float
+    factory: optimizers.Factory
+    arguments: tuple[tuple[str, object], ...]
     clip_norm: float | None
 
     @classmethod
     def of(cls, config: TrainConfig) -> Self:
-        return cls(config.beta1, config.beta2, config.weight_decay, config.clip_norm)
+        return cls(config.optimizer.factory, tuple(config.optimizer_arguments().items()), config.clip_norm)
 
-    def update(self, model: ModelConfig, state: TrainState, gradient: Params, norm: Array, rate: float) -> TrainState:
-        """One step of optax's AdamW, on a gradient whose global norm is `norm`."""
+    def init(self, model: ModelConfig, params: Params, rate: float) -> optax.OptState:
+        return _with_key_data(self._at(model, rate).init(params))
+
+    def update(
+        self, model: ModelConfig, params: Params, state: optax.OptState, gradient: Params, loss: Array, rate: float
+    ) -> tuple[Params, optax.OptState]:
         if self.clip_norm is not None:
-            gradient = optax.tree.scale(jnp.minimum(1, self.clip_norm / norm), gradient)
-        decays = jax.tree.map(lambda role: role.decays, weight_roles(model))
-        adamw = optax.adamw(rate, self.beta1, self.beta2, weight_decay=self.weight_decay, mask=decays)
+            gradient = optax.tree.scale(jnp.minimum(1, self.clip_norm / optax.tree.norm(gradient)), gradient)
+        transformation = self._at(model, rate)
+        state = _with_keys(state, like=jax.eval_shape(transformation.init, params))
+        if optax.tree.get_all_with_path(state, "learning_rate"):  # `inject_hyperparams` would keep the first rate.
+            state = optax.tree.set(state, learning_rate=jnp.float32(rate))
+        updates, state = transformation.update(gradient, state, params, value=loss)
+        return optax.apply_updates(params, updates), _with_key_data(state)
 
-        # Only the first link of the chain has anything to remember.
-        _, *stateless = adamw.init(state.params)
-        adam = optax.ScaleByAdamState(state.step, state.first_moment, state.second_moment)
-        updates, (adam, *_) = adamw.update(gradient, (adam, *stateless), state.params)
+    def _at(self, model: ModelConfig, rate: float) -> optax.GradientTransformationExtraArgs:
+        arguments = dict(self.arguments)
+        if optimizers.takes_matrices(self.factory):
+            arguments["matrices"] = jax.tree.map(lambda role: role.is_matrix, weight_roles(model))
+        made = self.factory(rate, **arguments)
+        if not isinstance(made, optax.GradientTransformation):
+            raise RelposError(f"{self.factory.__name__} must return an optax.GradientTransformation, not {made!r}.")
+        return optax.with_extra_args_support(made)
 
-        params = optax.apply_updates(state.params, updates)
-        return state._replace(step=adam.count, params=params, first_moment=adam.mu, second_moment=adam.nu)
+
+def _is_key(x: Any) -> bool:
+    return hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+def _with_key_data(state: PyTree) -> PyTree:
+    """A checkpoint holds a random key as its bits."""
+    return jax.tree.map(lambda x: jax.random.key_data(x) if _is_key(x) else jnp.asarray(x), state)
+
+
+def _with_keys(state: PyTree, like: PyTree) -> PyTree:
+    return jax.tree.map(lambda x, was: jax.random.wrap_key_data(x) if _is_key(was) else x, state, like)
 
 
 def learning_rate(config: TrainConfig, step: int) -> float:
@@ -49,8 +71,9 @@ def learning_rate(config: TrainConfig, step: int) -> float:
     warmup = round(config.warmup * total)
     if step < warmup:
         return config.learning_rate * (step + 1) / warmup
-    if config.schedule == "constant":
+    falls_from = max(total - round(config.decay * total), warmup) if config.schedule == "wsd" else warmup
+    if config.schedule == "constant" or step < falls_from:
         return config.learning_rate
-    progress = min((step - warmup) / max(total - warmup, 1), 1)
-    cosine = (1 + math.cos(math.pi * progress)) / 2
-    return config.learning_rate * (config.final_rate + (1 - config.final_rate) * cosine)
+    progress = min((step - falls_from) / max(total - falls_from, 1), 1)
+    left = (1 + math.cos(math.pi * progress)) / 2 if config.schedule == "cosine" else 1 - progress
+    return config.learning_rate * (config.final_rate + (1 - config.final_rate) * left)

@@ -19,15 +19,17 @@ from relpos_jax.distributed import MeshConfig, Stop, make_mesh, stop_on_signals
 from relpos_jax.errors import RelposError
 from relpos_jax.evaluation import run
 from relpos_jax.evaluation.run import make_evaluator
+from relpos_jax.model.invariants import check_model
 from relpos_jax.runs import checkpoints, code, history, weights
 from relpos_jax.runs.base_models import base_model_of, open_base_model
 from relpos_jax.runs.folder import RunFolder
 from relpos_jax.runs.metrics_log import LogRow, MetricsLog, read_metrics
 from relpos_jax.runs.progress import progress_bar
+from relpos_jax.runs.trackers import open_trackers
 from relpos_jax.scopes import Scope
 from relpos_jax.training.loop import Loop
 from relpos_jax.training.monitor import Monitor
-from relpos_jax.training.state import check_size, initial_state, state_shapes
+from relpos_jax.training.state import check_size, initial_state, shapes_of_a_run
 from relpos_jax.training.step import backend_of_a_step
 from relpos_jax.training.usage import Usage
 from relpos_jax.training.validation import Validator
@@ -38,16 +40,18 @@ log = logging.getLogger(__name__)
 def train(folder: RunFolder, settings: Settings, *, inherit: bool) -> None:
     """Trains until `train.steps`. With `inherit`, the folder supplies the settings that are not given."""
     config = _config_for(folder, settings, inherit)
-    code.look_again([config.model])
+    code.look_again([config])
     with distributed.failing_together():
         dataset = folder.open_dataset(config)
     if len(set(distributed.gather(dataset.fingerprint))) > 1:
-        raise RelposError(f"The hosts have different data at data.source = {config.data.source}.")
+        raise RelposError(f"The hosts have different data at {config.data.as_set}.")
     announce(dataset)
     config = config.fitted_to(dataset)
-    measured_on = run.open_apart(config, dataset.tokenizer) if run.is_apart(config) else dataset
-    make_evaluator(config, measured_on).check()
+    for each in config.by_source():
+        make_evaluator(each, run.open_apart(each, dataset.tokenizer) if run.is_apart(each) else dataset).check()
     selftest.agree_on_results(run_on_cpu=True)
+    for warning in check_model(config.model):
+        log.warning("%s", warning)
     with stop_on_signals() as stop:
         train_run(folder, config, dataset, config.model.kind, stop)
     log.info("%s is at step %d.", folder.path, config.train.steps)
@@ -117,7 +121,7 @@ def train_run(folder: RunFolder, config: RunConfig, dataset: Dataset, label: str
                 check_lock = stack.enter_context(folder.lock())
                 folder.check_continues(config, dataset)
 
-        shapes = state_shapes(config.model, train.batch_size, mesh)
+        shapes = shapes_of_a_run(config, mesh)
         start, state = checkpoints.restore_newest(folder.checkpoints, shapes, repair=True) or (0, None)
         if start > train.steps:
             raise RelposError(f"train.steps is {train.steps}, but {folder.path} is already at step {start}.")
@@ -138,7 +142,7 @@ def train_run(folder: RunFolder, config: RunConfig, dataset: Dataset, label: str
         with distributed.failing_together():
             if distributed.is_leader():
                 folder.write(config, dataset, start, backend)
-                metrics = MetricsLog(folder.metrics, start, train.tensorboard)
+                metrics = MetricsLog(folder.metrics, start, open_trackers(folder, config, start, label))
                 stack.callback(metrics.close)
 
         writer = stack.enter_context(checkpoints.Writer(folder.checkpoints, train.keep_checkpoints))

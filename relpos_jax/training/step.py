@@ -16,11 +16,11 @@ from relpos_jax.arrays import Params
 from relpos_jax.attention.dispatch import kernels_in
 from relpos_jax.config.schema import RunConfig, TrainConfig
 from relpos_jax.data.batch import Batch
+from relpos_jax.model.architectures import LanguageModel, language_model
 from relpos_jax.model.config import ModelConfig
 from relpos_jax.model.memory import Memory, scan
-from relpos_jax.model.transformer import Transformer
 from relpos_jax.training.optimizer import Optimizer
-from relpos_jax.training.state import TrainState, state_shapes
+from relpos_jax.training.state import TrainState, as_in, shapes_of_a_run, state_shapes
 
 
 class Totals(NamedTuple):
@@ -37,7 +37,7 @@ class Measured(NamedTuple):
 
 
 def loss_and_gradient(
-    model: Transformer, segment_length: int, params: Params, memory: Memory, batch: Batch, key: Array
+    model: LanguageModel, segment_length: int, params: Params, memory: Memory, batch: Batch, key: Array
 ) -> Totals:
     """The mean loss over the batch's scored tokens.
 
@@ -74,12 +74,12 @@ def _train_step(
     rate: float,
 ) -> tuple[TrainState, Measured]:
     key = jax.random.fold_in(jax.random.wrap_key_data(state.dropout_key), state.step)
-    totals = loss_and_gradient(Transformer(model), segment_length, state.params, state.memory, batch, key)
+    totals = loss_and_gradient(language_model(model), segment_length, state.params, state.memory, batch, key)
     with jax.named_scope("optimizer"):
         norm = optax.tree.norm(totals.gradient)
-        state = optimizer.update(model, state, totals.gradient, norm, rate)
-    state = state._replace(memory=totals.memory)
-    return sharding.constrain(state, state_shapes(model, len(batch.inputs), mesh)), Measured(totals.loss, norm)
+        params, remembered = optimizer.update(model, state.params, state.optimizer, totals.gradient, totals.loss, rate)
+    state = TrainState(state.step + 1, params, remembered, totals.memory, state.dropout_key)
+    return as_in(state, state_shapes(model, optimizer, len(batch.inputs), mesh)), Measured(totals.loss, norm)
 
 
 _compile = functools.partial(jax.jit, _train_step, static_argnums=(0, 1, 2, 3), donate_argnums=4)
@@ -98,7 +98,7 @@ def step_function(config: RunConfig, mesh: Mesh) -> Callable[[TrainState, Batch,
 def backend_of_a_step(config: RunConfig, mesh: Mesh) -> str:
     """The attention backend or kernel that is in the program."""
     train = config.train
-    state, batch = state_shapes(config.model, train.batch_size, mesh), batch_shapes(train, mesh)
+    state, batch = shapes_of_a_run(config, mesh), batch_shapes(train, mesh)
     step = deterministic_step if train.deterministic else train_step
     with jax.set_mesh(mesh):
         traced = step.trace(config.model, Optimizer.of(train), train.segment_length, mesh, state, batch, 0.0)

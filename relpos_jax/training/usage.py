@@ -40,7 +40,7 @@ def flops_per_token(config: RunConfig) -> float:
     """
     model = config.model
     weights, roles = (jax.tree.leaves(each(model)) for each in (weight_shapes, weight_roles))
-    in_layers = sum(x.size for x, role in zip(weights, roles, strict=True) if role.tensor_axis is not None)
+    in_layers = sum(x.size for x, role in zip(weights, roles, strict=True) if role.is_matrix)
     in_the_head = model.vocab_size * model.d_model
 
     keys_seen = model.memory_length + np.arange(1, config.train.segment_length + 1)

@@ -7,9 +7,11 @@ from jax.sharding import Mesh
 from relpos_jax.arrays import Params
 from relpos_jax.config.schema import RunConfig
 from relpos_jax.data.dataset import Dataset
+from relpos_jax.data.mixture import short_names
 from relpos_jax.distributed import Stop
+from relpos_jax.evaluation.evaluator import Evaluator
 from relpos_jax.evaluation.metrics import Mean, Missing
-from relpos_jax.evaluation.run import make_evaluator
+from relpos_jax.evaluation.run import validators
 from relpos_jax.evaluation.scorer import Scorer
 from relpos_jax.runs.metrics_log import LogRow, best_validation
 
@@ -52,17 +54,25 @@ class Validator:
             if self.stop.is_requested() and step < self.config.train.steps:
                 raise _CutShort
 
-        config = self.config.as_trained().replaced(eval={"max_tokens": self.config.train.validate_tokens})
-        evaluator = make_evaluator(config, self.dataset).within_reach()
-        ((protocol, length),) = evaluator.measurements
+        config = self.config.replaced(eval={"max_tokens": self.config.train.validate_tokens})
+        scorer, values = Scorer(config.model, params, self.mesh, before_batch=look), {}
         try:
-            score = evaluator.measure(Scorer(config.model, params, self.mesh, before_batch=look), protocol, length)
+            parts = [(source, share, _values(each, scorer)) for source, share, each in validators(config, self.dataset)]
         except _CutShort:
             return {}
-        if isinstance(score, Missing):
-            return {}
-        values = {"validation_loss": score.loss, "validation_tokens": score.tokens}
-        means = {metric: mean for metric, mean in score.means.items() if isinstance(mean, Mean)}
-        values |= {f"validation_{metric.name}": means[metric].value for metric in evaluator.metrics}
-        self.history.append({"step": step} | values)
-        return values
+        if all(own for *_, own in parts):  # A mixture's are the means of its sources', by their shares.
+            values = {name: sum(share * own[name] for _, share, own in parts) for name in parts[0][2]}
+            values["validation_tokens"] = sum(own["validation_tokens"] for *_, own in parts)
+            self.history.append({"step": step} | values)
+        names = short_names([source for source, *_ in parts if source])
+        return values | {f"{key}/{names[source]}": x for source, _, own in parts if source for key, x in own.items()}
+
+
+def _values(evaluator: Evaluator, scorer: Scorer) -> LogRow:
+    ((protocol, length),) = evaluator.measurements
+    score = evaluator.measure(scorer, protocol, length)
+    if isinstance(score, Missing):
+        return {}
+    means = {metric: mean for metric, mean in score.means.items() if isinstance(mean, Mean)}
+    values = {"validation_loss": score.loss, "validation_tokens": score.tokens}
+    return values | {f"validation_{metric.name}": means[metric].value for metric in evaluator.metrics}

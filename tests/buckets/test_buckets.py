@@ -190,3 +190,12 @@ def test_a_second_job_in_a_folder_is_refused(bucket, job, corpus):
     wait_until(lambda: "run/config.json" in bucket.objects, first)
     assert "Another job is already running" in finish(job("train", "--workdir", RUN, without=["LEASE_SECONDS"]), 2)
     assert first.poll() is None
+
+
+def test_shards_are_written_to_a_bucket_and_read_where_they_lie(bucket, job, corpus, undisturbed, tmp_path):
+    shards = f"gs://{mock.NAME}/shards"
+    finish(job("tokenize", f"--set=data.source={corpus}", "--shard-tokens=999", "--output", shards))
+    finish(job("train", "--workdir", tmp_path / "run", *flags(f"{shards}/*.bin", LONGER)))
+    assert losses(tmp_path / "run") == undisturbed
+    bucket.objects["shards/train_000001.bin"] = bucket.objects["shards/train_000001.bin"][:-2]
+    assert f"{shards}/train_000001.bin is cut short" in finish(job("eval", "--workdir", tmp_path / "run"), 2)

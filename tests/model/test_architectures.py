@@ -84,7 +84,7 @@ def test_the_loss_in_chunks_is_the_loss_at_once(monkeypatch):
     head, targets = loss.Head(*normal(0, (2, 13, 4), (11, 4), (11,))), random_tokens(2, 13)
 
     def predicted():
-        return head.losses(targets), jax.grad(lambda head: head.predict(targets).nats.std())(head)
+        return head.losses(targets), jax.grad(lambda head: head.losses(targets).nats.std())(head)
 
     expected = predicted()
     monkeypatch.setattr(loss, "MOST_LOGITS", 70)
@@ -103,3 +103,16 @@ def test_the_loss_never_holds_all_the_logits():
     gradient = jax.jit(jax.grad(lambda head, targets: head.losses(targets).nats.sum()))
     compiled = gradient.lower(loss.Head(*shapes, None), np.zeros((1, 16_384), np.int32)).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 16_384 * 50_000 * 4 / 4
+
+
+def test_qk_norm_makes_the_scores_independent_of_the_projections_size():
+    (model, variables), tokens = tiny_model(rp.RoPE(), qk_norm=True, norm_epsilon=1e-12), random_tokens(1, 6)
+    larger = jax.tree.map_with_path(lambda path, x: x * (9 if path[-2].key in ("query", "key") else 1), variables)
+    assert_close(model.apply(larger, tokens)[0], model.apply(variables, tokens)[0])
+
+
+def test_init_std_draws_the_weights_as_gpt2_does():
+    config = rp.ModelConfig(d_model=256, init_std=0.02)
+    params = jax.jit(rp.Transformer(config).init)(jax.random.key(0), random_tokens(1, 1))["params"]
+    drawn = [params["embedding"], *(params["layer_1"][name]["kernel"] for name in ("query", "up", "out", "down"))]
+    assert [float(x.std()) for x in drawn] == pytest.approx([0.02, 0.02, 0.02, 0.01, 0.01], rel=0.05)

@@ -3,21 +3,27 @@
 import pytest
 
 from relpos_jax.config import parse
+from relpos_jax.evaluation.copying import Copying
 from relpos_jax.evaluation.results import Results
 from relpos_jax.study import findings
 from relpos_jax.study.analysis import Outcome
 from relpos_jax.study.findings import Findings, finding_rows
 from relpos_jax.study.plan import make_plan
+from relpos_jax.study.summary import summary
 
 LENGTHS = [8, 16, 32]
 
 
-def findings_of(settings, scores, gains=None, streamed=None, share_past_training=1):
+def findings_of(*arguments, **options):
+    return Findings.of(outcomes_of(*arguments, **options))
+
+
+def outcomes_of(settings, scores, gains=None, streamed=None, share_past_training=1, variants=None):
     """`scores` has, for each variant and seed, the headline at each length, in chunks.
 
     `streamed` has it with memory, and `gains` has the gains past the first length, for all seeds alike.
     """
-    settings = settings | {"eval.lengths": LENGTHS, "study.variants": {name: {} for name in scores}}
+    settings = settings | {"eval.lengths": LENGTHS, "study.variants": variants or {name: {} for name in scores}}
     outcomes = []
     for variant in make_plan(parse.read(settings)).variants:
         label = {"variant": variant.name, "split": "test", "corpus": variant.measured_on.fingerprint[:12]}
@@ -34,7 +40,7 @@ def findings_of(settings, scores, gains=None, streamed=None, share_past_training
                 rows.append(own | {"length": n, "value": x, "low": x - 0.01, "high": x + 0.01})
         seeds = dict.fromkeys(range(len(scores[variant.name])))
         outcomes.append(Outcome(variant, Results(rows, []), seeds, {}, {}, None, seeds))
-    return Findings.of(outcomes)
+    return outcomes
 
 
 @pytest.fixture(scope="module")
@@ -127,3 +133,35 @@ def test_a_model_that_did_not_train_on_a_task_is_judged_from_the_shortest_size(s
 def test_a_model_that_breaks_past_its_length_does_not_hold_even_if_few_tokens_lie_there(settings):
     found = findings_of(settings | {"model.memory_length": 0}, {"a": [[2, 2.03, 2.03]]}, share_past_training=0.05)
     assert found.by_variant["a"].extrapolates_to == {"chunked": 8}
+
+
+def three_seeds(*values):
+    return [[x + 0.001 * seed * (1 + i) for i, x in enumerate(values)] for seed in range(3)]
+
+
+def test_the_summary_compares_variants_that_differ_only_in_memory(settings):
+    variants = {
+        f"{kind}{n}": {"model.scheme": kind, "model.memory_length": n} for kind in ("xl", "rope") for n in (0, 8)
+    }
+    scores = {"xl0": (2, 2, 2), "xl8": (2, 1.7, 1.7), "rope0": (2, 2.5, 3), "rope8": (2, 1.8, 2.4)}
+    scores = {name: three_seeds(*values) for name, values in scores.items()}
+    outcomes = outcomes_of(settings, scores, gains={"xl8": [0.2, 0.25], "rope8": [0, -1]}, variants=variants)
+    assert summary(outcomes, Findings.of(outcomes)) == [
+        "At length 16, training with memory improves bits per byte by 0.30 to 0.70 for xl and rope.",
+        "With memory, a longer context gains 0.25 bits a token for xl.",
+        "Trained with memory at length 16, xl extrapolates to 32, but not rope.",
+    ]
+
+
+@pytest.mark.parametrize(("seeds", "claim"), [(3, "is clearly the best"), (1, "its first place is not settled")])
+def test_the_summary_calls_a_variant_the_best_only_as_far_as_the_seeds_allow(settings, seeds, claim):
+    outcomes = outcomes_of(settings, {"a": three_seeds(2, 2, 2)[:seeds], "b": three_seeds(2, 2, 3)[:seeds]})
+    assert (
+        f"a scores 2.00 in bits per byte, against 3.00 for the rest, and {claim}"
+        in summary(outcomes, Findings.of(outcomes))[0]
+    )
+
+
+@pytest.mark.parametrize(("second", "conclusion"), [(10.2, "no"), (8.0, "weakly"), (6.0, "yes")])
+def test_a_model_copies_if_it_beats_an_even_guess_on_the_second_showing(second, conclusion):
+    assert Copying(14, 10.6, second, chance=6.9).conclusion == conclusion

@@ -9,12 +9,13 @@ from xml.etree import ElementTree
 import jax
 import jax.numpy as jnp
 import pytest
+from scipy import stats
 
 import relpos_jax as rp
 from relpos_jax.config import parse
 from relpos_jax.study import runner
 from relpos_jax.study.plan import make_plan
-from tests.jobs import TINY, write_corpus
+from tests.jobs import TINY, read_csv, write_corpus
 
 pytestmark = pytest.mark.jobs
 
@@ -42,7 +43,6 @@ def test_the_caveats_are_those_that_the_rows_call_for(study):
     folder, _ = study
     (listed,) = re.findall('<ul class="caveats".*?</ul>', page(folder), re.DOTALL)
     assert re.findall("<li>(.*?)</li>", listed) == [
-        "There is one seed, so no difference between trained variants counts as separated. Set study.seeds.",
         r"Untrained distances: evaluation reaches 63, and training never went past 15, for sinusoidal; longer\x01.",
         "Untrained distances: evaluation reaches 63, and training never went past 15, for clamped. "
         "Their offset terms stop changing within the trained distances.",
@@ -94,8 +94,8 @@ class Stretches(rp.Scheme):
     ("kind", "meaning"),
     [("peeks", "none of its scores can be trusted"), ("stretches", "depend on eval.segment_length")],
 )
-def test_a_study_says_what_it_means_that_a_users_scheme_breaks_a_law(settings, kind, meaning):
-    (warning,) = runner.check_users_schemes(make_plan(parse.read(settings | {"model.scheme": kind})).variants)
+def test_a_study_says_what_it_means_that_a_users_scheme_breaks_an_invariant(settings, kind, meaning):
+    (warning,) = runner.check_users_code(make_plan(parse.read(settings | {"model.scheme": kind})).variants)
     assert meaning in warning
 
 
@@ -106,3 +106,28 @@ def test_a_study_measures_on_another_corpus_and_still_picks_its_rate_on_its_own(
     assert (row["split"], row["tokens"]) == ("all", other.stat().st_size)
     assert f"tokens of {other}. The documents: other.txt" in page(tmp_path)
     assert ",validation," in (tmp_path / "runs" / row["run"] / "results.csv").read_text()
+
+
+def test_the_page_opens_with_its_findings_and_one_figure_and_says_what_one_seed_leaves_out(study):
+    folder, _ = study
+    opening = page(folder).partition("<h2>")[0]
+    assert opening.count("<img") == 1 and "<table" not in opening and "leave out what another seed" in opening
+    assert 2 <= len(re.findall(r"\.( |$)", re.search('class="lead">(.*?)</p>', opening)[1])) <= 3
+    assert all(row["copies"] and float(row["second_showing"]) > 0 for row in read_csv(folder / "tables/answers.csv"))
+
+
+def test_one_seed_pairs_two_variants_by_document(study):
+    folder, rows = study
+    runs = {row["variant"]: row["run"] for row in rows}
+    found = next(row for row in read_csv(folder / "tables/differences.csv") if row["minus"] == "narrow")
+    by_block = [
+        [
+            float(x["sum"]) / float(x["weight"])
+            for x in read_csv(folder / "runs" / runs[name] / "loss_by_document.csv")
+            if x["length"] == found["length"]
+        ]
+        for name in (found["variant"], "narrow")
+    ]
+    interval = stats.ttest_rel(*by_block).confidence_interval()
+    assert (float(found["low"]), float(found["high"])) == pytest.approx(interval) and "(one seed)" in found["verdict"]
+    assert not any(row["best_rank"] for row in read_csv(folder / "tables/summary.csv"))

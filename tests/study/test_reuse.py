@@ -217,8 +217,8 @@ DAMAGES = {
     "semicolons": ("results.csv", lambda text: text.replace(b",", b";")),
     "zeroed": ("results.csv", lambda text: bytes(len(text))),
     "curve cut short": ("loss_by_position.csv", lambda text: text[: len(text) // 2]),
-    "probe emptied": ("probes/*", lambda text: b""),
-    "probe edited": ("probes/*", lambda text: text.replace(b"0.", b"1.")),
+    "probe emptied": ("probes/distances*", lambda text: b""),
+    "probe edited": ("probes/copying*", lambda text: text.replace(b".", b".1")),
 }
 
 

@@ -90,7 +90,7 @@ def test_a_study_shards_resumes_grows_and_outlives_a_diverged_run(tmp_path, corp
     assert html.escape(HOSTILE) in page and "<script" not in page and not re.search('(src|href)="(?!data:)', page)
     assert all(words in page for words in ("Untrained distances", "diverged", "Paired differences", rows[0]["corpus"]))
     figures = [path.stem for path in sorted(tmp_path.glob("figures/*.pdf")) if path.read_bytes().startswith(b"%PDF")]
-    assert figures == ["attention", "bias", "length", "position", "training"]
+    assert figures == ["attention", "bias", "length", "main", "position", "training"]
     assert r"=1+1 \<script\>\&\$x\_{1}\$\|%" in (tmp_path / "tables" / "summary.md").read_text("utf-8")
     assert (
         r"=1+1 \textless{}script\textgreater{}\&\$x\_\{1\}\$\textbar{}\%"

@@ -7,7 +7,9 @@ import time
 
 from jax._src.distributed import global_state
 
+from relpos_jax import distributed
 from relpos_jax.cli.main import main
+from relpos_jax.config import parse
 from relpos_jax.evaluation.scorer import Scorer
 from relpos_jax.study import runner
 from relpos_jax.training.monitor import Monitor
@@ -48,13 +50,13 @@ def after(owner, name):
 
 
 def before_joining():
-    before(hosts, "join")
-    before(reading, "read", do=wait_for_the_hosts)
+    before(distributed, "join")
+    before(parse, "read", do=wait_for_the_hosts)
 
 
 MOMENTS = {
     "before_joining": before_joining,
-    "in_start_up": lambda: before(reading, "read"),
+    "in_start_up": lambda: before(parse, "read"),
     "at_step_8": lambda: before(Monitor, "watch", lambda _, step, *__: step == 8),
     "in_scoring": lambda: before(Scorer, "score"),
     "after_a_run": lambda: after(runner, "train_run"),

@@ -164,7 +164,7 @@ def test_generate_prints_what_the_library_draws(run, relpos):
 def test_a_half_written_last_line_and_steps_past_the_checkpoint_are_dropped(tmp_path):
     path = epath.Path(tmp_path / "metrics.jsonl")
     path.write_text('{"step": 1}\n{"step": 2}\n{"ste')
-    MetricsLog(path, 1, tensorboard=False).add({"step": 2, "loss": 0.5})
+    MetricsLog(path, 1).add({"step": 2, "loss": 0.5})
     assert read_metrics(path) == [{"step": 1}, {"step": 2, "loss": 0.5}]
 
 
@@ -177,7 +177,7 @@ def test_the_halves_of_two_lines_around_zeros_make_no_row(tmp_path):
 def test_in_a_bucket_the_log_is_rewritten_and_never_appended_to(tmp_path, monkeypatch):
     monkeypatch.setattr(storage, "is_local", lambda _: False)
     monkeypatch.setattr(metrics_log, "open", lambda path, _: builtins.open(path, "w"), raising=False)  # noqa: SIM115
-    log = MetricsLog(path := epath.Path(tmp_path / "metrics.jsonl"), 0, tensorboard=False)
+    log = MetricsLog(path := epath.Path(tmp_path / "metrics.jsonl"), 0)
     for step in (1, 2):
         log.add({"step": step})
         log.flush()

@@ -115,3 +115,29 @@ def test_two_hosts_stop_between_a_studys_runs(tmp_path, corpus):
     assert saved_steps(run / "checkpoints")[0] == 6
     on_two_hosts(["study", "--workdir", tmp_path, *settings])
     assert {row["variant"] for row in read_csv(tmp_path / "results.csv")} == {"t5", "alibi"}
+
+
+@pytest.mark.parametrize("hosts", [1, 2])
+def test_a_kill_leaves_shards_a_mixture_and_muon_bit_for_bit(tmp_path, hosts):
+    rng = np.random.default_rng(0)
+    for name in ("a/train_0", "a/train_1", "a/val", "b/train", "b/val"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        rng.integers(0, 30, 400, "<u2").tofile(tmp_path / f"{name}.bin")
+    mixture = f'{{"{tmp_path}/a" = 5, "{tmp_path}/b/*.bin" = 3}}'
+    given = NOISY | ENDLESS | {"data.source": None, "data.mixture": mixture, "data.eos": [0]}
+    given |= {"train.optimizer": "muon", "train.validate_every": 4, "mesh.fsdp": hosts}
+
+    def start(stack, name, steps):
+        arguments = ["train", "--workdir", tmp_path / name, *flags(None, given | {"train.steps": steps})]
+        each_hosts = cluster_flags() if hosts > 1 else [[]]
+        return [stack.enter_context(python("-m", "relpos_jax", *arguments, *own)) for own in each_hosts]
+
+    with contextlib.ExitStack() as stack:  # Leaving it kills them.
+        first, *_ = start(stack, "hit", 10**6)
+        wait_until(lambda: len(saved_steps(tmp_path / "hit/checkpoints")) >= 2, first)
+    steps = len(losses(tmp_path / "hit")) + 9
+    for name in ("hit", "calm"):
+        with contextlib.ExitStack() as stack:
+            for job in start(stack, name, steps):
+                finish(job)
+    assert losses(tmp_path / "hit") == losses(tmp_path / "calm") and len(losses(tmp_path / "hit")) == steps

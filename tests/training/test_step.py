@@ -32,9 +32,9 @@ def test_a_step_over_several_segments_is_optax_on_the_gradient_of_the_whole_scan
     decays = {name: jax.tree.map(lambda x, n=name: "layer" in n and x.ndim > 1, each) for name, each in params.items()}
     adamw = optax.chain(optax.clip_by_global_norm(0.25), optax.adamw(0.01, 0.9, 0.99, weight_decay=0.1, mask=decays))
     expected = jax.jit(lambda g: optax.apply_updates(params, adamw.update(g, adamw.init(params), params)[0]))(found[1])
-    zeros, mesh = jax.tree.map(np.zeros_like, params), distributed.one_device(jax.devices()[0])
-    state = TrainState(np.int32(0), params, zeros, zeros, memory, jax.random.key_data(key))
-    state, _ = train_step(model.config, Optimizer(0.9, 0.99, 0.1, 0.25), 4, mesh, state, batch, 0.01)
+    ours, mesh = Optimizer.of(TrainConfig(weight_decay=0.1, clip_norm=0.25)), distributed.one_device(jax.devices()[0])
+    state = TrainState(np.int32(0), params, ours.init(model.config, params, 0.01), memory, jax.random.key_data(key))
+    state, _ = train_step(model.config, ours, 4, mesh, state, batch, 0.01)
     assert_close(state.params, expected)
 
 
@@ -43,7 +43,8 @@ def test_a_steps_memory_is_flat_from_2_to_32_segments_and_its_state_is_donated()
 
     def analysis(segments):
         batch = batch_shapes(TrainConfig(batch_size=8, segments_per_step=segments), mesh)
-        inputs = (config, Optimizer.of(TrainConfig()), 64, mesh, state_shapes(config, 8, mesh), batch, 0.1)
+        adamw = Optimizer.of(TrainConfig())
+        inputs = (config, adamw, 64, mesh, state_shapes(config, adamw, 8, mesh), batch, 0.1)
         return train_step.lower(*inputs).compile().memory_analysis()
 
     few, many = analysis(2), analysis(32)
@@ -58,10 +59,24 @@ def test_the_schedule_is_a_warm_up_and_then_optaxs_cosine():
     assert learning_rate(dataclasses.replace(config, steps=2), 0) == 1
 
 
-def test_weights_and_memory_are_really_split():
+def test_the_linear_schedules_are_optaxs():
+    def rates(**options):
+        config = TrainConfig(steps=100, warmup=0.1, learning_rate=1.0, **options)
+        return [learning_rate(config, step) for step in range(10, 110)]
+
+    assert rates(schedule="linear") == pytest.approx(
+        optax.linear_schedule(1, 0.1, 90)(np.arange(100)).tolist(), abs=1e-6
+    )
+    falling = optax.linear_schedule(1, 0, 30, transition_begin=60)
+    assert rates(schedule="wsd", decay=0.3, final_rate=0) == pytest.approx(falling(np.arange(100)).tolist(), abs=1e-6)
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+def test_the_optimizers_state_and_the_memory_are_really_split(optimizer):
     mesh = distributed.make_mesh(distributed.MeshConfig(fsdp=2, tensor=2), 8, 4)
-    state = state_shapes(rp.ModelConfig(memory_length=4), 8, mesh)
-    layer = state.first_moment["layer_0"]
+    state = state_shapes(rp.ModelConfig(memory_length=4), Optimizer.of(TrainConfig(optimizer=optimizer)), 8, mesh)
+    *_, (_, moment) = optax.tree.get_all_with_path(state.optimizer, "mu")
+    layer = moment["layer_0"]
     arrays = (layer["query"]["kernel"], layer["up"]["kernel"], layer["down"]["kernel"], state.memory.inputs)
     assert [x.sharding.shard_shape(x.shape) for x in arrays] == [(32, 32), (32, 128), (128, 32), (2, 4, 4, 64)]
 

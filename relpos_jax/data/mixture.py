@@ -1,0 +1,120 @@
+"""Several corpora, each with its share of the training tokens.
+
+A row's memory must hold the text just before it, so the sources share out the rows. With shares of 5 to 3 in a batch
+of 4, the first source has two rows and half of the third:
+
+    row 0   aaaaaaaa
+    row 1   aaaaaaaa
+    row 2   aaaabbbb      and the same again, every 8 steps
+    row 3   bbbbbbbb
+"""
+
+import dataclasses
+import functools
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+
+from relpos_jax import storage
+from relpos_jax.data.batch import Batch
+from relpos_jax.data.config import RULES
+from relpos_jax.data.corpus import Corpus
+from relpos_jax.data.tokenizers import Tokenizer
+from relpos_jax.errors import RelposError
+
+STEPS_IN_A_CYCLE = 8
+
+
+class Part(NamedTuple):
+    """`source` is as `data.mixture` names it. The shares add up to 1."""
+
+    source: str
+    share: float
+    corpus: Corpus
+
+
+@dataclasses.dataclass(frozen=True)
+class Mixture:
+    parts: tuple[Part, ...]
+
+    rules = RULES
+    fault = None
+
+    @functools.cached_property
+    def _ordered(self) -> list[Part]:
+        """By what they hold, so that moving a source changes no batch."""
+        return sorted(self.parts, key=lambda part: (part.corpus.fingerprint, part.share))
+
+    @property
+    def name(self) -> str:
+        return " + ".join(part.corpus.name for part in self.parts)
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.parts[0].corpus.tokenizer
+
+    @property
+    def fingerprint(self) -> str:
+        return storage.digest([part.corpus.fingerprint for part in self._ordered])
+
+    @property
+    def training_fingerprint(self) -> str:
+        return storage.digest([(part.corpus.training_fingerprint, part.share) for part in self._ordered])
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        return tuple(warning for part in self.parts for warning in part.corpus.warnings)
+
+    @property
+    def files(self) -> dict[str, list[int]]:
+        return {f"{i}/{name}": facts for i, part in enumerate(self.parts) for name, facts in part.corpus.files.items()}
+
+    @property
+    def longest_in_training(self) -> int:
+        return max(part.corpus.longest_in_training for part in self.parts)
+
+    def describe(self) -> str:
+        return ". ".join(f"{100 * part.share:.3g}% from {part.corpus.describe()}" for part in self.parts)
+
+    def check_batches(self, batch_size: int, length: int) -> None:
+        for part, (low, high) in zip(self._ordered, self._spans(batch_size, length), strict=True):
+            if low == high:
+                raise RelposError(
+                    f"data.mixture: the share of {part.source} is under a token in {STEPS_IN_A_CYCLE} steps."
+                )
+            part.corpus.check_batches(max(round(part.share * batch_size), 1), length)
+
+    def _spans(self, batch_size: int, length: int) -> list[tuple[int, int]]:
+        """Each source's tokens in a cycle, counted through one row after another."""
+        shares = np.cumsum([0, *(part.share for part in self._ordered)])
+        edges = np.round(shares / shares[-1] * batch_size * length * STEPS_IN_A_CYCLE).astype(np.int64).tolist()
+        return list(itertools.pairwise(edges))
+
+    def training_batch(self, seed: int, step: int, rows: np.ndarray, batch_size: int, length: int) -> Batch:
+        """Each row has a stretch of each of its sources, in proportion to how fast it reads, and goes on through it."""
+        cycle = length * STEPS_IN_A_CYCLE
+        cycles, turn = divmod(step, STEPS_IN_A_CYCLE)
+        first_of_row = np.broadcast_to(rows.astype(np.int64)[:, None] * cycle, (len(rows), length))
+        places = first_of_row + turn * length + np.arange(length)
+        batch = Batch.empty(places.shape)
+        for i, (part, (low, high)) in enumerate(zip(self._ordered, self._spans(batch_size, length), strict=True)):
+            is_own = (low <= places) & (places < high)
+            start, end = np.maximum(first_of_row[is_own], low), np.minimum(first_of_row[is_own] + cycle, high)
+            scale = part.corpus.epoch_tokens / (high - low)
+            first, last = (((each - low) * scale).astype(np.int64) for each in (start, end))
+            read = cycles * (end - start) + places[is_own] - start
+            own = part.corpus.read_on(seed, first, np.maximum(last - first, 1), read)
+            ids = (own.document_ids.astype(np.int64) * len(self.parts) + i) % 2**31
+            batch.fill(is_own, own._replace(document_ids=ids))
+        return batch
+
+
+def short_names(sources: list[str]) -> dict[str, str]:
+    """For a column or a variant: each one's last part, or as many parts as tell it from the others."""
+    parts = {source: source.rstrip("/").split("/") for source in sources}
+    for count in range(1, max(map(len, parts.values()), default=0) + 1):
+        names = {source: "/".join(own[-count - ("*" in own[-1]) :]) for source, own in parts.items()}
+        if len(set(names.values())) == len(names):
+            return names
+    return {source: source for source in sources}

@@ -1,0 +1,1 @@
+"""Corpora that are token ids already, read where they lie."""
