@@ -6,7 +6,7 @@ from relpos_jax.attention.rewrite import Strip
 from relpos_jax.attention.terms import OffsetTerms
 from relpos_jax.data.tasks import register_task
 from relpos_jax.errors import RelposError
-from relpos_jax.lab import evaluate, load_pretrained, load_run, run_study, train
+from relpos_jax.lab import evaluate, export, lm_eval_model, load_pretrained, load_run, run_study, token_losses, train
 from relpos_jax.model.architectures import register_model
 from relpos_jax.model.attention import RelativeAttention
 from relpos_jax.model.config import ModelConfig
@@ -68,7 +68,9 @@ __all__ = [
     "XPos",
     "check_scheme",
     "evaluate",
+    "export",
     "generate",
+    "lm_eval_model",
     "load_pretrained",
     "load_run",
     "make_scheme",
@@ -78,5 +80,6 @@ __all__ = [
     "register_task",
     "run_study",
     "scan_segments",
+    "token_losses",
     "train",
 ]

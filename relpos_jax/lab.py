@@ -1,4 +1,4 @@
-"""The lab from Python: train, evaluate, run a study, and load a run. The commands call these.
+"""The lab from Python: train, evaluate, run a study, and load, score or export a run. The commands call these.
 
 `settings` is a mapping, nested or with dotted keys, or the path of a TOML file. Nothing here exits, or
 changes how the caller's logging or JAX is set up. Imports wait for a call, because Orbax takes seconds.
@@ -8,9 +8,11 @@ import contextlib
 import logging
 import os
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Literal
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
 
 import jax
+import numpy as np
 
 from relpos_jax import options, storage
 from relpos_jax.errors import RelposError
@@ -77,16 +79,68 @@ def load_run(workdir: Workdir, *, checkpoint: Literal["newest", "best"] = "newes
     return _load(workdir, options.convert(checkpoint, Checkpoint, "checkpoint"))
 
 
-def load_pretrained(name: Workdir) -> "Run":
+def load_pretrained(name: Workdir, *, dtype: Literal["float32", "bfloat16"] = "float32") -> "Run":
     """A Hugging Face model, as `load_run` gives one of ours. It needs the extra "pretrained", and no PyTorch.
 
     Args:
         name: A folder, or a name on the hub such as "EleutherAI/pythia-70m", which may end in "@revision".
+        dtype: Of its activations and its matrices. "bfloat16" halves the memory.
     """
     with _as_a_guest(), _one_job():
         from relpos_jax.runs import loading
 
-        return loading.load_base_model(options.convert(name, str, "name"))
+        return loading.load_base_model(options.convert(name, str, "name"), dtype)
+
+
+def token_losses(run: "Run", text: str) -> np.ndarray:
+    """The loss in nats of each token after the start token, in one pass, in memory linear in the length."""
+    from relpos_jax.evaluation.likelihood import Likelihoods, Request
+
+    tokens = tuple(_a_run(run).encode(options.convert(text, str, "text")).tolist())
+    if len(tokens) == 1:
+        return np.zeros(0, np.float32)
+    with _one_job():
+        likelihoods = Likelihoods(run.model, run.variables, run.most_positions)
+        return np.asarray(likelihoods.losses([Request(tokens[:-1], tokens[1:])])[0].nats)
+
+
+def lm_eval_model(run: "Run", *, max_length: int | None = None) -> Any:
+    """The run as an `lm_eval.api.model.LM`. It needs the extra "harness", and no PyTorch.
+
+    Args:
+        max_length: The most tokens in a pass. The default is `run.context_length`, or no limit for a model that
+            has a window or memory.
+    """
+    from relpos_jax.evaluation.harness.model import HarnessModel
+
+    return HarnessModel(_a_run(run), options.convert(max_length, options.Count | None, "max_length"))
+
+
+def export(run: "Run | Workdir", folder: Workdir) -> None:
+    """Writes a run, or a run folder's newest checkpoint, as a new folder that transformers' `from_pretrained` opens."""
+    from relpos_jax.pretrained import export
+
+    run = load_run(run) if isinstance(run, str | os.PathLike) else _a_run(run)
+    if not storage.is_local(folder):
+        raise RelposError(f"Export to a folder on this machine, and then copy that to {folder}.")
+    ends = {
+        "bos_token_id": run.tokenizer.start_token,
+        "eos_token_id": list(run.stop_tokens) or None,
+        "pad_token_id": None,
+    }
+    files = run.tokenizer.files_for_transformers(run.stop_tokens)
+    with _one_job():
+        export.export(
+            run.model.config, run.variables["params"], run.context_length, ends, files, Path(storage.resolve(folder))
+        )
+
+
+def _a_run(run: "Run") -> "Run":
+    from relpos_jax.runs.loading import Run
+
+    if not isinstance(run, Run):
+        raise RelposError(f"run must be what rp.load_run, rp.train or rp.load_pretrained returns, not {run!r:.60}.")
+    return run
 
 
 def load_untrained(settings: "Source") -> "Run":

@@ -14,6 +14,7 @@ from relpos_jax import distributed, lab, options, runtime, storage
 from relpos_jax.attention import selftest
 from relpos_jax.config import parse
 from relpos_jax.config.layering import Settings, flatten
+from relpos_jax.config.schema import Checkpoint
 from relpos_jax.distributed import holding_sigterm
 from relpos_jax.errors import RelposError, printable
 from relpos_jax.model.generate import MOST_STEPS
@@ -31,7 +32,7 @@ def _start(arguments: Namespace) -> Settings:
 
     with holding_sigterm() if is_distributed else contextlib.nullcontext():
         runtime.configure(
-            use_every_core=arguments.run is not generate,
+            use_every_core=arguments.run not in (generate, export),
             side_by_side=arguments.run is study,
             shared_folder=arguments.workdir if is_distributed else None,
         )
@@ -82,18 +83,26 @@ def generate(arguments: Namespace) -> None:
     settings = _start(arguments)
     steps = options.convert(arguments.tokens, Annotated[options.Count, options.at_most(MOST_STEPS)], "--tokens")
     key = jax.random.key(options.convert(arguments.seed, options.Seed, "--seed"))
-    run = _to_generate_with(arguments.workdir, settings)
+    run = _load(arguments.workdir, settings)
     choices = {"temperature": arguments.temperature, "top_k": arguments.top_k, "window": arguments.window}
     print(printable(arguments.prompt) + run.generate(arguments.prompt, steps, key=key, **choices))
 
 
-def _to_generate_with(workdir: str | None, settings: Settings) -> "Run":
+def _load(workdir: str | None, settings: Settings, checkpoint: Checkpoint = "newest") -> "Run":
     if workdir is None or ("init_from" in settings and not (storage.resolve(workdir) / "checkpoints").exists()):
         _model_to_start_from(settings)
         return lab.load_untrained(settings)
     if settings:
-        raise RelposError(f"For a run, generate takes --set only for imports, not for {', '.join(flatten(settings))}.")
-    return rp.load_run(workdir)
+        raise RelposError(
+            f"For a run, this command takes --set only for imports, not for {', '.join(flatten(settings))}."
+        )
+    return rp.load_run(workdir, checkpoint=checkpoint)
+
+
+def export(arguments: Namespace) -> None:
+    """Write a trained model as a folder that transformers opens."""
+    rp.export(_load(arguments.workdir, _start(arguments), arguments.checkpoint), arguments.output)
+    print(f"Wrote {printable(arguments.output)}")
 
 
 def tokenize(arguments: Namespace) -> None:
@@ -121,4 +130,4 @@ def bench(arguments: Namespace) -> None:
 
 
 COMMANDS = {"study": study, "train": train, "eval": evaluate, "generate": generate}
-COMMANDS |= {"tokenize": tokenize, "bench": bench}
+COMMANDS |= {"export": export, "tokenize": tokenize, "bench": bench}

@@ -40,9 +40,11 @@ def make_parser() -> argparse.ArgumentParser:
     study.add_argument("--workdir", default="runs/study", metavar="DIR", help="default: %(default)s")
     study.add_argument("--shard", default="0/1", metavar="I/N", help="do only part I of N, counting from 0")
     train, evaluate = command("train", config=True, cluster=True), command("eval", cluster=True)
-    generate = command("generate")
+    generate, export = command("generate"), command("export")
+    export.add_argument("--output", required=True, metavar="DIR", help="a new folder")
+    export.add_argument("--checkpoint", choices=["newest", "best"], default="newest", help="default: %(default)s")
     train.add_argument("--workdir", required=True, metavar="DIR", help="the run's folder")
-    for sub in (evaluate, generate):
+    for sub in (evaluate, generate, export):
         sub.add_argument("--workdir", metavar="DIR", help="the run's folder; optional with --set init_from=MODEL")
     generate.add_argument("--prompt", required=True, metavar="TEXT")
     generate.add_argument("--tokens", type=int, default=200, metavar="N", help="the most to add (default: 200)")

@@ -36,7 +36,7 @@ from relpos_jax.scopes import FREE_AT_EVALUATION, Scope, made_setting, setting
 
 Protocol = Literal["chunked", "sliding", "memory", "context"]
 Checkpoint = Literal["newest", "best"]
-Protocols = Annotated[tuple[Protocol, ...], NOT_EMPTY, DISTINCT]
+Protocols = Annotated[tuple[Protocol, ...], DISTINCT]
 Lengths = Annotated[tuple[Count, ...], NOT_EMPTY, DISTINCT]
 Steps = Annotated[int, Rule("from 0 to 2^31 - 1", lambda x: 0 <= x < 2**31)]
 TwoOrMore = Annotated[int, Rule("at least 2", lambda x: x >= 2)]
@@ -126,6 +126,23 @@ class TrainConfig(Checked):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class HarnessConfig(Checked):
+    """Tasks of lm-evaluation-harness.
+
+    Attributes:
+        tasks: Each is the name of a task or a group, or the path of a .yaml file.
+        lengths: Of the prompts, for tasks that make them to order, as RULER's do. The default is 4,096.
+        limit: The most problems of each task and length.
+        num_fewshot: The default is each task's own.
+    """
+
+    tasks: Annotated[tuple[str, ...], NOT_EMPTY, DISTINCT]
+    lengths: Lengths | None = None
+    limit: Count | None = None
+    num_fewshot: Natural | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class EvalConfig(Checked):
     """What to measure.
 
@@ -159,6 +176,12 @@ class EvalConfig(Checked):
     checkpoint: Checkpoint = setting("newest", Scope.MEASUREMENT)
     short_length: Count | None = setting(None, Scope.MEASUREMENT)
     key_tokens_from: str | None = setting(None, Scope.MEASUREMENT)
+    harness: HarnessConfig | None = setting(None, Scope.MEASUREMENT)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not (self.protocols or self.harness):
+            raise RelposError("protocols must be a list of at least one item, unless there are harness.tasks.")
 
 
 SECTIONS = ("model", "data", "train", "eval", "mesh")
@@ -303,7 +326,8 @@ class RunConfig(Checked):
         """A mixture's sources are each scored on their own."""
         if self.data.mixture is None or self.eval.source is not None:
             return [self]
-        return [self.replaced(eval={"source": source}) for source in self.data.sources]
+        first, *others = (self.replaced(eval={"source": source}) for source in self.data.sources)
+        return [first, *(each.replaced(eval={"harness": None}) for each in others if self.eval.protocols)]
 
 
 def _has_the_same_kinds(model: ModelConfig, trained: ModelConfig) -> bool:

@@ -3,17 +3,17 @@
 import json
 import logging
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from relpos_jax import storage
 from relpos_jax.data.corpus import Corpus
 from relpos_jax.data.decoding import CHUNK
 from relpos_jax.data.split import Split
+from relpos_jax.data.tokenizer_files import byte_level_bpe
 from relpos_jax.data.tokenizers import pieces
 from relpos_jax.errors import DamagedError
 
 log = logging.getLogger(__name__)
-
-_BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
 
 
 def train_bpe(corpora: Sequence[Corpus], size: int) -> str:
@@ -21,10 +21,7 @@ def train_bpe(corpora: Sequence[Corpus], size: int) -> str:
     import tokenizers
 
     corpora, source = sorted(corpora, key=lambda each: each.fingerprint), " + ".join(each.name for each in corpora)
-    name = (
-        storage.digest([[each.fingerprint for each in corpora], size, tokenizers.__version__, _BYTE_LEVEL])[:20]
-        + ".json"
-    )
+    name = storage.digest([[each.fingerprint for each in corpora], size, tokenizers.__version__])[:20] + ".json"
     try:
         model = storage.read_json(storage.resolve(storage.cache_folder("tokenizers") / name))
     except (OSError, DamagedError):
@@ -36,13 +33,10 @@ def train_bpe(corpora: Sequence[Corpus], size: int) -> str:
         storage.write(storage.resolve(storage.writable_cache_folder("tokenizers") / name), signed)
     if len(model["vocab"]) < size:
         log.warning("%s has so few different words that its BPE has only %d tokens.", source, len(model["vocab"]))
-
-    # Not the library's own file, whose other fields change with its version, and would change the corpus's fingerprint.
-    parts = {"version": "1.0", "added_tokens": [], "pre_tokenizer": _BYTE_LEVEL, "decoder": _BYTE_LEVEL}
-    return json.dumps(parts | {"model": {"type": "BPE", **model}}, sort_keys=True)
+    return byte_level_bpe(**model)
 
 
-def _vocabulary_and_merges(splits: list[Split], size: int) -> dict[str, object]:
+def _vocabulary_and_merges(splits: list[Split], size: int) -> dict[str, Any]:
     from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
     tokenizer = Tokenizer(models.BPE())

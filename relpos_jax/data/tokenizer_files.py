@@ -5,12 +5,15 @@ runs of the first release and some models have. So such a file is turned back in
 """
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
 from relpos_jax import storage
 from relpos_jax.errors import RelposError
 
 Json = dict[str, Any]
+
+_BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
 
 
 def load(name: str, definition: str | None) -> tuple[str, Any]:
@@ -34,6 +37,27 @@ def load(name: str, definition: str | None) -> tuple[str, Any]:
         return definition, tokenizers.Tokenizer.from_str(json.dumps(parts))
     except Exception as error:  # The libraries raise plain Exceptions.
         raise RelposError(f"data.tokenizer: could not load {name}: {error}") from None
+
+
+def byte_level_bpe(vocab: dict[str, int], merges: list[list[str]]) -> str:
+    """Not the library's own file, whose other fields change with its version, and would change a fingerprint."""
+    parts = {"version": "1.0", "added_tokens": [], "pre_tokenizer": _BYTE_LEVEL, "decoder": _BYTE_LEVEL}
+    return json.dumps(parts | {"model": {"type": "BPE", "vocab": vocab, "merges": merges}}, sort_keys=True)
+
+
+def for_transformers(definition: str | None, bos: int | None, eos: Sequence[int]) -> dict[str, str]:
+    """The files from which `AutoTokenizer` gives the same ids. With no `definition`, tokens are bytes."""
+    if definition is None:  # A printable byte is spelt as itself, and the others as the characters from 256 up.
+        others = [i for i in range(256) if i <= 32 or 127 <= i <= 160 or i == 173]
+        definition = byte_level_bpe({chr(256 + others.index(i) if i in others else i): i for i in range(256)}, [])
+    parts = json.loads(definition)
+    parts = in_the_older_form(parts) if parts.get("version") == "2.0" else parts | {"truncation": None, "padding": None}
+    special = {each["id"]: each["content"] for each in parts["added_tokens"] if each["special"]}
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
+    config |= {
+        name: special[i] for name, i in (("bos_token", bos), ("eos_token", next(iter(eos), None))) if i in special
+    }
+    return {"tokenizer.json": json.dumps(parts), "tokenizer_config.json": json.dumps(config, indent=2)}
 
 
 def own_bos(name: str) -> int | None:

@@ -94,6 +94,17 @@ class Tokenizer:
         """The text that these tokens add to a document that has begun."""
         return bytes(i for i in ids if i < 256).decode(errors="replace")
 
+    def plain_ids(self, text: str, add_special_tokens: bool) -> list[int]:
+        """As transformers encodes, with no start token unless the tokenizer itself adds one."""
+        return list(text.encode(errors="replace"))
+
+    def plain_text(self, ids: Sequence[int]) -> str:
+        """As transformers decodes, with special tokens left out."""
+        return self.decode(ids)
+
+    def files_for_transformers(self, eos: Sequence[int]) -> dict[str, str]:
+        return tokenizer_files.for_transformers(self.definition, self.bos, eos)
+
 
 class HuggingFaceTokenizer(Tokenizer):
     def __init__(self, name: str, definition: str | None = None) -> None:
@@ -151,8 +162,14 @@ class HuggingFaceTokenizer(Tokenizer):
         text = self._text([*self._newline, *(i for i in ids if i < self.vocab_size)])
         return text.partition("\n")[2]
 
+    def plain_ids(self, text: str, add_special_tokens: bool) -> list[int]:
+        return list(self._library.encode(text, add_special_tokens=add_special_tokens).ids)
+
+    def plain_text(self, ids: Sequence[int]) -> str:
+        return self._library.decode(list(ids), skip_special_tokens=True)
+
     def _ids(self, text: str) -> list[int]:
-        return list(self._library.encode(text, add_special_tokens=False).ids)
+        return self.plain_ids(text, add_special_tokens=False)
 
     def _text(self, ids: list[int]) -> str:
         return self._library.decode(ids, skip_special_tokens=False)

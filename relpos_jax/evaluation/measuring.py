@@ -79,7 +79,7 @@ class _Measurer:
         elif reason := weights.why_untrained(self._base, self._model):
             return 0, Missing(reason)
         else:
-            step, params = 0, weights.fitting_weights(self._base, self._model, mesh)
+            step, params = 0, weights.weights_to_measure(self._base, self._model, mesh)
         return step, Scorer(self._model, params, mesh, before_batch=self._stop.check)
 
     def _depends_on(self, key: Key) -> str:

@@ -30,7 +30,7 @@ _CHECKED: tuple[str, ...] = (
 _CHECKED += ("low", "high", "code", "sample_loss", "group", "sum", "weight")
 
 # The options under `eval` that a key holds in columns of their own, or under `model.`.
-_SPELT_APART = {"split", "protocols", "lengths", "model"}
+_SPELT_APART = {"split", "protocols", "lengths", "model", "harness"}
 
 
 class Key(NamedTuple):
@@ -48,10 +48,15 @@ class Key(NamedTuple):
         config = evaluator.config
         own = scopes.select(config.eval, {Scope.MEASUREMENT}) | evaluator.implied_options(protocol)
         left_out = _SPELT_APART | evaluator.idle_options(protocol)
-        changes = elsewhere | _model_changes(config)
-        changes |= {f"eval.{name}": value for name, value in own.items() if value and name not in left_out}
-        spelt = " ".join(f"{key}={spell(value)}" for key, value in sorted(changes.items()))
-        return cls(config.eval.split, protocol, length, printable(spelt), evaluator.dataset.fingerprint[:12])
+        changes = elsewhere | {f"eval.{name}": value for name, value in own.items() if value and name not in left_out}
+        return cls(
+            config.eval.split, protocol, length, spell_changes(config, changes), evaluator.dataset.fingerprint[:12]
+        )
+
+
+def spell_changes(config: RunConfig, changes: Settings) -> str:
+    """With those of `eval.model`."""
+    return printable(" ".join(f"{key}={spell(x)}" for key, x in sorted((changes | _model_changes(config)).items())))
 
 
 def _model_changes(config: RunConfig) -> Settings:

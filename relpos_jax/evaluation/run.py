@@ -13,6 +13,7 @@ from relpos_jax.data.tokenizers import Tokenizer
 from relpos_jax.distributed import Stop
 from relpos_jax.errors import RelposError
 from relpos_jax.evaluation.evaluator import Evaluator
+from relpos_jax.evaluation.harness.measuring import benchmarks_of, measure_benchmarks
 from relpos_jax.evaluation.measuring import measure_run
 from relpos_jax.evaluation.tasks import TaskEvaluator
 from relpos_jax.evaluation.text import TextEvaluator
@@ -36,12 +37,14 @@ def evaluate(folder: RunFolder, settings: Settings) -> list[Row]:
     for each, dataset in _open(folder, config, is_its_own="data" not in settings):
         evaluators.append(make_evaluator(each, trained_on.left_out_of(dataset)))
         evaluators[-1].check()
+    tokenizer = evaluators[0].dataset.tokenizer
+    benchmarks_of(config, tokenizer)
     if is_new:
         first = evaluators[0].dataset
         distributed.on_leader(lambda: folder.write(trained.fitted_to(first), first, 0, config.eval_model.backend))
 
     selftest.agree_on_results(run_on_cpu=False)
-    for warning in [] if config.measured_task else trained_on.warnings:
+    for warning in [] if config.measured_task or not config.eval.protocols else trained_on.warnings:
         log.warning("%s", warning)
     changes = {}
     if config.with_absolute_source().data != trained.with_absolute_source().data:
@@ -51,13 +54,13 @@ def evaluate(folder: RunFolder, settings: Settings) -> list[Row]:
         changes["code"] = code.stamp_of_training(config)
 
     rows = []
-    for evaluator in evaluators:
+    for evaluator in evaluators if config.eval.protocols else ():
         announce(evaluator.dataset)
         log.info("Scoring %s", evaluator.describe())
         rows += measure_run(folder, evaluator, config.eval_model.kind, Stop(), reuse=False, changes=changes).rows
     for remark in dict.fromkeys(row["note"] for row in rows if row["note"] and row["value"] is not None):
         log.warning("%s", remark)
-    return rows
+    return rows + measure_benchmarks(folder, config, tokenizer, Stop(), reuse=False, changes=changes).rows
 
 
 def _has_no_training(folder: RunFolder) -> bool:
@@ -101,7 +104,7 @@ def _open(folder: RunFolder, config: RunConfig, is_its_own: bool) -> list[tuple[
     dataset = folder.open_dataset(config)
     if is_its_own and config.train.steps:
         folder.check_corpus(config, dataset, advice="To score the run on that, set data.source yourself.")
-    return [(each, data) for each, (*_, data) in zip(config.by_source(), parts_of(dataset), strict=True)]
+    return [(each, data) for each, (*_, data) in zip(config.by_source(), parts_of(dataset), strict=False)]
 
 
 def validators(config: RunConfig, dataset: Dataset) -> list[tuple[str | None, float, Evaluator]]:

@@ -119,7 +119,7 @@ def _placed_state(mesh: Mesh, model: LanguageModel, batch_size: int, segment_len
 def longest_that_fits(model: ModelConfig, devices: Sequence[jax.Device], shards: int) -> int:
     """Roughly, the tokens of one row whose activations and cache leave half of a device's free memory to spare."""
     weights = 4 * sum(x.size for x in jax.tree.leaves(weight_shapes(model))) / shards
-    in_a_layer = 8 * model.d_model + 3 * (model.d_ff or 4 * model.d_model)
+    in_a_layer = 8 * model.d_model + 3 * model.ff_width
     in_the_cache = 4 * model.num_layers * model.kv_heads * model.head_size
     room = (memory_of_a_device(devices) - weights) / 2
     return int(np.clip(room / (4 * (in_a_layer + in_the_cache)), 1024, 2**31))

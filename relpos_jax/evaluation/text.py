@@ -30,7 +30,7 @@ from relpos_jax.evaluation.metrics import (
 )
 from relpos_jax.evaluation.scorer import Scorer, longest_that_fits
 from relpos_jax.runs.base_models import BaseModel, open_base_model
-from relpos_jax.runs.weights import fitting_weights
+from relpos_jax.runs.weights import weights_to_measure
 
 # A model extrapolates to a length while the tokens past its training length lose no more than this share.
 _SLACK = 0.02
@@ -85,7 +85,7 @@ class TextEvaluator(Evaluator):
 
     def check(self) -> None:
         _ = self._whole_split  # Refuses one that the corpus lacks.
-        if not self.measurements:
+        if self.config.eval.protocols and not self.measurements:
             raise RelposError(f"The protocol `context` needs a length above eval.short_length, which is {self._short}.")
         if "context" in self.config.eval.protocols:
             _ = self._selector  # Refuses one with another tokenizer.
@@ -203,7 +203,7 @@ class TextEvaluator(Evaluator):
         if self._selector is None:
             return own, None
         model = self._selector.model
-        other = dataclasses.replace(scorer, config=model, params=fitting_weights(self._selector, model, scorer.mesh))
+        other = dataclasses.replace(scorer, config=model, params=weights_to_measure(self._selector, model, scorer.mesh))
         return own, dataclasses.replace(own, scorer=other)
 
     @functools.cached_property

@@ -51,6 +51,7 @@ class Layer(nn.Module):
         self.attention = SelfAttention(self.config)
         self.feed_forward_norm = Norm(self.config)
         self.feed_forward = FeedForward(self.config)
+        self.attention_output_norm, self.feed_forward_output_norm = Norm(self.config), Norm(self.config)
         # Checkpoints name a weight layer_0/query, and its initial value depends on that path.
         nn.share_scope(self, self.attention)
         nn.share_scope(self, self.feed_forward)
@@ -62,21 +63,21 @@ class Layer(nn.Module):
         attended, memory = self.attention(x, self.attention_norm.before, memory, positions, masks, key)
         if self.config.parallel_residual:
             return x + attended + self.feed_forward(self.feed_forward_norm.before(x), key), memory
-        x = self.attention_norm.after(x + attended)
+        x = self.attention_norm.after(x + self.attention_output_norm.on_output(attended))
 
-        h = self.feed_forward_norm.before(x)
-        x = self.feed_forward_norm.after(x + self.feed_forward(h, key))
+        h = self.feed_forward(self.feed_forward_norm.before(x), key)
+        x = self.feed_forward_norm.after(x + self.feed_forward_output_norm.on_output(h))
         return x, memory
 
 
 class Norm(nn.Module):
-    """A norm that stands before its sublayer or after the residual sum, as `config.norm` says."""
+    """A norm that acts only in the places that `config.norm` gives it."""
 
     config: ModelConfig
 
     def setup(self) -> None:
         config = self.config
-        make = nn.RMSNorm if config.norm_type == "rms" else nn.LayerNorm
+        make = nn.RMSNorm if config.norm_type == "rms" else functools.partial(nn.LayerNorm, use_bias=config.norm_bias)
         self.normalize = make(epsilon=config.norm_epsilon, dtype=config.dtype, use_fast_variance=False)
         nn.share_scope(self, self.normalize)
 
@@ -84,7 +85,13 @@ class Norm(nn.Module):
         return self.normalize(x)
 
     def before(self, x: Activations) -> Activations:
-        return self(x) if self.config.norm == "pre" else x
+        return self(x) if self.config.norm in ("pre", "sandwich") else x
+
+    def on_output(self, x: Activations) -> Activations:
+        return self(x) if self.config.norm in ("output", "sandwich") else x
+
+    def at_the_end(self, x: Activations) -> Activations:
+        return x if self.config.norm == "post" else self(x)
 
     def after(self, x: Activations) -> Activations:
         return self(x) if self.config.norm == "post" else x
@@ -108,10 +115,12 @@ class SelfAttention(nn.Module):
 
         def to_heads(name: str, heads: int, h: Activations) -> Keys:
             projected = _linear(config, heads * config.head_size, SPLIT_OUTPUT, config.qkv_bias, name)(h)
-            projected = projected.reshape(*h.shape[:2], heads, config.head_size)
+            if config.clip_qkv:
+                projected = projected.clip(-config.clip_qkv, config.clip_qkv)
             if config.qk_norm and name != "value":
-                return nn.RMSNorm(config.norm_epsilon, config.dtype, name=f"{name}_norm")(projected)
-            return projected
+                groups = projected.reshape(*h.shape[:2], 1 if config.qk_norm == "across_heads" else heads, -1)
+                projected = nn.RMSNorm(config.norm_epsilon, config.dtype, name=f"{name}_norm")(groups)
+            return projected.reshape(*h.shape[:2], heads, config.head_size)
 
         # A ring buffer's keys are rotated once, as they are written. Sinks stand at another distance for each query.
         rotates_once = isinstance(memory, RingBuffer) and scheme.rotates_each_token and not config.sinks
@@ -174,8 +183,7 @@ class FeedForward(nn.Module):
     @nn.compact
     def __call__(self, h: Activations, key: Array | None) -> Activations:
         config = self.config
-        width = config.d_ff or 4 * config.d_model
-        widen = functools.partial(_linear, config, width, SPLIT_OUTPUT, config.ff_bias)
+        widen = functools.partial(_linear, config, config.ff_width, SPLIT_OUTPUT, config.ff_bias)
         activation = _ACTIVATIONS[config.activation]
         hidden = widen(name="up")(h)
         hidden = activation(widen(name="gate")(h)) * hidden if config.gated else activation(hidden)

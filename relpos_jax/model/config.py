@@ -46,10 +46,14 @@ class ModelConfig(Checked):
         window: The most keys that a query sees, its own included.
         sinks: How many of those keys are the document's first tokens, however far back they lie.
         layers: A pattern that repeats over the depth. Each entry may set `scheme` and `window`.
-        qk_norm: An RMS norm with a learned scale on each head of q and k, before the scheme sees them.
+        clip_qkv: The largest size of any element of q, k and v.
+        qk_norm: An RMS norm with a learned scale on q and k, before the scheme sees them. It acts on each head alone,
+            unless it is "across_heads".
         key_shift: Mix each key with the one before it in its document, before the scheme sees it.
         scale: Multiplies q . k. The default is 1 / sqrt(head size).
-        norm: "pre" normalises each sublayer's input and the final output; "post" each residual sum.
+        norm: "pre" normalises each sublayer's input, "output" its output, and "sandwich" both. Those three also
+            normalise the final output. "post" normalises each residual sum.
+        norm_bias: Whether a layer norm has a bias. An RMS norm never has.
         embedding_norm: Normalise the embeddings too.
         parallel_residual: Attention and the feed-forward network both read the layer's input.
         activation: "gelu" is the approximation by tanh.
@@ -58,7 +62,7 @@ class ModelConfig(Checked):
         init_std: Draw the embeddings and the matrices as GPT-2 does, from a normal of this standard deviation.
         dropout: The rate on the embeddings, each sublayer's output, the hidden layer and the final output.
         attention_dropout: The rate on the attention weights.
-        dtype: Of the activations and the memory. Weights, softmax and logits are always float32.
+        dtype: Of the activations and the memory, and of the matrices of a base model that is only measured.
         remat: Recompute each layer in the backward pass, to save memory.
         scan_layers: Compile one period of `layers` and loop over it. Like `remat`, it changes no parameter or result.
     """
@@ -77,10 +81,12 @@ class ModelConfig(Checked):
     sinks: Annotated[Natural, at_most(256)] = setting(0, Scope.WEIGHTS_AND_USE)
     layers: Annotated[tuple[LayerConfig, ...], NOT_EMPTY] | None = setting(None, Scope.WEIGHTS_AND_USE)
     scale: Positive | None = setting(None, Scope.WEIGHTS_AND_USE)
-    qk_norm: bool = setting(False, Scope.WEIGHTS)
+    clip_qkv: Positive | None = setting(None, Scope.WEIGHTS)
+    qk_norm: bool | Literal["across_heads"] = setting(False, Scope.WEIGHTS)
     key_shift: bool = setting(False, Scope.WEIGHTS)
-    norm: Literal["pre", "post"] = setting("pre", Scope.WEIGHTS)
+    norm: Literal["pre", "post", "output", "sandwich"] = setting("pre", Scope.WEIGHTS)
     norm_type: Literal["layer", "rms"] = setting("layer", Scope.WEIGHTS)
+    norm_bias: bool = setting(True, Scope.WEIGHTS)
     norm_epsilon: Positive = setting(1e-5, Scope.WEIGHTS)
     embedding_norm: bool = setting(False, Scope.WEIGHTS)
     parallel_residual: bool = setting(False, Scope.WEIGHTS)
@@ -108,8 +114,10 @@ class ModelConfig(Checked):
             )
         if self.num_heads % self.kv_heads:
             raise RelposError(f"num_heads ({self.num_heads}) must be a multiple of num_kv_heads ({self.kv_heads}).")
-        if self.parallel_residual and self.norm == "post":
+        if self.parallel_residual and self.norm != "pre":
             raise RelposError('parallel_residual has one sum for both sublayers, so it needs norm = "pre".')
+        if self.norm_type == "rms" and not self.norm_bias:
+            raise RelposError("norm_bias has no effect, since an RMS norm has no bias.")
         object.__setattr__(self, "scheme", self.scheme.clone(name=None))
         self._check_layers()
         self._check_sinks()
@@ -152,6 +160,10 @@ class ModelConfig(Checked):
     @property
     def kv_heads(self) -> int:
         return self.num_kv_heads or self.num_heads
+
+    @property
+    def ff_width(self) -> int:
+        return self.d_ff or 4 * self.d_model
 
     @property
     def memory_slots(self) -> int:

@@ -138,7 +138,7 @@ def _generate(
 
     def advance(now: _Progress) -> _Progress:
         state, logits = decoder.read(now.state, now.last_token)
-        drawn = _draw(logits, step_keys[now.step], choices.temperature, choices.top_k)
+        drawn = draw(logits, step_keys[now.step], choices.temperature, choices.top_k)
         token = jnp.where(now.has_stopped, now.last_token, drawn)
         has_stopped = (token[:, None] == np.array(choices.stop_tokens, np.int32)).any(axis=1)
         kept = now.logits.at[now.step].set(logits[:, : choices.logits_kept])
@@ -163,7 +163,7 @@ def _pad_on_the_left(prompt: Tokens, token_mask: TokenMask) -> tuple[Tokens, Tok
     return jnp.take_along_axis(prompt, order, axis=1), jnp.take_along_axis(token_mask, order, axis=1)
 
 
-def _draw(logits: Array, key: Array, temperature: float, top_k: int | None) -> Array:
+def draw(logits: Any, key: Array, temperature: float, top_k: int | None) -> Array:
     if temperature == 0:
         return logits.argmax(-1).astype(jnp.int32)
     if top_k is None or top_k >= logits.shape[-1]:

@@ -149,7 +149,7 @@ class Transformer(nn.Module):
         has_previous = find_previous(mask, memory.valid[:, :1], config.sink_slots) if config.key_shift else None
         x, layers = self._layers(x, memory.layers, positions.layers, Masks(mask, has_previous), key)
 
-        x = Norm(config, name="final_norm").before(x)
+        x = Norm(config, name="final_norm").at_the_end(x)
         x = drop(x, config.dropout, fold(key, config.num_layers + 1))
         unembedding = embedding if config.tie_embeddings else self._embedding("unembedding")
         bias = None
@@ -286,7 +286,8 @@ def _look_up(embedding: Float[Array, "V E"], tokens: Tokens, token_mask: TokenMa
     ids = jnp.asarray(tokens, jnp.int32)
     if token_mask is not None:
         ids = jnp.where(token_mask, ids, 0)
-    return jnp.asarray(embedding).at[ids].get(mode="fill", fill_value=jnp.nan, wrap_negative_indices=False)
+    rows = jnp.asarray(embedding).at[ids].get(mode="fill", fill_value=jnp.nan, wrap_negative_indices=False)
+    return rows.astype(jnp.promote_types(rows.dtype, jnp.float32))
 
 
 def check_tokens(

@@ -1,47 +1,48 @@
 """BLOOM (BigScience 2022), with ALiBi."""
 
+from collections.abc import Iterator
+
 from relpos_jax.model.config import ModelConfig
-from relpos_jax.options import Count, Positive
-from relpos_jax.pretrained.family import Described, Family
-from relpos_jax.pretrained.stored import Options, Tensors, Weights, split_qkv
+from relpos_jax.options import Count
+from relpos_jax.pretrained.family import Family, Json, Link, Option, Positions, fused_qkv, linear, norm
+from relpos_jax.pretrained.stored import Options
 from relpos_jax.schemes.alibi import ALiBi
 
+TABLE = {
+    "vocab_size": Option("vocab_size", 250880),
+    "num_layers": Option("n_layer num_hidden_layers", 2),
+    "d_model": Option("hidden_size n_embed", 64),
+    "num_heads": Option("n_head num_attention_heads", 8),
+    "norm_epsilon": Option("layer_norm_epsilon", 1e-5),
+    "tie_embeddings": Option("tie_word_embeddings", True),
+    "embedding_norm": True,
+    "activation": "gelu",
+    "qkv_bias": True,
+    "out_bias": True,
+}
 
-def describe(given: Options) -> Described:
+
+def read_positions(given: Options, fields: Json) -> Positions:
     given.ignore("attention_softmax_in_fp32", "masked_softmax_fusion", "offset_alibi", "skip_bias_add*")
     if given.get("pretraining_tp", Count | None, 1) == 1:  # With more, transformers leaves some biases out.
         given.ignore("slow_but_exact")
-    config = ModelConfig(
-        scheme=ALiBi(),
-        vocab_size=given.count("vocab_size", 250880),
-        num_layers=given.count("num_hidden_layers n_layer", 2),
-        d_model=given.count("n_embed hidden_size", 64),
-        num_heads=given.count("num_attention_heads n_head", 8),
-        norm_epsilon=given.get("layer_norm_epsilon", Positive, 1e-5),
-        embedding_norm=True,
-        activation="gelu",
-        qkv_bias=True,
-        out_bias=True,
-        logit_bias=False,
-        tie_embeddings=given.get("tie_word_embeddings", bool, True),
-        scale_embeddings=False,
-    )
-    return Described(config, given.count("seq_length", 2048))
+    older = {"d_model": "n_embed", "num_layers": "num_hidden_layers", "num_heads": "num_attention_heads"}
+    sizes = {field: given.count(name, fields[field]) for field, name in older.items()}  # Where both are, these win.
+    return Positions({"scheme": ALiBi(), **sizes}, given.count("seq_length", 2048))
 
 
-def weights(tensors: Tensors, config: ModelConfig) -> Weights:
-    yield from tensors.embeddings("word_embeddings.weight", "lm_head.weight", config.tie_embeddings)
-    yield from tensors.norm("embedding_norm", "word_embeddings_layernorm")
+def links(config: ModelConfig) -> Iterator[Link]:
+    yield Link("word_embeddings.weight", ("embedding",))
+    yield from norm("embedding_norm", "word_embeddings_layernorm")
     for i in range(config.num_layers):
         ours, theirs = f"layer_{i}", f"h.{i}"
-        yield from tensors.norm(f"{ours}/attention_norm", f"{theirs}.input_layernorm")
-        fused = tensors.linear("", f"{theirs}.self_attention.query_key_value")
-        yield from split_qkv(ours, fused, groups=config.num_heads)
-        yield from tensors.linear(f"{ours}/out", f"{theirs}.self_attention.dense")
-        yield from tensors.norm(f"{ours}/feed_forward_norm", f"{theirs}.post_attention_layernorm")
-        yield from tensors.linear(f"{ours}/up", f"{theirs}.mlp.dense_h_to_4h")
-        yield from tensors.linear(f"{ours}/down", f"{theirs}.mlp.dense_4h_to_h")
-    yield from tensors.norm("final_norm", "ln_f")
+        yield from norm(f"{ours}/attention_norm", f"{theirs}.input_layernorm")
+        yield from fused_qkv(ours, f"{theirs}.self_attention.query_key_value", config.num_heads)
+        yield from linear(f"{ours}/out", f"{theirs}.self_attention.dense")
+        yield from norm(f"{ours}/feed_forward_norm", f"{theirs}.post_attention_layernorm")
+        yield from linear(f"{ours}/up", f"{theirs}.mlp.dense_h_to_4h")
+        yield from linear(f"{ours}/down", f"{theirs}.mlp.dense_4h_to_h")
+    yield from norm("final_norm", "ln_f")
 
 
-BLOOM = Family(describe, weights, prefix="transformer.")
+BLOOM = Family("BloomForCausalLM", "transformer.", TABLE, read_positions, lambda _, n: {"seq_length": n}, links)

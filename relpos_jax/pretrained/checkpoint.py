@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
+import numpy as np
 from flax.traverse_util import flatten_dict
 
 from relpos_jax import storage
@@ -10,16 +11,23 @@ from relpos_jax.data import tokenizer_files
 from relpos_jax.errors import RelposError, printable, unknown
 from relpos_jax.model.weights import weight_shapes
 from relpos_jax.options import Count, Natural
-from relpos_jax.pretrained import bloom, files, gpt2, gpt_neox, llama
+from relpos_jax.pretrained import bloom, files, gemma3, gpt2, gpt_neox, llama, mistral, mpt, olmo2, qwen, smollm3
+from relpos_jax.pretrained.family import Link
 from relpos_jax.pretrained.stored import Options, Tensors, Weights
 
+# Export takes the first that fits.
 FAMILIES = {
-    "bloom": bloom.BLOOM,
-    "gpt2": gpt2.GPT2,
-    "gpt_neox": gpt_neox.GPT_NEOX,
     "llama": llama.LLAMA,
-    "mistral": llama.MISTRAL,
-    "qwen2": llama.QWEN2,
+    "mistral": mistral.MISTRAL,
+    "qwen2": qwen.QWEN2,
+    "qwen3": qwen.QWEN3,
+    "smollm3": smollm3.SMOLLM3,
+    "olmo2": olmo2.OLMO2,
+    "gemma3_text": gemma3.GEMMA3,
+    "gpt_neox": gpt_neox.GPT_NEOX,
+    "gpt2": gpt2.GPT2,
+    "mpt": mpt.MPT,
+    "bloom": bloom.BLOOM,
 }
 
 
@@ -39,7 +47,7 @@ class Checkpoint:
             if model_type not in FAMILIES:
                 raise unknown("family of model", model_type, FAMILIES)
             self._family = FAMILIES[model_type]
-            self.config, self._positions = self._family.describe(given)
+            self.config, self._positions = self._family.read(given)
             stretched_to = given.get("max_sequence_length", Count | None, None) or 0  # As Vicuna-16k says it.
             given.check_all_read()
             self._bos, self._eos = _ids(given, "bos_token_id"), _ids(given, "eos_token_id")
@@ -74,14 +82,29 @@ class Checkpoint:
     def weights(self) -> Weights:
         """One at a time, so that the host never needs room for them all."""
         paths, wanted = self.files.weights(), flatten_dict(weight_shapes(self.config), sep="/")
-        with self._naming_it(), contextlib.ExitStack() as stack:
-            tensors = Tensors(paths, self._family.prefix, stack)
-            for name, x in self._family.weights(tensors, self.config):
+        with self._naming_it():
+            tensors = Tensors(paths, self._family.prefix)
+            tensors.ignore(*self._family.ignored)
+            for name, x in self._read(tensors):
                 if x.shape != (shape := wanted.pop(name).shape):
                     raise RelposError(f"The tensor for {name} has the shape {x.shape}, but config.json gives {shape}.")
                 yield name, x
             tensors.check_all_read()
         assert not wanted, wanted
+
+    def _read(self, tensors: Tensors) -> Weights:
+        embedding, *others = self._family.links(self.config)
+        head = next((each for each in self._family.heads if each in tensors), self._family.heads[0])
+        if not self.config.tie_embeddings:
+            others += [embedding, Link(head, ("unembedding",))]
+        else:  # Of two tied tensors, either may be the one saved, or both.
+            first, *copies = [each for each in (embedding.theirs, head) if each in tensors] or [embedding.theirs]
+            yield "embedding", (table := tensors.take(first))
+            if copies and not np.array_equal(tensors.take(head), table):
+                raise RelposError(f"tie_word_embeddings is true, but {head} differs from {embedding.theirs}.")
+            del table
+        for link in others:
+            yield from _as_ours(link, tensors.take(link.theirs))
 
     @contextlib.contextmanager
     def _naming_it(self) -> Iterator[None]:
@@ -89,6 +112,20 @@ class Checkpoint:
             yield
         except RelposError as error:
             raise RelposError(f"Cannot load {printable(self.files.name)}. {error}") from None
+
+
+def _as_ours(link: Link, x: np.ndarray) -> Weights:
+    x = x.T if link.is_transposed else x
+    if len(link.ours) == 1:
+        yield link.ours[0], x.astype(np.float32) + np.float32(link.plus) if link.plus else x
+        return
+    if x.ndim == 0 or x.shape[-1] % (len(link.ours) * link.groups):
+        raise RelposError(
+            f"The fused q, k and v of {link.theirs} have the shape {x.shape}, which the heads do not divide."
+        )
+    parts = x.reshape(*x.shape[:-1], link.groups, len(link.ours), -1)
+    for i, name in enumerate(link.ours):
+        yield name, parts[..., i, :].reshape(*x.shape[:-1], -1)
 
 
 def _ids(given: Options, name: str) -> tuple[int, ...]:

@@ -1,6 +1,7 @@
 """Finds a model's files, in a folder or on the hub."""
 
 import contextlib
+import functools
 import hashlib
 import re
 from pathlib import Path
@@ -48,11 +49,16 @@ class Folder:
         return str(path) if path else None
 
     def revision(self) -> str:
-        digests = []
-        for path in [self.require("config.json"), *self.weights()]:
-            with path.open("rb") as file:
-                digests.append(hashlib.file_digest(file, "sha256").hexdigest())
+        stats = {path: path.stat() for path in [self.require("config.json"), *self.weights()]}
+        digests = [_digest(path, (x.st_ino, x.st_size, x.st_mtime_ns, x.st_ctime_ns)) for path, x in stats.items()]
         return f"sha256-{storage.digest(digests)[:16]}"
+
+
+@functools.cache
+def _digest(path: Path, stamp: tuple[int, ...]) -> str:
+    """A job opens its base model several times, and hashes each file once."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 class Hub(Folder):

@@ -1,106 +1,118 @@
-"""Llama (Touvron et al. 2023), and Mistral and Qwen2, which differ from it only in their windows and biases."""
+"""Llama (Touvron et al. 2023), and what the families that descend from it share."""
 
-import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Literal
 
 from relpos_jax.errors import RelposError
-from relpos_jax.model.config import LayerConfig, ModelConfig
-from relpos_jax.options import Count, Natural, Positive
-from relpos_jax.pretrained.family import Described, Family
-from relpos_jax.pretrained.rope import read_rope
-from relpos_jax.pretrained.stored import Options, Tensors, Weights
+from relpos_jax.model.config import ModelConfig
+from relpos_jax.options import Positive
+from relpos_jax.pretrained.family import Family, Json, Link, Option, Positions, linear, norm
+from relpos_jax.pretrained.rope import read_rope, write_rope
+from relpos_jax.pretrained.stored import Options
 from relpos_jax.schemes.rope import RoPE
 
+# Ours, and theirs.
+NORMS = {"attention_norm": "input_layernorm", "feed_forward_norm": "post_attention_layernorm"}
 
-def describe_llama(given: Options) -> Described:
+ATTENTION_BIAS = dict.fromkeys(("qkv_bias", "out_bias"), Option("attention_bias", False))
+
+TABLE: dict[str, object] = {
+    "vocab_size": Option("vocab_size", 32000),
+    "num_layers": Option("num_hidden_layers", 32),
+    "d_model": Option("hidden_size", 4096),
+    "num_heads": Option("num_attention_heads", 32),
+    "head_dim": Option("head_dim", None),
+    "num_kv_heads": Option("num_key_value_heads", None),
+    "d_ff": Option("intermediate_size", 11008),
+    "norm_epsilon": Option("rms_norm_eps", 1e-6),
+    "activation": Option("hidden_act", "silu"),
+    "tie_embeddings": Option("tie_word_embeddings", False),
+    "norm_type": "rms",
+    "gated": True,
+    "ff_bias": False,
+}
+
+
+def table(defaults: Json, **entries: object) -> dict[str, object]:
+    """Llama's, with other `defaults` for some of its options, and other entries."""
+    options = {field: entry for field, entry in TABLE.items() if isinstance(entry, Option)}
+    return TABLE | {field: options[field]._replace(default=each) for field, each in defaults.items()} | entries
+
+
+def read_positions(given: Options, fields: Json, length: int = 2048, base: float = 10000.0) -> Positions:
+    """RoPE on whole heads. `length` and `base` are the family's defaults."""
     given.ignore("is_llama_config")
-    config, length = _describe(given, vocab_size=32000, d_ff=11008, kv_heads=None, length=2048)
-    in_attention, in_feed_forward = given.get("attention_bias", bool, False), given.get("mlp_bias", bool, False)
-    return Described(
-        dataclasses.replace(config, qkv_bias=in_attention, out_bias=in_attention, ff_bias=in_feed_forward), length
-    )
-
-
-def describe_mistral(given: Options) -> Described:
-    config, length = _describe(given, vocab_size=32000, d_ff=14336, kv_heads=8, length=131072)
-    window = given.get("sliding_window", Count | None, 4096)
-    return _with_windows(config, length, [window])
-
-
-def describe_qwen2(given: Options) -> Described:
-    config, length = _describe(given, vocab_size=151936, d_ff=22016, kv_heads=32, length=32768)
-    window = given.get("sliding_window", Count | None, 4096)
-    if not given.get("use_sliding_window", bool, False):
-        window = None
-    first_to_slide = given.get("max_window_layers", Natural, 28)
-    slides = [i >= first_to_slide for i in range(config.num_layers)]
-    if types := given.get("layer_types", tuple[Literal["full_attention", "sliding_attention"], ...] | None, None):
-        slides = [each == "sliding_attention" for each in types]
-        if len(slides) != config.num_layers or (any(slides) and window is None):
-            raise RelposError("layer_types needs an entry for each layer, and use_sliding_window if any slides.")
-    windows = [window if each else None for each in slides]
-    return _with_windows(dataclasses.replace(config, qkv_bias=True), length, windows)
-
-
-def _describe(given: Options, vocab_size: int, d_ff: int, kv_heads: int | None, length: int) -> Described:
-    """What the three share. The arguments are the defaults in which they differ."""
     length = given.count("max_position_embeddings", length)
-    width, heads = given.count("hidden_size", 4096), given.count("num_attention_heads", 32)
-    head_dim = given.get("head_dim", Count | None, None) or width // heads
-    base, share = given.get("rope_theta", Positive, 10000.0), given.get("partial_rotary_factor", Positive | None, None)
+    head_dim = fields["head_dim"] or fields["d_model"] // fields["num_heads"]
+    base, share = given.get("rope_theta", Positive, base), given.get("partial_rotary_factor", Positive | None, None)
     rope = read_rope(given, head_dim, length, base, share or 1)
     if rope.rotary_dim is not None:
         raise RelposError("This family rotates whole heads, so partial_rotary_factor must be 1.")
-    config = ModelConfig(
-        scheme=rope,
-        vocab_size=given.count("vocab_size", vocab_size),
-        num_layers=given.count("num_hidden_layers", 32),
-        d_model=width,
-        num_heads=heads,
-        head_dim=head_dim,
-        num_kv_heads=given.get("num_key_value_heads", Count | None, kv_heads),
-        d_ff=given.count("intermediate_size", d_ff),
-        norm_type="rms",
-        norm_epsilon=given.get("rms_norm_eps", Positive, 1e-6),
-        activation=given.activation("hidden_act", "silu"),
-        gated=True,
-        ff_bias=False,
-        logit_bias=False,
-        tie_embeddings=given.get("tie_word_embeddings", bool, False),
-        scale_embeddings=False,
-    )
-    return Described(config, length)
+    return Positions({"scheme": rope, "head_dim": head_dim}, length)
 
 
-def _with_windows(config: ModelConfig, length: int, windows: list[int | None]) -> Described:
-    rope = config.scheme
-    if any(windows) and isinstance(rope, RoPE) and rope.scaling and rope.scaling.follows_the_length:
+def write_positions(config: ModelConfig, length: int) -> Json:
+    return write_rope(next((each for each in config.schemes if isinstance(each, RoPE)), config.scheme), length)
+
+
+def read_windows(given: Options, window: int | None, slides: Sequence[bool]) -> list[int | None]:
+    """Of each layer. `slides` holds unless there are `layer_types`."""
+    if types := given.get("layer_types", tuple[Literal["full_attention", "sliding_attention"], ...] | None, None):
+        if len(types) != len(slides) or ("sliding_attention" in types and window is None):
+            raise RelposError("layer_types needs an entry for each layer, and use_sliding_window if any slides.")
+        slides = [each == "sliding_attention" for each in types]
+    return [window if each else None for each in slides]
+
+
+def write_windows(config: ModelConfig) -> Json:
+    windows = [config.layer(i).window for i in range(config.num_layers)]
+    types = ["sliding_attention" if each else "full_attention" for each in windows]
+    return {"sliding_window": next(filter(None, windows), None), "layer_types": types}
+
+
+def with_layers(positions: Positions, windows: Sequence[int | None], schemes: Sequence[object] = ()) -> Positions:
+    """`schemes` has each layer's, or "model"."""
+    scaling = positions.fields["scheme"].scaling
+    if any(windows) and scaling and scaling.follows_the_length:
         raise RelposError(
-            f"{rope.scaling.type} scaling beside a sliding_window is not built: "
+            f"{scaling.type} scaling beside a sliding_window is not built: "
             "here it would follow the window, and in transformers the length of the text."
         )
-    if len(set(windows)) == 1:
-        config = dataclasses.replace(config, window=windows[0])
-    else:
-        config = dataclasses.replace(config, layers=tuple(LayerConfig(window=each or "model") for each in windows))
-    return Described(config, config.most_keys(length))
+    fields: Json = {"window": windows[0]}
+    if len(set(windows)) > 1 or set(schemes) - {"model"}:
+        layers = zip(windows, schemes or ["model"] * len(windows), strict=True)
+        fields = {"layers": [{"window": window or "model", "scheme": scheme} for window, scheme in layers]}
+    length = min(max(each or positions.length for each in windows), positions.length)
+    return Positions(positions.fields | fields, length)
 
 
-def weights(tensors: Tensors, config: ModelConfig) -> Weights:
-    tensors.ignore("*.inv_freq")
-    yield from tensors.embeddings("embed_tokens.weight", "lm_head.weight", config.tie_embeddings)
+def links(config: ModelConfig, norms: Mapping[str, str], plus: float) -> Iterator[Link]:
+    yield Link("embed_tokens.weight", ("embedding",))
+    if config.qk_norm:
+        norms = {**norms, "query_norm": "self_attn.q_norm", "key_norm": "self_attn.k_norm"}
     for i in range(config.num_layers):
         ours, theirs = f"layer_{i}", f"layers.{i}"
-        yield from tensors.norm(f"{ours}/attention_norm", f"{theirs}.input_layernorm", bias=False)
+        for name, their_name in norms.items():
+            yield from norm(f"{ours}/{name}", f"{theirs}.{their_name}", bias=False, plus=plus)
         for name in ("query", "key", "value"):
-            yield from tensors.linear(f"{ours}/{name}", f"{theirs}.self_attn.{name[0]}_proj", config.qkv_bias)
-        yield from tensors.linear(f"{ours}/out", f"{theirs}.self_attn.o_proj", config.out_bias)
-        yield from tensors.norm(f"{ours}/feed_forward_norm", f"{theirs}.post_attention_layernorm", bias=False)
+            yield from linear(f"{ours}/{name}", f"{theirs}.self_attn.{name[0]}_proj", config.qkv_bias)
+        yield from linear(f"{ours}/out", f"{theirs}.self_attn.o_proj", config.out_bias)
         for name in ("gate", "up", "down"):
-            yield from tensors.linear(f"{ours}/{name}", f"{theirs}.mlp.{name}_proj", config.ff_bias)
-    yield from tensors.norm("final_norm", "norm", bias=False)
+            yield from linear(f"{ours}/{name}", f"{theirs}.mlp.{name}_proj", config.ff_bias)
+    yield from norm("final_norm", "norm", bias=False, plus=plus)
 
 
-LLAMA = Family(describe_llama, weights, prefix="model.")
-MISTRAL = Family(describe_mistral, weights, prefix="model.")
-QWEN2 = Family(describe_qwen2, weights, prefix="model.")
+def family(
+    architecture: str,
+    entries: Mapping[str, object],
+    read: Callable[[Options, Json], Positions] = read_positions,
+    write: Callable[[ModelConfig, int], Json] = write_positions,
+    norms: Mapping[str, str] = NORMS,
+    plus: float = 0.0,
+) -> Family:
+    own_links = functools.partial(links, norms=norms, plus=plus)
+    return Family(architecture, "model.", entries, read, write, own_links, ignored=("*.inv_freq",))
+
+
+LLAMA = family("LlamaForCausalLM", table({}, **ATTENTION_BIAS, ff_bias=Option("mlp_bias", False)))

@@ -1,11 +1,13 @@
 """RoPE, in each of the ways that a config.json spells it."""
 
+import dataclasses
 from typing import Any
 
 from relpos_jax import options
 from relpos_jax.errors import RelposError
 from relpos_jax.options import Count
 from relpos_jax.pretrained.stored import Options
+from relpos_jax.schemes.base import Scheme
 from relpos_jax.schemes.rope import RoPE
 from relpos_jax.schemes.scaling import Scaling
 
@@ -37,3 +39,14 @@ def _read_scaling(table: dict[str, Any], length: int, original: int | None) -> S
     elif kind != "linear":
         table = {_ORIGINAL: original, "factor": length / original} | table
     return Scaling.from_plain({"type": kind} | table, "rope_scaling")
+
+
+def write_rope(scheme: Scheme, length: int) -> dict[str, Any]:
+    """In the spelling that every version of transformers reads. Any other scheme gets a plain RoPE."""
+    scaling, table = scheme.rope_scaling(), None
+    if scaling:
+        given = [field.name for field in dataclasses.fields(scaling) if getattr(scaling, field.name) != field.default]
+        table = {"rope_type" if name == "type" else name: options.to_plain(getattr(scaling, name)) for name in given}
+        if scaling.type == "dynamic":
+            length = table.pop(_ORIGINAL)
+    return {"max_position_embeddings": length, "rope_theta": getattr(scheme, "base", RoPE.base), "rope_scaling": table}

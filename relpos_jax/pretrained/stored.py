@@ -1,6 +1,5 @@
 """A checkpoint's options and tensors. Each is read by name, and whatever is left over is refused."""
 
-import contextlib
 import fnmatch
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -9,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from relpos_jax import options
-from relpos_jax.errors import RelposError, needs_extra, unknown
-from relpos_jax.model.config import Activation
+from relpos_jax.errors import RelposError, needs_extra
 
 # Our name for a weight, as in "layer_0/query/kernel", and its values.
 Weights = Iterator[tuple[str, np.ndarray]]
@@ -23,11 +21,8 @@ _NO_EFFECT = """
     output_* return_dict* chunk_size_feed_forward torchscript use_bfloat16 tf_legacy_loss attn_implementation
     max_length min_length do_sample early_stopping num_beams num_beam_groups diversity_penalty temperature
     top_k top_p typical_p repetition_penalty length_penalty *no_repeat_ngram_size *suppress_tokens
-    bad_words_ids num_return_sequences remove_invalid_values prefix
+    bad_words_ids num_return_sequences remove_invalid_values prefix cache_implementation
 """
-
-_ACTIVATIONS: dict[str, Activation] = {"relu": "relu", "gelu": "exact_gelu", "silu": "silu", "swish": "silu"}
-_ACTIVATIONS |= {"gelu_new": "gelu", "gelu_fast": "gelu", "gelu_pytorch_tanh": "gelu"}
 
 
 class Options:
@@ -49,12 +44,6 @@ class Options:
     def count(self, names: str, default: int) -> int:
         return self.get(names, options.Count, default)
 
-    def activation(self, name: str, default: str) -> Activation:
-        given = self.get(name, str, default)
-        if given not in _ACTIVATIONS:
-            raise unknown(name, given, _ACTIVATIONS)
-        return _ACTIVATIONS[given]
-
     def matching(self, pattern: str) -> dict[str, Any]:
         """The options of such names that are not off."""
         return {name: self._values[name] for name in fnmatch.filter(self._values, pattern) if self._values[name]}
@@ -72,32 +61,28 @@ class Options:
 
 
 class Tensors:
-    """The tensors of some safetensors files, as float32. Their names may or may not start with `prefix`."""
+    """The tensors of some safetensors files, in their own types. Their names may or may not start with `prefix`."""
 
-    def __init__(self, paths: Iterable[Path], prefix: str, stack: contextlib.ExitStack) -> None:
-        with needs_extra("pretrained", "Loading a pretrained model"):
-            import safetensors
-
-        self._unread: dict[str, tuple[Any, str]] = {}
+    def __init__(self, paths: Iterable[Path], prefix: str) -> None:
+        self._unread: dict[str, tuple[Path, str]] = {}
         for path in paths:
-            try:
-                file = stack.enter_context(safetensors.safe_open(path, "numpy"))
-            except safetensors.SafetensorError as error:
-                raise RelposError(f"{path} is damaged, or was not fully downloaded: {error}") from None
-            for name in file.keys():  # noqa: SIM118
-                if self._unread.setdefault(name.removeprefix(prefix), (file, name)) != (file, name):
-                    raise RelposError(f"The tensor {name} is there twice.")
+            with _opened(path) as file:
+                for name in file.keys():  # noqa: SIM118
+                    if self._unread.setdefault(name.removeprefix(prefix), (path, name)) != (path, name):
+                        raise RelposError(f"The tensor {name} is there twice.")
 
     def __contains__(self, name: str) -> bool:
         return name in self._unread
 
     def take(self, name: str) -> np.ndarray:
+        """The file is opened for each, since the pages of one that stays mapped count as the process's memory."""
         if name not in self._unread:
             raise RelposError(f"The tensor {name} is missing.")
-        file, stored_name = self._unread.pop(name)
-        if (dtype := file.get_slice(stored_name).get_dtype()) not in ("F64", "F32", "F16", "BF16"):
-            raise RelposError(f"The tensor {name} is {dtype}. Quantised weights are not read.")
-        return file.get_tensor(stored_name).astype(np.float32, copy=False)
+        path, stored_name = self._unread.pop(name)
+        with _opened(path) as file:
+            if (dtype := file.get_slice(stored_name).get_dtype()) not in ("F64", "F32", "F16", "BF16"):
+                raise RelposError(f"The tensor {name} is {dtype}. Quantised weights are not read.")
+            return file.get_tensor(stored_name)
 
     def ignore(self, *patterns: str) -> None:
         self._unread = {name: self._unread[name] for name in _matching_none(self._unread, patterns)}
@@ -108,39 +93,14 @@ class Tensors:
                 f"{len(left)} tensors are left over, which the model has no place for: {', '.join(left[:5])}."
             )
 
-    def embeddings(self, embedding: str, head: str, tied: bool) -> Weights:
-        if tied and embedding not in self and head in self:  # Of two tied tensors, either may be the one saved.
-            embedding = head
-        table = self.take(embedding)
-        yield "embedding", table
-        if not tied:
-            yield "unembedding", self.take(head)
-        elif head in self and not np.array_equal(self.take(head), table):
-            raise RelposError(f"tie_word_embeddings is true, but {head} differs from {embedding}.")
 
-    def norm(self, ours: str, theirs: str, bias: bool = True) -> Weights:
-        yield f"{ours}/scale", self.take(f"{theirs}.weight")
-        if bias:
-            yield f"{ours}/bias", self.take(f"{theirs}.bias")
-
-    def linear(self, ours: str, theirs: str, bias: bool = True, inputs_first: bool = False) -> Weights:
-        """PyTorch stores a matrix as [outputs, inputs], unless `inputs_first`."""
-        weight = self.take(f"{theirs}.weight")
-        yield f"{ours}/kernel", weight if inputs_first else weight.T
-        if bias:
-            yield f"{ours}/bias", self.take(f"{theirs}.bias")
-
-
-def split_qkv(layer: str, fused: Weights, groups: int) -> Weights:
-    """One projection, whose outputs are q, k and v in turn `groups` times over, as three."""
-    for name, x in fused:
-        if x.ndim == 0 or x.shape[-1] % (3 * groups):
-            raise RelposError(
-                f"The fused q, k and v of {layer} have the shape {x.shape}, which the heads do not divide."
-            )
-        parts = x.reshape(*x.shape[:-1], groups, 3, -1)
-        for i, projection in enumerate(("query", "key", "value")):
-            yield f"{layer}/{projection}{name}", parts[..., i, :].reshape(*x.shape[:-1], -1)
+def _opened(path: Path) -> Any:
+    with needs_extra("pretrained", "Loading a pretrained model"):
+        import safetensors
+    try:
+        return safetensors.safe_open(path, "numpy")
+    except safetensors.SafetensorError as error:
+        raise RelposError(f"{path} is damaged, or was not fully downloaded: {error}") from None
 
 
 def _matching_none(names: Iterable[str], patterns: Iterable[str]) -> Iterator[str]:

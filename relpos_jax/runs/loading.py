@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import logging
 from collections.abc import Iterable, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import jax
 import jax.numpy as jnp
@@ -43,7 +43,7 @@ class Run:
     variables: dict[str, Params]
     step: int
     _lengths: TrainedLengths
-    _tokenizer: Tokenizer
+    tokenizer: Tokenizer
     stop_tokens: tuple[int, ...] = ()
     revision: str | None = None
 
@@ -57,6 +57,11 @@ class Run:
         """The keys that it can use: `training_length`, or as many as a scaling of RoPE stretches that to."""
         return self._lengths.context_length(self.model.config)
 
+    @property
+    def most_positions(self) -> int | None:
+        """In one pass, where the scheme has a limit."""
+        return self.model.config.longest_segment(self._lengths.positions)
+
     def __repr__(self) -> str:
         """One line, because a notebook shows what a cell returns."""
         parameters = sum(x.size for x in jax.tree.leaves(self.variables))
@@ -64,12 +69,12 @@ class Run:
 
     def encode(self, text: str) -> np.ndarray:
         """The tokens of a document that starts with `text`, after one start token, even if `text` has its own."""
-        parts = without_bos(self._tokenizer.encode([text.encode(errors="surrogateescape")]), self._tokenizer.bos)
-        return np.concatenate([[self._tokenizer.start_token], *(part.ids for part in parts)]).astype(np.int32)
+        parts = without_bos(self.tokenizer.encode([text.encode(errors="surrogateescape")]), self.tokenizer.bos)
+        return np.concatenate([[self.tokenizer.start_token], *(part.ids for part in parts)]).astype(np.int32)
 
     def decode(self, tokens: Sequence[int] | np.ndarray | jax.Array) -> str:
         """The text that `tokens` add to a document, with any space that they start with."""
-        return self._tokenizer.decode(np.asarray(tokens).tolist())
+        return self.tokenizer.decode(np.asarray(tokens).tolist())
 
     def generate(
         self,
@@ -99,6 +104,12 @@ class _NoTokenizer(Tokenizer):
     def encode(self, chunks: Iterable[bytes]) -> NoReturn:
         raise RelposError(self._reason)
 
+    def plain_ids(self, text: str, add_special_tokens: bool) -> NoReturn:
+        raise RelposError(self._reason)
+
+    def files_for_transformers(self, eos: Sequence[int]) -> dict[str, str]:
+        return {}
+
     def decode(self, ids: Sequence[int]) -> NoReturn:
         raise RelposError(self._reason)
 
@@ -112,7 +123,7 @@ def load(folder: RunFolder, checkpoint: Checkpoint) -> Run:
     if not config.train.steps:
         return _untrained(config, config.model, tokenizer)
     step, params = folder.read_weights(config.model, _here(), checkpoint)
-    return _as_run(config, config.model, step, params, tokenizer)
+    return as_run(config, config.model, step, params, tokenizer)
 
 
 def load_untrained(config: RunConfig) -> Run:
@@ -125,22 +136,23 @@ def _untrained(config: RunConfig, model: ModelConfig, tokenizer: Tokenizer) -> R
     base = base_model_of(config)
     if reason := weights.why_untrained(base, model):
         raise RelposError(reason)
-    return _as_run(config, model, 0, weights.fitting_weights(base, model, _here()), tokenizer)
+    return as_run(config, model, 0, weights.weights_to_measure(base, model, _here()), tokenizer)
 
 
-def load_base_model(name: str) -> Run:
+def load_base_model(name: str, dtype: str) -> Run:
     base = open_base_model(name)
+    model = dataclasses.replace(base.model, dtype=cast(Any, dtype))
     tokenizer: Tokenizer = _NoTokenizer(f"{name} has no tokenizer.json, so it takes and gives only token ids.")
     if base.tokenizer:
         try:
             tokenizer = load_tokenizer(base.tokenizer).with_start_token(base.ends["prime"])
         except RelposError as error:
             tokenizer = _NoTokenizer(str(error))
-    variables, record = _free_of_our_mesh(weights.fitting_weights(base, base.model, _here())), base.record
-    return Run(build(base.model), variables, 0, record.lengths, tokenizer, tuple(base.ends["eos"]), record.revision)
+    variables, record = _free_of_our_mesh(weights.weights_to_measure(base, model, _here())), base.record
+    return Run(build(model), variables, 0, record.lengths, tokenizer, tuple(base.ends["eos"]), record.revision)
 
 
-def _as_run(config: RunConfig, model: ModelConfig, step: int, params: Params, tokenizer: Tokenizer) -> Run:
+def as_run(config: RunConfig, model: ModelConfig, step: int, params: Params, tokenizer: Tokenizer) -> Run:
     anywhere = build(dataclasses.replace(model, backend="auto"))  # It may have trained on other hardware.
     tokenizer, revision = (
         tokenizer.with_start_token(config.data.prime),

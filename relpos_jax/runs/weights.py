@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.sharding import Mesh
@@ -31,7 +32,7 @@ log = logging.getLogger(__name__)
 def trained_weights(folder: RunFolder, config: RunConfig, model: ModelConfig, mesh: Mesh) -> tuple[int, Params]:
     """The step and weights of the checkpoint that `config.eval` names. A run of no steps has its base model's."""
     if not config.train.steps:
-        return 0, fitting_weights(base_model_of(config), model, mesh)
+        return 0, weights_to_measure(base_model_of(config), model, mesh)
     step, params = folder.read_weights(config.model, mesh, config.eval.checkpoint)
     if model.schemes != config.model.schemes:
         params = _carry_over(flatten_dict(params, sep="/").items(), config.model, model, mesh, config.train.seed)
@@ -41,6 +42,15 @@ def trained_weights(folder: RunFolder, config: RunConfig, model: ModelConfig, me
 def fitting_weights(base: BaseModel, model: ModelConfig, mesh: Mesh, seed: int = 0) -> Params:
     """The base model's weights that apply to `model`, on the mesh. Any others are new, as from scratch with `seed`."""
     return _carry_over(base.weights(mesh), base.model, model, mesh, seed)
+
+
+def weights_to_measure(base: BaseModel, model: ModelConfig, mesh: Mesh) -> Params:
+    """Matrices and embeddings are held in the model's dtype, to which each product would round them anyway."""
+    return _carry_over(base.weights(mesh), base.model, model, mesh, seed=0, is_only_measured=True)
+
+
+def measured_dtype(model: ModelConfig, name: str, ndim: int) -> str:
+    return model.dtype if ndim > 1 and not (name.startswith("positions_") or model.is_a_users_model) else "float32"
 
 
 def why_untrained(base: BaseModel, model: ModelConfig) -> str | None:
@@ -74,7 +84,12 @@ class _Source(NamedTuple):
 
 
 def _carry_over(
-    weights: Iterable[tuple[str, np.ndarray | Array]], trained: ModelConfig, model: ModelConfig, mesh: Mesh, seed: int
+    weights: Iterable[tuple[str, np.ndarray | Array]],
+    trained: ModelConfig,
+    model: ModelConfig,
+    mesh: Mesh,
+    seed: int,
+    is_only_measured: bool = False,
 ) -> Params:
     wanted, sources = flatten_dict(sharding.placed_weights(mesh, model), sep="/"), _sources(trained, model)
     to_draw = {name: shape for name, shape in wanted.items() if name not in sources or sources[name].resize}
@@ -84,7 +99,9 @@ def _carry_over(
         return sharding.constrain({name: every[name] for name in to_draw}, to_draw)
 
     found = jax.jit(draw, compiler_options=RUN_ONCE)() if to_draw else {}
-    for old_name, x in weights:
+    for old_name, stored in weights:
+        dtype = jnp.dtype(measured_dtype(model, old_name, stored.ndim) if is_only_measured else "float32")
+        x = np.ascontiguousarray(stored, dtype) if isinstance(stored, np.ndarray) else stored.astype(dtype)
         for copies, name in enumerate(name for name, source in sources.items() if source.name == old_name):
             placed, resize = wanted[name].sharding, sources[name].resize
             if resize:

@@ -11,6 +11,7 @@ import numpy as np
 from scipy import special
 
 from relpos_jax.evaluation.copying import Copying
+from relpos_jax.evaluation.harness.measuring import PROTOCOL as HARNESS
 from relpos_jax.evaluation.intervals import ByUnit
 from relpos_jax.evaluation.metrics import OF_CONTEXT, TABULATED, Metric
 from relpos_jax.evaluation.probe import Probe
@@ -188,7 +189,7 @@ class ScoreTable:
         if self.untrained:
             once = "A model that is not trained here is measured once, with a 95% interval over documents or blocks."
             method = once if self.untrained == set(self.values) else f"{method} {once}"
-        return f"{method} Scored: {' or '.join(self.scored)}."
+        return f"{method} Scored: {' or '.join(self.scored)}." if self.scored else method
 
     @property
     def lengths(self) -> list[int]:
@@ -260,19 +261,24 @@ def make_tables(
     """`names` are the corpora's, by fingerprint."""
     tables: dict[tuple[Metric, str, str, str], ScoreTable] = {}
 
+    of_the_harness = (row for row in rows if row["protocol"] == HARNESS)
+    metrics = TABULATED | {row["metric"]: Metric(row["metric"], row.get("better") != "lower") for row in of_the_harness}
+
     def table_of(row: Row) -> ScoreTable:
-        key = (TABULATED[row["metric"]], row["protocol"], row["split"], row["corpus"])
+        key = (metrics[row["metric"]], row["protocol"], row["split"], row["corpus"])
         return tables.setdefault(key, ScoreTable(*key))
 
-    for row in (row for row in rows if row["metric"] in TABULATED):
+    for row in (row for row in rows if row["metric"] in metrics):
         table_of(row).add(row)
     for row in by_document:
         table_of(row).by_document.setdefault((row["variant"], row["length"]), []).append(row)
-    several = len({table.corpus for table in tables.values()}) > 1
+    several = len({table.corpus for table in tables.values() if table.protocol != HARNESS}) > 1
     for table in tables.values():
         corpus = f" of {(names or {}).get(table.corpus, table.corpus)}" if several else ""
         part = "the whole source" if table.split == "all" else f"{table.split} split"
         table.title = f"{table.metric.label.capitalize()} by length, {table.protocol}, {part}{corpus}"
+        if table.protocol == HARNESS:
+            table.title = f"Harness task by length, {table.metric.name}"
     return list(tables.values())
 
 

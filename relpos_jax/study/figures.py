@@ -14,6 +14,7 @@ from matplotlib.ticker import FuncFormatter, NullLocator
 
 from relpos_jax.arrays import ceil_div
 from relpos_jax.data.tasks import Task
+from relpos_jax.evaluation.harness.measuring import PROTOCOL as HARNESS
 from relpos_jax.evaluation.metrics import CONTEXT_GAIN, KEY_TOKEN_GAIN, at_depth
 from relpos_jax.study.analysis import NO_VALUE, Outcome, ScoreTable
 from relpos_jax.tables import Row
@@ -55,7 +56,7 @@ def main(outcomes: Sequence[Outcome], table: ScoreTable | None) -> Figure | None
         return None
     figure, (axes,) = _figure(1, height=3.9)
     _plot_table(axes, outcomes, table, [table])
-    if not table.metric.is_share:
+    if not table.metric.is_share and table.protocol in _ON_TEXT:
         axes.set(title=_ON_TEXT[table.protocol], xlabel="length: the most keys that a query sees")
     if axes.patches:
         axes.text(0.99, 0.99, "past the training length", color="#777", ha="right", va="top", transform=axes.transAxes)
@@ -65,6 +66,7 @@ def main(outcomes: Sequence[Outcome], table: ScoreTable | None) -> Figure | None
 
 def by_length(outcomes: Sequence[Outcome], tables: Sequence[ScoreTable]) -> Figure | None:
     tables = [table for table in tables if table.metric != KEY_TOKEN_GAIN and _has_values(table)]
+    tables = [table for table in tables if table.protocol != HARNESS or len(table.lengths) > 1]
     if not tables:
         return None
     figure, panels = _figure(len(tables), outcomes)
@@ -116,6 +118,7 @@ def _range_of_seeds(tables: Sequence[ScoreTable], table: ScoreTable) -> tuple[fl
 def by_depth(outcomes: Sequence[Outcome]) -> Figure | None:
     """A map of exact match by length and depth for each variant that has one, under its first protocol."""
     shown = [(o, task.depths) for o in outcomes if isinstance(task := o.variant.measured_on, Task) and task.depths]
+    shown = [(o, depths) for o, depths in shown if o.variant.config.eval.protocols]
     if not shown:
         return None
     figure, panels = _figure(len(shown), columns=3 if len(shown) < 7 else 4, height=2.4)

@@ -10,6 +10,7 @@ from typing import NamedTuple, Self
 
 from relpos_jax.evaluation import copying
 from relpos_jax.evaluation.copying import Copying
+from relpos_jax.evaluation.harness.measuring import PROTOCOL as HARNESS
 from relpos_jax.evaluation.metrics import BITS_PER_BYTE, CONTEXT_GAIN, EXACT_MATCH
 from relpos_jax.evaluation.results import Results
 from relpos_jax.study.analysis import Estimate, Outcome, ScoreTable, conclusion, holm, interval_row, make_tables, show
@@ -34,7 +35,8 @@ METHOD = (
     "A run learned a task if its exact match is 0.9 or more at the trained size, or at the shortest if it did not "
     "train on the task. It learned a text if it beats the tokens' frequencies. A variant extrapolates while the mean "
     "of those runs stays at 0.9 or, on text, while the tokens past the training length cost at most 2% more bits than "
-    "at that length, under that protocol or in chunks if that is better. A rank is by the score under the first "
+    "at that length, under that protocol or, if that is better, in chunks or streaming with the memory that it trained "
+    "with. A rank is by the score under the first "
     "protocol, and spans every place that the data allow."
 )
 
@@ -154,14 +156,17 @@ def finding_of(outcome: Outcome, tables: Sequence[ScoreTable]) -> Finding:
         rows = [row for row in outcome.measured if (row["protocol"], row["length"]) == (protocol, length)]
         return max((row.get("share_past_training") or 0 for row in rows), default=0)
 
-    def first_failure(protocol: str) -> int | None:
+    def extrapolates(protocol: str, length: int) -> bool:
         # A protocol that already breaks the model at the trained length is no standard for it to keep.
         standard = min((mean(each, base) for each in (protocol, "chunked") if each in scores), key=headline.cost)
-        onwards = lengths[lengths.index(base) :]
-        holds = {
-            n: evaluator.extrapolates(mean(protocol, n), standard, share_past_training(protocol, n)) for n in onwards
-        }
-        return next((n for n in onwards if not holds[n]), None)
+        share = share_past_training(protocol, length)
+        if "memory" in scores and outcome.variant.config.model.memory_length:
+            # A cold start costs such a model so much that having fewer of them would hide a loss past its length.
+            standard += share * (min(standard, mean("memory", base), key=headline.cost) - standard)
+        return evaluator.extrapolates(mean(protocol, length), standard, share)
+
+    def first_failure(protocol: str) -> int | None:
+        return next((n for n in lengths if n >= base and not extrapolates(protocol, n)), None)
 
     def extrapolates_to(protocol: str) -> int | None:
         return max((n for n in lengths if base <= n < (first_failure(protocol) or math.inf)), default=None)
@@ -331,7 +336,7 @@ class Findings(NamedTuple):
         results = Results.join([outcome.results for outcome in outcomes])
         made = make_tables(results.rows, names, results.by_document)
         for table, outcome in itertools.product(made, outcomes):
-            if outcome.name in table.values:
+            if outcome.name in table.values and table.protocol != HARNESS:
                 table.scored[outcome.variant.evaluator.amount(table.protocol)] = None
         found = {outcome.name: finding_of(outcome, made) for outcome in outcomes}
         for table in (each for each in made if each.metric in (BITS_PER_BYTE, EXACT_MATCH)):
@@ -342,12 +347,14 @@ class Findings(NamedTuple):
 
     @property
     def main_table(self) -> ScoreTable | None:
-        """Of the first protocol that gives a headline score."""
-        return next((each for each in self.tables if each.metric in (BITS_PER_BYTE, EXACT_MATCH)), None)
+        """Of the first protocol that gives a headline score, or else of the harness's first task."""
+        headlines = (each for each in self.tables if each.metric in (BITS_PER_BYTE, EXACT_MATCH))
+        return next(headlines, None) or next((each for each in self.tables if each.protocol == HARNESS), None)
 
     @property
     def finding_tables(self) -> list[TextTable]:
-        return finding_tables(list(self.by_variant.values()), self.names)
+        measured = [each for each in self.by_variant.values() if each.extrapolates_to or each.gain]
+        return finding_tables(measured, self.names)
 
     @property
     def score_tables(self) -> list[TextTable]:

@@ -22,6 +22,7 @@ from relpos_jax.distributed import MeshConfig, make_mesh
 from relpos_jax.errors import RelposError, printable
 from relpos_jax.evaluation import run
 from relpos_jax.evaluation.evaluator import Evaluator
+from relpos_jax.evaluation.harness.measuring import benchmarks_of
 from relpos_jax.evaluation.run import make_evaluator
 from relpos_jax.runs import code, history
 from relpos_jax.runs.folder import RunFolder
@@ -122,6 +123,7 @@ def make_plan(settings: Settings, root: epath.Path | None = None) -> StudyPlan:
             lengths = variant.config.eval.lengths or variant.evaluator.default_lengths(shortest)
             variants.append(variant.replaced(eval={"lengths": lengths}))
             variants[-1].evaluator.check()
+            benchmarks_of(variant.config, variant.dataset.tokenizer)
     for name in study.variants:
         refuse_idle_options(
             study.given(name), {protocol for each in variants for protocol in each.config.eval.protocols}
@@ -157,7 +159,7 @@ def _make_variants(name: str, study: Study, opened: "Corpora") -> list[Variant]:
     names = short_names(fitted.data.sources)
     return [
         Variant(printable(f"{name} on {names[source]}"), each, dataset, opened.measured_by(each), dataset)
-        for source, each in zip(fitted.data.sources, fitted.by_source(), strict=True)
+        for source, each in zip(fitted.data.sources, fitted.by_source(), strict=False)
     ]
 
 

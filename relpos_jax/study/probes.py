@@ -32,7 +32,7 @@ def probe_run(folder: RunFolder, run: Variant, results: Results, by_distance: bo
     """It looks as far as the evaluation reached, up to its own limit."""
     config, model, dataset = run.config, run.config.eval_model, run.measured_on
     assert not isinstance(dataset, Mixture)  # Each of its sources is a variant of its own.
-    if jax.process_count() > 1 or all(row["value"] is None for row in results.rows):
+    if jax.process_count() > 1 or all(row["longest_distance"] is None for row in results.rows):
         return Probed()
     reached = max(row["longest_distance"] or 0 for row in results.rows) + 1
     length = min(max(reached, config.trained_lengths.keys), longest_passage(model))

@@ -151,7 +151,7 @@ def write_outputs(root: epath.Path, outcomes: Sequence[Outcome], notices: Sequen
         ),
         common={key: value for key, value in common.items() if key != "train.seed"},
         particular=[{k: v for k, v in each.items() if k not in common and v is not None} for each in settings],
-        scored=list(dict.fromkeys(outcome.variant.evaluator.describe() for outcome in outcomes)),
+        scored=list(dict.fromkeys(outcome.variant.evaluator.describe() for outcome in outcomes if outcome.measured)),
         software=runtime.describe(),
     )
     storage.write(root / "report.html", page)

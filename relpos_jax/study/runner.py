@@ -18,6 +18,7 @@ from relpos_jax.attention import selftest
 from relpos_jax.config.layering import Settings
 from relpos_jax.distributed import Stop, stop_on_signals
 from relpos_jax.errors import DivergedError, RelposError
+from relpos_jax.evaluation.harness.measuring import measure_benchmarks
 from relpos_jax.evaluation.measuring import measure_run
 from relpos_jax.evaluation.metrics import KEY_TOKEN_GAIN, KEY_TOKEN_PERPLEXITY, Missing
 from relpos_jax.evaluation.results import Results
@@ -203,6 +204,10 @@ class _Runner:
             results = self._without_values(run)
         else:
             results = measure_run(self._folder(run), run.evaluator, self._label(run), self._stop, reuse=True)
+            tasks = measure_benchmarks(
+                self._folder(run), run.config, run.dataset.tokenizer, self._stop, reuse=True, changes={}
+            )
+            results = Results.join([results, tasks])
         label = {
             "variant": run.name,
             "scheme": run.config.model.kind,

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
+from flax.traverse_util import flatten_dict
 from jax.sharding import Mesh
 from jaxtyping import Array, PyTree
 
@@ -18,7 +19,7 @@ from relpos_jax.model.architectures import language_model
 from relpos_jax.model.config import ModelConfig
 from relpos_jax.model.weights import initial_weights, run_keys, weight_shapes
 from relpos_jax.runs.base_models import BaseModel, base_model_of
-from relpos_jax.runs.weights import fitting_weights
+from relpos_jax.runs.weights import fitting_weights, measured_dtype
 from relpos_jax.runtime import RUN_ONCE, memory_of_a_device
 from relpos_jax.training.optimizer import Optimizer
 
@@ -93,7 +94,12 @@ def check_size(config: RunConfig, mesh: Mesh) -> None:
         raise RelposError(f"A step would read {tokens:,} tokens, and the limit is {MOST_TOKENS_IN_A_STEP:,}.")
 
     state = shapes_of_a_run(config, mesh)
-    held = state if config.train.steps else state.params
+    weights = flatten_dict(state.params, sep="/").items()
+    held = (
+        state
+        if config.train.steps
+        else [x.update(dtype=measured_dtype(config.eval_model, n, x.ndim)) for n, x in weights]
+    )
     needed = sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(held))
     room = memory_of_a_device(mesh.local_devices)
     if needed > room:

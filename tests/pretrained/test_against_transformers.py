@@ -51,6 +51,21 @@ MODELS = {
     "mistral": ("mistral", LLAMA | {"sliding_window": 7}),
     "qwen2": ("qwen2", LLAMA | {"sliding_window": 7}),
     "qwen2, sliding": ("qwen2", LLAMA | {"sliding_window": 7, "use_sliding_window": True, "max_window_layers": 1}),
+    "qwen3": ("qwen3", LLAMA | {"head_dim": 12, "attention_bias": True}),
+    "qwen3, sliding": ("qwen3", LLAMA | {"sliding_window": 7, "use_sliding_window": True, "max_window_layers": 2}),
+    "smollm3": ("smollm3", LLAMA | {"no_rope_layer_interval": 2, "pad_token_id": 0}),
+    "smollm3, sliding": (
+        "smollm3",
+        LLAMA | {"no_rope_layers": [0, 1, 1], "use_sliding_window": True, "sliding_window": 5, "pad_token_id": 0},
+    ),
+    "olmo2": ("olmo2", LLAMA),
+    "gemma3": (
+        "gemma3_text",
+        LLAMA
+        | {"head_dim": 12, "query_pre_attn_scalar": 20, "sliding_window": 7, "sliding_window_pattern": 2}
+        | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "rope_local_base_freq": 50.0},
+    ),
+    "mpt": ("mpt", {"attn_config": {"clip_qkv": 0.8, "softmax_scale": 0.5}, "max_seq_len": 64}),
     "linear": scaled(rope_type="linear", factor=3.0),
     "dynamic, within": scaled(rope_type="dynamic", factor=3.0),
     "dynamic, past": scaled(16, rope_type="dynamic", factor=3.0),
@@ -100,6 +115,61 @@ def test_a_tiny_model_gives_transformers_logits_in_one_pass_and_through_the_cach
     if run.model.config.is_relative:
         model = rp.Transformer(run.model.config.streaming(LENGTH, memory_length=LENGTH - 1))
         assert_close(rp.scan_segments(model, run.variables, TOKENS, model.init_cache(2), 7)[0], expected)
+
+
+def exported_logits(run, folder):
+    import torch
+    import transformers
+
+    rp.export(run, folder)
+    model, loading = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    assert not any(loading.values())
+    with torch.no_grad():
+        return model(torch.tensor(TOKENS)).logits.numpy()
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_what_was_loaded_is_exported_as_it_came(name, tmp_path):
+    expected = make(name, tmp_path / "theirs")
+    assert_close(exported_logits(rp.load_pretrained(tmp_path / "theirs"), tmp_path / "ours"), expected)
+    assert json.loads((tmp_path / "ours/config.json").read_text())["model_type"] == MODELS[name][0]
+
+
+FAMILIES = ["gpt2", "neox", "bloom", "llama", "mistral", "qwen2", "qwen3", "smollm3", "olmo2", "gemma3", "mpt"]
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_tuned_model_is_exported_with_its_scaling(name, tmp_path, corpus, monkeypatch):
+    monkeypatch.setitem(SIZES, "vocab_size", 256)
+    before = make(name, tmp_path / "theirs")
+    tuning = {"init_from": tmp_path / "theirs", "data.source": corpus, "mesh.data": 1, "train.learning_rate": 0.01}
+    tuning |= {"train.steps": 2, "train.batch_size": 2, "train.segment_length": 64}
+    if name in ("neox", "llama", "qwen3", "smollm3", "olmo2"):
+        tuning["model.scheme.scaling"] = {"type": "yarn", "factor": 4, **ORIGINAL}
+    run = rp.train(tmp_path / "run", tuning)
+    assert abs(logits_of(run) - before).max() > 0.1
+    assert_close(exported_logits(run, tmp_path / "ours"), logits_of(run))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"scheme": rp.RoPE(interleaved=True, rotary_dim=2), "scale": 0.9, "ff_bias": False, "memory_length": 8},
+        {"scheme": rp.Learned(max_length=99), "memory_length": 0, "norm_bias": False},
+        {"scheme": "alibi", "activation": "exact_gelu", "ff_bias": False, "norm_bias": False},
+        {"scheme": "rope", "norm_type": "rms", "gated": True, "num_kv_heads": 2},
+    ],
+    ids=str,
+)
+def test_a_model_that_was_trained_here_is_exported_with_its_tokenizer(tmp_path, settings, options):
+    import transformers
+
+    settings |= {f"model.{key}": value for key, value in (options | {"logit_bias": False, "d_model": 16}).items()}
+    settings |= {"data.tokenizer": "bpe:260" if "gated" in options else "bytes", "train.segment_length": LENGTH}
+    run = rp.train(tmp_path / "run", settings)
+    assert_close(exported_logits(run, tmp_path / "ours"), logits_of(run))
+    tokenizer, text = transformers.AutoTokenizer.from_pretrained(tmp_path / "ours"), "to be\n café \x00 東"
+    assert tokenizer(text).input_ids == run.encode(text)[1:].tolist() and tokenizer.decode(run.encode(text)[1:]) == text
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])

@@ -32,6 +32,8 @@ def outcomes_of(settings, scores, gains=None, streamed=None, share_past_training
         for seed, values in enumerate(scores[variant.name]):
             own = label | {"seed": seed, "protocol": "chunked", "metric": variant.evaluator.metrics[0].name}
             rows += [own | {"length": n, "value": x} for n, x in zip(LENGTHS, values, strict=True)]
+            for row in rows:
+                row["share_past_training"] *= row["length"] > variant.config.training_length
             own |= {"protocol": "memory"}
             for n, x in zip(LENGTHS, (streamed or {}).get(variant.name, ()), strict=False):
                 rows.append(own | {"length": n, "value": x})
@@ -165,3 +167,9 @@ def test_the_summary_calls_a_variant_the_best_only_as_far_as_the_seeds_allow(set
 @pytest.mark.parametrize(("second", "conclusion"), [(10.2, "no"), (8.0, "weakly"), (6.0, "yes")])
 def test_a_model_copies_if_it_beats_an_even_guess_on_the_second_showing(second, conclusion):
     assert Copying(14, 10.6, second, chance=6.9).conclusion == conclusion
+
+
+def test_fewer_cold_starts_do_not_hide_that_a_model_with_memory_breaks(settings):
+    scores, streamed = {"breaks": [[2.5, 2.09, 2.08]], "holds": [[2.5, 2.06, 1.92]]}, [2.1, 1.9, 1.9]
+    found = findings_of(settings, scores, streamed=dict.fromkeys(scores, streamed), share_past_training=0.75)
+    assert [found.by_variant[name].extrapolates_to["chunked"] for name in scores] == [16, 32]

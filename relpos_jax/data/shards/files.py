@@ -17,7 +17,7 @@ from relpos_jax.errors import RelposError
 SUFFIXES = (".npy", ".bin")
 
 _HEADER_BYTES = 1024
-_LLM_C = {np.dtype("<u2"): (20240520, 1), np.dtype("<u4"): (20240801, 7)}
+_LLM_C: dict[np.dtype, tuple[int, int]] = {np.dtype("<u2"): (20240520, 1), np.dtype("<u4"): (20240801, 7)}
 
 # Ranges closer than this many tokens are fetched as one, because in a bucket a request costs more than the bytes.
 _NEAR = 4096
@@ -59,17 +59,16 @@ def open_file(path: str, vocab_size: int) -> TokenFile:
     return TokenFile(path, dtype, offset, tokens, str(stamp))
 
 
-def _read_npy(path: str, head: bytes) -> tuple[np.dtype, int, int]:
-    formats: Any = np.lib.format
-    stream = io.BytesIO(head)
+def _read_npy(path: str, head: bytes) -> tuple[Any, int, int]:
+    formats, stream = np.lib.format, io.BytesIO(head)
     try:
         major, _ = formats.read_magic(stream)
         shape, _, dtype = (formats.read_array_header_1_0 if major == 1 else formats.read_array_header_2_0)(stream)
     except Exception as error:  # NumPy parses the header as Python, and lets several types through.
         raise RelposError(f"{path} has a wrong header for a .npy file: {error}") from None
-    if len(shape) != 1 or np.dtype(dtype).kind not in "iu":
+    if len(shape) != 1 or dtype.kind not in "iu":
         raise RelposError(f"{path} must hold one axis of token ids, not {dtype}{list(shape)}.")
-    return np.dtype(dtype), stream.tell(), shape[0]
+    return dtype, stream.tell(), shape[0]
 
 
 def _read_bin(path: str, head: bytes, size: int) -> tuple[np.dtype, int, int]:

@@ -1,0 +1,1 @@
+"""lm-evaluation-harness. Nothing outside this folder imports it."""

@@ -1,0 +1,57 @@
+"""Gemma 3's text model (Gemma Team 2025): local and global layers, each kind with its own RoPE."""
+
+from relpos_jax.errors import RelposError
+from relpos_jax.model.config import ModelConfig
+from relpos_jax.options import Count, Positive
+from relpos_jax.pretrained import llama, olmo2
+from relpos_jax.pretrained.family import Json, Option, Positions
+from relpos_jax.pretrained.rope import write_rope
+from relpos_jax.pretrained.stored import Options
+
+_DEFAULTS = {"vocab_size": 262208, "num_layers": 26, "d_model": 2304, "d_ff": 9216, "tie_embeddings": True}
+TABLE = llama.table(
+    _DEFAULTS | {"num_heads": 8, "num_kv_heads": 4, "head_dim": 256},
+    activation=Option("hidden_activation", "gelu_pytorch_tanh"),
+    norm="sandwich",
+    qk_norm=True,
+    scale_embeddings=True,
+    **llama.ATTENTION_BIAS,
+)
+NORMS = {"attention_norm": "input_layernorm", "feed_forward_norm": "pre_feedforward_layernorm", **olmo2.NORMS}
+
+
+def read_positions(given: Options, fields: Json) -> Positions:
+    length, tables = (
+        given.count("max_position_embeddings", 131072),
+        given.get("rope_parameters", dict | None, None) or {},
+    )
+    if strays := tables.keys() - {"full_attention", "sliding_attention"}:
+        raise RelposError(f"rope_parameters must have a table for each type of layer, not {min(strays)}.")
+    scaling = given.get("rope_scaling", dict | None, None) or {}
+
+    def rope(table: Json | None, name: str, base: float) -> object:
+        own = Options({"rope_parameters": table, "rope_theta": given.get(name, Positive, base)})
+        return llama.read_positions(own, fields, length).fields["scheme"]
+
+    far = rope((tables.get("full_attention") or {}) | scaling, "rope_theta", 1e6)
+    near = rope(tables.get("sliding_attention"), "rope_local_base_freq", 1e4)
+    window, every = given.get("sliding_window", Count | None, 4096), given.count("sliding_window_pattern", 6)
+    windows = llama.read_windows(given, window, [bool((i + 1) % every) for i in range(fields["num_layers"])])
+    positions = Positions({"scheme": far, "scale": given.get("query_pre_attn_scalar", Positive, 256) ** -0.5}, length)
+    llama.with_layers(Positions({"scheme": near}, length), windows)  # Refuses what it cannot have beside a window.
+    return llama.with_layers(positions, windows, [near if each else "model" for each in windows])
+
+
+def write_positions(config: ModelConfig, length: int) -> Json:
+    windows, tables = llama.write_windows(config), {}
+    for name in ("full_attention", "sliding_attention"):
+        own = [config.layer(i).scheme for i, each in enumerate(windows["layer_types"]) if each == name]
+        written = write_rope(own[0] if own else config.scheme, length)
+        tables[name] = {"rope_type": "default", "rope_theta": written["rope_theta"], **(written["rope_scaling"] or {})}
+    scalar = round(config.scale**-2) if config.scale else config.head_size
+    more = {"max_position_embeddings": length, "rope_parameters": tables, "query_pre_attn_scalar": max(scalar, 1)}
+    return windows | more | {"sliding_window": windows["sliding_window"] or length}
+
+
+# Its norms multiply by 1 + w.
+GEMMA3 = llama.family("Gemma3ForCausalLM", TABLE, read_positions, write_positions, NORMS, plus=1.0)

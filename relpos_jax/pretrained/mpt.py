@@ -1,0 +1,67 @@
+"""MPT (MosaicML 2023), with ALiBi and no biases."""
+
+from collections.abc import Iterator
+
+from relpos_jax.errors import RelposError
+from relpos_jax.model.config import ModelConfig
+from relpos_jax.options import Positive
+from relpos_jax.pretrained.family import Family, Json, Link, Option, Positions, fused_qkv, linear, norm
+from relpos_jax.pretrained.stored import Options
+from relpos_jax.schemes.alibi import ALiBi, paper_slopes
+
+TABLE = {
+    "vocab_size": Option("vocab_size", 50368),
+    "num_layers": Option("n_layers num_hidden_layers", 24),
+    "d_model": Option("d_model hidden_size", 2048),
+    "num_heads": Option("n_heads num_attention_heads", 16),
+    "norm_epsilon": Option("layer_norm_epsilon", 1e-5),
+    "tie_embeddings": Option("tie_word_embeddings", True),
+    "norm_bias": False,
+    "ff_bias": False,
+    "activation": "exact_gelu",
+}
+
+
+def read_positions(given: Options, fields: Json) -> Positions:
+    """transformers ignores `alibi_bias_max` and `expansion_ratio`. The authors' code, which trained them, does not."""
+    given.ignore("auto_map", "init_*", "verbose", "learned_pos_emb", "embedding_fraction", "tokenizer_name")
+    attention = Options(given.get("attn_config", dict | None, None) or {})
+    attention.ignore("attn_impl", "attn_uses_sequence_id")
+    as_built = {
+        "alibi": attention.get("alibi", bool, True),
+        "attn_type": attention.get("attn_type", str, "multihead_attention") == "multihead_attention",
+        "no_bias": given.get("no_bias", bool, True),
+        "norm_type": given.get("norm_type", str, "layernorm").endswith("layernorm"),
+    }
+    if unbuilt := [name for name, is_built in as_built.items() if not is_built]:
+        raise RelposError(f"MPT is built only with the usual {unbuilt[0]}.")
+
+    most = attention.get("alibi_bias_max", Positive, 8)
+    own = {
+        "scheme": ALiBi(slopes=None if most == 8 else tuple(paper_slopes(fields["num_heads"]) ** (most / 8))),
+        "d_ff": round(given.get("expansion_ratio", Positive, 4) * fields["d_model"]),
+        "scale": attention.get("softmax_scale", Positive | None, None),
+        "clip_qkv": attention.get("clip_qkv", Positive | None, None),
+    }
+    attention.check_all_read()
+    return Positions(own, given.count("max_seq_len", 2048))
+
+
+def write_positions(config: ModelConfig, length: int) -> Json:
+    return {"max_seq_len": length, "attn_config": {"softmax_scale": config.scale, "clip_qkv": config.clip_qkv}}
+
+
+def links(config: ModelConfig) -> Iterator[Link]:
+    yield Link("wte.weight", ("embedding",))
+    for i in range(config.num_layers):
+        ours, theirs = f"layer_{i}", f"blocks.{i}"
+        yield from norm(f"{ours}/attention_norm", f"{theirs}.norm_1", bias=False)
+        yield from fused_qkv(ours, f"{theirs}.attn.Wqkv", groups=1, bias=False)
+        yield from linear(f"{ours}/out", f"{theirs}.attn.out_proj", bias=False)
+        yield from norm(f"{ours}/feed_forward_norm", f"{theirs}.norm_2", bias=False)
+        yield from linear(f"{ours}/up", f"{theirs}.ffn.up_proj", bias=False)
+        yield from linear(f"{ours}/down", f"{theirs}.ffn.down_proj", bias=False)
+    yield from norm("final_norm", "norm_f", bias=False)
+
+
+MPT = Family("MptForCausalLM", "transformer.", TABLE, read_positions, write_positions, links)

@@ -1,0 +1,31 @@
+"""Qwen2, which is Llama with biases on q, k and v, and Qwen3, which normalises q and k instead."""
+
+from relpos_jax.model.config import ModelConfig
+from relpos_jax.options import Count, Natural
+from relpos_jax.pretrained import llama
+from relpos_jax.pretrained.family import Json, Positions
+from relpos_jax.pretrained.stored import Options
+
+
+def read_positions(given: Options, fields: Json) -> Positions:
+    window = given.get("sliding_window", Count | None, 4096)
+    if not given.get("use_sliding_window", bool, False):
+        window = None
+    first_to_slide = given.get("max_window_layers", Natural, 28)
+    windows = llama.read_windows(given, window, [i >= first_to_slide for i in range(fields["num_layers"])])
+    return llama.with_layers(llama.read_positions(given, fields, length=32768), windows)
+
+
+def write_positions(config: ModelConfig, length: int) -> Json:
+    windows = llama.write_windows(config)
+    return llama.write_positions(config, length) | windows | {"use_sliding_window": bool(windows["sliding_window"])}
+
+
+_DEFAULTS = {"vocab_size": 151936, "d_ff": 22016, "num_kv_heads": 32}
+QWEN2 = llama.family("Qwen2ForCausalLM", llama.table(_DEFAULTS, qkv_bias=True), read_positions, write_positions)
+QWEN3 = llama.family(
+    "Qwen3ForCausalLM",
+    llama.table(_DEFAULTS | {"head_dim": 128}, qk_norm=True, **llama.ATTENTION_BIAS),
+    read_positions,
+    write_positions,
+)
