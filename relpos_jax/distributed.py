@@ -7,6 +7,8 @@ import itertools
 import json
 import logging
 import math
+import os
+import re
 import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -32,17 +34,40 @@ _SECONDS_TO_JOIN = 900
 
 def join(coordinator: str | None, count: int | None, index: int | None, detect: bool) -> None:
     """Starts `jax.distributed` if asked to. Only `detect` lets JAX look for a TPU pod or Slurm."""
-    if detect:
-        jax.distributed.initialize(coordinator, count, index, initialization_timeout=_SECONDS_TO_JOIN)
-    elif coordinator is not None:
-        jax.distributed.initialize(
-            coordinator,
-            count,
-            index,
-            cluster_detection_method="deactivate",
-            coordinator_bind_address=coordinator,
-            initialization_timeout=_SECONDS_TO_JOIN,
-        )
+    if not detect and coordinator is None:
+        return
+    # A host's own name may resolve to loopback, or to an address that it does not hold. So unless the job is on
+    # loopback by its own word, the coordinator listens on every interface, as is JAX's default.
+    host = (coordinator or "").rpartition(":")[0]
+    is_on_loopback = host in ("localhost", "[::1]") or re.fullmatch(r"127(\.\d+){3}", host)
+    jax.distributed.initialize(
+        coordinator,
+        count,
+        index,
+        local_device_ids=_gpus_of_a_slurm_task() if detect else None,
+        cluster_detection_method=None if detect else "deactivate",
+        coordinator_bind_address=coordinator if is_on_loopback else None,
+        initialization_timeout=_SECONDS_TO_JOIN,
+    )
+
+
+def _gpus_of_a_slurm_task() -> list[int] | None:
+    """JAX gives each task one GPU, whatever its node has. We share them all out. No ids means all that it can see."""
+    env = os.environ
+    if "JAX_LOCAL_DEVICE_IDS" in env or not {"SLURM_STEP_TASKS_PER_NODE", "SLURM_NODEID", "SLURM_LOCALID"} <= {*env}:
+        return None
+    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", env["SLURM_STEP_TASKS_PER_NODE"])  # Such as 2(x3),1.
+    tasks = [int(tasks) for tasks, nodes in runs for _ in range(int(nodes or 1))][int(env["SLURM_NODEID"])]
+    visible = len(env["CUDA_VISIBLE_DEVICES"].split(",")) if env.get("CUDA_VISIBLE_DEVICES") else 0
+    on_the_node = int(env.get("SLURM_GPUS_ON_NODE") or visible)
+    if tasks == 1 or 0 < visible < max(on_the_node, tasks):  # It is alone, or Slurm has bound it to its own.
+        return []
+    if not on_the_node:
+        return None
+    if on_the_node % tasks:
+        raise RelposError(f"This node's {tasks} Slurm tasks cannot share its {on_the_node} GPUs evenly.")
+    share, task = on_the_node // tasks, int(env["SLURM_LOCALID"])
+    return list(range(task * share, (task + 1) * share))
 
 
 def check_flags(coordinator: str | None, count: int | None, index: int | None) -> None:

@@ -35,6 +35,9 @@ def configure(use_every_core: bool, side_by_side: bool = False, shared_folder: s
         shared = shared_folder and storage.resolve(shared_folder) / "compiled"
         jax.config.update("jax_compilation_cache_dir", os.fspath(shared or storage.writable_cache_folder("compiled")))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+    if not storage.is_local(jax.config.values["jax_compilation_cache_dir"]):
+        # JAX can keep its programs in a bucket, but would point XLA's own GPU caches there too, as if it were a folder.
+        jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
 
     cores = usable_cores()
     if "NPROC" not in os.environ and cores < (os.cpu_count() or 1):

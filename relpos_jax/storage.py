@@ -1,4 +1,4 @@
-"""Files, local or in a bucket: whole rewrites, locks, versions and the cache folder."""
+"""Files, local or in a bucket: whole rewrites, versions and the cache folder."""
 
 import contextlib
 import fnmatch
@@ -14,7 +14,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
-import filelock
 from etils import epath
 from etils.epath.gpath import PosixGPath
 
@@ -154,15 +153,3 @@ def check_version(stored: Mapping[str, object], newest: int, path: epath.PathLik
         raise DamagedError(f"{path} has no format_version, so relpos_jax did not write it.")
     if version > newest:
         raise RelposError(f"{path} has format {version}, and this release reads up to {newest}. Upgrade relpos_jax.")
-
-
-@contextlib.contextmanager
-def lock(path: epath.PathLike, refusal: str | None = None) -> Iterator[None]:
-    """Holds a lock that dies with the process. It waits its turn, or raises `refusal`. A bucket needs a lease."""
-    with contextlib.ExitStack() as stack:
-        if is_local(path):
-            try:
-                stack.enter_context(filelock.FileLock(os.fspath(path), timeout=-1 if refusal is None else 0))
-            except filelock.Timeout:
-                raise RelposError(refusal) from None
-        yield

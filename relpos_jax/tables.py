@@ -10,7 +10,7 @@ from typing import Any
 
 from etils import epath
 
-from relpos_jax import storage
+from relpos_jax import locks, storage
 from relpos_jax.errors import DamagedError
 
 log = logging.getLogger(__name__)
@@ -46,7 +46,7 @@ def replace(path: epath.Path, key: Row, rows: Sequence[Row]) -> None:
     """Puts `rows` in place of those that have the cells of `key`. All others stay, and so does an unreadable file."""
     if not rows and not path.exists():
         return
-    with storage.lock(path.parent / f".{path.name}.lock"):
+    with locks.lock(path.parent / f".{path.name}.lock"):
         try:
             kept = [row for row in _read(path, list(key)) if not key.items() <= row.items()]
         except DamagedError as damage:

@@ -6,7 +6,7 @@ import hypothesis
 import jax
 import pytest
 
-from relpos_jax import storage
+from relpos_jax import locks
 from relpos_jax.attention.cpu import build
 from relpos_jax.cli.main import main
 from relpos_jax.schemes import registry
@@ -34,7 +34,7 @@ def caches(tmp_path_factory, pytestconfig):
     os.environ["RELPOS_CACHE"] = str(own)
     for name in ("kernels", "self-tests"):
         (own / name).symlink_to(kept.mkdir(name))
-    with storage.lock(kept.mkdir("locks") / "kernel"):
+    with locks.lock(kept.mkdir("locks") / "kernel"):
         build.target()
     shared = {"jax_compilation_cache_dir": str(kept.mkdir("compiled")), "jax_persistent_cache_min_compile_time_secs": 0}
     for name, value in shared.items():

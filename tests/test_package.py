@@ -29,6 +29,7 @@ LAYERS = [
     {"attention"},
     {"distributed"},
     {"runtime", "tables", "scopes"},
+    {"locks"},
     {"storage", "options", "arrays"},
     {"errors"},
 ]

@@ -47,7 +47,8 @@ class Stage:
         """A `relpos` command, which does not outlive the block."""
         words = [*map(str, arguments), *(f"--set={key}={json.dumps(value)}" for key, value in settings.items())]
         with tempfile.TemporaryFile() as output:
-            process = subprocess.Popen([sys.executable, "-m", "relpos_jax", *words], stdout=output, stderr=output)
+            command, env = [sys.executable, "-m", "relpos_jax", *words], selftest.apart_from_a_pod()
+            process = subprocess.Popen(command, stdout=output, stderr=output, env=env)
             try:
                 yield process
             finally:
@@ -82,7 +83,8 @@ def backends(stage: Stage) -> str:
     words = []
     for name, result in found.items():
         outcome = "not checked" if result is None else result.fault or f"within {result.error:.0e}"
-        words.append(f"{name}: {outcome}")
+        left_out = [case for case, fault in (result.cases if result else {}).items() if fault]
+        words.append(f"{name}: {outcome}" + f", but {' and '.join(left_out)} did not run" * bool(left_out))
     if not all(result and not result.fault for result in found.values()):
         raise Failure("; ".join(words))
     return "; ".join(words)

@@ -1,5 +1,6 @@
-"""Compiles and lowers the Triton kernels for sm_90 with no device, and reports their shared memory and spills."""
+"""Compiles and lowers the Triton kernels for each kind of card with no device, and reports shared memory and spills."""
 
+import argparse
 import functools
 import importlib.util
 import itertools
@@ -15,22 +16,26 @@ import triton
 
 import relpos_jax as rp
 from relpos_jax import runtime
-from relpos_jax.attention.dispatch import Unnamed
+from relpos_jax.attention.dispatch import Backend, Unnamed
 from relpos_jax.attention.gpu import backend as gpu
 from relpos_jax.attention.gpu import launch
-from relpos_jax.attention.selftest import CASES
+from relpos_jax.attention.selftest import CASES, Case
 from relpos_jax.bench.attention import with_gradients
 
-CAPABILITY = 90
-SHARED_BYTES = 232_448  # The most that an H100 gives one block. XLA does not check it before the launch.
+CARDS = {80: "A100", 89: "L4, L40S, RTX 40", 90: "H100"}
+
+# Even the smallest tile is too large here. The self-test finds that, and `auto` then takes pure JAX for this case.
+KNOWN_NOT_TO_FIT = {(89, "float32", 256)}
 
 
-def measure_and_launch(report: dict[str, str], *arrays: Any, out_shape: list[Any], grid: Any, **options: Any) -> Any:
-    kernel, plan = options.pop("kernel"), options.pop("plan")
-    dtypes = tuple(str(x.dtype) for x in (*arrays, *out_shape))
-    compiled = launch.compile_kernel(kernel, dtypes, plan, CAPABILITY, **options)
-    if compiled.metadata.shared > SHARED_BYTES or compiled.metadata.global_scratch_size:
-        sys.exit(f"{kernel.__name__} needs global scratch, or {compiled.metadata.shared} shared bytes, for {plan}.")
+def measure_and_launch(report: dict[str, str], capability: int, *arrays: Any, out_shape: Any, **options: Any) -> Any:
+    results = launch.through_jaxlib(*arrays, out_shape=out_shape, compute_capability=capability, **options)
+    kernel, plan, _ = (options.pop(name) for name in ("kernel", "plan", "grid"))
+    compiled = launch.compile_kernel(
+        kernel, tuple(str(x.dtype) for x in (*arrays, *out_shape)), plan, capability, **options
+    )
+    if compiled.metadata.global_scratch_size:
+        sys.exit(f"{kernel.__name__} needs global scratch for {plan}.")
     with tempfile.NamedTemporaryFile() as binary:
         binary.write(compiled.asm["cubin"])
         binary.flush()
@@ -40,9 +45,7 @@ def measure_and_launch(report: dict[str, str], *arrays: Any, out_shape: list[Any
     if not (plan.has_bias or plan.has_keys):
         name = f"plain {name}"
     report[name] = f"{compiled.metadata.shared // 1024}/{re.findall(r'STACK:([0-9]+)', usage)[0]}"
-    return launch.through_jaxlib(
-        *arrays, out_shape=out_shape, kernel=kernel, grid=grid, plan=plan, compute_capability=CAPABILITY, **options
-    )
+    return results
 
 
 def count_calls(function: Callable[..., Any], *arguments: Any) -> int:
@@ -50,8 +53,8 @@ def count_calls(function: Callable[..., Any], *arguments: Any) -> int:
     return lowered.as_text().count("custom_call @triton_kernel_call")
 
 
-def lower_scheme(kind: str, head_dim: int, dtype: str, call: launch.TritonCall, vmap: bool = False) -> int:
-    layer = rp.RelativeAttention(rp.make_scheme(kind), backend=Unnamed(functools.partial(gpu.attend, call=call)))
+def lower_scheme(kind: str, head_dim: int, dtype: str, backend: Backend, vmap: bool = False) -> int:
+    layer = rp.RelativeAttention(rp.make_scheme(kind), backend=Unnamed(backend))
     q, k = (jax.ShapeDtypeStruct((1, n, 8, head_dim), dtype) for n in (2048, 4096))
     variables = jax.eval_shape(layer.clone(backend="blockwise").init, jax.random.key(0), q, k, k)
     if not vmap:
@@ -60,35 +63,51 @@ def lower_scheme(kind: str, head_dim: int, dtype: str, call: launch.TritonCall, 
     return count_calls(jax.vmap(with_gradients(layer), (0, None, 0, None, None)), stacked, variables, stacked, k, k)
 
 
-def show(name: str, lower: Callable[[launch.TritonCall], int], has_tables: bool = True) -> None:
+def lower_case(case: Case, backend: Backend) -> int:
+    return count_calls(case.with_gradients(backend, case.dtype), *case.inputs())
+
+
+def show(capability: int, name: str, lower: Callable[[Backend], int], has_tables: bool = True) -> None:
     """The walks are the forward one, rows, columns and, for the gradients of tables, diagonals."""
     report: dict[str, str] = {}
-    calls = lower(functools.partial(measure_and_launch, report))
+    call = functools.partial(measure_and_launch, report, capability)
+    calls = lower(functools.partial(gpu.attend, call=call, capability=capability))
     print(f"{name:34}{calls} calls ", *(f"{kernel} {needs} " for kernel, needs in report.items()), flush=True)
     if calls < 3 + has_tables:
         sys.exit("A walk is missing from the program.")
 
 
+def compile_for(capability: int) -> None:
+    print(
+        f"sm_{capability} ({CARDS.get(capability)}) has {launch.shared_bytes(capability) // 1024} KiB of shared memory."
+    )
+    for case in CASES["triton"]:
+        if (capability, case.dtype, case.head_dim) not in KNOWN_NOT_TO_FIT:
+            name = f"self-test, D={case.head_dim} {case.dtype}"
+            show(capability, name, functools.partial(lower_case, case), has_tables=bool(case.tables))
+    show(capability, "shaw D=64 float32", functools.partial(lower_scheme, "shaw", 64, "float32"))
+    show(capability, "rope D=256 bfloat16", functools.partial(lower_scheme, "rope", 256, "bfloat16"), has_tables=False)
+    with jax.default_matmul_precision("tensorfloat32"):
+        show(capability, "shaw D=128 tensorfloat32", functools.partial(lower_scheme, "shaw", 128, "float32"))
+
+
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("capabilities", nargs="*", type=int, default=list(CARDS))
+    capabilities = parser.parse_args().capabilities
     print(runtime.versions(runtime.KERNEL_PACKAGES))
     print("For each kernel: KiB of shared memory / bytes spilled by a thread.")
+    for capability in capabilities:
+        compile_for(capability)
+
+    last = capabilities[-1]
     for kind, head_dim in itertools.product(("t5", "xl", "shaw"), (64, 128)):
-        show(f"{kind} D={head_dim} bfloat16", functools.partial(lower_scheme, kind, head_dim, "bfloat16"))
-    show("xl under vmap", functools.partial(lower_scheme, "xl", 64, "bfloat16", vmap=True))
-    with jax.default_matmul_precision("tensorfloat32"):
-        show("shaw D=128 tensorfloat32", functools.partial(lower_scheme, "shaw", 128, "float32"))
-
-    for case in CASES["triton"]:
-
-        def lower_case(call: launch.TritonCall, case: Any = case) -> int:
-            backend = functools.partial(gpu.attend, call=call)
-            return count_calls(case.with_gradients(backend, case.dtype), *case.inputs())
-
-        show(f"the check, D={case.head_dim} {case.dtype}", lower_case, has_tables=bool(case.tables))
-
+        show(last, f"{kind} D={head_dim} bfloat16", functools.partial(lower_scheme, kind, head_dim, "bfloat16"))
+    show(last, "xl under vmap", functools.partial(lower_scheme, "xl", 64, "bfloat16", vmap=True))
     if importlib.util.find_spec("jax_triton"):
-        second_route = functools.partial(launch.through_jax_triton, compute_capability=CAPABILITY)
-        print(f"Through jax-triton, xl lowers to {lower_scheme('xl', 64, 'bfloat16', second_route)} calls.")
+        call = functools.partial(launch.through_jax_triton, compute_capability=last)
+        calls = lower_scheme("xl", 64, "bfloat16", functools.partial(gpu.attend, call=call, capability=last))
+        print(f"Through jax-triton, xl lowers to {calls} calls.")
 
 
 if __name__ == "__main__":

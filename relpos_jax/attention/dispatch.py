@@ -49,8 +49,8 @@ def choose_kernel(operands: Operands, backend: str, platform: str, tested: SelfT
         return backend
     if operands.rewrite is not None:
         return "blockwise"
-    passed = {name for name, result in tested.items() if result and not result.fault}
-    faults = {name: result.fault for name, result in tested.items() if result and result.fault}
+    faults = {name: fault for name, result in tested.items() if result and (fault := result.fault_on(operands))}
+    passed = {name for name, result in tested.items() if result and name not in faults}
 
     if backend != "auto":
         kernels = [each for each in kernels_of(backend) if not each.stands_in_for or each.name in passed]
@@ -64,7 +64,10 @@ def choose_kernel(operands: Operands, backend: str, platform: str, tested: SelfT
 
     if platform == "cpu" and KERNELS["cpu"].takes(operands) and has_cpu_kernel(tested):
         return "cpu"
-    if platform != "cpu" and operands.q.dtype in (jnp.float32, jnp.bfloat16):  # The self-test tries no other.
+    # With no mesh in sight, `jit` may yet split the program over several chips, which a TPU kernel cannot survive.
+    may_be_split = platform == "tpu" and jax.device_count() > 1 and sharding.mesh_of(operands).empty
+    is_tested = operands.q.dtype in (jnp.float32, jnp.bfloat16)
+    if platform != "cpu" and is_tested and not may_be_split:
         for kernel in kernels_of(platform):
             if kernel.name in passed and kernel.takes(operands):
                 return kernel.name
@@ -97,12 +100,24 @@ def attend(operands: Operands, backend: str | OwnBackend) -> Queries:
     operands.assert_shapes()
     with jax.named_scope("attention"):
         terms = prepare(operands.terms, operands.mask, operands.q)
-        return sharding.on_each_device(as_function(backend), dataclasses.replace(operands, terms=terms))
+        may_use_a_kernel = backend not in ("reference", "blockwise") and operands.rewrite is None
+        operands = dataclasses.replace(operands, terms=terms)
+        return sharding.on_each_device(as_function(backend), operands, may_use_a_kernel)
 
 
 def as_function(backend: str | OwnBackend) -> Backend:
     def on(platform: str, operands: Operands) -> Queries:
-        name = choose_kernel(operands, str(backend), platform, results_in_force())
+        choose = functools.partial(choose_kernel, backend=str(backend), platform=platform, tested=results_in_force())
+        name = choose(operands)
+        if platform == "gpu" and not operands.mask.by_offset_alone:
+            # cuDNN takes no documents, so each batch goes to it if that turns out to have no boundary or padding.
+            unmasked = dataclasses.replace(operands, mask=dataclasses.replace(operands.mask, by_offset_alone=True))
+            if (faster := choose(unmasked)) != name:
+                branches = (lambda: run(faster, platform, unmasked), lambda: run(name, platform, operands))
+                return jax.lax.cond(operands.mask.hides_by_offset_alone(), *branches)
+        return run(name, platform, operands)
+
+    def run(name: str, platform: str, operands: Operands) -> Queries:
         operands = operands if name == "cpu" else operands.plain()
         with jax.named_scope(f"backend:{name}"):  # A profile, and a run's record, show what ran.
             if name == "blockwise":

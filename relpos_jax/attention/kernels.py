@@ -77,7 +77,7 @@ def kernels_of(platform: str) -> list[Kernel]:
     return [kernel for kernel in KERNELS.values() if kernel.platform == platform]
 
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class Device(NamedTuple):
@@ -94,10 +94,21 @@ class Device(NamedTuple):
 
 
 class SelfTestResult(NamedTuple):
-    """`fault` is None for a pass. `error` is the largest difference from the reference, if the kernel got that far."""
+    """
+    Attributes:
+        fault: A wrong result or a crash, which rules the kernel out.
+        error: The largest difference from the reference, if the kernel got that far.
+        cases: For each dtype and head size that was tried, as in "float32 128", why it did not compile or launch.
+    """
 
     fault: str | None
     error: float | None = None
+    cases: Mapping[str, str | None] = {}
+
+    def fault_on(self, operands: Operands) -> str | None:
+        """A call goes by the case of its dtype with the next head size up."""
+        tried = sorted((int(name.split()[1]), name) for name in self.cases if name.split()[0] == operands.q.dtype.name)
+        return self.fault or next((self.cases[name] for size, name in tried if size >= operands.head_dim), None)
 
 
 # By each kernel's name. None is for one that has not been tested.
@@ -131,7 +142,7 @@ def _read(kernel: Kernel, device: Device) -> SelfTestResult | None:
     for folder in (storage.cache_folder, storage.writable_cache_folder):
         with contextlib.suppress(OSError, DamagedError, KeyError):
             stored = storage.read_json(folder("self-tests") / _file_name(kernel, device))
-            return SelfTestResult(stored["fault"], stored["error"])
+            return SelfTestResult(stored["fault"], stored["error"], stored["cases"])
     return None
 
 

@@ -12,19 +12,19 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from relpos_jax import distributed, runtime, storage
+from relpos_jax import distributed, locks, runtime, storage
 from relpos_jax.attention import dispatch, kernels, reference
 from relpos_jax.attention.cpu import build, product
 from relpos_jax.attention.dispatch import Backend
 from relpos_jax.attention.dropout import Dropout
-from relpos_jax.attention.kernels import KERNELS, Device, Kernel, SelfTestResult, kernels_of
+from relpos_jax.attention.kernels import KERNELS, Device, Kernel, SelfTestResult, SelfTestResults, kernels_of
 from relpos_jax.attention.key_bias import KeyBias
 from relpos_jax.attention.masks import make_mask
 from relpos_jax.attention.operands import Operands
@@ -111,6 +111,8 @@ _FOR_OUR_KERNELS = (
     Case("bfloat16", 128, _EVERY_TABLE, range(-699, 1)),
     Case("bfloat16", 128, ("bias",), queries=1, documents_and_padding=True),
     Case("float32", 128, _EVERY_TABLE, range(-699, 1)),
+    Case("bfloat16", 256, _EVERY_TABLE, range(-699, 1)),
+    Case("float32", 256, _EVERY_TABLE, range(-699, 1)),
 )
 
 # The window is short, so that one key too many stands out from bfloat16's rounding.
@@ -145,18 +147,37 @@ def relative_error(found: PyTree, expected: PyTree) -> float:
 
 
 def check(backend: Backend, cases: tuple[Case, ...]) -> SelfTestResult:
-    largest = 0.0
+    """A case that cannot run, as for want of shared memory, rules out only itself. A wrong number rules out all."""
+    errors: list[float] = []
+    not_run: dict[str, str | None] = {}
     for case in cases:
+        not_run.setdefault(name := f"{case.dtype} {case.head_dim}")
         with jax.default_matmul_precision(None):  # A user's lower one would read as a fault.
-            found = jax.jit(case.with_gradients(backend, case.dtype))(*case.inputs())
             expected = jax.jit(case.with_gradients(reference.attend, "float32"))(*case.inputs())
-        error = relative_error(found, expected)
-        if not error <= TOLERANCES[case.dtype]:
+            try:
+                found = jax.block_until_ready(jax.jit(case.with_gradients(backend, case.dtype))(*case.inputs()))
+            except Exception as error:  # On untried hardware, finding out what fails is the point.
+                if _says_nothing_of_the_kernel(error):
+                    raise
+                not_run[name] = _in_short(error)
+                continue
+        errors.append(relative_error(found, expected))
+        if not errors[-1] <= TOLERANCES[case.dtype]:
             return SelfTestResult(
-                f"it differs from the reference by {error:.1e} in {case.dtype}, at head size {case.head_dim}"
+                f"it differs from the reference by {errors[-1]:.1e} in {case.dtype}, at head size {case.head_dim}"
             )
-        largest = max(largest, error)
-    return SelfTestResult(None, largest)
+    if all(not_run.values()):
+        return SelfTestResult(next(iter(not_run.values())))
+    return SelfTestResult(None, max(errors), not_run)
+
+
+def _says_nothing_of_the_kernel(error: Exception) -> bool:
+    """The device is busy, or a compiler or a library is missing. A TPU's VMEM is the kernel's alone."""
+    return isinstance(error, RelposError) or (is_out_of_memory(error) and "vmem" not in str(error).lower())
+
+
+def _in_short(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[-600:]}"
 
 
 def _check_product() -> SelfTestResult | None:
@@ -171,15 +192,12 @@ def _check_product() -> SelfTestResult | None:
 
 MOST_SECONDS = 300
 
-# One device, and of its memory only what is needed. On a slice of TPUs, no other host is waited for.
-_ALONE = {
-    "JAX_CUDA_VISIBLE_DEVICES": "0",
-    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
-    "TPU_PROCESS_BOUNDS": "1,1,1",
-    "TPU_CHIPS_PER_PROCESS_BOUNDS": "1,1,1",
-    "TPU_VISIBLE_CHIPS": "0",
-    "JAX_NUM_CPU_DEVICES": "1",
-}
+
+def apart_from_a_pod() -> dict[str, str]:
+    """The environment for a process that takes one chip of a TPU slice, and so waits for no other host."""
+    one_chip = {"TPU_PROCESS_BOUNDS": "1,1,1", "TPU_CHIPS_PER_PROCESS_BOUNDS": "1,1,1", "TPU_VISIBLE_CHIPS": "0"}
+    return {key: value for key, value in os.environ.items() if not key.startswith("MEGASCALE_")} | one_chip
+
 
 # A process that one of these ends was stopped from outside, which says nothing about the kernel.
 _FROM_OUTSIDE = (-signal.SIGINT, -signal.SIGTERM, -signal.SIGKILL)
@@ -200,7 +218,8 @@ def agree_on_results(*, run_on_cpu: bool) -> None:
     everywhere = distributed.gather(own := kernels.stored_results(device))
     agreed = {name: _worst([each.get(name) for each in everywhere]) for name in own}
     kernels.adopt(agreed)
-    _warn_once(device, tuple(agreed.items()))
+    if reasons := " ".join(_why_ruled_out(device, agreed)):
+        _warn_once(reasons)
 
 
 def _worst(found: list[SelfTestResult | None]) -> SelfTestResult | None:
@@ -208,28 +227,36 @@ def _worst(found: list[SelfTestResult | None]) -> SelfTestResult | None:
     failures = [each for each in given if each.fault]
     if failures:
         return failures[0]
-    return given[0] if len(given) == len(found) else None
+    if len(given) < len(found):
+        return None
+    cases = {name: next(filter(None, (each.cases.get(name) for each in given)), None) for name in given[0].cases}
+    return given[0]._replace(cases=cases)
 
 
 @functools.cache
-def _warn_once(device: Device, agreed: tuple[tuple[str, SelfTestResult | None], ...]) -> None:
-    reasons = []
-    for kernel, (_, result) in zip(kernels_of(device.platform), agreed, strict=True):
+def _warn_once(reasons: str) -> None:
+    log.warning("Where no other kernel serves, attention runs in pure JAX, which is slower. %s", reasons)
+
+
+def _why_ruled_out(device: Device, agreed: SelfTestResults) -> Iterator[str]:
+    for kernel in kernels_of(device.platform):
+        result = agreed[kernel.name]
         if result and result.fault:
             record = kernels.path_of_result(kernel, device)
-            reasons.append(f"{kernel.name} failed its self-test: {result.fault}. To test it again, delete {record}.")
-        elif kernel.stands_in_for or result or device.platform == "cpu":
+            yield f"{kernel.name} failed its self-test: {result.fault}. To test it again, delete {record}."
+        elif result:
+            failed = [name.replace(" ", " at head size ") for name, fault in result.cases.items() if fault]
+            yield from (f"{kernel.name} does not run here in {name}." for name in failed)
+        elif kernel.stands_in_for or device.platform == "cpu":
             continue
         elif not kernel.is_installed:
-            reasons.append(f"{kernel.name} needs relpos_jax's extra {kernel.platform!r}.")
+            yield f"{kernel.name} needs relpos_jax's extra {kernel.platform!r}."
         else:
-            reasons.append(f"{kernel.name} has not been tested. Run `relpos bench` while the device is free.")
-    if reasons:
-        log.warning("Where no other kernel serves, attention runs in pure JAX, which is slower. %s", " ".join(reasons))
+            yield f"{kernel.name} has not been tested. Run `relpos bench` while the device is free."
 
 
 def _run_what_is_missing(device: Device) -> None:
-    with storage.lock(storage.writable_cache_folder("self-tests") / ".lock"):  # Jobs that start together wait for one.
+    with locks.lock(storage.writable_cache_folder("self-tests") / ".lock"):  # Jobs that start together wait for one.
         for kernel in kernels_of(device.platform):
             if is_worth_testing(kernel, device) and not kernels.stored_results(device)[kernel.name]:
                 run_and_store(kernel, device)
@@ -270,7 +297,8 @@ def find_device() -> Device | None:
 
 def _in_a_new_process(argument: str, seconds: float) -> tuple[int | None, list[str], str]:
     """The status, which is None if time ran out, the lines printed, and the last line of any errors."""
-    env = {key: value for key, value in os.environ.items() if not key.startswith("MEGASCALE_")} | _ALONE
+    env = apart_from_a_pod() | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "JAX_NUM_CPU_DEVICES": "1"}
+    env["CUDA_VISIBLE_DEVICES"] = env.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]  # The first of this job's.
     env["JAX_PLATFORMS"] = jax.config.values["jax_platforms"] or ""
     env["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
     command = [sys.executable, "-P", "-m", "relpos_jax.attention.selftest", argument]
@@ -296,11 +324,8 @@ def main(name: str) -> None:
         result = check(backend, CASES[name])
         if name == "cpu":
             result = _check_product() or result
-    except Exception as error:  # On untried hardware, finding out what fails is the point.
-        result = SelfTestResult(f"{type(error).__name__}: {' '.join(str(error).split())[-600:]}")
-        is_busy = is_out_of_memory(error) and "vmem" not in str(error).lower()  # A TPU's VMEM is the kernel's alone.
-        if is_busy or isinstance(error, RelposError):  # The latter is for want of a compiler or a library.
-            result = None
+    except Exception as error:
+        result = None if _says_nothing_of_the_kernel(error) else SelfTestResult(_in_short(error))
     print(json.dumps(result), flush=True)
 
 

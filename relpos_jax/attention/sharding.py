@@ -2,10 +2,10 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
-from jax.sharding import AbstractMesh, PartitionSpec
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, PyTree
 
 from relpos_jax.arrays import Queries
@@ -14,6 +14,8 @@ from relpos_jax.distributed import BATCH_AXES, HEAD_AXIS
 
 MeshAxes = tuple[str, ...] | None
 
+_USUAL_HEAD_AXES = (HEAD_AXIS, "model", "heads", "tp", "mp")
+
 
 def platform() -> str:
     """Of the mesh's devices, this host's or not: "cpu", "gpu" or "tpu". With no mesh, of the default devices."""
@@ -21,14 +23,29 @@ def platform() -> str:
     return jax.default_backend() if device is None else device.platform
 
 
-def on_each_device(backend: Callable[[Operands], Queries], operands: Operands) -> Queries:
-    """Calls `backend` through `shard_map` if the type of `q` says how it is split, or the mesh has the axes above."""
+def mesh_of(operands: Operands) -> AbstractMesh:
+    """The one that is set or, with none, the one that `q` was placed on."""
     mesh = jax.sharding.get_abstract_mesh()
-    if mesh.are_all_axes_explicit:
+    return jax.typeof(operands.q).sharding.mesh if mesh.empty else mesh
+
+
+def on_each_device(backend: Callable[[Operands], Queries], operands: Operands, may_use_a_kernel: bool) -> Queries:
+    """Calls `backend` through `shard_map`, where the type of `q` or the mesh says how it is split.
+
+    XLA cannot split an accelerator's kernel. So that is always mapped, over every axis of any mesh.
+    """
+    mesh, (rows, _, head_count, _) = mesh_of(operands), operands.q.shape
+    free_axes = {*mesh.axis_names} - {*mesh.manual_axes}
+    on_an_accelerator = (mesh.abstract_device.platform if mesh.abstract_device else platform()) != "cpu"
+    must_map = may_use_a_kernel and on_an_accelerator and any(mesh.shape[name] > 1 for name in free_axes)
+    if mesh.explicit_axes:
         batch, _, heads, _ = jax.typeof(operands.q).sharding.spec
+    elif must_map:  # Any axis that is not named for the heads splits the batch if it can, and else the heads.
+        batch = _dividing(mesh, rows, [name for name in mesh.auto_axes if name not in _USUAL_HEAD_AXES])
+        heads = _dividing(mesh, head_count, [name for name in mesh.auto_axes if name not in (batch or ())])
     else:
-        batch = _dividing(mesh, operands.q.shape[0], BATCH_AXES)
-        heads = _dividing(mesh, operands.q.shape[2], (HEAD_AXIS,))
+        mesh = jax.sharding.get_abstract_mesh()
+        batch, heads = _dividing(mesh, rows, BATCH_AXES), _dividing(mesh, head_count, [HEAD_AXIS])
     as_q_is_split = PartitionSpec(batch, None, heads)
     if operands.rewrite is not None:
         heads = None  # It may mix the heads, and nothing says which axis of its parameters has them.
@@ -36,22 +53,26 @@ def on_each_device(backend: Callable[[Operands], Queries], operands: Operands) -
     if heads:  # There may be fewer groups than devices.
         operands = operands.unpacked()
     operands = _varying_alike(operands)
-    if not any(as_q_is_split):
+    if not (any(as_q_is_split) or must_map):
         return backend(operands)
 
     specs = _partition_specs(operands, batch, heads)
-    mapped = jax.shard_map(backend, in_specs=(specs,), out_specs=specs.q, check_vma=False)
-    if mesh.are_all_axes_explicit:
-        return jax.sharding.reshard(mapped(jax.sharding.reshard(operands, specs)), as_q_is_split)
+    mapped = jax.shard_map(
+        backend, mesh=mesh, axis_names=free_axes, in_specs=(specs,), out_specs=specs.q, check_vma=False
+    )
+    if mesh.explicit_axes:
+        placed = jax.tree.map(lambda spec: NamedSharding(mesh, spec), (specs, as_q_is_split))
+        return jax.sharding.reshard(mapped(jax.sharding.reshard(operands, placed[0])), placed[1])
     return mapped(operands)
 
 
-def _dividing(mesh: AbstractMesh, size: int, names: tuple[str, ...]) -> MeshAxes:
-    """Those of `names` that the mesh splits, if together they divide `size`."""
-    present = tuple(name for name in names if name in mesh.auto_axes and mesh.shape[name] > 1)
-    if present and size % math.prod(mesh.shape[name] for name in present) == 0:
-        return present
-    return None
+def _dividing(mesh: AbstractMesh, size: int, names: Sequence[str]) -> MeshAxes:
+    """Those of `names` that the mesh splits, as long as together they divide `size`."""
+    chosen: list[str] = []
+    for name in (name for name in names if name in mesh.auto_axes and mesh.shape[name] > 1):
+        if size % math.prod(mesh.shape[each] for each in (*chosen, name)) == 0:
+            chosen.append(name)
+    return tuple(chosen) or None
 
 
 def _partition_specs(operands: Operands, batch: MeshAxes, heads: MeshAxes) -> PyTree[PartitionSpec]:

@@ -48,7 +48,7 @@ def attempt(measure: Callable[[], Row], deadline: float) -> Row:
         return {"note": f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"}
 
 
-def with_gradients(layer: RelativeAttention, **masks: np.ndarray) -> Callable[..., PyTree]:
+def with_gradients(layer: RelativeAttention, **masks: Array | np.ndarray | None) -> Callable[..., PyTree]:
     """(cotangent, variables, q, k, v) -> (output, every gradient)"""
 
     apply: Callable[..., PyTree] = layer.apply
@@ -96,11 +96,18 @@ def time_backend(
     kind: str, backend: BackendName | OwnBackend, shape: tuple[int, ...], key_length: int, dtype: str, repeats: int
 ) -> Row:
     """What does not fit in the device's memory is timed on a `share` of the rows and heads, and scaled up."""
-    run = jax.jit(with_gradients(RelativeAttention(make_scheme(kind), backend=backend)))
+    layer = RelativeAttention(make_scheme(kind), backend=backend)
+
+    @jax.jit
+    def run(document_ids: Array | None, *inputs: PyTree) -> PyTree:
+        return with_gradients(layer, document_ids=document_ids)(*inputs)
+
     room = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 2**33) / 2**20
     batch, queries, heads, head_dim = shape
     while True:
-        inputs = make_inputs(kind, (batch, queries, heads, head_dim), key_length, dtype)
+        # Our backends get document ids, as in training. Each row is one document.
+        ids = jax.device_put(np.zeros((batch, key_length), np.int32)) if isinstance(backend, str) else None
+        inputs = ids, *make_inputs(kind, (batch, queries, heads, head_dim), key_length, dtype)
         try:
             compiled = run.lower(*inputs).compile()
             if (size := temporary_mib(compiled)) > 0.9 * room:

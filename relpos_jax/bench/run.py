@@ -121,18 +121,20 @@ def _of_our_own(config: BenchConfig, run: RunConfig, backend: BackendName) -> It
 
 
 def _attention(config: BenchConfig, kind: str, backend: BackendName | OwnBackend) -> Row:
-    fault, error = attention.self_test(kind, backend, config.head_dim, config.dtype)
-    if fault:
+    result = attention.self_test(kind, backend, config.head_dim, config.dtype)
+    if fault := result.fault or next(filter(None, result.cases.values()), None):
         return {"passed": False, "note": f"FAILED: {fault}."}
     timed = attention.time_backend(kind, backend, config.shape, config.length, config.dtype, config.repeats)
-    return {"passed": True, "error": error} | timed
+    return {"passed": True, "error": result.error} | timed
 
 
 def _training_step(config: RunConfig, backend: BackendName, repeats: int) -> Row:
+    """Each row has a document's end in it, as nearly every batch of packed text has."""
     config = config.replaced(model={"backend": backend})
     train, mesh = config.train, distributed.make_mesh(config.mesh, config.train.batch_size, config.model.num_heads)
     ids = np.random.default_rng(0).integers(0, config.model.vocab_size, (train.batch_size, train.step_length), np.int32)
-    batch = jax.device_put(Batch(ids, ids, 0 * ids, ids >= 0), sharding.by_row(mesh))
+    documents = np.broadcast_to(np.arange(train.step_length, dtype=np.int32) >= train.step_length // 3, ids.shape)
+    batch = jax.device_put(Batch(ids, ids, documents.astype(np.int32), ids >= 0), sharding.by_row(mesh))
     states = [initial_state(config, mesh)]
     with jax.set_mesh(mesh):
         static = config.model, Optimizer.of(train), train.segment_length, mesh

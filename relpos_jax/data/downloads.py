@@ -6,7 +6,7 @@ import zipfile
 from pathlib import Path
 from typing import NamedTuple
 
-from relpos_jax import storage
+from relpos_jax import locks, storage
 from relpos_jax.errors import RelposError
 
 
@@ -47,7 +47,7 @@ def fetch(name: str) -> Path:
                 unzipped = archive.read(name)
             Path(draft).write_bytes(unzipped)
 
-    with storage.lock(f"{path}.lock"):
+    with locks.lock(f"{path}.lock"):
         try:
             pooch.retrieve(url, f"{algorithm}:{checksum}", name, path.parent, downloader=download_and_unzip)
         except (OSError, ValueError, KeyError, zipfile.BadZipFile) as error:

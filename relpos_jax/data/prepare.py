@@ -10,7 +10,7 @@ import shutil
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
-from relpos_jax import storage
+from relpos_jax import locks, storage
 from relpos_jax.data import prepared
 from relpos_jax.data.config import RULES, SPLITS, DataConfig
 from relpos_jax.data.corpus import Corpus
@@ -61,7 +61,7 @@ def prepare(
     with contextlib.suppress(DamagedError, OSError):  # The manifest is written last, so reading needs no lock.
         return job.open()
     job.folder = storage.writable_cache_folder("corpora") / job.folder.name
-    with storage.lock(f"{job.folder}.lock"):
+    with locks.lock(f"{job.folder}.lock"):
         if (job.folder / "manifest.json").exists():
             try:
                 return job.open()

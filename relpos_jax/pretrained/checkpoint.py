@@ -47,7 +47,7 @@ class Checkpoint:
             if model_type not in FAMILIES:
                 raise unknown("family of model", model_type, FAMILIES)
             self._family = FAMILIES[model_type]
-            self.config, self._positions = self._family.read(given)
+            self.config, (_, self._positions, self._is_stretched) = self._family.read(given)
             stretched_to = given.get("max_sequence_length", Count | None, None) or 0  # As Vicuna-16k says it.
             given.check_all_read()
             self._bos, self._eos = _ids(given, "bos_token_id"), _ids(given, "eos_token_id")
@@ -60,7 +60,8 @@ class Checkpoint:
     def unscaled_length(self) -> float:
         """The length that RoPE's scaling stretches. transformers leaves it in the config, unless that has both."""
         scaling = self.config.scheme.rope_scaling()
-        if scaling and (scaling.original_max_position_embeddings or self._positions) < self._positions:
+        original = (scaling and scaling.original_max_position_embeddings) or self._positions
+        if scaling and (self._is_stretched or original < self._positions):
             return self._positions / scaling.factor
         return self._positions
 

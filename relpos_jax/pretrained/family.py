@@ -38,10 +38,14 @@ class Link(NamedTuple):
 
 
 class Positions(NamedTuple):
-    """The fields of `ModelConfig` that no single option gives, and the length that the model was made for."""
+    """The fields of `ModelConfig` that no single option gives, and the length that the model was made for.
+
+    `is_stretched` says that the length has the factor of RoPE's scaling in it, though the scaling does not show that.
+    """
 
     fields: Json
     length: int
+    is_stretched: bool = False
 
 
 class Family(NamedTuple):
@@ -66,12 +70,12 @@ class Family(NamedTuple):
     heads: tuple[str, ...] = ("lm_head.weight",)
     ignored: tuple[str, ...] = ()
 
-    def read(self, given: Options) -> tuple[ModelConfig, int]:
+    def read(self, given: Options) -> tuple[ModelConfig, Positions]:
         fields: Json = {"logit_bias": False, "scale_embeddings": False}
         for field, entry in self.table.items():
             fields[field] = _read_option(given, field, entry) if isinstance(entry, Option) else entry
         positions = self.read_positions(given, fields)
-        return ModelConfig(**fields | positions.fields), positions.length
+        return ModelConfig(**fields | positions.fields), positions
 
     def write(self, config: ModelConfig, length: int) -> Json:
         """As near to `config` as it can say. Reading it back shows how near that is."""

@@ -38,6 +38,9 @@ class Folder:
         index = self.find(_INDEX)
         if index is None:
             raise RelposError(f"{self.name} has no {_WEIGHTS} or {_INDEX}. PyTorch's .bin files are not read.")
+        return self._shards(index)
+
+    def _shards(self, index: Path) -> list[Path]:
         shards = storage.read_json(index).get("weight_map")
         if not isinstance(shards, dict):
             raise RelposError(f"{index} has no weight_map.")
@@ -84,6 +87,13 @@ class Hub(Folder):
                 f"{self.name} is no folder here, and its {file} could not be had from the Hugging Face hub. "
                 f"Check the name, the network and, for a gated model, your token. ({cause})"
             ) from None
+
+    def weights(self) -> list[Path]:
+        """With no network, the cache cannot say that a model has no single file. But it may have the index."""
+        import huggingface_hub as hub
+
+        index = hub.try_to_load_from_cache(self._repository, _INDEX, revision=self._revision)
+        return self._shards(Path(index)) if isinstance(index, str) else super().weights()
 
     def _is_known_to_be_absent(self, file: str) -> bool:
         """With no network, the cache still remembers what the hub once denied having."""

@@ -38,6 +38,7 @@ def read_positions(given: Options, fields: Json) -> Positions:
     window, every = given.get("sliding_window", Count | None, 4096), given.count("sliding_window_pattern", 6)
     windows = llama.read_windows(given, window, [bool((i + 1) % every) for i in range(fields["num_layers"])])
     positions = Positions({"scheme": far, "scale": given.get("query_pre_attn_scalar", Positive, 256) ** -0.5}, length)
+    positions = positions._replace(is_stretched=True)
     llama.with_layers(Positions({"scheme": near}, length), windows)  # Refuses what it cannot have beside a window.
     return llama.with_layers(positions, windows, [near if each else "model" for each in windows])
 

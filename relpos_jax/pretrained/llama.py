@@ -84,7 +84,7 @@ def with_layers(positions: Positions, windows: Sequence[int | None], schemes: Se
         layers = zip(windows, schemes or ["model"] * len(windows), strict=True)
         fields = {"layers": [{"window": window or "model", "scheme": scheme} for window, scheme in layers]}
     length = min(max(each or positions.length for each in windows), positions.length)
-    return Positions(positions.fields | fields, length)
+    return positions._replace(fields=positions.fields | fields, length=length)
 
 
 def links(config: ModelConfig, norms: Mapping[str, str], plus: float) -> Iterator[Link]:

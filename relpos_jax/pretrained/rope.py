@@ -49,4 +49,6 @@ def write_rope(scheme: Scheme, length: int) -> dict[str, Any]:
         table = {"rope_type" if name == "type" else name: options.to_plain(getattr(scaling, name)) for name in given}
         if scaling.type == "dynamic":
             length = table.pop(_ORIGINAL)
+        if scaling.type == "linear":  # For these two, a config has the length before stretching.
+            length = round(length / scaling.factor)
     return {"max_position_embeddings": length, "rope_theta": getattr(scheme, "base", RoPE.base), "rope_scaling": table}

@@ -39,6 +39,9 @@ Leaf = TypeVar("Leaf")
 # About what a checkpoint's small files take on disk, beside its arrays.
 _OVERHEAD = 256 << 10
 
+# What a save holds at a time, of the weights and again of the rest. With more, training waits for the storage.
+_GB_ON_THE_HOST = 16
+
 # TensorStore, which reads the arrays, has its own credentials and connections. It names a failure by one of these.
 _NO_ACCESS = re.compile("PERMISSION_DENIED|UNAUTHENTICATED|UNAVAILABLE|DEADLINE_EXCEEDED|RESOURCE_EXHAUSTED|ABORTED")
 
@@ -127,6 +130,12 @@ class _NewestAndOneMore(ocp.checkpoint_managers.PreservationPolicy):
         return [step == self.also or step in sorted(steps)[-self._count :] for step in steps]
 
 
+class _Manager(ocp.CheckpointManager):
+    def reached_preemption(self, step: int) -> bool:
+        """XLA tells only one caller of a preemption, and that must be `distributed.Stop`."""
+        return False
+
+
 class Writer:
     """Saves in the background. Leaving the `with` block waits for the last save, and raises if it failed."""
 
@@ -137,7 +146,7 @@ class Writer:
         self._keep = _NewestAndOneMore(keep)
         options = ocp.CheckpointManagerOptions(preservation_policy=self._keep, cleanup_tmp_directories=True)
         with self._explaining():
-            self._manager = ocp.CheckpointManager(folder, options=options)
+            self._manager = _Manager(folder, options=options, handler_registry=_handlers())
 
     def __enter__(self) -> Self:
         return self
@@ -154,7 +163,7 @@ class Writer:
         for name, facts in manifest["arrays"].items():
             if not facts["finite"]:
                 raise DivergedError(f"Training diverged: {name} is not finite at step {step}, and was not saved.")
-        items = {name: ocp.args.StandardSave(each) for name, each in _items(arrays).items()}
+        items = {name: ocp.args.PyTreeSave(each) for name, each in _items(arrays).items()}
         signed = ocp.args.JsonSave({**manifest, "digest": storage.digest(manifest)})
         self._bytes_needed = sum(x.nbytes for x in arrays.values()) + _OVERHEAD
         with self._explaining(), _ONE_SAVE:
@@ -201,6 +210,18 @@ class Writer:
 
     def _is_full(self) -> bool:
         return storage.is_local(self._folder) and shutil.disk_usage(self._folder.parent).free < self._bytes_needed
+
+
+def _handlers() -> ocp.handlers.CheckpointHandlerRegistry:
+    """By default Orbax copies all of a state to the host at once, and on a GPU into pinned memory, which is scarce."""
+    handlers = ocp.handlers.DefaultCheckpointHandlerRegistry()
+    for item in ("weights", "training"):
+        bounded = ocp.PyTreeCheckpointHandler(
+            save_device_host_concurrent_gb=_GB_ON_THE_HOST, enable_pinned_host_transfer=False
+        )
+        handlers.add(item, ocp.args.PyTreeSave, bounded)
+    handlers.add("manifest", ocp.args.JsonSave, ocp.JsonCheckpointHandler())
+    return handlers
 
 
 def _restore(path: epath.Path, shapes: Tree) -> Tree:
@@ -276,7 +297,9 @@ def _read_arrays(path: epath.Path, manifest: _Manifest, shapes: dict[str, jax.Sh
     arrays: dict[str, Array] = {}
     try:
         for item, wanted in _items(shapes).items():
-            arrays |= ocp.StandardCheckpointHandler().restore(path / item, args=ocp.args.StandardRestore(wanted))
+            arrays |= ocp.StandardCheckpointHandler(restore_concurrent_gb=_GB_ON_THE_HOST).restore(
+                path / item, args=ocp.args.StandardRestore(wanted)
+            )
     except (MemoryError, jax.errors.JaxRuntimeError):
         raise  # These say nothing about the checkpoint.
     except Exception as error:

@@ -3,12 +3,12 @@
 import contextlib
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from etils import epath
 from jax.sharding import Mesh
 
-from relpos_jax import distributed, legacy, sharding, storage
+from relpos_jax import distributed, legacy, locks, sharding, storage
 from relpos_jax.arrays import Params
 from relpos_jax.config import identity
 from relpos_jax.config.layering import Settings, settings_of_a_run
@@ -19,7 +19,6 @@ from relpos_jax.data.tokenizers import Tokenizer, load_tokenizer
 from relpos_jax.errors import DamagedError, RelposError, printable
 from relpos_jax.model.config import ModelConfig
 from relpos_jax.runs import checkpoints
-from relpos_jax.runs.lease import lease
 from relpos_jax.runs.metrics_log import best_validation, read_metrics
 from relpos_jax.runs.provenance import Provenance, Stretch, followed_by
 
@@ -41,16 +40,9 @@ class RunFolder:
         self._provenance = self.path / "provenance.json"
         self._tokenizer = self.path / "tokenizer.json"
 
-    @contextlib.contextmanager
-    def lock(self) -> Iterator[Callable[[], None]]:
+    def lock(self) -> contextlib.AbstractContextManager[Callable[[], None]]:
         """Keeps other jobs out. It gives a function that raises if one has taken over, as can happen in a bucket."""
-        refusal = f"Another job is already running in {self.path}."
-        with (
-            storage.lock(self.path / ".lock", refusal)
-            if storage.is_local(self.path)
-            else lease(self.path, refusal) as check
-        ):
-            yield check or (lambda: None)
+        return locks.lock(self.path / ".lock", f"Another job is already running in {self.path}.")
 
     def newest_step(self) -> int | None:
         """Of the checkpoints, whole or not."""

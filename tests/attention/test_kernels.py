@@ -1,5 +1,6 @@
 """What the conformance suite leaves out for the TPU and GPU kernels. Nothing here runs on a device."""
 
+import contextlib
 import dataclasses
 import functools
 
@@ -8,12 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental.pallas import tpu as pltpu
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
 
 import relpos_jax as rp
 from relpos_jax import distributed
-from relpos_jax.attention import dispatch, selftest
+from relpos_jax.attention import dispatch, kernels, selftest
 from relpos_jax.attention.gpu import cudnn
-from relpos_jax.attention.kernels import KERNELS
+from relpos_jax.attention.kernels import KERNELS, SelfTestResult
 from relpos_jax.attention.masks import make_mask
 from relpos_jax.attention.operands import Operands
 from relpos_jax.attention.tiled import fused
@@ -32,7 +35,7 @@ def run(kind, backend, inputs, **options):
 
 
 @both_kernels
-@pytest.mark.parametrize("head_dim", [64, 128])
+@pytest.mark.parametrize("head_dim", [64, 128, 256])
 def test_real_head_sizes(kernel, head_dim):
     inputs = make_inputs("shaw", (1, 11, 1, head_dim), 20, "float32")
     assert_close(run("shaw", kernel, inputs), run("shaw", "reference", inputs))
@@ -89,6 +92,41 @@ def test_the_tpu_kernel_lowers_with_a_key_bias(case):
     function = jax.jit(case.with_gradients(dispatch.as_function("tpu"), case.dtype))
     lowered = jax.export.export(function, platforms=["tpu"])(*case.inputs())
     assert "attention_backward_along_columns" in lowered.mlir_module()
+
+
+AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
+
+
+@pytest.mark.parametrize("kind", ["t5", "rope"])
+@pytest.mark.parametrize(
+    ("axes", "types", "rows", "spec", "is_set"),
+    [
+        ({"batch": 4}, (AUTO,), 4, P("batch"), True),
+        ({"batch": 4}, (AUTO,), 4, P("batch"), False),
+        ({"data": 4}, (AUTO,), 3, P(), True),
+        ({"x": 2, "model": 2}, (AUTO, AUTO), 1, P(None, None, "model"), True),
+        ({"replica": 2, "fsdp": 3, "sequence": 2}, (AUTO,) * 3, 6, P(("replica", "fsdp"), "sequence"), True),
+        ({"a": 2, "b": 2}, (EXPLICIT, EXPLICIT), 3, P(), True),
+        ({"a": 2, "b": 2}, (EXPLICIT, AUTO), 2, P("a"), True),
+    ],
+)
+def test_auto_lowers_to_a_tpu_kernel_under_any_mesh(monkeypatch, kind, axes, types, rows, spec, is_set):
+    monkeypatch.setattr(kernels, "_in_force", dict.fromkeys(KERNELS, SelfTestResult(None, 0.0)))
+    mesh = AbstractMesh(
+        tuple(axes.values()), tuple(axes), types, abstract_device=AbstractDevice("TPU v5 lite", 1, "tpu")
+    )
+    x = jax.ShapeDtypeStruct((rows, 256, 2, 64), jnp.bfloat16, sharding=NamedSharding(mesh, spec))
+    layer, variables = rp.RelativeAttention(rp.make_scheme(kind)), make_inputs(kind, (1, 8, 2, 64), 8, "bfloat16")[1]
+    gradient = jax.jit(jax.grad(lambda x: layer.apply(variables, x, x, x).astype(jnp.float32).sum()))
+    with jax.sharding.use_abstract_mesh(mesh) if is_set else contextlib.nullcontext():
+        assert "tpu_custom_call" in gradient.trace(x).lower(lowering_platforms=("tpu",)).as_text()
+    jax.clear_caches()
+
+
+def test_with_no_mesh_in_sight_auto_takes_no_kernel_on_several_tpu_chips():
+    x = jnp.zeros((4, 128, 1, 64), jnp.bfloat16)
+    operands = Operands(x, x, x, rp.OffsetTerms(), make_mask(4, 128, 128, causal=True), None, 1.0)
+    assert dispatch.choose_kernel(operands, "auto", "tpu", dict.fromkeys(KERNELS, SelfTestResult(None))) == "reference"
 
 
 def test_a_scheme_with_no_terms_lowers_to_splash():
@@ -167,7 +205,7 @@ def test_the_vendors_kernels_get_nothing_that_they_would_ignore():
     ("backend", "head_dim", "dtype", "message"),
     [
         ("tpu", 8, "float16", "tpu backend takes float32 or bfloat16, .* not float16"),
-        ("gpu", 256, "float32", "gpu backend takes .* a head size of at most 128, not float32 at 256"),
+        ("gpu", 512, "float32", "gpu backend takes .* a head size of at most 256, not float32 at 512"),
     ],
 )
 def test_what_a_kernel_cannot_do_is_refused_by_name(backend, head_dim, dtype, message):

@@ -6,6 +6,7 @@ import os
 import shlex
 import shutil
 import signal
+import subprocess
 from pathlib import Path
 
 import jax
@@ -83,6 +84,10 @@ def test_a_kernel_that_fails_costs_one_warning_and_is_not_checked_again(tmp_path
     assert fault in train("--set=train.steps=8", "--set=model.backend=cpu", status=2).splitlines()[-1]
 
 
+def takes_by_cudnn(operands):
+    return not operands.terms.offsets and operands.mask.by_offset_alone
+
+
 @pytest.fixture
 def gpu(monkeypatch, tmp_path):
     """A GPU machine in name. `outcomes` is what each check will find, and `checked` lists those that ran."""
@@ -110,7 +115,7 @@ def gpu(monkeypatch, tmp_path):
     monkeypatch.setattr(runtime, "may_have_an_accelerator", lambda: True)
     monkeypatch.setattr(selftest, "run_in_a_process", machine.run_in_a_process)
     monkeypatch.setattr(Kernel, "is_installed", True)
-    monkeypatch.setattr(Kernel, "takes", lambda kernel, x: kernel.name != "cudnn" or not x.terms.offsets)
+    monkeypatch.setattr(Kernel, "takes", lambda kernel, x: kernel.name != "cudnn" or takes_by_cudnn(x))
     monkeypatch.setattr(Kernel, "attend", lambda kernel, x: reference.attend(x))
     return machine
 
@@ -129,7 +134,7 @@ def choices():
     return [kernels_in(traced_on_a_gpu(kind).jaxpr) for kind in ("rope", "alibi")]
 
 
-def test_auto_takes_what_has_passed_and_a_verdict_holds_for_one_device_and_set_of_versions(gpu, warned, monkeypatch):
+def test_auto_takes_what_has_passed_and_a_result_holds_for_one_device_and_set_of_versions(gpu, warned, monkeypatch):
     assert choices() == ["blockwise", "blockwise"]
     gpu.start_a_job()
     gpu.start_a_job()
@@ -155,7 +160,7 @@ def test_a_failure_rules_out_that_kernel_alone(gpu, warned, failing, expected):
     assert choices() == expected and all(f"{name} failed its self-test: it crashed" in warning for name in failing)
 
 
-def test_a_check_that_could_not_be_made_or_a_damaged_verdict_is_tried_again(gpu, warned):
+def test_a_check_that_could_not_be_made_or_a_damaged_result_is_tried_again(gpu, warned):
     gpu.outcomes = gpu.outcomes | {"triton": None}
     gpu.start_a_job()
     assert choices() == ["cudnn", "blockwise"] and "triton has not been tested" in warned()
@@ -163,6 +168,44 @@ def test_a_check_that_could_not_be_made_or_a_damaged_verdict_is_tried_again(gpu,
     kernels.path_of_result(KERNELS["cudnn"], H100).write_text("{")
     gpu.start_a_job()
     assert choices() == ["cudnn", "triton"] and gpu.checked == 2 * ["cudnn", "triton"]
+
+
+@pytest.mark.parametrize(("case", "expected"), [("float32 128", "triton"), ("bfloat16 64", "blockwise")])
+def test_a_case_that_cannot_run_rules_out_only_itself(gpu, warned, case, expected):
+    def attend(operands):
+        if f"{operands.q.dtype} {operands.head_dim}" == case:
+            raise NotImplementedError("It needs too much shared memory.")
+        return reference.attend(operands)
+
+    cases = [
+        selftest.Case(*each, queries=4, keys=4) for each in [("float32", 128), ("bfloat16", 64), ("bfloat16", 128)]
+    ]
+    gpu.outcomes["triton"] = selftest.check(attend, cases)
+    gpu.start_a_job()
+    assert (
+        choices() == ["cudnn", expected] and f"does not run here in {case.replace(' ', ' at head size ')}" in warned()
+    )
+
+
+@pytest.mark.parametrize("window", [None, 5])
+def test_a_batch_with_no_boundary_and_no_padding_takes_cudnn(gpu, monkeypatch, window):
+    monkeypatch.setattr(Kernel, "attend", lambda kernel, x: jnp.full_like(x.q, kernel.name == "cudnn"))
+    monkeypatch.setattr(dispatch.sharding, "platform", lambda: "gpu")
+    gpu.start_a_job()
+    layer = rp.RelativeAttention(rp.RoPE(), window=window, backend=dispatch.Unnamed(dispatch.as_function("gpu")))
+    x, ids, real = np.ones((2, 16, 1, 4), np.float32), np.repeat([[3], [4]], 16, axis=1), np.ones((2, 16), bool)
+    last = np.arange(32).reshape(2, 16) == 31
+    masks = [(real, ids), (real, ids + last), (~last, ids)]
+    assert [jax.jit(layer.apply)({}, x, x, x, *each).mean() for each in masks] == [1, 0, 0]
+
+
+def test_the_self_test_runs_on_the_first_gpu_that_the_job_was_given(monkeypatch):
+    def run(command, env, **_):
+        return subprocess.CompletedProcess(command, 0, env["CUDA_VISIBLE_DEVICES"].encode(), b"")
+
+    monkeypatch.setattr(subprocess, "run", run)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,6")
+    assert selftest._in_a_new_process("device", 1)[1] == ["5"]
 
 
 def test_hosts_take_only_what_has_passed_on_all_of_them(gpu, monkeypatch):

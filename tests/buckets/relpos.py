@@ -21,12 +21,12 @@ if __name__ == "__main__":
 
     from orbax.checkpoint._src.path import gcs_utils
 
+    from relpos_jax import locks
     from relpos_jax.cli.main import main
-    from relpos_jax.runs import lease
 
     gcs_utils._get_bucket_info = lambda _: gcs_utils._BucketInfo()
     if seconds := float(os.environ.get("LEASE_SECONDS", 0)):  # So that a restart after a kill does not wait long.
-        lease.SECONDS_TO_LAPSE, lease.SECONDS_BETWEEN_RENEWALS = seconds, seconds / 2
+        locks.SECONDS_TO_LAPSE, locks.SECONDS_BETWEEN_RENEWALS = seconds, seconds / 2
     if sys.argv[1] == "-c":
         exec(sys.argv[2])
     else:

@@ -48,8 +48,8 @@ def test_likelihoods_and_generations_are_those_of_the_transformers_backend(tmp_p
     run = rp.load_pretrained(tmp_path / "model")
     for file, text in run.tokenizer.files_for_transformers(run.stop_tokens).items():
         (tmp_path / "model" / file).write_text(text)
-    ours, backend = rp.lm_eval_model(run), HFLM(str(tmp_path / "model"), device="cpu", dtype="float32")
-    assert ours.max_length == backend.max_length == 64
+    ours, backend = rp.lm_eval_model(run), HFLM(str(tmp_path / "model"), device="cpu", dtype="float32", max_length=64)
+    assert ours.max_length == 64
     np.testing.assert_allclose(*(each.loglikelihood(requests(PAIRS)) for each in (ours, backend)), atol=1e-4)
     np.testing.assert_allclose(*(each.loglikelihood_rolling(requests(TEXTS)) for each in (ours, backend)), rtol=1e-5)
     assert ours.generate_until(requests(PROMPTS)) == backend.generate_until(requests(PROMPTS))

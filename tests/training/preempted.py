@@ -6,11 +6,13 @@ import sys
 import time
 
 from jax._src.distributed import global_state
+from orbax.checkpoint import CheckpointManager
 
 from relpos_jax import distributed
 from relpos_jax.cli.main import main
 from relpos_jax.config import parse
 from relpos_jax.evaluation.scorer import Scorer
+from relpos_jax.runs.checkpoints import Writer
 from relpos_jax.study import runner
 from relpos_jax.training.monitor import Monitor
 
@@ -31,10 +33,10 @@ def terminate():
 def before(owner, name, when=lambda *_: True, do=terminate):
     original = getattr(owner, name)
 
-    def signalled(*arguments):
+    def signalled(*arguments, **named):
         if when(*arguments):
             do()
-        return original(*arguments)
+        return original(*arguments, **named)
 
     setattr(owner, name, signalled)
 
@@ -42,8 +44,8 @@ def before(owner, name, when=lambda *_: True, do=terminate):
 def after(owner, name):
     original = getattr(owner, name)
 
-    def signalled(*arguments):
-        original(*arguments)
+    def signalled(*arguments, **named):
+        original(*arguments, **named)
         terminate()
 
     setattr(owner, name, signalled)
@@ -58,6 +60,11 @@ MOMENTS = {
     "before_joining": before_joining,
     "in_start_up": lambda: before(parse, "read"),
     "at_step_8": lambda: before(Monitor, "watch", lambda _, step, *__: step == 8),
+    "before_a_save": lambda: before(Writer, "save", lambda _, step, *__: step % 5 == 0),
+    "within_a_save": lambda: before(CheckpointManager, "save", lambda _, step: step % 5 == 0),
+    "after_a_save": lambda: after(Writer, "save"),
+    "in_reading_back": lambda: before(Writer, "_read_back"),
+    "while_one_is_written": lambda: before(Monitor, "watch", lambda _, step, *__: step % 5 == 1 < step),
     "in_scoring": lambda: before(Scorer, "score"),
     "after_a_run": lambda: after(runner, "train_run"),
 }

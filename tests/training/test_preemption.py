@@ -108,6 +108,16 @@ def test_two_hosts_stop_in_start_up_in_validation_and_in_evaluation_and_lose_not
     assert not (hit / "results.csv").exists()
 
 
+def test_two_hosts_save_and_stop_at_once_after_a_signal_at_any_point_of_a_save(tmp_path, corpus):
+    settings, step = flags(corpus, ENDLESS | {"mesh.data": 2, "train.steps": 60}), 0
+    for moment in ("in_reading_back", "before_a_save", "within_a_save", "after_a_save", "while_one_is_written"):
+        next_save = step // 5 * 5 + 5
+        messages = on_two_hosts(["train", "--workdir", tmp_path, *settings], moment)
+        step = saved_steps(tmp_path / "checkpoints")[0]
+        assert next_save <= step <= next_save + 2 and all(f"saved at step {step}." in each for each in messages)
+        assert len(losses(tmp_path)) == step
+
+
 def test_two_hosts_stop_between_a_studys_runs(tmp_path, corpus):
     settings = flags(corpus, {"mesh.data": 2, "model.scheme": None, "study.schemes": "[t5,alibi]"})
     on_two_hosts(["study", "--workdir", tmp_path, *settings], "after_a_run")

@@ -17,7 +17,8 @@ with needs_extra("gpu", "The gpu backend"):
     from relpos_jax.attention.gpu import kernels, launch
 
 _DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
-_LARGEST_HEAD = 128
+_LARGEST_HEAD = 256
+_SMALL_SHARED_BYTES = 128 << 10  # As on an L4, an A10 or an RTX card.
 LIMITS = f"float32, bfloat16 or float16, and a head size of at most {_LARGEST_HEAD}"
 
 
@@ -25,13 +26,20 @@ def takes(operands: Operands) -> bool:
     return operands.q.dtype in _DTYPES and operands.head_dim <= _LARGEST_HEAD
 
 
-def attend(operands: Operands, tile: int | None = None, call: launch.TritonCall = launch.through_jaxlib) -> Queries:
-    """The formula. Another `call` can interpret the kernels, or only compile them."""
-    if tile is None:
-        # Larger ones overflow an H100's shared memory, or its registers.
-        tile = 32 if operands.q.dtype == jnp.float32 else 64
-    power_of_two = 1 << (operands.head_dim - 1).bit_length()
-    sweep = functools.partial(fused.sweep, functools.partial(_launch, call), tile, max(16, power_of_two))
+def attend(
+    operands: Operands,
+    tile: int | None = None,
+    call: launch.TritonCall = launch.through_jaxlib,
+    capability: int | None = None,
+) -> Queries:
+    """The formula. Another `call` can interpret the kernels, or only compile them for a compute `capability`."""
+    head_dim = max(1 << (operands.head_dim - 1).bit_length(), 16)
+    is_roomy = tile is not None or launch.shared_bytes(capability or launch.local_capability()) > _SMALL_SHARED_BYTES
+    if tile is None:  # The largest that fit the card's shared memory, as `make compile-gpu` checks.
+        is_float32 = operands.q.dtype == jnp.float32
+        is_wide = head_dim > 128 or (head_dim == 128 and is_float32 and not is_roomy)
+        tile = (32 if is_float32 else 64) // (2 if is_wide else 1)
+    sweep = functools.partial(fused.sweep, functools.partial(_launch, call, is_roomy), tile, head_dim)
     return attend_in_parts(sweep, operands, min_keys=tile)
 
 
@@ -41,6 +49,7 @@ def attend_through_jax_triton(operands: Operands) -> Queries:
 
 def _launch(
     call: launch.TritonCall,
+    is_roomy: bool,
     plan: Plan,
     spans: Spans,
     inputs: Inputs,
@@ -61,7 +70,7 @@ def _launch(
         kernel=kernels.backward if upstream else kernels.forward,
         grid=(plan.lines, heads, batch),
         num_warps=8 if skews or plan.head_dim > 64 else 4,
-        num_stages=1 if skews and plan.head_dim > 64 else 2,
+        num_stages=2 if is_roomy and plan.head_dim <= (64 if skews else 128) else 1,
         plan=plan,
     )
     return [None if shape is None else result for shape, result in zip(shapes, results, strict=False)]

@@ -22,6 +22,7 @@ from relpos_jax.errors import RelposError
 TritonCall = Callable[..., list[Array]]
 
 _POINTERS = {"bfloat16": "*bf16", "float16": "*fp16", "float32": "*fp32", "int32": "*i32", "uint32": "*u32"}
+_SHARED_BYTES = {80: 166_912, 87: 166_912, 90: 232_448, 100: 232_448, 103: 232_448}
 _ALIGNMENT = 16  # Bytes. XLA's buffers have it, and with it Triton loads whole vectors.
 
 
@@ -47,10 +48,12 @@ def through_jaxlib(
     **options: int,
 ) -> list[Array]:
     """Compiles the kernel while JAX traces, and puts its PTX in the program."""
-    capability = compute_capability or _local_capability()
+    capability = compute_capability or local_capability()
     dtypes = tuple(str(x.dtype) for x in [*arrays, *out_shape])  # type: ignore[attr-defined]
     compiled = compile_kernel(kernel, dtypes, plan, capability, **options)
     needs, code = compiled.metadata, compiled.asm
+    if needs.shared > shared_bytes(capability):  # XLA would only find out at the launch.
+        raise NotImplementedError(f"It needs {needs.shared:,} bytes of shared memory, more than sm_{capability} has.")
 
     program = gpu_triton.TritonKernel(
         needs.name, needs.num_warps, needs.num_ctas, needs.shared, code["ptx"], code["ttir"], capability
@@ -68,7 +71,12 @@ def through_jax_triton(*arrays: Array, out_shape: list[jax.ShapeDtypeStruct], **
     return jax_triton.triton_call(*arrays, **{"out_type" if renamed else "out_shape": out_shape}, **options)
 
 
-def _local_capability() -> int:
+def shared_bytes(capability: int) -> int:
+    """The most that one block may have. Any card that is not listed has at least an L4's."""
+    return _SHARED_BYTES.get(capability, 101_376 if capability > 80 else 65_536)
+
+
+def local_capability() -> int:
     """Such as 90 for an H100."""
     if jax.default_backend() != "gpu":
         raise RelposError(f"The gpu backend needs a CUDA build of JAX, and its devices are {jax.default_backend()!r}.")

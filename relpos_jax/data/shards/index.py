@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from relpos_jax import storage
+from relpos_jax import locks, storage
 from relpos_jax.data import splitter
 from relpos_jax.data.config import SPLITS
 from relpos_jax.data.shards.files import TokenFiles
@@ -51,7 +51,7 @@ def find_index(
     if index := _read(storage.cache_folder("shards") / file_name):
         return index
     path = storage.writable_cache_folder("shards") / file_name
-    with storage.lock(f"{path}.lock"):
+    with locks.lock(f"{path}.lock"):
         if not (index := _read(path)):
             log.info("Indexing %s in %s", name, path)
             _write(path, index := _make(files, separators, tokenizer))
