@@ -8,7 +8,7 @@ import subprocess
 import sys
 import threading
 
-import huggingface_hub
+import huggingface_hub.constants
 import jax
 import pytest
 

@@ -17,7 +17,7 @@ INTERRUPT = f"""
 import logging, os, pathlib, threading, time
 
 def press_stop(log=pathlib.Path("runs/sqrt/metrics.jsonl")):
-    while '"step": 210' not in log.read_text():
+    while '"step": 610' not in log.read_text():
         time.sleep(0.01)
     os.kill(os.getpid(), {int(signal.SIGINT)})
 
@@ -26,10 +26,13 @@ try:
     rp.train("runs/sqrt", {{"train.steps": 10**6, "train.checkpoint_every": 10**6}})
 except KeyboardInterrupt as stop:
     assert f"saved at step {{rp.load_run('runs/sqrt').step}}." in str(stop)
-assert rp.load_run("runs/sqrt").step > 210 and not logging.root.handlers
+assert rp.load_run("runs/sqrt").step > 610 and not logging.root.handlers
 """
 
-HOLDS = 'assert table["sqrt"][1024] < table["sqrt"][64] + 0.1 < table["rope"][1024]'
+HOLDS = """
+own = table["sqrt memory_length=96"]
+assert own[512] + 0.1 < min(own[32], table["sqrt memory_length=0"][512], table["rope memory_length=96"][512])
+"""
 
 
 def test_the_example_gives_a_table_a_plot_and_progress_bars_and_stop_saves(tmp_path):
