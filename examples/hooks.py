@@ -29,6 +29,15 @@ class ScalableSoftmax(rp.Scheme):
         return q * gain * jnp.log(jnp.maximum(context.keys_seen, 1))[:, :, None, None], k
 
 
+@rp.register_scheme("local")
+class Local(rp.Scheme):
+    """s_ij = scale * q_i . k_j, times a learned gain where i - j >= 64"""
+
+    @nn.compact
+    def transform_far(self, q, k, context):
+        return rp.FarPairs(q * self.param("gain", nn.initializers.ones, ()), k, distance=64)
+
+
 @rp.register_scheme("salience")
 class Salience(rp.Scheme):
     """s_ij = scale * q_i . k_j + x_j . w[:, h]"""

@@ -1,6 +1,7 @@
 """Relative position encodings for JAX and Flax. What is exported here is the stable interface."""
 
 from relpos_jax.attention.key_bias import KeyBias
+from relpos_jax.attention.operands import FarPairs
 from relpos_jax.attention.reference import Scores
 from relpos_jax.attention.rewrite import Strip
 from relpos_jax.attention.terms import OffsetTerms
@@ -45,6 +46,7 @@ __all__ = [
     "CoPE",
     "Context",
     "DeBERTa",
+    "FarPairs",
     "ForgettingTransformer",
     "KeyBias",
     "Learned",

@@ -8,6 +8,7 @@ import pytest
 
 import relpos_jax as rp
 from relpos_jax.data.tasks import Task
+from relpos_jax.data.tasks.registry import TASKS
 from tests.helpers import ROOT
 from tests.jobs import TINY, finish, python, read_csv
 
@@ -75,7 +76,9 @@ def readme_examples():
     return re.findall("```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)
 
 
-def test_the_manuals_task_runs():
+def test_the_manuals_task_runs(monkeypatch):
+    monkeypatch.setitem(TASKS, "first_letter", None)  # Another test's task may have the name, and gets it back.
+    del TASKS["first_letter"]
     (example,) = re.findall("```python\n(.*?)```", (ROOT / "docs/data.md").read_text("utf-8"), re.DOTALL)
     exec(example, {"rp": rp})
     problems = Task("first_letter", 16).held_out("test", 5, 3)

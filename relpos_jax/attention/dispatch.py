@@ -47,7 +47,7 @@ def choose_kernel(operands: Operands, backend: str, platform: str, tested: SelfT
     """
     if backend in ("reference", "blockwise"):
         return backend
-    if operands.rewrite is not None:
+    if operands.rewrite is not None and "cpu" not in (backend, platform):
         return "blockwise"
     faults = {name: fault for name, result in tested.items() if result and (fault := result.fault_on(operands))}
     passed = {name for name, result in tested.items() if result and name not in faults}
@@ -56,7 +56,7 @@ def choose_kernel(operands: Operands, backend: str, platform: str, tested: SelfT
         kernels = [each for each in kernels_of(backend) if not each.stands_in_for or each.name in passed]
         fitting = [each.name for each in kernels if each.takes(operands)]
         if not fitting:
-            given = f"{operands.q.dtype} at {operands.head_dim}"
+            given = f"{operands.q.dtype} at {operands.head_dim}" + " with one" * (operands.terms.queries is not None)
             raise RelposError(f"The {backend} backend takes {kernels[-1].limits}, not {given}. Try 'auto'.")
         if usable := [name for name in fitting if name not in faults]:
             return usable[0]
@@ -71,6 +71,8 @@ def choose_kernel(operands: Operands, backend: str, platform: str, tested: SelfT
         for kernel in kernels_of(platform):
             if kernel.name in passed and kernel.takes(operands):
                 return kernel.name
+    if operands.rewrite is not None:
+        return "blockwise"
     most_dense = _MOST_DENSE_SCORES_ON_AN_ACCELERATOR
     if platform not in ("gpu", "tpu"):  # Where each core is a device, none has a cache to spare.
         most_dense = _MOST_DENSE_SCORES if jax.sharding.get_abstract_mesh().size <= 1 else 0
@@ -126,7 +128,7 @@ def as_function(backend: str | OwnBackend) -> Backend:
 
     def by_name(operands: Operands) -> Queries:
         here = sharding.platform()
-        if backend != "auto" or operands.rewrite is not None or jax.sharding.get_abstract_mesh().abstract_device:
+        if backend != "auto" or jax.sharding.get_abstract_mesh().abstract_device:
             return on(here, operands)
         # With no mesh to name the devices, this trace may yet be lowered for another platform.
         on_this_platform = {"cuda" if here == "gpu" else here: functools.partial(on, here)}
@@ -137,6 +139,8 @@ def as_function(backend: str | OwnBackend) -> Backend:
         x = operands.plain()
         if isinstance(backend, Unnamed):
             return backend.attend(x)
+        if x.terms.queries is not None:
+            raise RelposError("A backend of your own is not given a table of queries, which this scheme has.")
         return backend(x.q, x.k, x.v, x.terms, x.mask, x.dropout, x.scale)
 
     return by_name if isinstance(backend, str) else of_the_user
@@ -148,13 +152,11 @@ def check_platform(name: str, platform: str) -> None:
         raise RelposError(f"model.backend is {name!r}, but JAX's devices are of the kind {platform!r}. Try 'auto'.")
 
 
-def check_takes(backend: str | OwnBackend, scheme: str, *, rewrites: bool, biases_keys: bool) -> None:
+def check_takes(backend: str | OwnBackend, scheme: str, *, rewrites: bool, has_more_than_terms: bool) -> None:
     """Refuses a backend that would leave out part of a scheme."""
-    if backend in ("cpu", "tpu", "gpu") and rewrites:
-        raise RelposError(
-            f"{scheme} rewrites whole rows of scores, which the kernel {backend!r} cannot. Use 'auto' or 'blockwise'."
-        )
-    if not isinstance(backend, str | Unnamed) and (rewrites or biases_keys):
+    if backend in ("tpu", "gpu") and rewrites:
+        raise RelposError(f"{scheme} rewrites whole rows of scores, which the kernel {backend!r} cannot. Use 'auto'.")
+    if not isinstance(backend, str | Unnamed) and (rewrites or has_more_than_terms):
         raise RelposError(f"{scheme} needs more than the offset terms that a backend of your own is given.")
 
 

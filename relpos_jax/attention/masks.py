@@ -39,6 +39,11 @@ class Mask:
         last = jnp.minimum(self.last, position + offsets.stop - 1)
         return dataclasses.replace(self, first=first, last=last, offsets=offsets)
 
+    def narrowed(self, window: Int[Array, ""]) -> "Mask":
+        """To a window that is not known when tracing."""
+        first = jnp.maximum(self.first, query_positions(self.first.shape[1], self.key_length) + 1 - window)
+        return dataclasses.replace(self, first=first, by_offset_alone=False)
+
     def up_to(self, queries: slice) -> "Mask":
         """Of a causal mask: these queries, and the keys up to the last of them."""
         key_length = self.key_length - self.first.shape[1] + queries.stop

@@ -29,6 +29,16 @@ PackedKeys = GroupedKeys | RingOfKeys
 Slot = Int[Array, ""]
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class FarPairs:
+    """The queries and keys that score each key that is `distance` or more before its query."""
+
+    q: Queries
+    k: Keys
+    distance: int = dataclasses.field(metadata={"static": True})
+
+
 def unpack(x: PackedKeys, oldest: Slot | None, key_length: int, heads: int) -> Keys:
     """A row for each key in turn, and for each head. With no `oldest`, `x` is no ring buffer."""
     if oldest is not None:
@@ -62,6 +72,7 @@ class Operands:
     key_bias: KeyBias | None = None
     rewrite: Rewrite | None = None
     oldest: Slot | None = None
+    far: FarPairs | None = None
 
     @property
     def query_length(self) -> int:
@@ -86,10 +97,23 @@ class Operands:
     def plain(self) -> Self:
         """Unpacked, and with zeros at the padding, because a zero weight does not hide a NaN."""
         unpacked, real = self.unpacked(), self.mask.key_mask[:, :, None, None]
-        return dataclasses.replace(unpacked, k=jnp.where(real, unpacked.k, 0), v=jnp.where(real, unpacked.v, 0))
+        far = self.far and dataclasses.replace(self.far, k=jnp.where(real, self.far.k, 0))
+        return dataclasses.replace(
+            unpacked, k=jnp.where(real, unpacked.k, 0), v=jnp.where(real, unpacked.v, 0), far=far
+        )
 
     def with_keys_within(self, offsets: range) -> Self:
         return dataclasses.replace(self, mask=self.mask.within(offsets))
+
+    def passes(self) -> list[Self]:
+        """With no `far`, and one softmax over them all: the near keys, and then the far ones if any are in sight."""
+        near, visible = dataclasses.replace(self, far=None), self.mask.offsets
+        if self.far is None or visible.start > -self.far.distance:
+            return [near]
+        far = dataclasses.replace(near.unpacked(), q=self.far.q, k=self.far.k)
+        border = 1 - self.far.distance
+        both = near.with_keys_within(range(border, visible.stop)), far.with_keys_within(range(visible.start, border))
+        return [dataclasses.replace(each, terms=self.terms.within(each.mask.offsets)) for each in both]
 
     def cut(self, queries: Callable[[Array], Array], keys: Callable[[Array], Array]) -> Self:
         """With one function applied to all that has an entry for each query, and one to all that has for each key."""
@@ -105,6 +129,7 @@ class Operands:
             mask=Mask(first, last, keys(mask.key_mask), mask.offsets, by_offset_alone=False),
             dropout=dropout,
             elsewhere=elsewhere,
+            far=self.far and FarPairs(queries(self.far.q), keys(self.far.k), self.far.distance),
             key_bias=bias and KeyBias(keys(bias.key), queries(bias.query), keys(bias.rest)),
             rewrite=rewrite and dataclasses.replace(rewrite, features=jax.tree.map(keys, rewrite.features)),
         )
@@ -121,6 +146,9 @@ class Operands:
         chex.assert_is_divisible(heads, groups)
         chex.assert_shape([self.mask.first, self.mask.last], (batch, query_length))
         chex.assert_shape(self.mask.key_mask, (batch, self.key_length))
+        if self.far is not None:
+            chex.assert_shape(self.far.q, self.q.shape)
+            chex.assert_shape(self.far.k, (batch, self.key_length, heads, head_dim))
         if self.dropout is not None:
             chex.assert_shape(self.dropout.seeds, (batch, query_length, heads))
         if self.key_bias is not None:

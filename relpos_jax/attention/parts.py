@@ -1,5 +1,6 @@
 """Attention over some of the keys, and how two such parts make a whole."""
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -35,6 +36,10 @@ def merge(a: Part, b: Part | None) -> Part:
     total = a_total + b_total
     b_share = b_total / or_one(total)
     return Part(a.out + b_share[..., None] * (b.out - a.out), peak, total)
+
+
+def merged(*parts: Part | None) -> Part:
+    return functools.reduce(merge, filter(None, parts))
 
 
 def softmax(s: Float[Array, "*rows S"]) -> tuple[Float[Array, "*rows S"], Float[Array, "*rows"], Float[Array, "*rows"]]:

@@ -1,9 +1,11 @@
 """The formula, written densely. This is the backend to read. It holds [B, H, T, T + S] arrays."""
 
+import functools
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from relpos_jax.arrays import Queries, dot
 from relpos_jax.attention.dropout import multiplier
@@ -25,7 +27,7 @@ class Scores(NamedTuple):
         weights: The softmax of the sum over the visible keys, before dropout.
         content: (a) query . key
         position: (b) query . keys[offset]
-        content_bias: (c) u . key
+        content_bias: (c) u . key in Transformer-XL; queries[offset] . key in DeBERTa
         position_bias: (d) v . keys[offset] in Transformer-XL; the bias in T5 and ALiBi. It also has
             any bias for each key, and whatever a scheme has changed by rewriting the scores.
     """
@@ -79,18 +81,27 @@ def scores(operands: Operands, u: Queries | None = None) -> Scores:
 
 def attend(operands: Operands) -> Queries:
     v, dropout = operands.v, operands.dropout
-    a, b, c, d = _score_terms(operands)
-    weights, peak, total = _softmax(_rewritten(operands, a + b + c + d), operands.mask)
+    weights, peak, total = _softmax(final_scores(operands), operands.mask)
     if dropout is not None:
         weights *= multiplier(dropout.seeds.swapaxes(1, 2)[..., None], jnp.arange(operands.key_length), dropout.rate)
     weights = weights.astype(v.dtype)
-    out = dot("bhts,bshd->bthd", weights, v)
+    out = dot("bhts,bshd->bhtd", weights, v).swapaxes(1, 2)  # Asked for "bthd", XLA would transpose the weights.
     if (values := _at_every_offset(operands).values) is not None:
         out += dot("bhtn,hnd->bthd", unskew(weights), values)
     return merge(Part(out, peak, total), operands.elsewhere).out.astype(v.dtype)
 
 
+def final_scores(operands: Operands) -> Pairs:
+    """What the softmax gets, but for the mask."""
+    a, b, c, d = _score_terms(operands)
+    return _rewritten(operands, a + b + c + d)
+
+
 def _score_terms(operands: Operands, u: Queries | None = None) -> tuple[Pairs, Pairs, Pairs, Pairs]:
+    operands, *far = operands.passes()
+    if far:
+        is_far = far[0].mask.dense()[:, None]
+        return jax.tree.map(functools.partial(jnp.where, is_far), _score_terms(far[0], u), _score_terms(operands, u))
     q, k, scale, terms = operands.q, operands.k, operands.scale, _at_every_offset(operands)
 
     def against_keys_and_offsets(x: Queries) -> tuple[Pairs, Pairs]:
@@ -103,6 +114,9 @@ def _score_terms(operands: Operands, u: Queries | None = None) -> tuple[Pairs, P
     c, d = (jnp.zeros_like(a),) * 2 if u is None else against_keys_and_offsets(u)
     if terms.bias is not None:
         d += skew(jnp.repeat(terms.bias[:, None], operands.query_length, axis=1))
+    if (table := operands.terms.queries) is not None:  # By indexing: for a few queries, its skew would hold S x S.
+        rows = jnp.clip(_offsets(operands) - operands.terms.first_offset, 0, table.shape[1] - 1)
+        c += scale * jnp.take_along_axis(dot("hnd,bshd->bhns", table, k), rows[None, None], axis=2)
     if operands.key_bias is not None:
         d += operands.key_bias.dense()
     return a, b, c, d
@@ -112,9 +126,13 @@ def _rewritten(operands: Operands, s: Pairs) -> Pairs:
     rewrite, mask = operands.rewrite, operands.mask
     if rewrite is None:
         return s
-    positions = query_positions(operands.query_length, operands.key_length - rewrite.keys_after)
-    offsets = jnp.arange(operands.key_length, dtype=jnp.int32) - positions[:, None]
+    offsets = _offsets(operands) + rewrite.keys_after
     return rewrite.function(Strip(s, operands.q, operands.k, offsets, mask.dense()), mask, rewrite.features)
+
+
+def _offsets(operands: Operands) -> Int[Array, "T S"]:
+    positions = query_positions(operands.query_length, operands.key_length)
+    return jnp.arange(operands.key_length, dtype=jnp.int32) - positions[:, None]
 
 
 def _softmax(s: Pairs, mask: Mask) -> tuple[Pairs, Array, Array]:

@@ -15,8 +15,7 @@ Features = Float[Array, "B S F"]
 class Strip(NamedTuple):
     """t consecutive queries, and s consecutive keys among which are all that they see.
 
-    In causal attention the last query stands at the last key. A pair that is not `seen` may be padding. Its
-    score is ignored, but must have a finite gradient.
+    A pair that is not `seen` may be padding. Its score is ignored, but must have a finite gradient.
 
     Attributes:
         scores: By the formula, in float32.

@@ -71,8 +71,7 @@ class Case:
 
         g, q, k, v = (draw(_BATCH, n, _HEADS, self.head_dim) for n in (self.queries,) * 2 + (self.keys,) * 2)
         rows = (_HEADS, len(self.offsets))
-        shapes = {"bias": rows, "keys": (*rows, self.head_dim), "values": (*rows, self.head_dim)}
-        tables: PyTree = {name: draw(*shapes[name]) for name in self.tables}
+        tables: PyTree = {name: draw(*rows) if name == "bias" else draw(*rows, self.head_dim) for name in self.tables}
         steps = -abs(draw(_BATCH, self.keys, _HEADS)) / 64 if self.key_bias else None
         return g, (q, k, v, OffsetTerms(**tables, first_offset=self.offsets.start), steps)
 
@@ -124,7 +123,7 @@ _FOR_VENDORS = (
 
 # A single query has code of its own. This one sees more keys than the kernel takes at a time.
 _FOR_THE_CPU = (
-    dataclasses.replace(_EVERYTHING, queries=150, keys=300, window=200),
+    dataclasses.replace(_EVERYTHING, tables=(*_EVERY_TABLE, "queries"), queries=150, keys=300, window=200),
     Case("float32", 24, queries=1, keys=1100),
 )
 

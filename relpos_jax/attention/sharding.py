@@ -95,6 +95,7 @@ def _partition_specs(operands: Operands, batch: MeshAxes, heads: MeshAxes) -> Py
         elsewhere=jax.tree.map(lambda _: by_batch_and_head, operands.elsewhere),
         key_bias=jax.tree.map(lambda _: by_batch_and_head, operands.key_bias),
         rewrite=rewrite,
+        far=jax.tree.map(lambda _: by_batch_and_head, operands.far),
         oldest=jax.tree.map(lambda _: PartitionSpec(), operands.oldest),
     )
 

@@ -23,12 +23,14 @@ class OffsetTerms:
         keys: Added to the keys.
         values: Added to the values.
         first_offset: The offset of row 0, a Python integer. Negative is the past.
+        queries: Meets the key, as the query does. The TPU and GPU kernels do not take it.
     """
 
     bias: Float[Array, "H N"] | None = None
     keys: Float[Array, "H N D"] | None = None
     values: Float[Array, "H N D"] | None = None
     first_offset: int = dataclasses.field(default=0, metadata={"static": True})
+    queries: Float[Array, "H N D"] | None = None
 
     @property
     def offsets(self) -> range:
@@ -73,7 +75,7 @@ class OffsetTerms:
         if not isinstance(self.first_offset, int):
             raise RelposError(f"{owner}: first_offset must be a Python int, not {self.first_offset!r}.")
         rows = None
-        for name in ("bias", "keys", "values"):
+        for name in ("bias", "keys", "values", "queries"):
             if (table := getattr(self, name)) is not None:
                 heads = 1 if jnp.shape(table)[:1] == (1,) else num_heads
                 features = {} if name == "bias" else {"head_dim": head_dim}

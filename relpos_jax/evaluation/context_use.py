@@ -10,7 +10,7 @@ A model that trained with memory has hardly met a fresh window. For it, both sid
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -62,6 +62,7 @@ class Reader:
     short: int
     batch_size: int | None
     stream: Callable[[Scorer, int], Iterator[protocols.Losses]]
+    _noted: dict[int, np.ndarray] = dataclasses.field(default_factory=dict, init=False)
 
     @property
     def streams(self) -> bool:
@@ -69,7 +70,15 @@ class Reader:
 
     def losses(self, length: int) -> Losses:
         compared = self.places(length) >= self.short
-        return Losses(self._in_short_windows[compared], self._token_losses(length, length)[compared])
+        long = self._noted.pop(length) if length in self._noted else self._token_losses(length, length)
+        return Losses(self._in_short_windows[compared], long[compared])
+
+    def note(self, protocol: str, length: int, losses: Iterable[protocols.Losses]) -> Iterable[protocols.Losses]:
+        """Passes on another protocol's losses, and keeps them if they are those of the long context."""
+        if protocol == ("memory" if self.streams else "chunked"):
+            losses = list(losses)
+            self._noted[length] = protocols.in_order(losses, self.split)
+        return losses
 
     def places(self, length: int | None) -> np.ndarray:
         """Of each token in its chunk or, with no `length`, in its document."""

@@ -18,11 +18,15 @@ from relpos_jax.arrays import ceil_div
 from relpos_jax.data.batch import Batch
 from relpos_jax.data.split import Split
 from relpos_jax.errors import RelposError
+from relpos_jax.evaluation import shared_program
 from relpos_jax.evaluation.scorer import Scorer
 from relpos_jax.model.kv_cache import MOST_TOKENS_IN_A_STREAM
 
 # Narrower windows get a program of their own if that saves this many tokens of padding, and this share of all tokens.
 _LEAST_SAVING, _LEAST_SHARE_SAVED = 8192, 1 / 8
+
+# For the shared program, which pads each batch to whole calls, and whose segments may hold several documents.
+_TOKENS_IN_A_SHARED_BATCH, _PADDED_TO = 65_536, 32
 
 Documents = np.ndarray | slice  # An index into a split's.
 _ALL = slice(None)
@@ -116,6 +120,8 @@ def score_windows(
     for numbers, width, text_length in _groups(windows.sizes(), scorer.config.unscaled_up_to):
         own = dataclasses.replace(scorer.changed(memory_length=0).for_rows(len(numbers)), text_length=text_length)
         rows = own.rows(min(batch_size or own.tokens_per_call // width, len(numbers)))
+        if own.can_share_a_program(width):
+            rows = own.rows(ceil_div(len(numbers), ceil_div(len(numbers) * width, _TOKENS_IN_A_SHARED_BATCH)))
         numbers = np.pad(numbers, (0, -len(numbers) % rows), constant_values=-1)
         yield from _score(own, (windows.read(each, width) for each in numbers.reshape(-1, rows)))
 
@@ -165,7 +171,13 @@ class _Streams:
     def steps(self) -> int:
         return self.warm_up + self.share
 
-    def read(self, segments: _Windows, steps: range) -> _Read:
+    def calls(self, segments: _Windows, steps: int) -> Iterator[_Read]:
+        """Of so many steps each."""
+        if self.steps * segments.length >= MOST_TOKENS_IN_A_STREAM:
+            raise RelposError(f"A stream holds under {MOST_TOKENS_IN_A_STREAM:,} tokens. Raise eval.batch_size.")
+        return (self._read(segments, range(first, first + steps)) for first in range(0, self.steps, steps))
+
+    def _read(self, segments: _Windows, steps: range) -> _Read:
         """Each stream's segments at these steps, end to end."""
         stream, step = np.arange(self.count)[:, None], np.array(steps)
         numbers = stream * self.share + step
@@ -203,6 +215,15 @@ def score_memory(
 
     Documents that fit the window take one pass, if they are many or a scaling must follow their own length.
     """
+    window = min(length, split.longest_document())
+    if batch_size is None and scorer.can_share_a_program(window):
+        segments = _Windows(split, _PADDED_TO, _PADDED_TO, _ALL)
+        streams = _share_out(scorer, segments, window, batch_size=1)
+        reads = streams.calls(segments, shared_program.TOKENS_IN_A_ROW // _PADDED_TO)
+        streamer = scorer.for_rows(streams.count).in_the_shared_program(window)
+        yield from _score(streamer, reads, shared_program.SEGMENT_LENGTH)
+        return
+
     lengths = split.document_lengths()
     is_short = lengths < min(length, lengths.max())
     padded = np.maximum(lengths, segment_length)
@@ -224,13 +245,9 @@ def score_stream(
     segments = _Windows(split, segment_length, segment_length, documents)
     streams = _share_out(scorer, segments, window, batch_size)
 
-    if streams.steps * segment_length >= MOST_TOKENS_IN_A_STREAM:
-        raise RelposError(f"A stream holds under {MOST_TOKENS_IN_A_STREAM:,} tokens. Raise eval.batch_size.")
-
     # Calls of one size, so that one program serves them all.
     most_steps = max(scorer.tokens_per_call // (streams.count * segment_length), 1)
-    steps = ceil_div(streams.steps, ceil_div(streams.steps, most_steps))
-    reads = (streams.read(segments, range(first, first + steps)) for first in range(0, streams.steps, steps))
+    reads = streams.calls(segments, ceil_div(streams.steps, ceil_div(streams.steps, most_steps)))
 
     config = scorer.config.streaming(window, memory_length=window)  # One slot more than is seen, for round sizes.
     streamer = dataclasses.replace(scorer.for_rows(streams.count), config=config)

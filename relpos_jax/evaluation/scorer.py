@@ -14,6 +14,7 @@ from jaxtyping import PyTree
 from relpos_jax import sharding
 from relpos_jax.arrays import Params, ceil_div
 from relpos_jax.data.batch import Batch
+from relpos_jax.evaluation import shared_program
 from relpos_jax.model.architectures import LanguageModel, language_model
 from relpos_jax.model.config import ModelConfig
 from relpos_jax.model.kv_cache import RingCache, empty_cache
@@ -42,13 +43,19 @@ class Scored(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Scorer:
-    """A model's weights on a mesh. `text_length` is that of each row less its padding, for a scaling to follow."""
+    """A model's weights on a mesh.
+
+    Attributes:
+        text_length: That of each row less its padding, for a scaling to follow.
+        window: Narrows the model's own, with no new program.
+    """
 
     config: ModelConfig
     params: Params
     mesh: Mesh
     before_batch: Callable[[], None] = lambda: None
     text_length: int | None = None
+    window: int | None = None
 
     def changed(self, **options: Any) -> Self:
         return dataclasses.replace(self, config=dataclasses.replace(self.config, **options))
@@ -56,6 +63,15 @@ class Scorer:
     @property
     def is_on_cpu(self) -> bool:
         return self.mesh.devices.flat[0].platform == "cpu"
+
+    def can_share_a_program(self, window: int) -> bool:
+        only_splits_rows = self.mesh.size == self.mesh.shape["data"] and not self.mesh.is_multi_process
+        fits = self.is_on_cpu and only_splits_rows and window <= shared_program.WIDEST_WINDOW
+        return fits and shared_program.suits(self.config)
+
+    def in_the_shared_program(self, window: int) -> Self:
+        widest = shared_program.WIDEST_WINDOW
+        return dataclasses.replace(self, config=self.config.streaming(widest, memory_length=widest), window=window)
 
     @property
     def tokens_per_call(self) -> int:
@@ -87,20 +103,33 @@ class Scorer:
 
     def score(self, batches: Iterable[Batch], segment_length: int | None = None) -> Iterator[Scored]:
         """Scores each batch in one pass or, given `segment_length`, as the next part of a stream."""
-        model, cache = language_model(self.config), None
+        cache = None
         pending: collections.deque[Scored] = collections.deque()
         for batch in batches:
-            self.before_batch()
-            with jax.set_mesh(self.mesh):
-                if segment_length is not None and cache is None:
-                    cache = self._empty_state(model, len(batch.inputs), segment_length)
-                on_devices = Batch._make(sharding.from_host(x, sharding.by_row(self.mesh)) for x in batch)
-                inputs = (self.params, cache, on_devices, self.text_length)
-                cache, (nats, correct) = _score(model, self.mesh, segment_length, *inputs)
-            pending.append(Scored(batch, nats, correct))
+            if segment_length is None and self.can_share_a_program(batch.inputs.shape[1]):
+                pending.append(self._score_as_documents(batch))
+            else:
+                cache, (nats, correct) = self._dispatch(batch, segment_length, cache)
+                pending.append(Scored(batch, nats, correct))
             if len(pending) > 1:  # The device works on this batch while the host reads the one before.
                 yield jax.device_get(pending.popleft())
         yield from jax.device_get(list(pending))
+
+    def _dispatch(self, batch: Batch, segment_length: int | None, cache: PyTree) -> tuple[PyTree, PyTree]:
+        self.before_batch()
+        model = language_model(self.config)
+        with jax.set_mesh(self.mesh):
+            if segment_length is not None and cache is None:
+                cache = self._empty_state(model, len(batch.inputs), segment_length)
+            on_devices = Batch._make(sharding.from_host(x, sharding.by_row(self.mesh)) for x in batch)
+            return _score(
+                model, self.mesh, segment_length, self.params, cache, on_devices, self.text_length, self.window
+            )
+
+    def _score_as_documents(self, batch: Batch) -> Scored:
+        streamer, calls = self.in_the_shared_program(batch.inputs.shape[1]), shared_program.pack(batch, self.mesh.size)
+        _, *results = zip(*streamer.score(calls, shared_program.SEGMENT_LENGTH), strict=True)
+        return Scored(batch, *(shared_program.unpack(list(each), batch) for each in results))
 
     def _empty_state(self, model: LanguageModel, batch_size: int, segment_length: int) -> PyTree:
         shapes = _placed_state(self.mesh, model, batch_size, segment_length)
@@ -134,10 +163,12 @@ def _score(
     cache: PyTree,
     batch: Batch,
     text_length: int | None,
+    window: int | None,
 ) -> tuple[PyTree, TokenLosses]:
     def score(apply: Callable[..., Any], cache: PyTree, segment: Batch) -> tuple[PyTree, TokenLosses]:
         arrays = (segment.inputs, segment.targets, cache, segment.document_ids)
-        losses, after = apply(*arrays, text_length=text_length, method="token_losses")
+        narrowed = {} if window is None else {"window": window}
+        losses, after = apply(*arrays, text_length=text_length, **narrowed, method="token_losses")
         return after, losses
 
     def make_step(length: int) -> Step[PyTree]:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Self
 
 import jax
@@ -162,12 +162,14 @@ class TextEvaluator(Evaluator):
             return self._use_of_context(scorer, length)
         split, options = self._split, self.config.eval
         stride = length if protocol == "chunked" else options.stride or max(length // 2, 1)
+        losses: Iterable[protocols.Losses]
         if protocol == "memory":
-            sums = add_up(self._stream(scorer, length), split, length, None)
+            losses = self._stream(scorer, length)
         else:
-            sums = add_up(
-                protocols.score_windows(scorer, split, length, stride, options.batch_size), split, length, stride
-            )
+            losses = protocols.score_windows(scorer, split, length, stride, options.batch_size)
+        if ("context", length) in self.measurements:
+            losses = self._readers_of(scorer)[0].note(protocol, length, losses)
+        sums = add_up(losses, split, length, None if protocol == "memory" else stride)
 
         bits, loss = ByUnit(sums.nats / math.log(2), sums.bytes), ByUnit(sums.nats, sums.tokens).mean(len(split))
         means: dict[Metric, Mean | Missing] = {
@@ -187,15 +189,18 @@ class TextEvaluator(Evaluator):
         return score(scorer, self._split, model.most_keys(length), self.segment_length, options.batch_size)
 
     def _use_of_context(self, scorer: Scorer, length: int) -> Score:
-        if self._readers is None or self._readers[0].scorer is not scorer:
-            self._readers = self._make_readers(scorer)
-        own, other = self._readers
+        own, other = self._readers_of(scorer)
         limit = self._selector and self._selector.model.longest_segment(self._selector.record.lengths.positions)
         if limit and length > limit:
             return context_use.score(
                 own, length, Missing(f"The model that picks key tokens has only {limit} positions.")
             )
         return context_use.score(own, length, other)
+
+    def _readers_of(self, scorer: Scorer) -> _Readers:
+        if self._readers is None or self._readers[0].scorer is not scorer:
+            self._readers = self._make_readers(scorer)
+        return self._readers
 
     def _make_readers(self, scorer: Scorer) -> _Readers:
         """Of the model, and of any other that picks the key tokens."""

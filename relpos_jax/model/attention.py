@@ -285,7 +285,8 @@ class Call:
             mask, elsewhere = sinks.split_off(self.sink_count, self.q, k, v, scheme, terms, self.mask, dropout)
         x, scale = self._transformed(), scheme.context.scale
         key_bias, rewrite = scheme.bias_keys(len(self.q)), scheme.rewrite()
-        return Operands(x.q, x.k, x.v, terms, mask, dropout, scale, elsewhere, key_bias, rewrite, x.oldest)
+        far = scheme.transform_far(x.q, x._unpacked()[0]) if scheme.scheme.overrides("transform_far") else None
+        return Operands(x.q, x.k, x.v, terms, mask, dropout, scale, elsewhere, key_bias, rewrite, x.oldest, far)
 
     def _scores(self) -> Scores:
         operands = self._operands().unpacked()

@@ -143,7 +143,9 @@ class ModelConfig(Checked):
         if not self.is_relative:
             raise RelposError("sinks need a relative scheme: absolute positions cannot close the gap behind them.")
         for scheme, window in self.period:
-            needs_every_key = any(map(scheme.overrides, ("read_inputs", "bias_keys", "rewrite_scores")))
+            needs_every_key = any(
+                map(scheme.overrides, ("transform_far", "read_inputs", "bias_keys", "rewrite_scores"))
+            )
             if window is not None and (needs_every_key or not scheme.allows_memory):
                 raise RelposError(f"{title(type(scheme))} cannot close the gap behind sinks, so sinks must be 0.")
             if window is not None and window <= self.sinks:

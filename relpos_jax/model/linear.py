@@ -79,7 +79,10 @@ def _backward(saved: tuple[Array, Array], g: Array) -> tuple[Array, Array]:
     # in which XLA also computes again all that led to g. It cost a seventh of a training step.
     x, w = saved
     g = g.astype(x.dtype)
-    return dot("bto,io->bti", g, w.astype(x.dtype)).astype(x.dtype), dot("bti,bto->io", x, g).astype(w.dtype)
+    d_w = dot("bti,bto->io", x, g)
+    if platform() == "cpu":  # Where w is the transposed embedding, XLA would go back to that form.
+        d_w = jax.lax.optimization_barrier(d_w)
+    return dot("bto,io->bti", g, w.astype(x.dtype)).astype(x.dtype), d_w.astype(w.dtype)
 
 
 matmul.defvjp(lambda x, w: (matmul(x, w), (x, w)), _backward)

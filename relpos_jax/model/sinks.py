@@ -61,11 +61,12 @@ def split_off(
     q, k = _transformed(scheme, q, k, window)
 
     rows = terms.over(range(1 - window, 1 - window + count)).map(lambda table: table.swapaxes(0, 1))
-    if rows.keys is not None:
-        k += rows.keys.astype(k.dtype)
     if rows.values is not None:
         v += rows.values.astype(v.dtype)
-    scores = scheme.context.scale * dot("bthd,btnhd->bthn", q, k)
+    scores = dot("bthd,btnhd->bthn", q, k if rows.keys is None else k + rows.keys.astype(k.dtype))
+    if rows.queries is not None:
+        scores += (rows.queries * k).sum(-1, dtype=scores.dtype).mT
+    scores *= scheme.context.scale
     if rows.bias is not None:
         scores += rows.bias.T
 

@@ -117,8 +117,14 @@ class Transformer(nn.Module):
         *,
         positions: BoundPositions | None = None,
         text_length: Array | None = None,
+        window: Array | None = None,
     ) -> tuple[Head, State]:
-        """The forward pass, up to the last product. `text_length` leaves out padding, for a scaling to follow."""
+        """The forward pass, up to the last product.
+
+        Args:
+            text_length: It leaves out padding, for a scaling to follow.
+            window: Narrows every layer's. It may be traced, so that one program serves many windows.
+        """
         config = self.config
         self.check_inputs(tokens, memory, document_ids, token_mask)
         batch, length = tokens.shape
@@ -127,6 +133,8 @@ class Transformer(nn.Module):
         if document_ids is not None:
             document_ids = jnp.asarray(document_ids).astype(jnp.int32)
         mask = segment_mask(config, memory, length, token_mask, document_ids)
+        if window is not None:
+            mask = mask.narrowed(window)
         has_dropout = config.dropout or config.attention_dropout
         drawn = self.make_rng("dropout") if not deterministic and (has_dropout or self.has_rng("dropout")) else None
         key = drawn if has_dropout else None

@@ -15,6 +15,7 @@ from relpos_jax.arrays import Activations, Keys, Queries
 from relpos_jax.attention import dispatch
 from relpos_jax.attention.dispatch import OwnBackend
 from relpos_jax.attention.key_bias import KeyBias
+from relpos_jax.attention.operands import FarPairs
 from relpos_jax.attention.rewrite import Strip
 from relpos_jax.attention.terms import OffsetTerms
 from relpos_jax.errors import RelposError
@@ -22,8 +23,6 @@ from relpos_jax.options import Natural
 from relpos_jax.schemes import composing, registry
 from relpos_jax.schemes.context import Context
 from relpos_jax.schemes.scaling import Scaling
-
-HOOKS = ("terms", "transform", "embed", "read_inputs", "bias_keys", "rewrite_scores")
 
 
 class Scheme(nn.Module, kw_only=True):
@@ -58,6 +57,10 @@ class Scheme(nn.Module, kw_only=True):
         """The queries and keys to attend with. Remembered keys arrive here untransformed each time."""
         return q, k
 
+    def transform_far(self, q: Queries, k: Keys, context: Context) -> FarPairs | None:
+        """From what `transform` gave, the queries and keys for the pairs that are some distance or more apart."""
+        return None
+
     def embed(self, x: Activations, context: Context) -> Activations:
         """The token embeddings with absolute positions added. A relative scheme leaves this alone."""
         return x
@@ -71,7 +74,7 @@ class Scheme(nn.Module, kw_only=True):
         return None
 
     def rewrite_scores(self, strip: Strip, context: Context) -> Float[Array, "B H t s"]:
-        """The scores of a strip of queries, each with its whole row. No kernel can run this, so it costs the most."""
+        """The scores of a strip of queries, each with its whole row. No kernel can make them, so it costs the most."""
         return strip.scores
 
     @nn.nowrap
@@ -109,9 +112,7 @@ class Scheme(nn.Module, kw_only=True):
     def __init_subclass__(cls, **flax_options: Any) -> None:
         super().__init_subclass__(**flax_options)
         cls.__init__ = _noting_what_is_given(cls.__init__)  # type: ignore[method-assign]
-        for name in HOOKS:
-            if callable(vars(cls).get(name)):
-                setattr(cls, name, composing.callable_as_a_part(vars(cls)[name]))
+        composing.make_usable_as_a_part(cls)
 
     def __post_init__(self) -> None:
         options.check_fields(self)
@@ -132,13 +133,13 @@ class Scheme(nn.Module, kw_only=True):
 
     @classmethod
     def check_mask(cls, causal: bool) -> None:
-        if cls.needs_causal_mask and not causal:
+        if (cls.needs_causal_mask or cls.overrides("transform_far")) and not causal:
             raise RelposError(f"{title(cls)} is defined only for earlier keys, so it needs causal=True.")
 
     @classmethod
     def check_backend(cls, backend: str | OwnBackend) -> None:
-        rewrites, biases_keys = cls.overrides("rewrite_scores"), cls.overrides("bias_keys")
-        dispatch.check_takes(backend, title(cls), rewrites=rewrites, biases_keys=biases_keys)
+        rewrites, has_more = cls.overrides("rewrite_scores"), any(map(cls.overrides, ("bias_keys", "transform_far")))
+        dispatch.check_takes(backend, title(cls), rewrites=rewrites, has_more_than_terms=has_more)
 
     @staticmethod
     def from_plain(value: Any, path: str) -> "Scheme":
@@ -171,6 +172,9 @@ class Scheme(nn.Module, kw_only=True):
         copy = super().clone(parent=parent, _deep_clone=_deep_clone, _reset_names=_reset_names, **updates)
         vars(copy)["_given"] = vars(self).get("_given", {}) | _noted(updates)
         return copy
+
+
+composing.make_usable_as_a_part(Scheme)
 
 
 def _noting_what_is_given(init: Callable[..., None]) -> Callable[..., None]:

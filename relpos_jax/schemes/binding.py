@@ -19,11 +19,12 @@ from jaxtyping import Array, Int
 from relpos_jax.arrays import Activations, Keys, Params, Queries, at_least_float32, check_array
 from relpos_jax.attention.key_bias import KeyBias
 from relpos_jax.attention.masks import Mask, make_mask
+from relpos_jax.attention.operands import FarPairs
 from relpos_jax.attention.rewrite import Features, Rewrite, Strip
 from relpos_jax.attention.terms import OffsetTerms
 from relpos_jax.errors import RelposError, unknown
 from relpos_jax.schemes.base import Scheme
-from relpos_jax.schemes.composing import EVERY, SHARED_BY_PARTS, run_hook
+from relpos_jax.schemes.composing import EVERY, SHARED_BY_PARTS, checking_the_hooks_of_parts, run_hook
 from relpos_jax.schemes.context import Context, Facts
 
 
@@ -55,11 +56,22 @@ class BoundScheme:
         new_q, new_k = self._call("transform", q, k)
         return self._like(q, new_q, "transform's q"), self._like(k, new_k, "transform's k")
 
+    def transform_far(self, q: Queries, k: Keys) -> FarPairs | None:
+        far = self._call("transform_far", q, k)
+        if far is None:
+            return None
+        if not (isinstance(far, FarPairs) and isinstance(far.distance, int) and far.distance >= 1):
+            raise RelposError(f"{self._name}.transform_far must return FarPairs, whose distance is an int from 1 up.")
+        q, k = self._like(q, far.q, "transform_far's q"), self._like(k, far.k, "transform_far's k")
+        return FarPairs(q, k, far.distance)
+
     @property
     def rotates_each_token(self) -> bool:
         """Whether `rotate_from` can stand in for `transform`. A class must define both, or inherit both."""
         author = next(cls for cls in type(self.scheme).__mro__ if "transform" in vars(cls))
-        return "_rotate_from" in vars(author) and not self.scheme.overrides("rewrite_scores")
+        return "_rotate_from" in vars(author) and not any(
+            map(self.scheme.overrides, ("transform_far", "rewrite_scores"))
+        )
 
     def rotate_from(self, x: Keys, position: Int[Array, ""] | int) -> Keys:
         """Queries or keys with any number of heads, of which the first stands at `position`."""
@@ -173,12 +185,14 @@ def _try(scheme: Scheme, context: Context, key: Array) -> _Trial:
         once.extend(made.get("params" if hook == "embed" else SHARED_BY_PARTS, ()))
         return result
 
-    run("terms", None)
-    features = run("read_inputs", Facts(), x)
-    if scheme.overrides("read_inputs"):
-        _check_features(scheme, features, 1, 1)
-    run("transform", Facts(mask, features), head, head)
-    run("bias_keys", Facts(mask, features))
-    run("rewrite_scores", Facts(mask, features), strip)
-    run("embed", Facts(mask), x)
+    with checking_the_hooks_of_parts():
+        run("terms", None)
+        features = run("read_inputs", Facts(), x)
+        if scheme.overrides("read_inputs"):
+            _check_features(scheme, features, 1, 1)
+        run("transform", Facts(mask, features), head, head)
+        run("transform_far", Facts(mask, features), head, head)
+        run("bias_keys", Facts(mask, features))
+        run("rewrite_scores", Facts(mask, features), strip)
+        run("embed", Facts(mask), x)
     return _Trial(unflatten_dict(params), dict.fromkeys(once, ()), features)

@@ -66,7 +66,7 @@ class Context:
     def keys_seen(self) -> Int[Array, "B T"]:
         """By each query, its own included. Less one, it is a position that does not depend on the segments."""
         if self._facts is None or self._facts.mask is None:
-            raise RelposError("context.keys_seen is known only in embed, transform, bias_keys and rewrite_scores.")
+            raise RelposError("context.keys_seen is known only in embed, the transforms, bias_keys and rewrite_scores.")
         return self._facts.mask.count()
 
     @property
@@ -74,7 +74,7 @@ class Context:
         """What the scheme's `read_inputs` made of each key's token, in float32."""
         if self._facts is None or self._facts.features is None:
             raise RelposError(
-                "context.features needs read_inputs, and is known only in transform, bias_keys and rewrite_scores."
+                "context.features needs read_inputs, and is known only in the transforms, bias_keys and rewrite_scores."
             )
         return self._facts.features
 

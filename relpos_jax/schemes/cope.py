@@ -3,9 +3,8 @@
 from typing import Self
 
 import flax.linen as nn
-import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
 from relpos_jax.arrays import dot
 from relpos_jax.attention.rewrite import Strip
@@ -41,12 +40,29 @@ class CoPE(Scheme):
     def rewrite_scores(self, strip: Strip, context: Context) -> Array:
         key_table = self.param("key_table", nn.initializers.zeros, (self.num_positions, context.head_dim))
         gates = jnp.where(strip.seen[:, None], nn.sigmoid(strip.scores), 0)
-        n = jnp.minimum(jax.lax.cumsum(gates, axis=3, reverse=True), self.num_positions - 1)
+        n = jnp.minimum(_sums_to_the_end(gates), self.num_positions - 1)
 
         by_row = dot("bthd,pd->bhtp", strip.q, key_table.astype(strip.q.dtype))
         if self.scale_table:
             by_row *= context.scale
-        rise = jnp.diff(by_row, append=by_row[..., -1:])
-        row = n.astype(jnp.int32)
-        at_row, rise = (jnp.take_along_axis(x, row, axis=3, mode="clip") for x in (by_row, rise))
-        return strip.scores + at_row + (n - row) * rise
+        return strip.scores + _interpolate(by_row, n)
+
+
+def _sums_to_the_end(x: Float[Array, "*rows s"], block: int = 32) -> Float[Array, "*rows s"]:
+    """A reversed `cumsum`, as products with a triangle of ones, which are several times as fast."""
+    length = x.shape[-1]
+    if length <= block:
+        return dot("...l,lj->...j", x, jnp.tri(length, dtype=x.dtype))
+    padded = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -length % block)])
+    within_blocks = _sums_to_the_end(padded.reshape(*x.shape[:-1], -1, block))
+    totals = within_blocks[..., 0]
+    of_later_blocks = _sums_to_the_end(jnp.zeros_like(totals).at[..., :-1].set(totals[..., 1:]))
+    return (within_blocks + of_later_blocks[..., None]).reshape(padded.shape)[..., :length]
+
+
+def _interpolate(table: Float[Array, "*rows P"], n: Float[Array, "*rows s"]) -> Float[Array, "*rows s"]:
+    """Each row's table at n. Lookups are most of the cost, so one fetches both an entry and the rise to the next."""
+    entries = jnp.stack([table, jnp.diff(table, append=table[..., -1:])], axis=-1).reshape(-1, 2)
+    whole, first_of_row = n.astype(jnp.int32), jnp.arange(0, table.size, table.shape[-1]).reshape(*n.shape[:-1], 1)
+    found = entries.at[first_of_row + whole].get(mode="clip", wrap_negative_indices=False)
+    return found[..., 0] + (n - whole) * found[..., 1]

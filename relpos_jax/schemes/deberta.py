@@ -5,12 +5,11 @@ import functools
 from typing import Self
 
 import flax.linen as nn
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
 from relpos_jax.arrays import dot
-from relpos_jax.attention.rewrite import Strip
+from relpos_jax.attention.terms import OffsetTerms
 from relpos_jax.errors import RelposError
 from relpos_jax.options import Count
 from relpos_jax.schemes.base import Scheme, register_scheme
@@ -52,24 +51,28 @@ class DeBERTa(Scheme):
         return drawn.at[used].set(old[_rows(trained, d[nearest])])
 
     @nn.compact
-    def rewrite_scores(self, strip: Strip, context: Context) -> Array:
+    def terms(self, context: Context) -> OffsetTerms:
         n, width = self.num_buckets or self.max_distance, self.table_dim or context.d_model
         heads = (context.num_heads, context.head_dim)
         table = self.param("table", nn.initializers.normal(1.0), (2 * n, width))
         query_bias = self.param("query_bias", nn.initializers.zeros, heads)
 
-        # Only the rows that this call can reach are projected.
-        reached, by_offset = np.unique(_rows(self, -context.offsets), return_inverse=True)
-        rows = jnp.take(by_offset, strip.offsets - context.first_offset, mode="clip")[None, None]
+        offsets = context.offsets[abs(context.offsets) <= _last_distance(self)]
+        reached, by_offset = np.unique(_rows(self, -offsets), return_inverse=True)
 
-        def projected(name: str) -> Float[Array, "N H D"]:
+        def projected(name: str) -> Float[Array, "H N D"]:
             weights = self.param(name, nn.initializers.lecun_normal(in_axis=0, out_axis=(1, 2)), (width, *heads))
-            return dot("nr,rhd->nhd", table[reached], weights)
+            return dot("nr,rhd->hnd", table[reached], weights)[:, by_offset]
 
-        of_q = dot("bthd,nhd->bhtn", strip.q, projected("key_proj").astype(strip.q.dtype))
-        of_k = dot("bshd,nhd->bhns", strip.k, (projected("query_proj") + query_bias).astype(strip.k.dtype))
-        terms = jnp.take_along_axis(of_q, rows, axis=3) + jnp.take_along_axis(of_k, rows, axis=2)
-        return strip.scores + context.scale * terms
+        keys, queries = projected("key_proj"), projected("query_proj") + query_bias[:, None]
+        return OffsetTerms(keys=keys, queries=queries, first_offset=int(offsets[0]))
+
+
+def _last_distance(scheme: DeBERTa) -> int:
+    """From which on the row stays the same."""
+    if scheme.num_buckets is None:
+        return scheme.max_distance
+    return _furthest(scheme.num_buckets, scheme.max_distance - 1)[-1] + 1
 
 
 def _rows(scheme: DeBERTa, d: Int[np.ndarray, "N"]) -> Int[np.ndarray, "N"]:

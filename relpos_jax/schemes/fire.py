@@ -41,5 +41,9 @@ class FIRE(Scheme):
 
         reach = jnp.maximum(context.keys_seen - 1, abs(threshold_gain * self.threshold))
         u = psi(strip.offsets) / (psi(reach)[..., None] + 1e-6)
-        hidden = nn.relu(u[..., None] * hidden_proj + hidden_bias)
-        return strip.scores + dot("btsw,wh->bhts", hidden, output_proj)
+
+        # The network is a line between two of its kinks. In that form, no gradient has a value for each hidden unit.
+        is_active = (hidden_proj[:, None, None, None] * u + hidden_bias[:, None, None, None] > 0).astype(u.dtype)
+        slope, intercept = (dot("hw,wbts->hbts", output_proj.T * x, is_active) for x in (hidden_proj, hidden_bias))
+        for_each_head = jnp.stack([u] * context.num_heads)  # The gradient of a broadcast is a slow sum on a CPU.
+        return strip.scores + (slope * for_each_head + intercept).swapaxes(0, 1)

@@ -4,10 +4,9 @@ import math
 from typing import Annotated
 
 import jax.numpy as jnp
-from jaxtyping import Array
 
-from relpos_jax.arrays import Keys, Queries, dot
-from relpos_jax.attention.rewrite import Strip
+from relpos_jax.arrays import Keys, Queries
+from relpos_jax.attention.operands import FarPairs
 from relpos_jax.options import Count, Positive, Rule
 from relpos_jax.schemes.base import register_scheme
 from relpos_jax.schemes.context import Context
@@ -40,12 +39,11 @@ class ReRoPE(RoPE):
             q *= g[:, :, None, None]
         return q, k
 
-    def rewrite_scores(self, strip: Strip, context: Context) -> Array:
+    def transform_far(self, q: Queries, k: Keys, context: Context) -> FarPairs:
         """q and k are already d apart, so far pairs are turned back by d - n = (d - w) * (1 - 1 / leak_factor)."""
-        keys, w = strip.k.shape[1], self.max_distance
+        keys, w = context.key_length, self.max_distance
         f, _ = pair_frequencies(self, context)
         back = -f * (1 - 1 / (self.leak_factor or math.inf))
-        q = rotate(strip.q, *sin_cos(range(keys - strip.q.shape[1] - w, keys - w), back), self.interleaved)
-        k = rotate(strip.k, *sin_cos(range(keys), back), self.interleaved)
-        far = context.scale * dot("bthd,bshd->bhts", q.astype(strip.q.dtype), k.astype(strip.k.dtype))
-        return jnp.where(-strip.offsets < w, strip.scores, far)
+        q = rotate(q, *sin_cos(range(keys - context.query_length - w, keys - w), back), self.interleaved)
+        k = rotate(k, *sin_cos(range(keys), back), self.interleaved)
+        return FarPairs(q, k, distance=w)

@@ -108,8 +108,8 @@ class _Runner:
             with self._locks[run.run_name]:
                 return then(run)
 
-        by_variant = [list(own) for _, own in itertools.groupby(runs, lambda run: run.name)]
-        return side_by_side(train, follow, by_variant, self._plan.devices, self._stop)
+        by_scheme = [list(own) for _, own in itertools.groupby(runs, lambda run: run.config.model.schemes)]
+        return side_by_side(train, follow, by_scheme, self._plan.devices, self._stop)
 
     def _is_swept(self, run: Variant) -> bool:
         return bool(self._plan.learning_rates and run.config.train.steps)

@@ -57,6 +57,8 @@ def _best(table: ScoreTable, found: Findings) -> str:
     score = f"at length {length:,}, {best} scores {scores[best]:.2f} in {table.metric.label}"
     if len(scores) == 1:
         return f"{score}."
+    if len(set(scores.values())) == 1:
+        return f"at length {length:,}, every variant scores {scores[best]:.2f} in {table.metric.label}."
     rank = ranks(table, found.by_variant)[length].get(best)
     lead = "is clearly the best" if rank and rank.exact == 1 else "its first place is not settled"
     return f"{score}, against {_span(x for name, x in scores.items() if name != best)} for the rest, and {lead}."

@@ -14,6 +14,8 @@ from relpos_jax.attention.operands import Operands
 from tests.attention import oracle
 from tests.helpers import normal
 
+TABLES = ("bias", "keys", "values", "queries")
+
 
 def with_gradients(function, cotangent, *inputs):
     @jax.jit
@@ -37,13 +39,17 @@ class Case(NamedTuple):
     seed: int = 0
     head_dim: int = 4
     key_bias: str | None = None  # The method of KeyBias that makes it.
+    far: int | None = None  # The distance from which other queries and keys apply.
+
+    def far_pairs(self, q, k):
+        return self.far and rp.FarPairs(q[..., ::-1], jnp.sin(k), self.far)
 
     def inputs(self):
         lengths = self.queries, self.keys, self.keys, self.queries
         q, k, v, g = normal(self.seed, *[(2, n, 2, self.head_dim) for n in lengths])
         rows = (self.table_heads, len(self.offsets))
-        drawn = normal(self.seed + 1, rows, (*rows, self.head_dim), (*rows, self.head_dim))
-        tables = {name: x for name, x in zip(("bias", "keys", "values"), drawn, strict=True) if name in self.tables}
+        drawn = normal(self.seed + 1, rows, *[(*rows, self.head_dim)] * 3)
+        tables = {name: x for name, x in zip(TABLES, drawn, strict=True) if name in self.tables}
         by_key = [0.3 * x for x in normal(self.seed + 2, (2, self.keys, 2))] if self.key_bias else []
         return g, q, k, v, rp.OffsetTerms(**tables, first_offset=self.offsets.start), *by_key
 
@@ -61,7 +67,8 @@ class Case(NamedTuple):
             mask = make_mask(2, self.queries, self.keys, **self.mask_options())
             q, k, v = (x.astype(dtype) for x in (q, k, v))
             bias = self.key_bias and getattr(rp.KeyBias, self.key_bias)(by_key).for_the_last(self.queries)
-            return dispatch.attend(Operands(q, k, v, terms, mask, dropout, 0.4, key_bias=bias), backend)
+            operands = Operands(q, k, v, terms, mask, dropout, 0.4, key_bias=bias, far=self.far_pairs(q, k))
+            return dispatch.attend(operands, backend)
 
         return with_gradients(attend, *self.inputs())
 
@@ -79,6 +86,6 @@ def _by_oracle(case):
             pairs = by_key.swapaxes(1, 2)[:, :, None]
         if case.key_bias == "between":
             pairs = oracle.sums_between(by_key, case.queries)
-        return oracle.attend(q, k, v, terms, seen, 0.4, pairs)
+        return oracle.attend(q, k, v, terms, seen, 0.4, pairs, case.far_pairs(q, k))
 
     return with_gradients(attend, *case.inputs())

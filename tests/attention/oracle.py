@@ -24,12 +24,18 @@ def sums_between(steps, queries):
     return jnp.einsum("ijl,blh->bhij", signs, steps)
 
 
-def attend(q, k, v, terms, seen, scale, pairs=0):
+def attend(q, k, v, terms, seen, scale, pairs=0, far=None):
     queries, keys = q.shape[1], k.shape[1]
     offset = np.arange(keys) - np.arange(keys - queries, keys)[:, None]
     n = np.clip(offset - terms.first_offset, 0, max(len(terms.offsets) - 1, 0))
-    q, k, v = q.swapaxes(1, 2)[:, :, :, None], k.swapaxes(1, 2)[:, :, None], v.swapaxes(1, 2)[:, :, None]
-    s = scale * (q * (k if terms.keys is None else k + terms.keys[:, n])).sum(-1)
+
+    def products(q, k):
+        q, k = q.swapaxes(1, 2)[:, :, :, None], k.swapaxes(1, 2)[:, :, None]
+        s = (q * (k if terms.keys is None else k + terms.keys[:, n])).sum(-1)
+        return s if terms.queries is None else s + (terms.queries[:, n] * k).sum(-1)
+
+    s, v = products(q, k), v.swapaxes(1, 2)[:, :, None]
+    s = scale * (s if far is None else jnp.where(-offset < far.distance, s, products(far.q, far.k)))
     s = s if terms.bias is None else s + terms.bias[:, n]
     p = jnp.exp(s + pairs) * seen[:, None]
     p /= p.sum(-1, keepdims=True) + ~seen.any(-1)[:, None, :, None]

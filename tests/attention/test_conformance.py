@@ -17,11 +17,12 @@ from relpos_jax.attention.dropout import make_dropout
 from relpos_jax.attention.masks import make_mask
 from relpos_jax.attention.operands import Operands
 from tests.attention import oracle
-from tests.attention.cases import Case, with_gradients
+from tests.attention.cases import TABLES, Case, with_gradients
+from tests.attention.conftest import BACKENDS
 from tests.helpers import RELATIVE, VECTORS, assert_close, load_vectors, normal, random_variables
 
 FILES = sorted(path.stem for path in VECTORS.glob("*.npz") if "q" in np.load(path))
-KERNEL_NAMES = ("cpu", "tpu", "gpu")
+KERNEL_NAMES = ("tpu", "gpu")
 
 
 def test_all_recorded_files_are_found():
@@ -34,7 +35,12 @@ def test_recorded_vectors(backend, name, request):
     extra = {"sinusoid_dim": len(z["r_proj"])} if "r_proj" in z else {}
     scheme = rp.make_scheme(meta["scheme"], **meta["options"], **extra)
     layer = rp.RelativeAttention(scheme, meta["causal"], meta["window"], meta["scale"], "reference")
-    if scheme.overrides("rewrite_scores") and (kernel := request.node.callspec.params["backend"]) in KERNEL_NAMES:
+    kernel = request.node.callspec.params["backend"]
+    if scheme.kind == "deberta" and kernel in KERNEL_NAMES:
+        with pytest.raises(rp.RelposError, match="no table of queries"):
+            layer.clone(backend=kernel).init(jax.random.key(0), z["q"], z["k"], z["v"])
+        return
+    if scheme.overrides("rewrite_scores") and kernel in KERNEL_NAMES:
         with pytest.raises(rp.RelposError, match=f"{scheme.kind}.* which the kernel '{kernel}' cannot"):
             layer.clone(backend=kernel)
         return
@@ -64,12 +70,28 @@ CASES = {
     "a bias for each key": Case(21, 29, causal=False, masked=True, tables=(), key_bias="of"),
     "a summed bias and every table": Case(27, 50, window=30, documents=True, masked=True, key_bias="between"),
     "a summed bias in decoding": Case(1, 37, tables=(), key_bias="between"),
+    "far pairs and every table": Case(27, 50, window=40, documents=True, masked=True, key_bias="of", far=7),
+    "far pairs in decoding": Case(1, 37, tables=(), far=1),
+    "far pairs out of sight": Case(9, 12, tables=(), far=12),
 }
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_edge_cases(backend, name):
     assert_close(CASES[name].run(backend), CASES[name].expected())
+
+
+@pytest.mark.parametrize("backend", BACKENDS.values(), ids=BACKENDS)
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(35, 41, causal=False, masked=True, table_heads=1, tables=TABLES),
+        Case(60, 570, documents=True, offsets=range(-70, 1), tables=("queries",), far=30),
+        Case(1, 37, masked=True, offsets=range(-20, 1), tables=("keys", "queries")),
+    ],
+)
+def test_a_table_of_queries(backend, case):
+    assert_close(case.run(backend), case.expected())
 
 
 @st.composite
@@ -87,6 +109,7 @@ def cases(draw):
         draw(st.booleans()),
         draw(st.integers(0, 99)),
         key_bias=draw(st.sampled_from([None, "of", "between"])),
+        far=draw(st.none() | st.integers(1, 20)) if causal else None,
     )
 
 

@@ -51,7 +51,7 @@ def one_token_at_a_time(variables, protocol):
 def test_every_token_is_scored_once_at_any_batch_size(protocol):
     model, variables = tiny_model(rp.TransformerXL(), memory_length=3)
     expected = one_token_at_a_time(variables, protocol).sum()
-    for batch_size, devices in ((1, 1), (4, 4), (7, 1)):
+    for batch_size, devices in ((None, 1), (1, 1), (4, 4), (7, 1)):
         score = measure(model, variables, corpus_of(SPLIT), protocol, 8, devices, batch_size=batch_size)
         assert score.tokens == 103 and nats(score) == pytest.approx(expected, abs=1e-3)
 
@@ -193,7 +193,7 @@ def test_a_scaling_follows_each_documents_own_length_whatever_is_scored_beside_i
 
 @pytest.mark.parametrize("protocol", PROTOCOLS)
 def test_the_work_follows_the_tokens_when_one_document_is_far_longer_than_the_rest(monkeypatch, protocol):
-    model, variables = tiny_model(rp.ALiBi(), num_layers=1)
+    model, variables = tiny_model(rp.ALiBi(), num_layers=1, backend="reference")  # It skips no pair.
     ends = np.cumsum([*np.random.default_rng(0).integers(10, 30, 500), 1024])
     split, pairs, score = Split(random_tokens(1, ends[-1])[0], ends, start_token=10), [], Scorer.score
 

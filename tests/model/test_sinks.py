@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import relpos_jax as rp
-from tests.helpers import RELATIVE, assert_close, random_tokens, tiny_model
+from tests.helpers import OTHERS, RELATIVE, assert_close, random_tokens, tiny_model
 
 apply = jax.jit(rp.Transformer.apply, static_argnums=0)
 scan = jax.jit(rp.scan_segments, static_argnums=(0, 4))
@@ -27,10 +27,13 @@ def by_cutting(model, variables, tokens):
 
 # Shaw has tables for both keys and values, so it asks the most of a backend.
 @pytest.mark.parametrize(
-    ("kind", "backend"), [*((kind, "cpu") for kind in RELATIVE), ("shaw", "reference"), ("shaw", "blockwise")]
+    ("kind", "backend"),
+    [*((kind, "cpu") for kind in (*RELATIVE, "deberta")), ("shaw", "reference"), ("shaw", "blockwise")],
 )
 def test_logits_and_gradients_are_those_of_the_cut_text(kind, backend):
-    model, variables = tiny_model(RELATIVE[kind], num_layers=1, num_kv_heads=1, window=7, sinks=3, backend=backend)
+    model, variables = tiny_model(
+        (RELATIVE | OTHERS)[kind], num_layers=1, num_kv_heads=1, window=7, sinks=3, backend=backend
+    )
     tokens = random_tokens(1, 14)
 
     def with_gradient(logits):

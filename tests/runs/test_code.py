@@ -42,8 +42,8 @@ NO_EFFECT = [
 ]
 EDITS = {
     "a sign that training would undo": ([("schemes/t5.py", "bias=self.gain", "bias=-self.gain")], {"t5"}),
-    "the first weights": ([("model/transformer.py", "normal(config.d_model**-0.5)", "normal(0.3)")], {"t5", "alibi"}),
-    "the optimizer": ([("training/optimizer.py", "self.beta1, self.beta2, w", "0.8, self.beta2, w")], {"t5", "alibi"}),
+    "the first weights": ([("model/transformer.py", "or config.d_model**-0.5)", "or 0.3)")], {"t5", "alibi"}),
+    "the optimizer": ([("optimizers.py", "adamw(learning_rate, beta1,", "adamw(learning_rate, 0.8,")], {"t5", "alibi"}),
     "the schedule": ([("training/optimizer.py", "math.pi * progress", "3 * progress")], {"t5", "alibi"}),
     "rounding, and the evaluation": ([*NO_EFFECT, ("evaluation/text.py", "/ math.log(2)", "/ math.log(4)")], set()),
 }

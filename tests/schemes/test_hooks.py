@@ -11,6 +11,7 @@ import pytest
 import relpos_jax as rp
 from examples import hooks
 from relpos_jax.model.weights import weight_shapes
+from relpos_jax.schemes.composing import HOOKS
 from tests.attention import oracle
 from tests.helpers import ROOT, assert_close, normal, random_tokens, random_variables, tiny_model
 
@@ -23,7 +24,7 @@ def test_the_manual_shows_these_very_schemes():
     assert len(examples) == 6 and [each for each in examples if each not in manual] == []
 
 
-@pytest.mark.parametrize("kind", ["gaussian", "scalable_softmax", "salience", "adaptive", "rope_and_alibi"])
+@pytest.mark.parametrize("kind", ["gaussian", "scalable_softmax", "local", "salience", "adaptive", "rope_and_alibi"])
 def test_an_example_keeps_the_invariants(kind):
     assert rp.check_scheme(rp.make_scheme(kind), num_heads=2, head_dim=4, length=8) is None
 
@@ -119,16 +120,14 @@ def test_a_scheme_made_of_two_does_what_each_does(scheme):
     assert_close(layer.apply(variables, Q, K, V), rp.RelativeAttention(T5).apply({"params": {"table": table}}, q, k, V))
 
 
-def passing_on(inner):
+def passing_on(inner, hooks=None):
     """A scheme with no more than calls to `inner`."""
-    own = [
-        hook for hook in ("terms", "transform", "read_inputs", "bias_keys", "rewrite_scores") if inner.overrides(hook)
-    ]
+    own = hooks or filter(inner.overrides, HOOKS)
     calls = {hook: lambda self, *inputs, hook=hook: getattr(inner, hook)(*inputs) for hook in own}
     return type("PassesOn", (rp.Scheme,), calls)()
 
 
-@pytest.mark.parametrize("kind", ["xl", "kerple", "fox", "deberta"])
+@pytest.mark.parametrize("kind", ["xl", "kerple", "fox", "deberta", "rerope"])
 def test_a_part_keeps_its_parameters_and_their_sharing(kind):
     (plain, variables), (outer, _) = (tiny_model(make(rp.make_scheme(kind))) for make in (lambda x: x, passing_on))
     assert weight_shapes(outer.config) == weight_shapes(plain.config)
@@ -143,6 +142,12 @@ def scheme_with(**methods):
     ("scheme", "options", "message"),
     [
         (passing_on(rp.CoPE()), {"causal": False}, "'cope'.* needs causal=True"),
+        (passing_on(rp.DeBERTa(), ["rewrite_scores"]), {}, "DeBERTa has no rewrite_scores. Pass on its terms"),
+        (passing_on(rp.ReRoPE(), ["transform", "rewrite_scores"]), {}, "Pass on its transform_far"),
+        (scheme_with(transform_far=lambda _, q, k, c: rp.FarPairs(q, k, 0)), {}, "an int from 1 up"),
+        (scheme_with(transform_far=lambda *_: None), {"causal": False}, "needs causal=True"),
+        (rp.ReRoPE(), {"backend": lambda q, *_: q}, "needs more than the offset terms"),
+        (rp.DeBERTa(), {"backend": lambda q, *_: q}, "not given a table of queries"),
         (hooks.Salience(), {"backend": lambda q, *_: q}, "needs more than the offset terms"),
         (scheme_with(terms=lambda _, c: c.keys_seen), {}, "keys_seen is known only in"),
         (scheme_with(terms=lambda _, c: c.random_key), {}, "not known in terms"),

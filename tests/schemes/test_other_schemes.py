@@ -14,6 +14,7 @@ import relpos_jax as rp
 from relpos_jax.attention import dispatch
 from relpos_jax.attention.blockwise import backend as blockwise
 from relpos_jax.attention.blockwise.tiling import Tiling
+from relpos_jax.attention.cpu import backend as cpu
 from relpos_jax.bench import attention
 from relpos_jax.schemes import deberta
 from tests.attention.cases import with_gradients
@@ -58,17 +59,23 @@ class UsesEveryHook(rp.Shaw):
         return strip.scores + by_key + jnp.where(strip.seen[:, None], strip.scores, 0).sum(1, keepdims=True) / 4
 
 
+class AlsoFar(UsesEveryHook):
+    def transform_far(self, q, k, context):
+        return rp.FarPairs(q[..., ::-1], 2 * k, distance=6)
+
+
 @pytest.mark.parametrize(
     ("scheme", "queries", "options"),
     [
         (UsesEveryHook(left=5, right=3), 37, {}),
         (UsesEveryHook(left=5, right=3), 37, {"causal": False}),
         (UsesEveryHook(left=5, right=3), 23, {"window": 6}),
+        (AlsoFar(left=9), 37, {"window": 20}),
         (OTHERS["deberta"], 35, {"causal": False}),
         (OTHERS["rerope"], 39, {"window": 20}),
     ],
 )
-def test_strips_give_the_dense_result_under_every_mask_and_dropout(scheme, queries, options):
+def test_strips_give_the_dense_result_under_every_mask_and_dropout(scheme, queries, options, monkeypatch):
     g, q, k, v, x = normal(0, *[(2, queries, 2, 4)] * 2, *[(2, 39, 2, 4)] * 2, (2, 39, 3))
     j, layer = np.arange(78).reshape(2, 39), rp.RelativeAttention(scheme, dropout=0.2, **options)
 
@@ -80,7 +87,10 @@ def test_strips_give_the_dense_result_under_every_mask_and_dropout(scheme, queri
         return with_gradients(attend, g, random_variables(layer, q, k, v, inputs=x), q, k, v, x)
 
     in_fours = dispatch.Unnamed(functools.partial(blockwise.attend, tiling=Tiling(4, 4, 1)))
-    assert_close(run(in_fours), run("reference"))
+    monkeypatch.setattr(cpu, "whole_rows_at_once", lambda _: 4)
+    expected = run("reference")
+    assert_close(run(in_fours), expected)
+    assert_close(run(dispatch.Unnamed(cpu.attend)), expected)
 
 
 def test_a_hybrid_of_them_scans_and_remembers_features_of_any_width():
@@ -252,7 +262,7 @@ X = np.zeros((1, 4, 2, 4), np.float32)
         (lambda: rp.ModelConfig(scheme="randomized", memory_length=4), "'randomized'.* memory_length must be 0"),
         (lambda: rp.RelativeAttention(rp.RandomizedPositions()).apply({}, X[:, 1:], X, X), "cannot have memory"),
         (lambda: rp.RelativeAttention(rp.RandomizedPositions(max_length=3)).apply({}, X, X, X), "short of 4 tokens"),
-        (lambda: rp.ModelConfig(scheme="cope", backend="cpu"), "'cope'.* the kernel 'cpu' cannot"),
+        (lambda: rp.ModelConfig(scheme="cope", backend="gpu"), "'cope'.* the kernel 'gpu' cannot"),
         (lambda: rp.ModelConfig(scheme="fox", window=8, sinks=2), "'fox'.* sinks must be 0"),
         (lambda: rp.RelativeAttention(OTHERS["fox"]).init(jax.random.key(0), X, X, X), "Pass it as inputs="),
         (lambda: rp.DeBERTa(max_distance=8, num_buckets=14), "num_buckets must be from 4"),

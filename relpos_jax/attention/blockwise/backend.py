@@ -87,4 +87,4 @@ def _source(operands: Operands, offsets: range) -> Source:
     key_bias = rest = None
     if operands.key_bias is not None:
         key_bias, rest = (x.transpose(2, 0, 1) for x in (operands.key_bias.key, operands.key_bias.rest))
-    return Source(k, v, key_bias, rest, tables.bias, tables.keys, tables.values)
+    return Source(k, v, key_bias, rest, tables.bias, tables.keys, tables.values, tables.queries)

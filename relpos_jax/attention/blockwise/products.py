@@ -24,6 +24,12 @@ def match(x: Float[Array, "H B t D"], y: Float[Array, "H B D s"], band: Band | N
     return pairs + skew(dot("hbtd,hdn->hbtn", x, band))
 
 
+def match_keys(band: Band, k: Float[Array, "H B D s"]) -> Tile:
+    """band[offset] . k_j. It is the skew with queries and keys exchanged, and so with the offsets reversed."""
+    reversed_band = jnp.roll(band[..., ::-1], 1, axis=-1)
+    return skew(dot("hbds,hdn->hbsn", k, reversed_band)).mT
+
+
 class Weights(NamedTuple):
     """A tile by key and, if a table needs it, by offset."""
 

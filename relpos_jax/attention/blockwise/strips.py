@@ -15,7 +15,7 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jaxtyping import Array, Bool, Float, Int, PyTree, UInt32
 
-from relpos_jax.attention.blockwise.products import Tile, Weights, match
+from relpos_jax.attention.blockwise.products import Tile, Weights, match, match_keys
 from relpos_jax.attention.blockwise.skews import spread
 from relpos_jax.attention.dropout import multiplier
 from relpos_jax.attention.parts import EMPTY, or_one
@@ -64,6 +64,7 @@ class Source(NamedTuple):
     bias: Float[Array, "H N"] | None
     key_table: Float[Array, "H D N"] | None
     value_table: Float[Array, "H D N"] | None
+    query_table: Float[Array, "H D N"] | None
 
 
 class _Visit(NamedTuple):
@@ -138,7 +139,7 @@ def _backward(geometry: Geometry, saved: _Saved, cotangents: Softmax) -> tuple[A
 
         def add_tile(gradients: tuple[Asking, Source], tile: _Visit) -> tuple[Asking, Source]:
             (d_q, d_query_bias), d_source = gradients
-            k, v, _, rest, bias, key_band, value_band = tile.source
+            k, v, _, rest, bias, key_band, value_band, query_band = tile.source
             p = jnp.exp(tile.scores - peak[..., None]) * share[..., None]
             d_p = tile.dropped(match(g, v, value_band))
             d_scores = Weights.of(p * (d_p - delta[..., None]), key_band)
@@ -148,7 +149,13 @@ def _backward(geometry: Geometry, saved: _Saved, cotangents: Softmax) -> tuple[A
             d_key_bias = None
             if d_query_bias is not None:
                 d_key_bias, d_query_bias = d_scores.by_key.sum(2), d_query_bias - d_scores.by_key.sum(3)
-            d_tile = Source(d_k, d_v, d_key_bias, jax.tree.map(jnp.zeros_like, rest), d_bias, d_key_band, d_value_band)
+            d_query_band = None
+            if query_band is not None:
+                _, pull_back = jax.vjp(match_keys, query_band.astype(d_k.dtype), k.astype(d_k.dtype))
+                d_query_band, more_d_k = pull_back(d_scores.by_key)
+                d_k += more_d_k
+            d_rest = jax.tree.map(jnp.zeros_like, rest)
+            d_tile = Source(d_k, d_v, d_key_bias, d_rest, d_bias, d_key_band, d_value_band, d_query_band)
             d_source = jax.tree.map(_add_at, d_source, d_tile, tile.starts)
             return Asking(d_q + d_scores.mix(k, key_band), d_query_bias), d_source
 
@@ -158,8 +165,8 @@ def _backward(geometry: Geometry, saved: _Saved, cotangents: Softmax) -> tuple[A
 
     zeros = jax.tree.map(lambda x: jnp.zeros_like(x, out.dtype), source)
     d_source, d_asking = lax.scan(differentiate_strip, zeros, (asking, strips, out, peak, total, d_out, d_total))
-    d_k, d_key_table = jax.tree.map(lambda d: geometry.scale * d, (d_source.k, d_source.key_table))
-    d_source = d_source._replace(k=d_k, key_table=d_key_table)
+    scaled = {name: getattr(d_source, name) for name in ("k", "key_table", "query_table")}
+    d_source = d_source._replace(**jax.tree.map(lambda d: geometry.scale * d, scaled))
     return d_asking, jax.tree.map(lambda d, x: d.astype(x.dtype), d_source, source), None, None
 
 
@@ -185,7 +192,7 @@ def _walk(
         wanted = lowest + index * columns
         start = jnp.minimum(wanted, key_length - columns)  # The last tile steps back, and masks what it repeats.
         band_start = geometry.band_origin + start - strip.start
-        tables = (source.bias, source.key_table, source.value_table)
+        tables = (source.bias, source.key_table, source.value_table, source.query_table)
         bands = jax.tree.map(lambda table: _slice(table, band_start, rows + columns), tables)
         by_key = (source.k, source.v, source.key_bias, source.key_bias_rest)
         tile = Source(*jax.tree.map(lambda x: _slice(x, start, columns), by_key), *bands)
@@ -195,6 +202,8 @@ def _walk(
         visible = (jnp.maximum(strip.first, wanted)[..., None] <= j) & (j <= strip.last[..., None])
         visible &= _slice(key_mask, start, columns)[:, None]
         scores = geometry.scale * match(asking.q, tile.k, tile.key_table)
+        if tile.query_table is not None:
+            scores += geometry.scale * match_keys(tile.query_table, tile.k)
         if tile.bias is not None:
             scores += spread(tile.bias, rows)[:, None]
         if tile.key_bias is not None and tile.key_bias_rest is not None and asking.bias is not None:

@@ -24,6 +24,8 @@ def choose_tiling(operands: Operands, platform: str) -> Tiling:
     span = len(operands.mask.offsets)
     rows = _even_share(query_length, _most_rows(span, platform))
     columns = _even_share(min(operands.key_length, rows + span - 1), max(512, (1 << 16) // rows))
+    if operands.terms.queries is not None:  # Its product has a row for each key, as wide as the tile's band.
+        columns = min(columns, max(rows, 128))
     if platform != "cpu":
         return Tiling(rows, columns, heads)
     if jax.sharding.get_abstract_mesh().size > 1 and rows > 64 and span < 1024:

@@ -1,4 +1,4 @@
-"""Attention whose scores are rewritten a whole row at a time: the reference, on one strip of queries after another.
+"""Attention whose scores are rewritten a whole row at a time, on one strip of queries after another.
 
 The backward pass makes each strip's scores again, so memory is linear in the length. A loop needs strips of one
 shape, so each takes the keys that lie within one reach of it, with padding past the ends. Early queries need less
@@ -13,6 +13,7 @@ of the past than late ones, and so a few loops each take a run of strips:
 import dataclasses
 import functools
 import itertools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -27,6 +28,8 @@ from relpos_jax.attention.operands import Operands
 
 _MOST_LOOPS = 4
 
+AttendStrip = Callable[[Operands], Queries]
+
 
 class _Reach(NamedTuple):
     """How many keys a strip takes before its first query, and after its last."""
@@ -35,17 +38,18 @@ class _Reach(NamedTuple):
     after: int
 
 
-def attend(operands: Operands, rows: int) -> Queries:
+def attend(operands: Operands, rows: int, attend_strip: AttendStrip = reference.attend) -> Queries:
     """In strips of `rows` queries."""
     batch, query_length, heads, head_dim = operands.q.shape
     if query_length <= rows:
-        return reference.attend(operands)
+        return attend_strip(operands)
 
     # Each loop is compiled by itself. That is not worth it for a few strips, or where most keys are memory.
     starts = np.arange(0, query_length, rows, dtype=np.int32)
     loops = min(ceil_div(_MOST_LOOPS * query_length, operands.key_length), ceil_div(len(starts), _MOST_LOOPS))
     runs = itertools.groupby(np.array_split(starts, loops), functools.partial(_reach, operands, rows))
-    strips = jnp.concatenate([_loop(operands, np.concatenate(list(alike)), rows, reach) for reach, alike in runs])
+    loop = functools.partial(_loop, attend_strip, operands, rows)
+    strips = jnp.concatenate([loop(np.concatenate(list(alike)), reach) for reach, alike in runs])
     return strips.swapaxes(0, 1).reshape(batch, -1, heads, head_dim)[:, :query_length]
 
 
@@ -56,34 +60,29 @@ def _reach(operands: Operands, rows: int, starts: np.ndarray) -> _Reach:
     return _Reach(before=min(-offsets[0], past + int(starts[-1])), after=min(offsets[-1], later_queries))
 
 
-def _loop(operands: Operands, starts: np.ndarray, rows: int, reach: _Reach) -> Float[Array, "strips B t H D"]:
+def _loop(
+    attend_strip: AttendStrip, operands: Operands, rows: int, starts: np.ndarray, reach: _Reach
+) -> Float[Array, "strips B t H D"]:
     first_query, queries = int(starts[0]), len(starts) * rows
     first_key = operands.key_length - operands.query_length + first_query - reach.before
-    run = operands.cut(
-        queries=lambda x: _take(x, first_query, queries),
-        keys=lambda x: _heads_first(_take(x, first_key, queries + sum(reach))),
-    )
+    run = operands.cut(lambda x: _take(x, first_query, queries), lambda x: _take(x, first_key, queries + sum(reach)))
+    k = jnp.moveaxis(run.k, 1, -1)  # As its products want it, or each strip would transpose it.
 
     @jax.checkpoint
-    def attend_strip(start: Int[Array, ""]) -> Queries:
-        def keys(x: Array) -> Array:
-            return _heads_first(lax.dynamic_slice_in_dim(x, start, rows + sum(reach), axis=2 if x.ndim == 4 else 1))
+    def attend_from(start: Int[Array, ""]) -> Queries:
+        def keys(x: Array, axis: int = 1) -> Array:
+            return jnp.moveaxis(lax.dynamic_slice_in_dim(x, start, rows + sum(reach), axis), axis, 1)
 
-        strip = run.cut(queries=lambda x: lax.dynamic_slice_in_dim(x, start, rows, axis=1), keys=keys)
-        return reference.attend(_as_a_call(strip, first_key + start, reach.after))
+        strip = run.cut(lambda x: lax.dynamic_slice_in_dim(x, start, rows, axis=1), keys)
+        return attend_strip(_as_a_call(dataclasses.replace(strip, k=keys(k, -1)), first_key + start, reach.after))
 
-    return lax.map(attend_strip, starts - first_query)
+    return lax.map(attend_from, starts - first_query)
 
 
 def _take(x: Array, first: int, count: int) -> Array:
     """Along the length. Zeros stand for what is past an end, and so hide those keys."""
     ends = [(0, 0, 0), (-first, first + count - x.shape[1], 0)] + [(0, 0, 0)] * (x.ndim - 2)
     return lax.pad(x, jnp.zeros((), x.dtype), ends)
-
-
-def _heads_first(x: Array) -> Array:
-    """And back. Keys and values wait for the loop as its products want them, or each strip would transpose them."""
-    return x.swapaxes(1, 2) if x.ndim == 4 else x
 
 
 def _as_a_call(strip: Operands, first_key: Array, keys_after: int) -> Operands:

@@ -1,5 +1,6 @@
 """Hands the operands to the kernel, in the order of calls.cc, and defines its gradient."""
 
+import dataclasses
 import functools
 from typing import NamedTuple
 
@@ -9,9 +10,12 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree, UInt32
 
 from relpos_jax.arrays import Queries
+from relpos_jax.attention import reference
+from relpos_jax.attention.blockwise import whole_rows
+from relpos_jax.attention.blockwise.tiling import whole_rows_at_once
 from relpos_jax.attention.cpu import build
 from relpos_jax.attention.operands import Operands, PackedKeys, Slot, unpack
-from relpos_jax.attention.parts import Part, merge
+from relpos_jax.attention.parts import Part, merged
 
 Table = Float[Array, "1 H N D"]
 
@@ -33,6 +37,7 @@ class _Inputs(NamedTuple):
     """What has a gradient, in float32. An absent table has no rows.
 
     Of a `KeyBias`, `key_bias` has two rows, the key's side and the rest, and `query_bias` one.
+    `query_table` is scaled already. `scores`, if they are given, stand in for the products of `q` and `k`.
     """
 
     q: Queries
@@ -41,8 +46,10 @@ class _Inputs(NamedTuple):
     bias: Table
     key_table: Table
     value_table: Table
+    query_table: Table
     key_bias: Float[Array, "B H 2 S"]
     query_bias: Float[Array, "B H 1 T"]
+    scores: Float[Array, "B H T S"]
 
 
 class _Masks(NamedTuple):
@@ -66,8 +73,20 @@ def takes(operands: Operands) -> bool:
 
 def attend(operands: Operands) -> Queries:
     """The formula, computed in float32."""
+    if operands.rewrite is not None:
+        return whole_rows.attend(operands.plain(), whole_rows_at_once("cpu"), _attend_to_rewritten_scores)
+    return merged(*map(_sweep, operands.passes()), operands.elsewhere).out.astype(operands.v.dtype)
+
+
+def _attend_to_rewritten_scores(strip: Operands) -> Queries:
+    """JAX makes the scores, and the kernel does the rest."""
+    terms = dataclasses.replace(strip.terms, bias=None, keys=None, queries=None)
+    rest = dataclasses.replace(strip, k=strip.v[..., :0], terms=terms, key_bias=None)
+    return merged(_sweep(rest, reference.final_scores(strip)), strip.elsewhere).out.astype(strip.v.dtype)
+
+
+def _sweep(operands: Operands, scores: Float[Array, "B H T S"] | None = None) -> Part:
     q, terms, mask = operands.q, operands.terms, operands.mask
-    assert operands.rewrite is None
 
     def as_table(x: Array | None) -> Table:
         if x is None:
@@ -79,16 +98,18 @@ def attend(operands: Operands) -> Queries:
         key, query, rest = (x.swapaxes(1, 2) for x in operands.key_bias)
         key_bias, query_bias = jnp.stack([key, rest], axis=2), query[:, :, None]
 
-    arrays = (q, operands.k, operands.v, *map(as_table, (terms.bias, terms.keys, terms.values)), key_bias, query_bias)
+    scaled_queries = None if terms.queries is None else operands.scale * terms.queries.astype(jnp.float32)
+    tables = map(as_table, (terms.bias, terms.keys, terms.values, scaled_queries))
+    arrays = (q, operands.k, operands.v, *tables, key_bias, query_bias, as_table(None) if scores is None else scores)
     inputs = _Inputs._make(x.astype(jnp.float32) for x in arrays)
     seeds = operands.dropout.seeds if operands.dropout else jnp.zeros_like(q, jnp.uint32, shape=0)
     masks = _Masks(mask.first.astype(jnp.int32), mask.last.astype(jnp.int32), mask.key_mask, seeds, operands.oldest)
     static = _Static(terms.first_offset, operands.scale, operands.dropout_rate)
     out, peak, total = _attend(static, inputs, masks)
-    return merge(Part(out, jax.lax.stop_gradient(peak), total), operands.elsewhere).out.astype(operands.v.dtype)
+    return Part(out, jax.lax.stop_gradient(peak), total)
 
 
-_Saved = tuple[_Inputs, _Masks, Float[Array, "B T H"]]
+_Saved = tuple[_Inputs, _Masks]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -99,25 +120,25 @@ def _attend(static: _Static, inputs: _Inputs, masks: _Masks) -> Part:
 
 
 def _attend_and_save(static: _Static, inputs: _Inputs, masks: _Masks) -> tuple[Part, _Saved]:
-    part = _attend(static, inputs, masks)
-    return part, (inputs, masks, part.total)
+    """No result is saved, so `jax.checkpoint` has no reason to attend again."""
+    return _attend(static, inputs, masks), (inputs, masks)
 
 
 def _backward(static: _Static, saved: _Saved, cotangents: Part) -> tuple[_Inputs, None]:
     """Each task gets a gradient of its own for the keys, the values and each table, so no two threads add to one."""
-    inputs, masks, total = saved
-    d_out, d_log_total = cotangents.out, (total * cotangents.total)[..., None]
-    q, k, _, *tables = inputs
-    (batch, query_length, heads, head_dim), key_length = q.shape, masks.key_mask.shape[1]
+    inputs, masks = saved
+    d_out, d_total = cotangents.out, cotangents.total[..., None]
+    q, k, v, *tables = inputs
+    (batch, query_length, heads, _), key_length = q.shape, masks.key_mask.shape[1]
     shares = max(min(_LEAST_TASKS // (batch * heads), query_length // _LEAST_QUERIES_IN_A_SHARE), 1)
 
-    of_keys = (batch, key_length, heads * shares, head_dim)
-    shapes = [q.shape, of_keys, of_keys, *((batch, heads * shares, *table.shape[2:]) for table in tables)]
+    of_keys = [(batch, key_length, heads * shares, x.shape[3]) for x in (k, v)]
+    shapes = [q.shape, *of_keys, *((batch, heads * shares, *table.shape[2:]) for table in tables)]
     types = [jax.typeof(d_out).update(shape=shape) for shape in shapes]
-    d_q, d_k, d_v, *d_tables = _call(static, types, *inputs, *masks.as_arguments(), d_out, d_log_total)
+    d_q, d_k, d_v, *d_tables = _call(static, types, *inputs, *masks.as_arguments(), d_out, d_total)
 
-    def pack(d_keys: Array) -> PackedKeys:
-        (packed,) = jax.linear_transpose(lambda x: unpack(x, masks.oldest, key_length, heads * shares), k)(d_keys)
+    def pack(d_keys: Array, keys: PackedKeys) -> PackedKeys:
+        (packed,) = jax.linear_transpose(lambda x: unpack(x, masks.oldest, key_length, heads * shares), keys)(d_keys)
         return packed
 
     def add_up(d_table: Array, table: Table) -> Table:
@@ -125,7 +146,7 @@ def _backward(static: _Static, saved: _Saved, cotangents: Part) -> tuple[_Inputs
         shared_by = tuple(axis for axis in (0, 1) if table.shape[axis] == 1)
         return by_head.sum(shared_by, keepdims=True)
 
-    return _Inputs(d_q, pack(d_k), pack(d_v), *map(add_up, d_tables, tables)), None
+    return _Inputs(d_q, pack(d_k, k), pack(d_v, v), *map(add_up, d_tables, tables)), None
 
 
 _attend.defvjp(_attend_and_save, _backward)

@@ -35,9 +35,9 @@ Arrays arrays(const Buffer* x, Index example, Index head, Index heads, bool in_r
   auto packed = [&](const Buffer& x) {
     return in_rings ? of_table(x, example, head * x.dimensions()[1] / heads) : in_groups(x);
   };
-  return {in_groups(x[0]),            packed(x[1]),               packed(x[2]),
-          of_table(x[3], example, head), of_table(x[4], example, head), of_table(x[5], example, head),
-          of_table(x[6], example, head), of_table(x[7], example, head)};
+  auto table = [&](int number) { return of_table(x[number], example, head); };
+  return {in_groups(x[0]), packed(x[1]), packed(x[2]), table(3), table(4),
+          table(5),        table(6),     table(7),     table(8), table(9)};
 }
 
 // The start of an example in an array of shape [B, ...].
@@ -79,9 +79,9 @@ Index forward_shares(Index threads, Index heads, Index queries) {
   return std::min(wanted, (queries + Share::kBlock - 1) / Share::kBlock);
 }
 
-// The arguments are the eight `Arrays`, then first, last, the key mask, the seeds and the oldest slot. It returns the
-// output and each row's peak and total. Given the gradients of the output and of log(total) as well, it returns those
-// of the eight, where all but that of q have a head for each share.
+// The arguments are the ten `Arrays`, then first, last, the key mask, the seeds and the oldest slot. It returns the
+// output and each row's peak and total. Given the gradients of the output and of the total as well, it returns those
+// of the ten, where all but that of q have a head for each share.
 ffi::Error attend(ffi::ThreadPool pool, ffi::RemainingArgs arguments, ffi::RemainingRets results, Index first_offset,
                   double scale, double dropout_rate, Index devices) {
   std::vector<Buffer> in, out;
@@ -89,19 +89,19 @@ ffi::Error attend(ffi::ThreadPool pool, ffi::RemainingArgs arguments, ffi::Remai
   for (size_t i = 0; i < results.size(); ++i) out.push_back(**results.get<Buffer>(i));
   auto shape = in[0].dimensions();
   Index examples = shape[0], heads = shape[2], threads = pool.num_threads() / devices;
-  bool is_forward = out.size() == 2, in_rings = in[12].element_count() > 0;
+  bool is_forward = out.size() == 2, in_rings = in[14].element_count() > 0;
   Index shares = is_forward ? forward_shares(threads, examples * heads, shape[1]) : out[1].dimensions()[2] / heads;
 
   return share_out<Head>(pool, threads - 1, examples * heads * shares, [&](Head& head, Index number) {
     Index b = number / (heads * shares), task = number % (heads * shares), h = task / shares;
     Share share{task % shares, shares};
     Arrays x = arrays(in.data(), b, h, heads, in_rings);
-    Setting setting{of_example<int32_t>(in[8], b),
-                    of_example<int32_t>(in[9], b),
-                    of_example<bool>(in[10], b),
-                    dropout_rate > 0 ? of_example<uint32_t>(in[11], b) + h : nullptr,
-                    in[10].dimensions()[1],
-                    in_rings ? *static_cast<const int32_t*>(in[12].untyped_data()) : 0,
+    Setting setting{of_example<int32_t>(in[10], b),
+                    of_example<int32_t>(in[11], b),
+                    of_example<bool>(in[12], b),
+                    dropout_rate > 0 ? of_example<uint32_t>(in[13], b) + h : nullptr,
+                    in[12].dimensions()[1],
+                    in_rings ? *static_cast<const int32_t*>(in[14].untyped_data()) : 0,
                     heads,
                     first_offset,
                     scale,
@@ -109,7 +109,7 @@ ffi::Error attend(ffi::ThreadPool pool, ffi::RemainingArgs arguments, ffi::Remai
     if (is_forward)
       head.forward(x, setting, share, of_head(out[0], b, h), of_head(out[1], b, h));
     else
-      head.backward(x, setting, share, of_head(in[13], b, h), of_head(in[14], b, h),
+      head.backward(x, setting, share, of_head(in[15], b, h), of_head(in[16], b, h),
                     arrays(out.data(), b, task, heads * shares, false));
   });
 }

@@ -15,12 +15,12 @@
 namespace relpos {
 
 // One head's share of the arrays that have gradients. An absent table has no rows, and the bias has one column.
-// The last two are as in key_bias.py: a row for the keys and one for the rest, and a row for the queries.
+// The others are as `_Inputs` in backend.py has them.
 struct Arrays {
-  Matrix q, k, v, bias, keys, values, key_bias, query_bias;
+  Matrix q, k, v, bias, keys, values, queries, key_bias, query_bias, scores;
 };
 
-// One head's share of the rest, as in masks.py, packing.py, terms.py and dropout.py.
+// One head's share of the rest, as in masks.py, operands.py, terms.py and dropout.py.
 struct Setting {
   const int32_t *first, *last;
   const bool* key_mask;
@@ -46,7 +46,7 @@ class Head {
       softmaxes_.assign(q.rows, {});
       for (Index key = all_seen_.begin; key < all_seen_.end; key += kSpan) {
         look_at({key, std::min(key + kSpan, all_seen_.end)});
-        Matrix weights = match(q, keys_, scores_);
+        Matrix weights = scores(q);
         for (Index i = 0; i < q.rows; ++i) {
           float shrink = weigh(i, weights[i], softmaxes_[i]);
           // The total divides the last span's weights, not the result. So one span rounds as a plain softmax does,
@@ -63,21 +63,21 @@ class Head {
     }
   }
 
-  void backward(const Arrays& x, const Setting& setting, Share share, Matrix d_out, Matrix d_log_total,
-                const Arrays& d) {
+  void backward(const Arrays& x, const Setting& setting, Share share, Matrix d_out, Matrix d_total, const Arrays& d) {
     std::fill_n(d.bias.data, d.bias.rows, 0.f);
-    zeroed(d.query_bias);
+    zeroed(d.query_bias), zeroed(d.scores);
     Matrix d_key_bias = zeroed(d_key_bias_.matrix(d.key_bias.rows, padded(setting.key_length)));
+    Matrix d_queries = zeroed(d_queries_.matrix(d.queries.rows, padded(d.queries.columns)));
     for (start(x, setting, share); next_strip();) {
       Matrix q = scaled_queries(), g = copy(d_out.slice(queries_), g_.matrix(q.rows, q.columns));
       look_at(all_seen_);
-      Matrix weights = match(q, keys_, scores_), d_s = match(g, values_, d_scores_);
+      Matrix weights = scores(q), d_s = match(g, values_, d_scores_);
       drop(d_s);
       for (Index i = 0; i < q.rows; ++i) {
         Softmax softmax;
         weigh(i, weights[i], softmax);
         softmax.normalize(weights[i], weights.columns);
-        softmax_backward(weights[i], d_s[i], d_s.columns, d_log_total[queries_.begin + i][0]);
+        softmax_backward(weights[i], d_s[i], d_s.columns, softmax.total * d_total[queries_.begin + i][0]);
         if (d.bias.rows) skew(i).collect(d_s[i], d.bias[band_.begin]);
         if (d.key_bias.rows)
           d.query_bias[0][queries_.begin + i] = -add_and_total(d_s[i], d_key_bias[0] + span_.begin, d_s.columns);
@@ -85,13 +85,18 @@ class Head {
       drop(weights);
       credit(weights, by_offset(weights, values_), g, values_);
       Matrix d_s_by_offset = by_offset(d_s, keys_), d_q = zeroed(mixed_.matrix(q.rows, padded(q.columns)));
-      credit(d_s, d_s_by_offset, q, keys_);
-      mix(d_s, d_s_by_offset, keys_, d_q);
+      if (d.scores.rows) {
+        copy(d_s, in_sight(d.scores));
+      } else {
+        credit(d_s, d_s_by_offset, q, keys_);
+        mix(d_s, d_s_by_offset, keys_, d_q);
+      }
       copy(d_q, d.q.slice(queries_), setting.scale);
+      if (d.queries.rows) credit_query_table(d_s, d_queries);
     }
     keys_.content.write_gradient(d.k), keys_.table.write_gradient(d.keys);
     values_.content.write_gradient(d.v), values_.table.write_gradient(d.values);
-    copy(d_key_bias, d.key_bias);
+    copy(d_queries, d.queries), copy(d_key_bias, d.key_bias);
   }
 
  private:
@@ -105,10 +110,11 @@ class Head {
   void start(const Arrays& x, const Setting& setting, Share share) {
     x_ = x, setting_ = setting, share_ = share, queries_ = {0, 0};
     Index keys = setting.key_length;
-    keys_.content.reset({x.k, setting.oldest, keys, setting.key_mask}, x.q.rows);
-    values_.content.reset({x.v, setting.oldest, keys, setting.key_mask}, x.q.rows);
-    keys_.table.reset(x.keys, x.q.rows), values_.table.reset(x.values, x.q.rows);
-    table_size_ = std::max({x.bias.rows, x.keys.rows, x.values.rows, Index{1}});
+    bool has_one_query = x.q.rows == 1;
+    keys_.content.reset({x.k, setting.oldest, keys, setting.key_mask}, has_one_query && !x.queries.rows);
+    values_.content.reset({x.v, setting.oldest, keys, setting.key_mask}, has_one_query);
+    keys_.table.reset(x.keys, has_one_query), values_.table.reset(x.values, has_one_query);
+    table_size_ = std::max({x.bias.rows, x.keys.rows, x.values.rows, x.queries.rows, Index{1}});
     const bool *mask = setting.key_mask, *end = mask + keys;
     first_real_key_ = std::find(mask, end, true) - mask;
     bool has_gaps = std::find(mask + first_real_key_, end, false) != end;
@@ -137,11 +143,11 @@ class Head {
   }
 
   // Moves on to these keys, and finds the band of table rows between them and the queries.
-  void look_at(Range keys) {
-    span_ = keys;
+  void look_at(Range keys) { span_ = keys, band_ = band_of(keys).in_whole_panels(); }
+
+  Range band_of(Range keys) const {
     auto clip = [&](Index row) { return std::clamp<Index>(row, 0, table_size_ - 1); };
-    band_ = {clip(table_row(queries_.size() - 1, span_.begin)), clip(table_row(0, span_.end - 1)) + 1};
-    band_ = band_.in_whole_panels();
+    return {clip(table_row(queries_.size() - 1, keys.begin)), clip(table_row(0, keys.end - 1)) + 1};
   }
 
   // From here on, i counts the strip's queries.
@@ -189,6 +195,47 @@ class Head {
     return pairs;
   }
 
+  // Of a matrix with an entry for every pair, those of the strip and the span.
+  Matrix in_sight(Matrix pairs) const {
+    Index keys = std::min(span_.end, pairs.columns) - span_.begin;
+    return {pairs[queries_.begin] + span_.begin, queries_.size(), keys, pairs.row_step};
+  }
+
+  // The table of queries meets a panel of keys at a time, since so few keys need only a short band of its rows.
+  Matrix scores(Matrix q) {
+    if (x_.scores.rows) return copy(in_sight(x_.scores), scores_.matrix(q.rows, span_.size()));
+    Matrix pairs = match(q, keys_, scores_);
+    for (Index key = span_.begin; x_.queries.rows && key < span_.end; key += kPanel) {
+      Range panel{key, key + kPanel}, band = band_of(panel);
+      Matrix products = by_offset_.matrix(band.size(), kPanel);
+      keys_.content.match(x_.queries.slice(band), panel, products);
+      for_each_pair(pairs, panel, products, [](float& pair, float product) { pair += product; });
+    }
+    return pairs;
+  }
+
+  // The gradients of that term, for the table and for the keys.
+  void credit_query_table(Matrix d_s, Matrix d_queries) {
+    for (Index key = span_.begin; key < span_.end; key += kPanel) {
+      Range panel{key, key + kPanel}, band = band_of(panel);
+      Matrix d_products = zeroed(by_offset_.matrix(band.size(), kPanel));
+      for_each_pair(d_s, panel, d_products, [](float pair, float& product) { product += pair; });
+      keys_.content.mix(d_products, panel, d_queries.slice(band));
+      panels_.pack(x_.queries.slice(band));
+      keys_.content.credit(d_products, panel, panels_);
+    }
+  }
+
+  // Visits each pair of a query and a key of the panel, with the entry of `by_row` for its table row and that key.
+  template <typename Visit>
+  void for_each_pair(Matrix pairs, Range panel, Matrix by_row, Visit visit) const {
+    for (Index i = 0, first_row = band_of(panel).begin; i < pairs.rows; ++i) {
+      float* row = pairs[i] + panel.begin - span_.begin;
+      for (Index j = 0, shift = table_row(i, panel.begin) - first_row; j < kPanel; ++j)
+        visit(row[j], by_row[std::clamp<Index>(shift + j, 0, by_row.rows - 1)][j]);
+    }
+  }
+
   // The weights summed for each row of the side's table, if it has one.
   Matrix by_offset(Matrix weights, const Side& side) {
     Matrix sums = zeroed(by_offset_.matrix(side.table.present() ? weights.rows : 0, band_.size()));
@@ -217,7 +264,7 @@ class Head {
   float* admitted_;  // Null if every key from the first real one on is real.
   Range queries_, all_seen_, span_, band_;
   std::vector<Softmax> softmaxes_;
-  Scratch key_mask_, key_bias_, d_key_bias_, q_, g_, scores_, d_scores_, by_offset_, mixed_;
+  Scratch key_mask_, key_bias_, d_key_bias_, d_queries_, q_, g_, scores_, d_scores_, by_offset_, mixed_;
   Panels panels_;
 };
 

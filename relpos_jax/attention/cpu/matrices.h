@@ -58,7 +58,7 @@ inline Matrix copy(Matrix from, Matrix to, float scale = 1) {
   return to;
 }
 
-// The rows of a matrix that may be a ring, as in packing.py. A row that is not `real` is null, and stands for zeros.
+// The rows of a matrix that may be a ring, as in operands.py. A row that is not `real` is null, and stands for zeros.
 struct Rows {
   Rows(Matrix x = {}) : slots(x), rows(x.rows), columns(x.columns) {}
   Rows(Matrix ring, Index oldest, Index count, const bool* real)

@@ -12,9 +12,9 @@ namespace relpos {
 // A call with one query would read a layout only once, so it reads the vectors where they are.
 class Source {
  public:
-  void reset(const Rows& x, Index queries) {
+  void reset(const Rows& x, bool has_one_query) {
     if (x.slots.data != x_.slots.data) has_columns_ = has_rows_ = false;
-    x_ = x, in_place_ = queries == 1, has_gradient_ = false;
+    x_ = x, in_place_ = has_one_query, has_gradient_ = false;
   }
 
   bool present() const { return x_.rows > 0; }

@@ -19,11 +19,11 @@ with needs_extra("gpu", "The gpu backend"):
 _DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
 _LARGEST_HEAD = 256
 _SMALL_SHARED_BYTES = 128 << 10  # As on an L4, an A10 or an RTX card.
-LIMITS = f"float32, bfloat16 or float16, and a head size of at most {_LARGEST_HEAD}"
+LIMITS = f"float32, bfloat16 or float16, a head size of at most {_LARGEST_HEAD}, and no table of queries"
 
 
 def takes(operands: Operands) -> bool:
-    return operands.q.dtype in _DTYPES and operands.head_dim <= _LARGEST_HEAD
+    return operands.q.dtype in _DTYPES and operands.head_dim <= _LARGEST_HEAD and operands.terms.queries is None
 
 
 def attend(

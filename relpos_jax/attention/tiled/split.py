@@ -13,7 +13,7 @@ import jax.numpy as jnp
 
 from relpos_jax.arrays import Queries, dot
 from relpos_jax.attention.operands import Operands
-from relpos_jax.attention.parts import EMPTY, Part, merge
+from relpos_jax.attention.parts import EMPTY, Part, merged
 from relpos_jax.attention.terms import OffsetTerms
 
 # Attention over the keys that the mask admits, in float32.
@@ -21,25 +21,26 @@ Sweep = Callable[[Operands], Part]
 
 
 def attend_in_parts(sweep: Sweep, operands: Operands, min_keys: int) -> Queries:
-    """The formula, by one to three calls of `sweep`.
+    """The formula, by one to three calls of `sweep` for each pass.
 
     Args:
         min_keys: How many offsets must lie past an end of the table to be worth a sweep of their own.
     """
     assert operands.rewrite is None  # A tile is only part of a row.
+    parts = [part for each in operands.passes() for part in _parts(sweep, each, min_keys)]
+    return merged(*parts, operands.elsewhere).out.astype(operands.v.dtype)
+
+
+def _parts(sweep: Sweep, operands: Operands, min_keys: int) -> list[Part]:
     table, visible = operands.terms.offsets, operands.mask.offsets
     before = range(visible.start, table.start)
     after = range(table.stop, visible.stop)
-    far = [part for part in (before, after) if table and len(part) >= min_keys]
-    if not far:
-        return merge(sweep(operands), operands.elsewhere).out.astype(operands.v.dtype)
+    ends = [part for part in (before, after) if table and len(part) >= min_keys]
+    if not ends:
+        return [sweep(operands)]
 
-    near_start = table.start if before in far else visible.start
-    near_stop = table.stop if after in far else visible.stop
-    whole = sweep(operands.with_keys_within(range(near_start, near_stop)))
-    for offsets in far:
-        whole = merge(whole, _past_an_end(sweep, operands, offsets))
-    return merge(whole, operands.elsewhere).out.astype(operands.v.dtype)
+    within = range(table.start if before in ends else visible.start, table.stop if after in ends else visible.stop)
+    return [sweep(operands.with_keys_within(within)), *(_past_an_end(sweep, operands, offsets) for offsets in ends)]
 
 
 def _past_an_end(sweep: Sweep, operands: Operands, offsets: range) -> Part:
@@ -48,6 +49,8 @@ def _past_an_end(sweep: Sweep, operands: Operands, offsets: range) -> Part:
     plain = dataclasses.replace(operands, terms=OffsetTerms())
     if row.values is not None:
         plain = dataclasses.replace(plain, v=operands.v + row.values)
+    if row.queries is not None:
+        plain = dataclasses.replace(plain, q=operands.q + row.queries)
     part = sweep(plain.with_keys_within(offsets))
 
     shift = jnp.zeros_like(part.peak)

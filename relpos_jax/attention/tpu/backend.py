@@ -22,11 +22,11 @@ Interpret = bool | pltpu.InterpretParams
 
 _DTYPES = (jnp.float32, jnp.bfloat16)
 _LARGEST_HEAD = 256
-LIMITS = f"float32 or bfloat16, and a head size of at most {_LARGEST_HEAD}"
+LIMITS = f"float32 or bfloat16, a head size of at most {_LARGEST_HEAD}, and no table of queries"
 
 
 def takes(operands: Operands) -> bool:
-    return operands.q.dtype in _DTYPES and operands.head_dim <= _LARGEST_HEAD
+    return operands.q.dtype in _DTYPES and operands.head_dim <= _LARGEST_HEAD and operands.terms.queries is None
 
 
 def attend(operands: Operands, tile: int | None = None, interpret: Interpret = False) -> Queries:

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import stats
 
 from relpos_jax import storage
 from relpos_jax.config.schema import HarnessConfig
@@ -146,4 +147,8 @@ def _with_an_interval(value: float, samples: list[Any]) -> Found:
     by_unit = ByUnit.of(
         np.arange(len(samples)) * min(len(samples), MOST_UNITS) // len(samples), np.array(samples, float)
     )
-    return Found(by_unit.mean(len(samples)), by_unit)
+    mean = by_unit.mean(len(samples))
+    if set(samples) <= {0, 1}:  # Wilson's interval, which does not claim to be certain where none or all are right.
+        low, high = stats.binomtest(int(sum(samples)), len(samples)).proportion_ci(method="wilson")
+        mean = mean._replace(low=float(low), high=float(high))
+    return Found(mean, by_unit)
