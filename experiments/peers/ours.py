@@ -58,7 +58,8 @@ def bytes_a_second(size: int) -> float:
 @functools.cache
 def _attention(kind: str, dtype: str, backend: str = "auto", queries: int = 2048, keys: int = 2048) -> tuple[Any, Any]:
     inputs = make_inputs(kind, (1, queries, 8, 64), keys, dtype)
-    layer = rp.RelativeAttention(rp.make_scheme(kind), backend=backend)
+    scheme = rp.ReRoPE(max_distance=256) if kind == "rerope" else rp.make_scheme(kind)
+    layer = rp.RelativeAttention(scheme, backend=backend)
     return jax.jit(with_gradients(layer)).lower(*inputs).compile(), inputs
 
 

@@ -43,10 +43,10 @@ def peer_worker() -> Iterator[Worker]:
             yield call
 
 
-def in_turn(rounds: int, calls: dict[Any, tuple[Any, ...]]) -> dict[Any, list[Any]]:
-    """Each call's results, from rounds that go through them all. A first round warms up, and is dropped."""
-    results = [[call(*request) for call, *request in calls.values()] for _ in range(rounds + 1)]
-    return dict(zip(calls, map(list, zip(*results[1:], strict=True)), strict=True))
+def in_turn(rounds: int, calls: dict[Any, tuple[Any, ...]], warm_up: int = 1) -> dict[Any, list[Any]]:
+    """Each call's results, from rounds that go through them all. The rounds that warm up are dropped."""
+    results = [[call(*request) for call, *request in calls.values()] for _ in range(warm_up + rounds)]
+    return dict(zip(calls, map(list, zip(*results[warm_up:], strict=True)), strict=True))
 
 
 def fastest(rounds: list[dict[str, float]]) -> tuple[list[float], str]:

@@ -1,7 +1,6 @@
 """Times us and the peers in turn on the CPU, and prints medians, and ratios with their range. Use an idle machine."""
 
 import argparse
-import csv
 import itertools
 import os
 import statistics
@@ -14,7 +13,7 @@ from pathlib import Path
 from rounds import Worker, against, fastest, in_turn, peer_worker, rate, ratio, worker
 
 ROOT = Path(__file__).parents[2]
-FIRST_RELEASE = "de5de7b"
+BASELINE = "fb123b1"
 
 # A token's matmuls: 4 layers of 12 square matrices, the logits, and two products with each key that it sees.
 # Training sees 384 keys on average, projects the memory to keys and values too, and has a backward pass.
@@ -47,10 +46,10 @@ def attention(ours: Worker, peer: Worker, dtype: str, rounds: int) -> None:
 
 
 def schemes(ours: Worker, peer: Worker, dtype: str, rounds: int) -> None:
-    in_strips = ("fire", "cope", "deberta", "rerope")
-    kinds = ("none", "kerple", "sandwich", "xpos", "randomized", "fox", *in_strips)
+    costly = ("rerope", "deberta", "fire", "cope")
+    kinds = ("none", "kerple", "sandwich", "xpos", "randomized", "fox", *costly)
     calls = {kind: (ours, "attention", kind, dtype) for kind in kinds}
-    calls |= {(kind, "dense"): (*calls[kind], "reference") for kind in in_strips}
+    calls |= {(kind, "dense"): (*calls[kind], "reference") for kind in costly}
     calls |= {(kind, "peer"): (peer, "newer_scheme", kind) for kind in ("fox", "cope")}
     _print_attention(ours, dtype, kinds, in_turn(rounds, calls))
 
@@ -130,26 +129,22 @@ def auto(ours: Worker, _: Worker, dtype: str, rounds: int) -> None:
 
 
 def study(_: Worker, __: Worker, dtype: str, rounds: int) -> None:
-    """`relpos study` from a cold cache, against the first release under the same Python."""
-    with tempfile.TemporaryDirectory() as first:
-        archive = subprocess.check_output(["git", "archive", FIRST_RELEASE, "relpos_jax"], cwd=ROOT)
-        subprocess.run(["tar", "-x", "-C", first], input=archive, check=True)
-        found = in_turn(rounds, {"now": (_quick_study, ROOT), "then": (_quick_study, Path(first))})
-    (now, results), (then, earlier) = (zip(*found[when], strict=True) for when in ("now", "then"))
-    print(f"{statistics.median(now):.0f} s, against {statistics.median(then):.0f} s: {ratio(now, then)} of the time")
-    moved = max(abs(results[0][key] - value) for key, value in earlier[0].items())
-    print(f"{len(earlier[0])} results in bits per byte differ by at most {moved:.4f}")
+    """Studies from a cold cache, against the default study of the commit BASELINE under the same Python."""
+    with tempfile.TemporaryDirectory() as baseline:
+        archive = subprocess.check_output(["git", "archive", BASELINE, "relpos_jax"], cwd=ROOT)
+        subprocess.run(["tar", "-x", "-C", baseline], input=archive, check=True)
+        calls = {"default": (_study_seconds, ROOT), BASELINE: (_study_seconds, Path(baseline))}
+        found = in_turn(rounds, calls | {"quick": (_study_seconds, ROOT, "--config", "quick")}, warm_up=0)
+    for name, seconds in found.items():
+        print(f"{name}: {statistics.median(seconds):.0f} s, {ratio(seconds, found[BASELINE])} of {BASELINE}'s time")
 
 
-def _quick_study(source: Path) -> tuple[float, dict[tuple[str, ...], float]]:
+def _study_seconds(source: Path, *options: str) -> float:
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", "relpos_jax", "study", "--workdir", f"{folder}/study"]
+        command = [sys.executable, "-m", "relpos_jax", "study", "--workdir", f"{folder}/study", *options]
         start = time.perf_counter()
         subprocess.run(command, cwd=source, env=os.environ | {"RELPOS_CACHE": folder}, capture_output=True, check=True)
-        seconds = time.perf_counter() - start
-        with Path(folder, "study/results.csv").open(encoding="utf-8") as file:
-            rows = [row for row in csv.DictReader(file) if row["metric"] == "bits_per_byte" and row["value"]]
-    return seconds, {(row["variant"], row["protocol"], row["length"]): float(row["value"]) for row in rows}
+        return time.perf_counter() - start
 
 
 def main() -> None:

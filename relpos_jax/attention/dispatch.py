@@ -56,8 +56,10 @@ def choose_kernel(operands: Operands, backend: str, platform: str, tested: SelfT
         kernels = [each for each in kernels_of(backend) if not each.stands_in_for or each.name in passed]
         fitting = [each.name for each in kernels if each.takes(operands)]
         if not fitting:
-            given = f"{operands.q.dtype} at {operands.head_dim}" + " with one" * (operands.terms.queries is not None)
-            raise RelposError(f"The {backend} backend takes {kernels[-1].limits}, not {given}. Try 'auto'.")
+            given = f"{operands.q.dtype} at a head size of {operands.head_dim}"
+            if operands.terms.queries is not None:
+                given += ", with a table of queries"
+            raise RelposError(f"The {backend} backend takes {kernels[-1].limits}. It was given {given}. Try 'auto'.")
         if usable := [name for name in fitting if name not in faults]:
             return usable[0]
         raise RelposError(f"The kernel {fitting[-1]!r} failed its self-test here: {faults[fitting[-1]]}. Try 'auto'.")

@@ -204,8 +204,13 @@ def test_the_vendors_kernels_get_nothing_that_they_would_ignore():
 @pytest.mark.parametrize(
     ("backend", "head_dim", "dtype", "message"),
     [
-        ("tpu", 8, "float16", "tpu backend takes float32 or bfloat16, .* not float16"),
-        ("gpu", 512, "float32", "gpu backend takes .* a head size of at most 256, not float32 at 512"),
+        ("tpu", 8, "float16", "tpu backend takes float32 or bfloat16, .* given float16"),
+        (
+            "gpu",
+            512,
+            "float32",
+            "gpu backend takes .* a head size of at most 256.* given float32 at a head size of 512",
+        ),
     ],
 )
 def test_what_a_kernel_cannot_do_is_refused_by_name(backend, head_dim, dtype, message):
