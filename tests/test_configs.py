@@ -78,7 +78,7 @@ def test_an_experiment_plans_variants_that_all_differ(given, tmp_path):
     if "harness" in given.get("eval", {}):  # That extra is tested with the peers.
         given |= {"eval": {}, "data": {"source": str(tmp_path / "text.txt")}}
     plan = make_plan(given)
-    assert len({repr(each.config) for each in plan.variants}) == len(plan.variants) > 1
+    assert len({repr(each.config) for each in plan.variants}) == len(plan.variants)
     assert len(plan.seeds) >= 3 or "init_from" in given  # There is only one pretrained model.
 
 

@@ -13,7 +13,7 @@ class TrainedLengths(Checked):
 
     Attributes:
         keys: That one query saw.
-        positions: In one segment, and so the rows of a table of absolute positions that were trained.
+        positions: The absolute positions, and so the rows of a table of them, that were trained.
         unscaled_keys: The length of plain RoPE that has the angles that were seen. A scaling stretches this.
         task_sizes: The largest problem of each task.
     """
@@ -29,7 +29,8 @@ class TrainedLengths(Checked):
         offered = segment_length + model.memory_length
         reached = min(offered, longest_document or offered)
         keys = model.most_keys(reached)
-        positions = min(segment_length, reached) if model.scheme.restarts_in_each_document() else segment_length
+        longest = min(segment_length, reached) if model.scheme.restarts_in_each_document() else segment_length
+        positions = model.scheme.trained_positions(longest)
         scalings = [scaling for scheme in model.schemes if (scaling := scheme.rope_scaling())]
         unscaled = min((scaling.unscaled(keys) for scaling in scalings), default=keys)
         return cls(keys=keys, positions=positions, unscaled_keys=unscaled)

@@ -83,6 +83,11 @@ class Scheme(nn.Module, kw_only=True):
         return None
 
     @nn.nowrap
+    def trained_positions(self, length: int) -> int:
+        """How many absolute positions training reaches, on texts of up to `length` tokens."""
+        return length
+
+    @nn.nowrap
     def most_queries(self, dtype: DTypeLike) -> int | None:
         """That `transform` can take in this dtype, if there is a limit. A longer causal call is made as several."""
         return None

@@ -79,6 +79,10 @@ class Context:
         return self._facts.features
 
     @property
+    def is_training(self) -> bool:
+        return self._facts is not None and not self._facts.deterministic
+
+    @property
     def random_key(self) -> Array:
         """The same in every layer. In training it is new in each call, and otherwise always the same."""
         if self._facts is None:

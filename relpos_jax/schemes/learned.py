@@ -8,6 +8,7 @@ from jaxtyping import Array
 from relpos_jax.arrays import Activations
 from relpos_jax.errors import RelposError
 from relpos_jax.options import Count
+from relpos_jax.schemes.absolute import positions
 from relpos_jax.schemes.base import Scheme, register_scheme
 from relpos_jax.schemes.context import Context
 
@@ -19,10 +20,18 @@ class Learned(Scheme):
     Attributes:
         max_length: The rows of the table, and so the longest segment.
         per_document: Positions also restart in each document, so that each of a row's packed problems starts at 0.
+        random_offsets_within: In training, positions start at a random one, such that they all stay below this.
+            So short texts train far positions, as in Kiyono et al. (2021). Evaluation starts at 0.
     """
 
     max_length: Count = 512
     per_document: bool = False
+    random_offsets_within: Count | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (self.random_offsets_within or 0) > self.max_length:
+            raise RelposError(f"random_offsets_within must be at most max_length, {self.max_length}.")
 
     @classmethod
     def training_defaults(cls, embedding_size: float) -> dict[str, object]:
@@ -31,6 +40,10 @@ class Learned(Scheme):
     @nn.nowrap
     def restarts_in_each_document(self) -> bool:
         return self.per_document
+
+    @nn.nowrap
+    def trained_positions(self, length: int) -> int:
+        return self.random_offsets_within or length
 
     @nn.nowrap
     def resized(self, name: str, trained: Self, old: Array, drawn: Array) -> Array:
@@ -47,4 +60,4 @@ class Learned(Scheme):
             raise RelposError(f"Learned positions end at max_length = {self.max_length}, short of {length} tokens.")
         as_large_as_sinusoids = nn.initializers.normal(0.5**0.5 * context.embedding_size)
         table = self.param("position_table", as_large_as_sinusoids, (self.max_length, width))
-        return x + (table[context.keys_seen - 1] if self.per_document else table[:length])
+        return x + table[positions(context, length, self.per_document, self.random_offsets_within)]

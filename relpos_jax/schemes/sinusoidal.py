@@ -4,7 +4,8 @@ import flax.linen as nn
 import jax.numpy as jnp
 
 from relpos_jax.arrays import Activations
-from relpos_jax.options import Positive
+from relpos_jax.options import Count, Positive
+from relpos_jax.schemes.absolute import positions
 from relpos_jax.schemes.base import Scheme, register_scheme
 from relpos_jax.schemes.context import Context
 from relpos_jax.schemes.sinusoids import frequencies, sin_cos
@@ -19,10 +20,13 @@ class Sinusoidal(Scheme):
     Attributes:
         per_document: They also restart in each document, so that each of a row's packed problems starts at 0.
         amplitude: Multiplies the sinusoids. At 1 they drown embeddings that are not scaled up.
+        random_offsets_within: In training, positions start at a random one, such that they all stay below this.
+            So short texts train far positions, as in Kiyono et al. (2021). Evaluation starts at 0.
     """
 
     per_document: bool = False
     amplitude: Positive = 1.0
+    random_offsets_within: Count | None = None
 
     @classmethod
     def training_defaults(cls, embedding_size: float) -> dict[str, object]:
@@ -32,7 +36,12 @@ class Sinusoidal(Scheme):
     def restarts_in_each_document(self) -> bool:
         return self.per_document
 
+    @nn.nowrap
+    def trained_positions(self, length: int) -> int:
+        return self.random_offsets_within or length
+
     def embed(self, x: Activations, context: Context) -> Activations:
         _, length, width = x.shape
-        waves = jnp.stack(sin_cos(range(length), frequencies(width)), axis=-1).reshape(length, -1)[:, :width]
-        return x + self.amplitude * (waves[context.keys_seen - 1] if self.per_document else waves)
+        rows = max(length, self.random_offsets_within or 0)
+        waves = jnp.stack(sin_cos(range(rows), frequencies(width)), axis=-1).reshape(rows, -1)[:, :width]
+        return x + self.amplitude * waves[positions(context, length, self.per_document, self.random_offsets_within)]

@@ -1,6 +1,7 @@
 import hashlib
 import json
 import re
+import statistics
 
 import numpy as np
 import pytest
@@ -32,7 +33,16 @@ def solve(kind, problem):
             return f"{sum(map(int, prompt.split('+')))}\n"
         case "reverse":
             return prompt[::-1] + "\n"
-        case "copy" | "selective_copy":
+        case "sort":
+            assert len(set(prompt)) == len(prompt)
+            return "".join(sorted(prompt)) + "\n"
+        case "unique_copy":
+            assert len(set(prompt)) == len(prompt)
+            return prompt + "\n"
+        case "majority" | "binary_majority":
+            (commonest,) = statistics.multimode(prompt)
+            return commonest + "\n"
+        case "copy" | "selective_copy" | "binary_copy":
             return prompt.replace(".", "") + "\n"
 
 
@@ -43,11 +53,12 @@ def drawn(task, size, count, stagger=1):
     return to_batch([[each] for each in found], width, task.tokenizer.start_token, [i % stagger for i in range(count)])
 
 
-def problems(batch):
+def problems(batch, encoding="utf-8"):
     """What the model reads of each document, after its first token, and the targets that are scored."""
     for inputs, targets, ids, scored in zip(*batch, strict=True):
         for i in np.unique(ids[scored]):
-            yield bytes(inputs[ids == i][1:].tolist()).decode(), bytes(targets[(ids == i) & scored].tolist()).decode()
+            read, answers = inputs[ids == i][1:], targets[(ids == i) & scored]
+            yield bytes(read.tolist()).decode(encoding), bytes(answers.tolist()).decode(encoding)
 
 
 @pytest.mark.parametrize(
@@ -61,7 +72,7 @@ def test_an_independent_solver_agrees_with_every_answer(kind, size, seed):
         task.training_batch(seed, 3, np.arange(4), 4, task.longest_in_training),
         drawn(task, size, 4, 3),
     ):
-        found = list(problems(batch))
+        found = list(problems(batch, "latin-1"))
         assert len(found) >= 4 and all(answer == solve(kind, text) for text, answer in found)
         assert kind == "lag" or (batch.inputs[:, 1:] == batch.targets[:, :-1]).all()
 
@@ -143,10 +154,30 @@ def test_a_rare_problem_that_fits_no_row_is_not_passed_over():
         Task("rare", 1).training_batch(0, 0, np.arange(200), 200, 64)
 
 
-@pytest.mark.parametrize("name", ["copy", "passkey"])
-def test_a_name_is_not_taken_twice(name):
+def test_a_users_task_takes_the_place_of_ours_but_not_of_another_of_theirs(monkeypatch):
+    monkeypatch.setitem(TASKS, "sort", TASKS["sort"])
+    ours = Task("sort", 4).fingerprint
+
+    @rp.register_task("sort")
+    def theirs(rng, size):
+        return str(rng.integers(99)), "b"
+
+    assert Task("sort", 4).recipe.draw is theirs and Task("sort", 4).fingerprint != ours
     with pytest.raises(rp.RelposError, match="already a task"):
-        rp.register_task(name)(lambda rng, size: ("a", "b"))
+        rp.register_task("sort")(lambda rng, size: ("a", "b"))
+
+
+def test_the_number_of_ones_in_a_binary_majority_is_even_over_all_but_a_tie():
+    rng = np.random.default_rng(0)
+    counts = np.bincount([TASKS["binary_majority"].draw(rng, 4)[0].count(b"1") for _ in range(4000)])
+    np.testing.assert_allclose(counts, [1000, 1000, 0, 1000, 1000], rtol=0.1)
+
+
+@pytest.mark.parametrize("kind", ["sort", "unique_copy"])
+def test_a_size_past_the_symbols_is_refused(kind):
+    assert Task(kind, 8).longest(150) == 302
+    with pytest.raises(rp.RelposError, match="at size 151: It has only 150 different symbols"):
+        Task(kind, 8).longest(151)
 
 
 @pytest.mark.parametrize("shape", [None, *SHAPES])

@@ -4,15 +4,23 @@ import numpy as np
 
 from relpos_jax.arrays import ceil_div
 from relpos_jax.data.tasks.registry import Pair, register_task
+from relpos_jax.errors import RelposError
 
 _LETTERS = "abcdefghijklmnop"
 _RECALL_KEYS = "ABCD"
 _LAG = 5
 _MOST_ITEMS = 8
+_SYMBOLS = np.arange(100, 250, dtype=np.uint8)  # 150 bytes, none of which is "=" or a newline.
 
 
 def _digits(rng: np.random.Generator, count: int) -> str:
     return rng.integers(ord("0"), ord("9") + 1, count, dtype=np.uint8).tobytes().decode()
+
+
+def _distinct_symbols(rng: np.random.Generator, count: int) -> np.ndarray:
+    if count > len(_SYMBOLS):
+        raise RelposError(f"It has only {len(_SYMBOLS)} different symbols.")
+    return rng.permutation(_SYMBOLS)[:count]
 
 
 def _scattered(rng: np.random.Generator, items: list[str], dots: int) -> str:
@@ -35,6 +43,46 @@ def reverse(rng: np.random.Generator, size: int) -> Pair:
     """3141=[1413]"""
     digits = _digits(rng, size)
     return f"{digits}=", f"{digits[::-1]}\n"
+
+
+@register_task("binary_copy")
+def binary_copy(rng: np.random.Generator, size: int) -> Pair:
+    """0110=[0110]. This and the next four are from Huang et al. (2025)."""
+    bits = rng.integers(ord("0"), ord("1") + 1, size, dtype=np.uint8).tobytes()
+    return bits + b"=", bits + b"\n"
+
+
+@register_task("unique_copy")
+def unique_copy(rng: np.random.Generator, size: int) -> Pair:
+    """qex=[qex], where no symbol comes twice."""
+    symbols = _distinct_symbols(rng, size).tobytes()
+    return symbols + b"=", symbols + b"\n"
+
+
+@register_task("sort")
+def sort(rng: np.random.Generator, size: int) -> Pair:
+    """qex=[eqx], where no symbol comes twice."""
+    symbols = _distinct_symbols(rng, size)
+    return symbols.tobytes() + b"=", np.sort(symbols).tobytes() + b"\n"
+
+
+@register_task("binary_majority")
+def binary_majority(rng: np.random.Generator, size: int) -> Pair:
+    """01101=[1]. Every number of ones is as likely, except a tie."""
+    while 2 * (ones := int(rng.integers(size + 1))) == size:
+        pass
+    bits = (rng.permutation(size) < ones).astype(np.uint8) + ord("0")
+    return bits.tobytes() + b"=", f"{int(2 * ones > size)}\n"
+
+
+@register_task("majority")
+def majority(rng: np.random.Generator, size: int) -> Pair:
+    """banana=[a]: the commonest of 26 letters, with no tie."""
+    while True:
+        letters = rng.integers(ord("a"), ord("z") + 1, size, dtype=np.uint8)
+        counts = np.bincount(letters)
+        if np.count_nonzero(counts == counts.max()) == 1:
+            return letters.tobytes() + b"=", f"{chr(counts.argmax())}\n"
 
 
 @register_task("addition")
@@ -71,7 +119,8 @@ def flip_flop(rng: np.random.Generator, size: int) -> list[Pair]:
     """
     rate = min(2.4 / size, 0.25)
     instructions = ["w", *rng.choice(list("wri"), size - 1, p=[rate, rate, 1 - 2 * rate]).tolist(), "r"]
-    pairs, stored = [], ""
+    pairs: list[Pair] = []
+    stored = ""
     for instruction, bit in zip(instructions, map(str, rng.integers(2, size=size + 1).tolist()), strict=True):
         if instruction == "w":
             stored = bit

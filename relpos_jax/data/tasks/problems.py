@@ -44,7 +44,7 @@ class Exchange(NamedTuple):
 
 def as_bytes(drawn: object) -> list[Exchange]:
     """What a task's function returned."""
-    pairs = [Exchange(prompt.encode(), answer.encode()) for prompt, answer in _as_pairs(drawn)]
+    pairs = [Exchange(_encoded(prompt), _encoded(answer)) for prompt, answer in _as_pairs(drawn)]
     if not any(answer for _, answer in pairs):
         raise RelposError("It gave a problem with no answer.")
     return pairs
@@ -79,9 +79,13 @@ def _without_answers(pairs: list[Exchange]) -> Problem:
     return problem
 
 
+def _encoded(text: str | bytes) -> bytes:
+    return text.encode() if isinstance(text, str) else text
+
+
 def _as_pairs(drawn: object) -> Sequence[Pair]:
     def is_pair(x: object) -> bool:
-        return isinstance(x, tuple | list) and len(x) == 2 and isinstance(x[0], str) and isinstance(x[1], str)
+        return isinstance(x, tuple | list) and len(x) == 2 and all(isinstance(each, str | bytes) for each in x)
 
     pairs = [drawn] if is_pair(drawn) else drawn
     if not (isinstance(pairs, tuple | list) and all(map(is_pair, pairs))):

@@ -9,7 +9,7 @@ import numpy as np
 from relpos_jax import options
 from relpos_jax.errors import RelposError
 
-Pair = tuple[str, str]
+Pair = tuple[str | bytes, str | bytes]
 Draw = Callable[[np.random.Generator, int], Pair | Sequence[Pair]]
 D = TypeVar("D", bound=Draw)
 
@@ -51,7 +51,7 @@ def register_task(
     """A decorator that makes `draw(rng, size)` known as `data.source = "task:<name>"`.
 
     The function returns a prompt and its answer, or a list of such pairs, which follow one another in one problem.
-    Only answers are scored. It must take all its randomness from `rng`.
+    Each is text or bytes. Only answers are scored. It must take all its randomness from `rng`.
 
     Args:
         size: The default of `data.task_length`.
@@ -72,8 +72,9 @@ def register_task(
         if not callable(draw) or not (in_training is None or callable(in_training)):
             raise RelposError(f"The task {name!r}, and its in_training, must be functions of (rng, size).")
         recipe = Recipe(draw, size, in_training, shows_answers, in_haystack)
-        # The same function may register again, as it does when a notebook cell is rerun.
-        if TASKS.get(name, recipe).origin != recipe.origin:
+        # A user's task takes the place of ours. The same function may register again, as when a notebook cell is rerun.
+        taken = TASKS.get(name, recipe)
+        if not taken.is_built_in and taken.origin != recipe.origin:
             raise RelposError(f"There is already a task named {name!r}. Choose another name.")
         TASKS[name] = recipe
         return draw
