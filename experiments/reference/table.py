@@ -71,7 +71,8 @@ def draw(plan: Path, results: Path) -> str:
         parts[name] = Part(own, rates, results, name)
         header += [f"{title}, {parts[name].trained_length}", *["Extrapolates to", "Gain"] * (name in TEXTS)]
 
-    variants = dict.fromkeys([*written["shared"]["study"]["variants"], *parts["text"].answers])
+    planned = dict.fromkeys([*written["shared"]["study"]["variants"], *parts["text"].answers])
+    variants = [each for each in planned if any(each in part.answers for part in parts.values())]
     rows = [header, ["---", *["--:"] * (len(header) - 1)], *(_cells(variant, parts) for variant in variants)]
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 

@@ -16,7 +16,7 @@ def test_a_study_measures_each_and_explains_what_random_positions_cannot_do(tmp_
     rows = rp.run_study(tmp_path, settings | {"study.schemes": [*OTHERS, "randomized"]})[::2]
     rows = [row for row in rows if row["length"] == 16]
     (missing,) = (row for row in rows if row["value"] is None)
-    assert len(rows) == 18 and (missing["variant"], missing["protocol"]) == ("randomized", "memory")
+    assert len(rows) == 2 * (len(OTHERS) + 1) and (missing["variant"], missing["protocol"]) == ("randomized", "memory")
     assert "cannot have memory" in missing["note"]
 
 
