@@ -95,6 +95,11 @@ def test_the_table_of_schemes_is_drawn_from_the_reference_results():
     assert f"\n\n{table}\n\n" in (ROOT / "docs/schemes.md").read_text("utf-8")
 
 
+def test_the_table_of_reproductions_is_drawn_from_their_results():
+    folder = ROOT / "experiments/reproductions"
+    assert f"\n\n{runpy.run_path(folder / 'table.py')['draw']()}\n\n" in (folder / "README.md").read_text("utf-8")
+
+
 def test_a_variants_other_seeds_get_its_best_rate_whatever_its_name(tmp_path):
     run_part, studies = runpy.run_path(ROOT / "experiments/reference/run.py")["run_part"], []
     run_part.__globals__["run_study"] = lambda _, settings: studies.append(settings["study"])
