@@ -3,6 +3,7 @@
 from typing import Self
 
 import flax.linen as nn
+import jax.numpy as jnp
 from jaxtyping import Array
 
 from relpos_jax.arrays import Activations
@@ -60,4 +61,4 @@ class Learned(Scheme):
             raise RelposError(f"Learned positions end at max_length = {self.max_length}, short of {length} tokens.")
         as_large_as_sinusoids = nn.initializers.normal(0.5**0.5 * context.embedding_size)
         table = self.param("position_table", as_large_as_sinusoids, (self.max_length, width))
-        return x + table[positions(context, length, self.per_document, self.random_offsets_within)]
+        return x + jnp.asarray(table)[positions(context, length, self.per_document, self.random_offsets_within)]
