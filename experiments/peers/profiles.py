@@ -49,6 +49,6 @@ def seconds_by_kind(job: Callable[[], object]) -> dict[str, float]:
 def _products_in_cpp() -> set[tuple[str, str]]:
     """Their programs and names. A profile does not tell them from attention, which is an `ffi_call` too."""
     compiled = jax.extend.backend.get_backend().live_executables()
-    call = re.compile(rf'%(\S+) = .*custom_call_target="{build.product_target()}"')
+    call = re.compile(rf'%(\S+) = .*custom_call_target="(?:{build.target("multiply")}|{build.target("einsum")})"')
     programs = (program for each in compiled for program in each.hlo_modules())
     return {(program.name, name) for program in programs for name in call.findall(program.to_string())}

@@ -26,20 +26,18 @@ class Part(NamedTuple):
     total: Float[Array, "B T H"]
 
 
-def merge(a: Part, b: Part | None) -> Part:
-    """One softmax over the keys of both."""
-    if b is None:
-        return a
+def merge(*parts: Part | None) -> Part:
+    """One softmax over the keys of all."""
+    return functools.reduce(_merge_two, filter(None, parts))
+
+
+def _merge_two(a: Part, b: Part) -> Part:
     peak = jnp.maximum(a.peak, b.peak)
     a_total = a.total * jnp.exp(a.peak - peak)
     b_total = b.total * jnp.exp(b.peak - peak)
     total = a_total + b_total
     b_share = b_total / or_one(total)
     return Part(a.out + b_share[..., None] * (b.out - a.out), peak, total)
-
-
-def merged(*parts: Part | None) -> Part:
-    return functools.reduce(merge, filter(None, parts))
 
 
 def softmax(s: Float[Array, "*rows S"]) -> tuple[Float[Array, "*rows S"], Float[Array, "*rows"], Float[Array, "*rows"]]:

@@ -1,6 +1,7 @@
 """The formula, written densely. This is the backend to read. It holds [B, H, T, T + S] arrays."""
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -16,6 +17,7 @@ from relpos_jax.attention.rewrite import Strip
 from relpos_jax.attention.terms import OffsetTerms
 
 Pairs = Float[Array, "B H T S"]
+Einsum = Callable[[str, Array, Array], Array]
 
 
 class Scores(NamedTuple):
@@ -91,13 +93,15 @@ def attend(operands: Operands) -> Queries:
     return merge(Part(out, peak, total), operands.elsewhere).out.astype(v.dtype)
 
 
-def final_scores(operands: Operands) -> Pairs:
-    """What the softmax gets, but for the mask."""
-    a, b, c, d = _score_terms(operands)
+def final_scores(operands: Operands, einsum: Einsum = dot) -> Pairs:
+    """What the softmax gets, but for the mask. `einsum` multiplies the queries by the keys."""
+    a, b, c, d = _score_terms(operands, einsum=einsum)
     return _rewritten(operands, a + b + c + d)
 
 
-def _score_terms(operands: Operands, u: Queries | None = None) -> tuple[Pairs, Pairs, Pairs, Pairs]:
+def _score_terms(
+    operands: Operands, u: Queries | None = None, einsum: Einsum = dot
+) -> tuple[Pairs, Pairs, Pairs, Pairs]:
     operands, *far = operands.passes()
     if far:
         is_far = far[0].mask.dense()[:, None]
@@ -105,7 +109,7 @@ def _score_terms(operands: Operands, u: Queries | None = None) -> tuple[Pairs, P
     q, k, scale, terms = operands.q, operands.k, operands.scale, _at_every_offset(operands)
 
     def against_keys_and_offsets(x: Queries) -> tuple[Pairs, Pairs]:
-        by_key = scale * dot("bthd,bshd->bhts", x, k)
+        by_key = scale * einsum("bthd,bshd->bhts", x, k)
         if terms.keys is None:
             return by_key, jnp.zeros_like(by_key)
         return by_key, scale * skew(dot("bthd,hnd->bhtn", x, terms.keys))

@@ -13,6 +13,7 @@ import signal
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +23,7 @@ from jaxtyping import Array, PyTree
 from relpos_jax import distributed, locks, runtime, storage
 from relpos_jax.attention import dispatch, kernels, reference
 from relpos_jax.attention.cpu import build, product
+from relpos_jax.attention.cpu.einsum import einsum
 from relpos_jax.attention.dispatch import Backend
 from relpos_jax.attention.dropout import Dropout
 from relpos_jax.attention.kernels import KERNELS, Device, Kernel, SelfTestResult, SelfTestResults, kernels_of
@@ -179,14 +181,19 @@ def _in_short(error: Exception) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[-600:]}"
 
 
-def _check_product() -> SelfTestResult | None:
-    """The fault, if any, of the one-token product that is built with the CPU kernel and shares its result."""
+def _check_products() -> SelfTestResult | None:
+    """The fault, if any, of the products that are built with the CPU kernel and share its result."""
     rng = np.random.default_rng(0)
-    x, w = (rng.standard_normal(shape, np.float32) for shape in ((1, 1, 388), (388, 259)))  # In three uneven shares.
-    error = relative_error(jax.jit(product.multiply)(x, w), x @ w)
+    shapes = (1, 1, 388), (388, 259), (388, 50), (50, 259)  # The first product has three uneven shares.
+    x, w, y, g = (rng.standard_normal(shape, np.float32) for shape in shapes)
+
+    def products(x: Array, w: Array, y: Array, g: Array) -> PyTree:
+        return product.multiply(x, w), einsum("ni,no->io", y, w), einsum("io,no->ni", g, w)
+
+    error = relative_error(jax.jit(products)(x, w, y, g), (x @ w, y.T @ w, w @ g.T))
     if error <= TOLERANCES["float32"]:
         return None
-    return SelfTestResult(f"it differs from the reference by {error:.1e} in one token's product with weights")
+    return SelfTestResult(f"it differs from the reference by {error:.1e} in a product with weights")
 
 
 MOST_SECONDS = 300
@@ -213,7 +220,9 @@ def agree_on_results(*, run_on_cpu: bool) -> None:
     """Puts in force the results on which all hosts agree, and warns once of the kernels that are ruled out."""
     device = Device.local()
     if run_on_cpu and device.platform == "cpu" and build.name_of_build():
-        _run_what_is_missing(device)
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(build.build_into_the_cache)  # While the self-test's process starts.
+            _run_what_is_missing(device)
     everywhere = distributed.gather(own := kernels.stored_results(device))
     agreed = {name: _worst([each.get(name) for each in everywhere]) for name in own}
     kernels.adopt(agreed)
@@ -322,7 +331,7 @@ def main(name: str) -> None:
     try:
         result = check(backend, CASES[name])
         if name == "cpu":
-            result = _check_product() or result
+            result = _check_products() or result
     except Exception as error:
         result = None if _says_nothing_of_the_kernel(error) else SelfTestResult(_in_short(error))
     print(json.dumps(result), flush=True)

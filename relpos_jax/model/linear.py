@@ -1,13 +1,17 @@
 """The model's matrix products."""
 
 import dataclasses
+import functools
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float
 
 from relpos_jax.arrays import dot
 from relpos_jax.attention.cpu import product
+from relpos_jax.attention.cpu.einsum import einsum
 from relpos_jax.attention.dispatch import OwnBackend, has_cpu_kernel
 from relpos_jax.attention.kernels import results_in_force
 from relpos_jax.attention.sharding import platform
@@ -43,8 +47,7 @@ class Linear(nn.Module):
     def __call__(self, x: Float[Array, "B T in"]) -> Float[Array, "B T out"]:
         draw = nn.initializers.lecun_normal() if self.std is None else nn.initializers.normal(self.std)
         kernel = self.param("kernel", draw, (x.shape[-1], self.features))
-        suits_cpp = self.backend in ("auto", "cpu") and _is_one_token_on_a_cpu(x) and product.takes(x)
-        y = _matmul_in_cpp(x, kernel) if suits_cpp and has_cpu_kernel(results_in_force()) else matmul(x, kernel)
+        y = matmul(x, kernel, self.backend in ("auto", "cpu"))
         if self.use_bias:
             y += self.param("bias", nn.initializers.zeros, (self.features,))
         return y.astype(x.dtype)
@@ -62,28 +65,51 @@ def _is_one_token_on_a_cpu(x: Array) -> bool:
     return x.shape[:2] == (1, 1) and platform() == "cpu" and on_one_device
 
 
-@jax.custom_vjp
-def matmul(x: Float[Array, "B T in"], w: Float[Array, "in out"]) -> Float[Array, "B T out"]:
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def matmul(x: Float[Array, "B T in"], w: Float[Array, "in out"], may_use_cpp: bool = False) -> Float[Array, "B T out"]:
     """x @ w with w rounded to the dtype of x. The result, and the gradient of w, are float32."""
+    if may_use_cpp and _is_one_token_on_a_cpu(x) and product.takes(x) and has_cpu_kernel(results_in_force()):
+        # A trace on a CPU may yet be lowered for another platform.
+        return jax.lax.platform_dependent(x, w, cpu=product.multiply, default=matmul)
     return dot("bti,io->bto", x, w.astype(x.dtype))
 
 
-@jax.custom_vjp
-def _matmul_in_cpp(x: Float[Array, "1 1 in"], w: Float[Array, "in out"]) -> Float[Array, "1 1 out"]:
-    """Unless this trace is lowered for another platform."""
-    return jax.lax.platform_dependent(x, w, cpu=product.multiply, default=matmul)
-
-
-def _backward(saved: tuple[Array, Array], g: Array) -> tuple[Array, Array]:
-    # Autodiff would write the gradient of w as (g^T x)^T. On a CPU that transposes g in a slow loop,
-    # in which XLA also computes again all that led to g. It cost a seventh of a training step.
+def _backward(may_use_cpp: bool, saved: tuple[Array, Array], g: Array) -> tuple[Array, Array]:
     x, w = saved
     g = g.astype(x.dtype)
-    d_w = dot("bti,bto->io", x, g)
-    if platform() == "cpu":  # Where w is the transposed embedding, XLA would go back to that form.
-        d_w = jax.lax.optimization_barrier(d_w)
+    if may_use_cpp and _is_split_by_rows_on_a_cpu(x) and has_cpu_kernel(results_in_force()):
+        d_w = jax.lax.platform_dependent(x, g, cpu=_weight_gradient_in_cpp, default=_weight_gradient)
+    else:
+        d_w = _weight_gradient(x, g)
     return dot("bto,io->bti", g, w.astype(x.dtype)).astype(x.dtype), d_w.astype(w.dtype)
 
 
-matmul.defvjp(lambda x, w: (matmul(x, w), (x, w)), _backward)
-_matmul_in_cpp.defvjp(lambda x, w: (_matmul_in_cpp(x, w), (x, w)), _backward)
+matmul.defvjp(lambda x, w, may_use_cpp: (matmul(x, w, may_use_cpp), (x, w)), _backward)
+
+
+def _weight_gradient(x: Float[Array, "B T in"], g: Float[Array, "B T out"]) -> Float[Array, "in out"]:
+    # Autodiff would write it as (g^T x)^T. On a CPU that transposes g in a slow loop, in which XLA also computes again
+    # all that led to g. Where w is the transposed embedding, only the barrier keeps XLA from going back to that form.
+    d_w = dot("bti,bto->io", x, g)
+    return jax.lax.optimization_barrier(d_w) if platform() == "cpu" else d_w
+
+
+@jax.jit
+def _weight_gradient_in_cpp(x: Float[Array, "B T in"], g: Float[Array, "B T out"]) -> Float[Array, "in out"]:
+    """It transposes nothing. Each device takes its own rows."""
+
+    def of_rows(x: Array, g: Array) -> Array:
+        return einsum("ni,no->io", jax.lax.collapse(x, 0, 2), jax.lax.collapse(g, 0, 2))
+
+    if jax.sharding.get_abstract_mesh().size <= 1:
+        return of_rows(x, g)
+    on_each_device = jax.shard_map(in_specs=PartitionSpec("data"), out_specs=PartitionSpec())
+    return on_each_device(lambda x, g: jax.lax.psum(of_rows(x, g), "data"))(x, g)
+
+
+def _is_split_by_rows_on_a_cpu(x: Float[Array, "B T in"]) -> bool:
+    """Or not split at all. float64 is left to XLA."""
+    mesh = jax.sharding.get_abstract_mesh()
+    by_rows = mesh.are_all_axes_auto and mesh.size == mesh.shape.get("data") and len(x) % mesh.size == 0
+    is_whole = mesh.empty and jax.typeof(x).sharding.mesh.size <= 1
+    return platform() == "cpu" and x.dtype != jnp.float64 and (by_rows or is_whole)

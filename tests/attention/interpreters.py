@@ -12,6 +12,9 @@ import pytest
 from relpos_jax.attention import dispatch
 from relpos_jax.attention.tpu import backend as pallas
 
+# Triton reads this as the kernels are imported, which a test that only expects a refusal may be the first to do.
+os.environ["TRITON_INTERPRET"] = "1"
+
 _ONE_AT_A_TIME = threading.Lock()  # Triton's interpreter keeps its state in globals.
 _PATCHED = {}  # In this launch, by module.
 
@@ -55,7 +58,6 @@ def _call(*arrays, out_shape, kernel, grid, plan, **_):
 @functools.cache
 def prepare_triton():
     """Lets the interpreter run with no PyTorch, on NumPy 2.4, and with bfloat16, which it stores as integers."""
-    os.environ["TRITON_INTERPRET"] = "1"
     interpreter = pytest.importorskip("triton.runtime.interpreter")
     import triton.language as tl
 

@@ -18,6 +18,7 @@ import relpos_jax as rp
 from relpos_jax import storage
 from relpos_jax.attention import dispatch
 from relpos_jax.attention.cpu import build
+from relpos_jax.attention.cpu.einsum import einsum
 from relpos_jax.attention.dropout import make_dropout
 from relpos_jax.attention.masks import make_mask
 from relpos_jax.attention.operands import Operands
@@ -75,6 +76,8 @@ def test_other_vector_widths_and_compilers(use_compiler, compiler):
     backend = use_compiler(compiler)
     for case in LARGE.values():
         assert_close(with_dropout(case, backend), by_reference(case))
+    a, b = normal(0, (131, 50), (131, 45))
+    assert_close(einsum("ni,no->io", a, b), a.T @ b, 1e-4)
 
 
 @pytest.mark.parametrize(("queries", "slots", "oldest"), [(1, 150, 77), (9, 163, 160), (9, 150, None)])
@@ -205,7 +208,7 @@ def test_with_no_compiler_auto_says_so_once_and_cpu_raises(use_compiler, caplog,
 @pytest.fixture
 def builds(use_compiler, tmp_path, monkeypatch):
     """Loads the kernel as a new process would, and counts the builds. A build copies the real library."""
-    name, real = build.target(), os.environ.get("CXX", "c++")
+    name, real = build.name_of_build(), os.environ.get("CXX", "c++")
     library, log = next(storage.cache_folder("kernels").glob(f"{name}-*.so")), tmp_path / "builds"
     copy = f'for last; do :; done; cp {shlex.quote(str(library))} "$last"; echo >> {shlex.quote(str(log))}'
     (tmp_path / "compiler").write_text(f'case "$*" in *-shared*) {copy};; *) {real} "$@";; esac')
@@ -223,7 +226,7 @@ def builds(use_compiler, tmp_path, monkeypatch):
 
 def test_the_library_is_built_once_and_again_if_damaged(builds, tmp_path):
     assert (builds(), builds()) == (1, 1)
-    (path,) = (tmp_path / "cache" / "kernels").iterdir()
+    (path,) = (tmp_path / "cache" / "kernels").glob("*.so")
     data = bytearray(path.read_bytes())
     data[len(data) // 2] ^= 1
     path.unlink()  # This process has the old file mapped.

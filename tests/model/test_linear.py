@@ -1,4 +1,6 @@
-"""One token on a CPU goes through a product in C++."""
+"""On a CPU, one token's product and the gradient of the weights are in C++."""
+
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -39,6 +41,15 @@ def test_vmap():
 @pytest.mark.parametrize("backend", ["auto", "cpu", "reference", "blockwise"])
 @pytest.mark.parametrize("platform", ["cpu", "tpu"])
 def test_cpp_is_used_on_a_cpu_alone_and_only_if_attention_may_use_it(backend, platform):
-    traced = jax.jit(product, static_argnums=2).trace(*normal(0, (1, 1, 8), (8, 5)), backend)
-    is_used = build.product_target() in traced.lower(lowering_platforms=(platform,)).as_text()
-    assert is_used == (platform == "cpu" and backend in ("auto", "cpu"))
+    run = jax.jit(lambda *arrays: with_gradients(functools.partial(product, backend=backend), *arrays))
+    program = run.trace(*normal(0, (1, 1, 5), (1, 1, 8), (8, 5))).lower(lowering_platforms=(platform,)).as_text()
+    for function in ("multiply", "einsum"):
+        assert (build.target(function) in program) == (platform == "cpu" and backend in ("auto", "cpu"))
+
+
+@pytest.mark.parametrize(("rows", "data", "fsdp"), [(4, 2, 1), (3, 2, 1), (4, 1, 2)])
+def test_the_gradient_of_the_weights_covers_the_rows_of_every_device(rows, data, fsdp):
+    g, x, kernel = normal(0, (rows, 3, 5), (rows, 3, 8), (8, 5))
+    with jax.set_mesh(jax.sharding.Mesh(np.reshape(jax.devices()[:2], (data, fsdp)), ("data", "fsdp"))):
+        found = with_gradients(product, g, x, kernel)
+    assert_close(found, with_gradients(jnp.matmul, g, x, kernel), 1e-5)

@@ -66,15 +66,14 @@ def _loop(
     first_query, queries = int(starts[0]), len(starts) * rows
     first_key = operands.key_length - operands.query_length + first_query - reach.before
     run = operands.cut(lambda x: _take(x, first_query, queries), lambda x: _take(x, first_key, queries + sum(reach)))
-    k = jnp.moveaxis(run.k, 1, -1)  # As its products want it, or each strip would transpose it.
 
     @jax.checkpoint
     def attend_from(start: Int[Array, ""]) -> Queries:
-        def keys(x: Array, axis: int = 1) -> Array:
-            return jnp.moveaxis(lax.dynamic_slice_in_dim(x, start, rows + sum(reach), axis), axis, 1)
+        def cut(count: int) -> Callable[[Array], Array]:
+            return lambda x: lax.dynamic_slice_in_dim(x, start, count, axis=1)
 
-        strip = run.cut(lambda x: lax.dynamic_slice_in_dim(x, start, rows, axis=1), keys)
-        return attend_strip(_as_a_call(dataclasses.replace(strip, k=keys(k, -1)), first_key + start, reach.after))
+        strip = run.cut(cut(rows), cut(rows + sum(reach)))
+        return attend_strip(_as_a_call(strip, first_key + start, reach.after))
 
     return lax.map(attend_from, starts - first_query)
 

@@ -14,8 +14,9 @@ from relpos_jax.attention import reference
 from relpos_jax.attention.blockwise import whole_rows
 from relpos_jax.attention.blockwise.tiling import whole_rows_at_once
 from relpos_jax.attention.cpu import build
+from relpos_jax.attention.cpu.einsum import einsum
 from relpos_jax.attention.operands import Operands, PackedKeys, Slot, unpack
-from relpos_jax.attention.parts import Part, merged
+from relpos_jax.attention.parts import Part, merge
 
 Table = Float[Array, "1 H N D"]
 
@@ -75,14 +76,14 @@ def attend(operands: Operands) -> Queries:
     """The formula, computed in float32."""
     if operands.rewrite is not None:
         return whole_rows.attend(operands.plain(), whole_rows_at_once("cpu"), _attend_to_rewritten_scores)
-    return merged(*map(_sweep, operands.passes()), operands.elsewhere).out.astype(operands.v.dtype)
+    return merge(*map(_sweep, operands.passes()), operands.elsewhere).out.astype(operands.v.dtype)
 
 
 def _attend_to_rewritten_scores(strip: Operands) -> Queries:
     """JAX makes the scores, and the kernel does the rest."""
     terms = dataclasses.replace(strip.terms, bias=None, keys=None, queries=None)
     rest = dataclasses.replace(strip, k=strip.v[..., :0], terms=terms, key_bias=None)
-    return merged(_sweep(rest, reference.final_scores(strip)), strip.elsewhere).out.astype(strip.v.dtype)
+    return merge(_sweep(rest, reference.final_scores(strip, einsum)), strip.elsewhere).out.astype(strip.v.dtype)
 
 
 def _sweep(operands: Operands, scores: Float[Array, "B H T S"] | None = None) -> Part:

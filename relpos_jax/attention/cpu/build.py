@@ -14,7 +14,7 @@ from pathlib import Path
 import jax
 import jaxlib
 
-from relpos_jax import storage
+from relpos_jax import locks, storage
 from relpos_jax.errors import RelposError
 
 _HERE = Path(__file__).parent
@@ -22,27 +22,29 @@ _FLAGS = "-std=c++17 -O2 -ftree-vectorize -ffp-contract=fast -fno-fast-math -fPI
 # How to ask for this processor's instructions. Older Clang on Arm refuses the first.
 _NATIVE = ("-march=native", "-mcpu=native")
 _BUILDING = threading.Lock()
-_PRODUCT = "_product"
+_FUNCTIONS = ("attend", "multiply", "einsum")
 
 
-def target() -> str:
-    """The name by which XLA calls the kernel. It is built on first use."""
+def target(function: str = "attend") -> str:
+    """The name by which XLA calls one of the functions of calls.cc. They are built on first use."""
     with _BUILDING:
         found = _register(_compiler())
     if isinstance(found, Exception):
         raise RelposError(
             f"The backend 'cpu' needs a C++17 compiler, GCC or Clang, as `c++` or in $CXX. Building it failed: {found}"
         )
-    return found
+    return f"{found}_{function}"
 
 
-def product_target() -> str:
-    """The same for one token's product with a layer's weights."""
-    return target() + _PRODUCT
+def build_into_the_cache() -> None:
+    """It loads nothing, and leaves any failure for `target` to report."""
+    with contextlib.suppress(OSError, ValueError, RuntimeError):
+        command, name = _recipe(_compiler())
+        _built(command, storage.cache_folder("kernels"), name)
 
 
 def name_of_build() -> str | None:
-    """What `target` would give, with nothing built or loaded. None if there is no compiler."""
+    """What each `target` starts with, with nothing built or loaded. None if there is no compiler."""
     try:
         return _recipe(_compiler())[1]
     except (OSError, ValueError, RuntimeError):
@@ -65,14 +67,15 @@ def _register(compiler: str) -> str | Exception:
     try:
         command, name = _recipe(compiler)
         try:
-            library = _load(command, storage.cache_folder("kernels"), name)
+            library = ctypes.CDLL(os.fspath(_built(command, storage.cache_folder("kernels"), name)))
         except OSError:  # The cache cannot be written, or its file system does not allow programs.
             with tempfile.TemporaryDirectory() as folder:
-                library = _load(command, Path(folder), name)
+                library = ctypes.CDLL(os.fspath(_built(command, Path(folder), name)))
     except (OSError, ValueError, RuntimeError) as error:
         return error
-    jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(library.relpos_attend), platform="cpu")
-    jax.ffi.register_ffi_target(name + _PRODUCT, jax.ffi.pycapsule(library.relpos_multiply), platform="cpu")
+    for function in _FUNCTIONS:
+        handler = jax.ffi.pycapsule(library[f"relpos_{function}"])
+        jax.ffi.register_ffi_target(f"{name}_{function}", handler, platform="cpu")
     return name
 
 
@@ -94,16 +97,21 @@ def _fingerprint(command: list[str]) -> str:
     return _digest(repr((command, _macros(command), sources, jaxlib.__version__)).encode())
 
 
-def _load(command: list[str], folder: Path, name: str) -> ctypes.CDLL:
+def _built(command: list[str], folder: Path, name: str) -> Path:
     """A library's name ends in its checksum. A damaged one might load, and give wrong numbers."""
-    for path in folder.glob(f"{name}-*.so"):
-        if path.stem.endswith(_digest(path.read_bytes())):
-            return ctypes.CDLL(os.fspath(path))
+    if found := _intact(folder, name):
+        return found
     folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder) as drafts:
+    with locks.lock(folder / ".lock"), tempfile.TemporaryDirectory(dir=folder) as drafts:
+        if found := _intact(folder, name):  # Another process built it meanwhile.
+            return found
         built = Path(drafts, "library.so")
         _run([*command, "-shared", f"-I{jax.ffi.include_dir()}", f"{_HERE / 'calls.cc'}", "-o", f"{built}"])
-        return ctypes.CDLL(os.fspath(built.replace(folder / f"{name}-{_digest(built.read_bytes())}.so")))
+        return built.replace(folder / f"{name}-{_digest(built.read_bytes())}.so")
+
+
+def _intact(folder: Path, name: str) -> Path | None:
+    return next((path for path in folder.glob(f"{name}-*.so") if path.stem.endswith(_digest(path.read_bytes()))), None)
 
 
 def _digest(data: bytes) -> str:

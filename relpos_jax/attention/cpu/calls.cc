@@ -1,4 +1,5 @@
-// The two functions that XLA calls, as backend.py and product.py declare them. They share the work among threads.
+// The functions that XLA calls, as backend.py, product.py and einsum.py declare them.
+// They share the work among threads.
 
 #include <atomic>
 #include <memory>
@@ -13,6 +14,7 @@ namespace {
 
 namespace ffi = xla::ffi;
 using Buffer = ffi::AnyBuffer;
+using Indices = ffi::Span<const Index>;
 
 // An array of shape [B, length, H, D], at one example and head.
 Matrix of_head(const Buffer& x, Index example, Index head) {
@@ -75,8 +77,8 @@ ffi::Error share_out(ffi::ThreadPool pool, Index helpers, Index count, const Tas
 // How many shares to make of each head in a forward pass, whose result is the same for any number.
 Index forward_shares(Index threads, Index heads, Index queries) {
   constexpr Index kTasksForAThread = 8;  // So that none waits long for the last.
-  Index wanted = threads > 1 ? (kTasksForAThread * threads + heads - 1) / heads : 1;
-  return std::min(wanted, (queries + Share::kBlock - 1) / Share::kBlock);
+  Index wanted = threads > 1 ? ceil_div(kTasksForAThread * threads, heads) : 1;
+  return std::min(wanted, ceil_div(queries, Share::kBlock));
 }
 
 // The arguments are the ten `Arrays`, then first, last, the key mask, the seeds and the oldest slot. It returns the
@@ -128,8 +130,41 @@ ffi::Error multiply_vector(ffi::ThreadPool pool, ffi::BufferR3<ffi::F32> x, ffi:
   });
 }
 
+// c = a b, for a grid of matrices. Each of `steps` has those of the grid's two axes, of the rows and of the columns.
+ffi::Error multiply_matrices(ffi::ThreadPool pool, Buffer a, Buffer b, ffi::Result<Buffer> c, Indices sizes,
+                             Indices a_steps, Indices b_steps, Indices c_steps, Index devices) {
+  constexpr Index kMostRows = 84 * kBlockRows, kLeastRows = 8 * kBlockRows;
+  Index matrices = sizes[0] * sizes[1], rows = sizes[2], depth = sizes[3], columns = sizes[4];
+  Index threads = std::max<Index>(pool.num_threads() / devices, 1), across = ceil_div(columns, kChunk);
+  Index height = std::clamp(ceil_div(rows, ceil_div(threads, matrices * across)), kLeastRows, kMostRows);
+  Index down = ceil_div(rows, height);
+
+  return share_out<TileProduct>(pool, threads - 1, matrices * down * across, [&](TileProduct& product, Index number) {
+    Index matrix = number / (down * across), i = number / across % down * height, j = number % across * kChunk;
+    auto view = [&](const Buffer& x, Indices steps, Index rows, Index columns) {
+      Index start = matrix / sizes[1] * steps[0] + matrix % sizes[1] * steps[1];
+      return Matrix{static_cast<float*>(x.untyped_data()) + start, rows, columns, steps[2], steps[3]};
+    };
+    Range own_rows{i, std::min(i + height, rows)}, own_columns{j, std::min(j + kChunk, columns)};
+    product(view(a, a_steps, rows, depth).slice(own_rows), view(b, b_steps, depth, columns).slice_columns(own_columns),
+            view(*c, c_steps, rows, columns).slice(own_rows).slice_columns(own_columns));
+  });
+}
+
 }  // namespace
 }  // namespace relpos
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(relpos_einsum, relpos::multiply_matrices,
+                              xla::ffi::Ffi::Bind()
+                                  .Ctx<xla::ffi::ThreadPool>()
+                                  .Arg<relpos::Buffer>()
+                                  .Arg<relpos::Buffer>()
+                                  .Ret<relpos::Buffer>()
+                                  .Attr<relpos::Indices>("sizes")
+                                  .Attr<relpos::Indices>("a_steps")
+                                  .Attr<relpos::Indices>("b_steps")
+                                  .Attr<relpos::Indices>("c_steps")
+                                  .Attr<int64_t>("devices"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(relpos_multiply, relpos::multiply_vector,
                               xla::ffi::Ffi::Bind()

@@ -21,7 +21,8 @@ constexpr Index kChunk = 128;
 
 constexpr Index kLine = 16;  // The floats in a line of the cache.
 
-inline Index padded(Index size) { return (size + kPanel - 1) / kPanel * kPanel; }
+inline Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+inline Index padded(Index size) { return ceil_div(size, kPanel) * kPanel; }
 
 struct Range {
   Index begin, end;
@@ -44,6 +45,7 @@ struct Matrix {
   float* operator[](Index i) const { return data + i * row_step; }
   Matrix transposed() const { return {data, columns, rows, column_step, row_step}; }
   Matrix slice(Range of_rows) const { return {(*this)[of_rows.begin], of_rows.size(), columns, row_step, column_step}; }
+  Matrix slice_columns(Range range) const { return transposed().slice(range).transposed(); }
 };
 
 inline Matrix zeroed(Matrix x) {
@@ -195,5 +197,26 @@ inline void multiply_block(Matrix a, const float* b, Index b_step, Matrix c, boo
         }
       }
 }
+
+// c = a b, for a tile of c. The rows of c are contiguous. In a and in b, either the rows or the columns are.
+class TileProduct {
+ public:
+  void operator()(Matrix a, Matrix b, Matrix c) {
+    Matrix sums = c.columns % kPanel ? sums_.matrix(c.rows, c.columns) : c;
+    for (Index k = 0; k < a.columns; k += kChunk) {
+      Range depth{k, std::min(k + kChunk, a.columns)};
+      Matrix left = a.slice_columns(depth), right = b.slice(depth);
+      if (left.column_step != 1)  // Columns that lie a power of two apart would evict each other.
+        left = copy(left.transposed(), left_.matrix(left.columns, left.rows)).transposed();
+      right.column_step == 1 ? right_.pack(right) : right_.pack_transposed(right.transposed());
+      multiply(left, right_, 0, 0, sums, k > 0);
+    }
+    if (sums.data != c.data) copy(sums, c);
+  }
+
+ private:
+  Scratch left_, sums_;
+  Panels right_;
+};
 
 }  // namespace relpos

@@ -25,5 +25,5 @@ def multiply(x: Float[Array, "1 1 in"], w: Float[Array, "in out"]) -> Float[Arra
     x, w = x.astype(jnp.float32), w.astype(x.dtype).astype(jnp.float32)
     shares = min(max(w.size // _LEAST_WEIGHTS_IN_A_SHARE, 1), _MOST_SHARES)
     by_share = jax.typeof(x).update(shape=(1, shares, w.shape[1]))
-    sums = jax.ffi.ffi_call(build.product_target(), by_share, vmap_method="sequential")(x, w)
+    sums = jax.ffi.ffi_call(build.target("multiply"), by_share, vmap_method="sequential")(x, w)
     return functools.reduce(jnp.add, jnp.split(sums, shares, axis=1))  # XLA fuses this with what follows, unlike a sum.

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 
 from relpos_jax.arrays import Queries, dot
 from relpos_jax.attention.operands import Operands
-from relpos_jax.attention.parts import EMPTY, Part, merged
+from relpos_jax.attention.parts import EMPTY, Part, merge
 from relpos_jax.attention.terms import OffsetTerms
 
 # Attention over the keys that the mask admits, in float32.
@@ -28,7 +28,7 @@ def attend_in_parts(sweep: Sweep, operands: Operands, min_keys: int) -> Queries:
     """
     assert operands.rewrite is None  # A tile is only part of a row.
     parts = [part for each in operands.passes() for part in _parts(sweep, each, min_keys)]
-    return merged(*parts, operands.elsewhere).out.astype(operands.v.dtype)
+    return merge(*parts, operands.elsewhere).out.astype(operands.v.dtype)
 
 
 def _parts(sweep: Sweep, operands: Operands, min_keys: int) -> list[Part]:
