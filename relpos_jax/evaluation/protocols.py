@@ -217,11 +217,7 @@ def score_memory(
     """
     window = min(length, split.longest_document())
     if batch_size is None and scorer.can_share_a_program(window):
-        segments = _Windows(split, _PADDED_TO, _PADDED_TO, _ALL)
-        streams = _share_out(scorer, segments, window, batch_size=1)
-        reads = streams.calls(segments, shared_program.TOKENS_IN_A_ROW // _PADDED_TO)
-        streamer = scorer.for_rows(streams.count).in_the_shared_program(window)
-        yield from _score(streamer, reads, shared_program.SEGMENT_LENGTH)
+        yield from _stream_in_the_shared_program(scorer, split, window)
         return
 
     lengths = split.document_lengths()
@@ -235,6 +231,13 @@ def score_memory(
     # Long segments read the cache less often, but each document is padded to a whole number of them.
     fastest = min(length, 512, int(lengths[~is_short].mean()) // 8)
     yield from score_stream(scorer, split, length, max(segment_length, fastest), batch_size, ~is_short)
+
+
+def _stream_in_the_shared_program(scorer: Scorer, split: Split, window: int) -> Iterator[Losses]:
+    pieces = _Windows(split, _PADDED_TO, _PADDED_TO, _ALL)
+    streams = _share_out(scorer, pieces, window, batch_size=1)
+    reads = streams.calls(pieces, shared_program.TOKENS_IN_A_ROW // _PADDED_TO)
+    return _score(scorer.for_rows(streams.count).in_the_shared_program(window), reads, shared_program.SEGMENT_LENGTH)
 
 
 def score_stream(

@@ -65,9 +65,15 @@ class Scorer:
         return self.mesh.devices.flat[0].platform == "cpu"
 
     def can_share_a_program(self, window: int) -> bool:
-        only_splits_rows = self.mesh.size == self.mesh.shape["data"] and not self.mesh.is_multi_process
-        fits = self.is_on_cpu and only_splits_rows and window <= shared_program.WIDEST_WINDOW
-        return fits and shared_program.suits(self.config)
+        return window <= shared_program.WIDEST_WINDOW and self._suits_the_shared_program
+
+    @functools.cached_property
+    def _suits_the_shared_program(self) -> bool:
+        return self._splits_only_rows_on_one_cpu and shared_program.suits(self.config)
+
+    @property
+    def _splits_only_rows_on_one_cpu(self) -> bool:
+        return self.is_on_cpu and self.mesh.size == self.mesh.shape["data"] and not self.mesh.is_multi_process
 
     def in_the_shared_program(self, window: int) -> Self:
         widest = shared_program.WIDEST_WINDOW
@@ -95,8 +101,7 @@ class Scorer:
 
     def for_rows(self, count: int) -> Self:
         """On a CPU, with no more devices than rows. A core that would have scored padding then helps the others."""
-        only_splits_rows = self.mesh.size == self.mesh.shape["data"]
-        if count >= self.mesh.size or not (self.is_on_cpu and only_splits_rows) or self.mesh.is_multi_process:
+        if count >= self.mesh.size or not self._splits_only_rows_on_one_cpu:
             return self
         mesh = self.mesh.update(devices=self.mesh.devices[:count])
         return dataclasses.replace(self, mesh=mesh, params=jax.device_put(self.params, sharding.replicated(mesh)))

@@ -12,8 +12,9 @@ from relpos_jax import options
 from relpos_jax.arrays import Logits, TokenMask, Tokens, Variables, check_array
 from relpos_jax.errors import RelposError, unknown
 from relpos_jax.model.config import TRANSFORMER, ModelConfig
+from relpos_jax.model.input_checks import check_tokens
 from relpos_jax.model.loss import Head, TokenLosses
-from relpos_jax.model.transformer import Transformer, check_tokens
+from relpos_jax.model.transformer import Transformer
 
 M = TypeVar("M", bound=nn.Module)
 

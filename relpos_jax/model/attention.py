@@ -202,9 +202,11 @@ def draw_dropout(key: Array | None, rate: float, q: Queries) -> Dropout | None:
 
 @dataclasses.dataclass(frozen=True)
 class Call:
-    """A layer's projections. `k` and `v` may be packed, and `mask` lack the window.
+    """One layer's attention, before the scheme has acted. `attend` applies the scheme, and then runs a backend.
 
     Attributes:
+        k, v: They may still be packed, with one head for a group of query heads, or in a ring buffer.
+        mask: It need not have the layer's window yet.
         oldest: The slot of the first key, if `k` and `v` are ring buffers.
         is_rotated: Whether `q` and `k` have been through the scheme already.
     """

@@ -13,8 +13,8 @@ from relpos_jax import options
 from relpos_jax.arrays import Logits, TokenMask, Tokens, Variables, pad_length
 from relpos_jax.errors import RelposError
 from relpos_jax.model.architectures import LanguageModel, adapted
+from relpos_jax.model.input_checks import is_readable
 from relpos_jax.model.memory import scan_segments
-from relpos_jax.model.transformer import is_readable
 
 MOST_STEPS = 2**20
 MOST_LOGITS = 2**30  # Rows x steps x vocabulary: 4 GiB.

@@ -12,8 +12,9 @@ from jax.typing import ArrayLike
 from relpos_jax.attention.dispatch import BackendName
 from relpos_jax.model.architectures import language_model
 from relpos_jax.model.config import ModelConfig
+from relpos_jax.model.kv_cache import State
 from relpos_jax.model.memory import scan_segments
-from relpos_jax.model.transformer import State, Transformer
+from relpos_jax.model.transformer import Transformer
 from relpos_jax.model.weights import initial_weights
 from relpos_jax.schemes.base import Scheme
 

@@ -15,7 +15,7 @@ from relpos_jax.arrays import Activations, Keys
 from relpos_jax.attention.masks import Mask
 from relpos_jax.attention.operands import RingOfKeys, Slot
 from relpos_jax.model.config import ModelConfig
-from relpos_jax.model.memory import AttentionSteps, keep_last, sink_positions
+from relpos_jax.model.memory import AttentionSteps, Memory, keep_last, sink_positions
 
 MOST_TOKENS_IN_A_STREAM = 2**31  # A ring buffer counts them in int32.
 
@@ -127,6 +127,10 @@ class RingCache(NamedTuple):
 
     def with_layers(self, layers: list[RingBuffer]) -> Self:
         return self._replace(layers=layers)
+
+
+# Whatever a model carries from one segment to the next.
+State = Memory | Cache | CacheWithFeatures | RingCache
 
 
 def attend_with_ring_buffer(

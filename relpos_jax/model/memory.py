@@ -23,7 +23,7 @@ from relpos_jax.attention.masks import Mask, make_mask
 from relpos_jax.model.config import ModelConfig
 
 if TYPE_CHECKING:
-    from relpos_jax.model.transformer import State
+    from relpos_jax.model.kv_cache import State
 
 Carry = TypeVar("Carry")
 

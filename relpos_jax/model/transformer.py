@@ -2,31 +2,27 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float, PyTree
 
 from relpos_jax import options
-from relpos_jax.arrays import Activations, Logits, Params, TokenMask, Tokens, Variables, check_array
+from relpos_jax.arrays import Activations, Logits, Params, TokenMask, Tokens, Variables
 from relpos_jax.attention.masks import make_mask
-from relpos_jax.errors import RelposError
 from relpos_jax.model.attention import Positions
 from relpos_jax.model.blocks import Layer, LayerMemory, Masks, Norm, drop, fold
 from relpos_jax.model.config import ModelConfig
+from relpos_jax.model.input_checks import check_state, check_tokens
 from relpos_jax.model.key_shift import find_previous
-from relpos_jax.model.kv_cache import Cache, CacheWithFeatures, RingCache, empty_cache
+from relpos_jax.model.kv_cache import Cache, CacheWithFeatures, RingCache, State, empty_cache
+from relpos_jax.model.layer_scan import pick, scan_over_layers, stack
 from relpos_jax.model.loss import Head, TokenLosses
 from relpos_jax.model.memory import Memory, after_segment, segment_mask
 from relpos_jax.schemes.base import Scheme
 from relpos_jax.schemes.binding import BoundScheme, declare, parameter_names
-
-Tree = TypeVar("Tree")
-
-State = Memory | Cache | CacheWithFeatures | RingCache
 
 
 class BoundPositions(NamedTuple):
@@ -143,15 +139,7 @@ class Transformer(nn.Module):
         positions = positions.given(text_length=text_length)
 
         embedding = self._embedding("embedding")
-        x = _look_up(embedding, tokens, token_mask)
-        if config.scale_embeddings:
-            x *= config.d_model**0.5
-        if positions.absolute is not None:
-            in_the_segment = make_mask(batch, length, length, causal=True, document_ids=document_ids)
-            x = positions.absolute.given(mask=in_the_segment).embed(x)
-        x = x.astype(config.dtype)
-        if config.embedding_norm:
-            x = Norm(config, name="embedding_norm")(x)
+        x = self._embed(embedding, tokens, token_mask, document_ids, positions.absolute)
         x = drop(x, config.dropout, fold(key, config.num_layers))
 
         has_previous = find_previous(mask, memory.valid[:, :1], config.sink_slots) if config.key_shift else None
@@ -200,13 +188,32 @@ class Transformer(nn.Module):
         """Refuses wrong shapes and, where their values are known, token ids outside the vocabulary."""
         check_tokens(self.config, tokens, document_ids, token_mask)
         if memory is not None:
-            _check_state(memory, self.config, len(tokens))
+            check_state(memory, self.config, len(tokens))
 
     @nn.nowrap
     def _embedding(self, name: str) -> Float[Array, "V E"]:
         config = self.config
         draw = nn.initializers.normal(config.init_std or config.d_model**-0.5)
         return self.param(name, draw, (config.vocab_size, config.d_model))
+
+    @nn.nowrap
+    def _embed(
+        self,
+        embedding: Float[Array, "V E"],
+        tokens: Tokens,
+        token_mask: TokenMask | None,
+        document_ids: Tokens | None,
+        absolute: BoundScheme | None,
+    ) -> Activations:
+        config, (batch, length) = self.config, tokens.shape
+        x = _look_up(embedding, tokens, token_mask)
+        if config.scale_embeddings:
+            x *= config.d_model**0.5
+        if absolute is not None:
+            in_the_segment = make_mask(batch, length, length, causal=True, document_ids=document_ids)
+            x = absolute.given(mask=in_the_segment).embed(x)
+        x = x.astype(config.dtype)
+        return Norm(config, name="embedding_norm")(x) if config.embedding_norm else x
 
     @nn.nowrap
     def _layers(
@@ -227,37 +234,23 @@ class Transformer(nn.Module):
         if isinstance(memory, list):  # A scan would stack the ring buffers, which copies them at every token.
             return run_in_turn(x, dict(enumerate(memory)))
 
+        def run_one(x: Activations, memory: LayerMemory, layer: PyTree) -> tuple[Activations, LayerMemory]:
+            weights, positions, key = layer
+            return make_layer(config, parent=None).bind({"params": weights})(x, memory, positions, masks, key)
+
         remembered: list[LayerMemory] = []
         scanned = 0
         if config.scan_layers and not self.is_initializing() and not self.is_mutable_collection("intermediates"):
-            period = len(config.period)
-            scanned = config.num_layers - config.num_layers % period
-
-            def run_period(x: Activations, layers: list[_OfALayer]) -> tuple[Activations, list[LayerMemory]]:
-                memories = []
-                for params, memory, positions, key in layers:
-                    x, memory = make_layer(config, parent=None).bind({"params": params})(
-                        x, memory, positions, masks, key
-                    )
-                    memories.append(memory)
-                return x, memories
-
-            # The weights are stacked here and not in storage, so the parameter tree is the same.
+            scanned = config.num_layers - config.num_layers % len(config.period)
             weights: list[Params] = [self.get_variable("params", name) for name in names]
-            places = [slice(first, scanned, period) for first in range(period)]
-            stacks = [
-                (_stack(weights[at]), _pick(memory, at), _stack(positions[at]), _stack(keys[at])) for at in places
-            ]
-            x, memories = jax.lax.scan(run_period, x, stacks)
-            remembered.append(jax.tree.map(_interleave, *memories))
+            layers = list(zip(weights, positions, keys, strict=True))[:scanned]
+            x, afterwards = scan_over_layers(run_one, x, memory, layers, len(config.period))
+            remembered.append(afterwards)
 
-        x, unrolled = run_in_turn(x, {i: _pick(memory, i) for i in range(scanned, config.num_layers)})
+        x, unrolled = run_in_turn(x, {i: pick(memory, i) for i in range(scanned, config.num_layers)})
         if unrolled:
-            remembered.append(_stack(unrolled))
+            remembered.append(stack(unrolled))
         return x, jax.tree.map(lambda *each: jnp.concatenate(each), *remembered)
-
-
-_OfALayer = tuple[Params, LayerMemory, Positions, Array | None]
 
 
 def owner_of_shared(config: ModelConfig, scheme: Scheme) -> str:
@@ -276,19 +269,6 @@ class _SchemeParameters(nn.Module):
         return declare(self, self.config.schemes[self.index], self.config.context(1, 1), names)
 
 
-def _interleave(*stacks: Array) -> Array:
-    """One stack for each place in the period, as one stack of layers."""
-    return jnp.stack(stacks, axis=1).reshape(len(stacks) * len(stacks[0]), *stacks[0].shape[1:])
-
-
-def _stack(trees: list[Tree]) -> Tree:
-    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *trees)
-
-
-def _pick(stacked: Tree, index: int | slice) -> Tree:
-    return jax.tree.map(lambda x: x[index], stacked)
-
-
 def _look_up(embedding: Float[Array, "V E"], tokens: Tokens, token_mask: TokenMask | None) -> Activations:
     """Under jit a bad id cannot be refused. It gives NaN, where indexing would wrap a negative one."""
     ids = jnp.asarray(tokens, jnp.int32)
@@ -296,49 +276,3 @@ def _look_up(embedding: Float[Array, "V E"], tokens: Tokens, token_mask: TokenMa
         ids = jnp.where(token_mask, ids, 0)
     rows = jnp.asarray(embedding).at[ids].get(mode="fill", fill_value=jnp.nan, wrap_negative_indices=False)
     return rows.astype(jnp.promote_types(rows.dtype, jnp.float32))
-
-
-def check_tokens(
-    config: ModelConfig, tokens: Tokens, document_ids: Tokens | None, token_mask: TokenMask | None
-) -> None:
-    check_array("tokens", tokens, "integer", batch=None, length=None)
-    batch, length = tokens.shape
-    if batch == 0 or length == 0:
-        raise RelposError(f"tokens is empty: its shape is {list(tokens.shape)}.")
-    if document_ids is not None:
-        check_array("document_ids", document_ids, "integer", batch=batch, length=length)
-        if isinstance(document_ids, np.ndarray) and (document_ids != document_ids.astype(np.int32)).any():
-            raise RelposError("document_ids must fit in int32.")
-    if token_mask is not None:
-        check_array("token_mask", token_mask, "boolean", batch=batch, length=length)
-    if is_readable(tokens) and is_readable(token_mask):
-        ids = np.asarray(tokens)
-        if token_mask is not None:
-            ids = ids[np.asarray(token_mask)]
-        wrong = ids[(ids < 0) | (ids >= config.vocab_size)]
-        if wrong.size:
-            raise RelposError(f"tokens holds the id {wrong[0]}, but vocab_size is {config.vocab_size}.")
-
-
-def _check_state(state: State, config: ModelConfig, batch: int) -> None:
-    if isinstance(state, RingCache):
-        return
-    if not isinstance(state, State):
-        raise RelposError(f"memory must be a Memory, a Cache or None, not {type(state).__name__}.")
-    if not isinstance(state, Memory) and isinstance(state, CacheWithFeatures) != bool(config.feature_width):
-        raise RelposError(f"This {type(state).__name__} is of a model with another scheme. Use model.init_cache.")
-    slots = {"batch": batch, "memory_length": config.memory_slots}
-    heads = {"num_kv_heads": config.kv_heads, "head_dim": config.head_size}
-    axes = {"inputs": {"d_model": config.d_model}, "features": {"features": config.feature_width}}
-    for name, array in list(state._asdict().items())[:-2]:
-        own_axes = {"num_layers": config.num_layers} | slots | axes.get(name, heads)
-        check_array(f"memory.{name}", array, "floating-point", **own_axes)
-        if name != "features" and array.dtype != config.dtype:
-            raise RelposError(f"memory.{name} is {array.dtype}, but the model's dtype is {config.dtype}.")
-    check_array("memory.valid", state.valid, "boolean", **slots)
-    check_array("memory.document_id", state.document_id, "integer", batch=batch)
-
-
-def is_readable(x: object) -> bool:
-    """Whether its values can be checked here and now."""
-    return not isinstance(x, jax.core.Tracer) and getattr(x, "is_fully_addressable", True)
