@@ -206,6 +206,8 @@ class RunConfig(Checked):
             raise RelposError("init_from cannot be set or changed here. It starts a run in a new folder.")
         if self.origin is None and not self.train.steps:
             raise RelposError("train.steps must be from 1 to 2^31 - 1, not 0, unless init_from gives the weights.")
+        if self.data.random_windows and self.model.memory_length:
+            raise RelposError("data.random_windows leaves no earlier text for model.memory_length to remember.")
 
     @classmethod
     def from_settings(cls, settings: Mapping[str, object]) -> Self:

@@ -47,6 +47,7 @@ class DataConfig(Checked):
         prime: The id of the token that stands before each document. The default is a newline's.
         eos: The ids that end a document. Training predicts the first after each one, and generation stops at any.
         shuffle: Train on the documents in a new order in each epoch.
+        random_windows: Each row starts at a random token in every step, where it would read on from the step before.
         task_length: The largest problem in a task's training data. A task may have a default of its own.
         haystack: The corpus in which a task such as "task:passkey" hides its keys. It is given as `source` is.
         splits: Each split's files, or "hash" to ignore their names. By default, names that give splits are honoured.
@@ -61,6 +62,7 @@ class DataConfig(Checked):
     prime: Natural | None = setting(None, Scope.DATA)
     eos: tuple[Natural, ...] = setting((), Scope.DATA)
     shuffle: bool = setting(True, Scope.DATA)
+    random_windows: bool = setting(False, Scope.DATA)
     task_length: Count = setting(16, Scope.DATA)
     haystack: str = setting("stdlib", Scope.DATA)
     splits: SplitFiles | Literal["hash"] | None = setting(None, Scope.DATA)
@@ -72,6 +74,8 @@ class DataConfig(Checked):
             raise RelposError("source is empty.")
         if self.mixture is not None:
             object.__setattr__(self, "mixture", self._checked_mixture(self.mixture))
+        if self.random_windows and self.mixture:
+            raise RelposError("random_windows takes one source, not a mixture.")
         if not self.haystack or task_in(self.haystack) is not None:
             raise RelposError(f"haystack must be a corpus, not {self.haystack!r}.")
         if self.tokenizer.startswith("bpe:") and not 256 <= (self.bpe_size or 0) <= MOST_BPE_TOKENS:

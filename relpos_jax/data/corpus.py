@@ -47,6 +47,7 @@ class Corpus:
     rules: int = RULES
     fault: str | None = None
     shuffles: bool = False
+    random_windows: bool = False
     eos: int | None = None
     history: tuple[TrainedOn, ...] = ()
     passages: np.ndarray | None = None
@@ -54,6 +55,8 @@ class Corpus:
     @property
     def training_fingerprint(self) -> str:
         """Of the batches that a seed gives."""
+        if self.random_windows:
+            return storage.digest([self.fingerprint, "random windows", self.eos])
         if not self.shuffles and self.eos is None:
             return self.fingerprint
         return storage.digest([self.fingerprint, self.shuffles, self.eos])
@@ -96,8 +99,16 @@ class Corpus:
         their own, in a new order of the documents.
         A batch depends on nothing but these arguments, so the step is all that a checkpoint must hold.
         """
+        if self.random_windows:
+            return self._random_windows(seed, step, rows, batch_size, length)
         share, read = self.epoch_tokens // batch_size, step * length + np.arange(length)
         return self.read_on(seed, *np.broadcast_arrays(rows.astype(np.int64)[:, None] * share, share, read))
+
+    def _random_windows(self, seed: int, step: int, rows: np.ndarray, batch_size: int, length: int) -> Batch:
+        """Every token is as likely. A window that passes the last document goes on into the first."""
+        starts = np.random.PCG64([seed, step]).random_raw(batch_size)[rows] % np.uint64(self.epoch_tokens)
+        laps, places = np.divmod(starts.astype(np.int64)[:, None] + np.arange(length), self.epoch_tokens)
+        return self._read(self._as_stored, places, laps)
 
     @property
     def epoch_tokens(self) -> int:

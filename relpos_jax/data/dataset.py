@@ -34,7 +34,8 @@ def open_dataset(
     def open_corpus(config: DataConfig, tokenizer: Tokenizer | None, only: Collection[str] | None) -> Corpus:
         shards = find_shards(config, whole, only) if rules.reads_shards else []
         tokenizer = tokenizer or tokenizer_for(config)
-        return open_shards(config, shards, tokenizer) if shards else prepare(config, tokenizer, rules, whole, only)
+        corpus = open_shards(config, shards, tokenizer) if shards else prepare(config, tokenizer, rules, whole, only)
+        return dataclasses.replace(corpus, random_windows=config.random_windows)
 
     if config.mixture:
         shared, total, parts = tokenizer or tokenizer_for(config), sum(share for _, share in config.mixture), []

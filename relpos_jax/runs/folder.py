@@ -151,7 +151,9 @@ class RunFolder:
             raise RelposError(f"{self.path} holds a run with data.tokenizer = {was}. {advice}")
         self.check_corpus(config, dataset, advice)
         if self._read().get("batches") != dataset.training_fingerprint:
-            raise RelposError(f"{self.path} holds a run with another data.shuffle, data.eos or shares. {advice}")
+            raise RelposError(
+                f"{self.path} holds a run with another data.shuffle, data.random_windows, data.eos or shares. {advice}"
+            )
 
     def check_corpus(self, config: RunConfig, dataset: Dataset, advice: str) -> None:
         if self.fingerprint() != dataset.fingerprint:

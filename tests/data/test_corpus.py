@@ -21,6 +21,7 @@ from backports import zstd
 from hypothesis import given
 from hypothesis import strategies as st
 
+import relpos_jax as rp
 from relpos_jax import RelposError
 from relpos_jax.data import decoding, downloads, prepared
 from relpos_jax.data.config import SPLITS
@@ -247,6 +248,31 @@ def test_each_epoch_has_every_document_once_in_a_new_order(seed, batch_size, len
     first, second = read[:, :share].ravel(), read[:, share : 2 * share].ravel()
     assert sorted(first) == sorted(second) == train.tokens.tolist() and (first != second).mean() > 0.8
     assert abs(np.corrcoef(first, np.arange(120))[0, 1]) < 0.5
+
+
+def test_random_windows_are_runs_of_the_text_that_start_anywhere_alike():
+    corpus = Corpus("", "", Tokenizer(), {"train": Split(np.arange(20), np.array([8, 20]), 99)}, random_windows=True)
+    batches = [corpus.training_batch(0, step, np.arange(50), 50, 5) for step in range(80)]
+    inputs, targets, ids, _ = map(np.concatenate, zip(*batches, strict=True))
+    opens_a_document = np.isin(targets, [0, 8])
+    assert (np.diff(targets) % 20 == 1).all() and (inputs == np.where(opens_a_document, 99, targets - 1)).all()
+    assert ((np.diff(ids) != 0) == opens_a_document[:, 1:]).all()
+    assert abs(np.bincount(targets[:, 0]) - 200).max() < 50
+    assert abs(np.corrcoef(targets[:-50, 0], targets[50:, 0])[0, 1]) < 0.05  # A row's step says nothing of its next.
+    on_another_host, other_seed = (corpus.training_batch(seed, 0, np.arange(25, 50), 50, 5) for seed in (0, 1))
+    assert (on_another_host.targets == targets[25:50]).all() and (other_seed.targets != targets[25:50]).any()
+
+
+def test_random_windows_make_another_run_on_the_same_splits(tmp_path):
+    source = write_documents(tmp_path / "text.jsonl")
+    plain, drawn = load(source), load(source, random_windows=True)
+    assert plain.fingerprint == drawn.fingerprint and plain.training_fingerprint != drawn.training_fingerprint
+
+
+@pytest.mark.parametrize("other", [{"model.memory_length": 8}, {"data.mixture": {"a": 1, "b": 1}}])
+def test_random_windows_are_refused_where_they_would_not_hold(tmp_path, other):
+    with pytest.raises(rp.RelposError, match="random_windows"):
+        rp.train(tmp_path, {"data.random_windows": True} | other)
 
 
 def test_documents_are_shuffled_by_default(tmp_path):

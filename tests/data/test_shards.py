@@ -58,7 +58,15 @@ def as_shards(corpus, folder, suffix="bin", eos_first=True, cuts=3, splits=("tra
     suffix=st.sampled_from(list(FORMATS)),
     eos_first=st.booleans(),
     cuts=st.integers(1, 9),
-    options=st.fixed_dictionaries({}, optional={"shuffle": st.booleans(), "eos": st.just((EOS,)), "prime": st.just(1)}),
+    options=st.fixed_dictionaries(
+        {},
+        optional={
+            "shuffle": st.booleans(),
+            "random_windows": st.booleans(),
+            "eos": st.just((EOS,)),
+            "prime": st.just(1),
+        },
+    ),
     step=st.integers(0, 300),
     near=st.sampled_from([0, 4096]),
 )
