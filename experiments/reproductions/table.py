@@ -1,12 +1,13 @@
-"""Prints the table in README.md, from the studies' results.csv files in results/."""
+"""Prints the two tables in README.md, from the studies' results.csv files in results/."""
 
-import csv
 import math
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from relpos_jax import storage, tables
 from relpos_jax.study.analysis import estimate, show
+from relpos_jax.tables import Row
 
 RESULTS = Path(__file__).parent / "results"
 
@@ -25,35 +26,34 @@ HUANG = {
 Line = tuple[str, str, str, str]
 
 
-def read(study: str, metric: str) -> list[dict[str, str]]:
-    """No rows if the study has not been run."""
-    path = RESULTS / f"{study}.csv"
-    rows = csv.DictReader(path.read_text("utf-8").splitlines()) if path.exists() else []
-    return [row for row in rows if row["metric"] == metric and row["value"]]
+def read(study: str, **cells: object) -> list[Row]:
+    """The rows that have these cells. None if the study has not been run."""
+    rows = tables.read(storage.resolve(RESULTS / f"{study}.csv"))
+    return [row for row in rows if row["value"] is not None and cells.items() <= row.items()]
 
 
-def by_seed(rows: list[dict[str, str]], lengths: range) -> dict[int, float]:
-    """Each seed's mean over these lengths."""
-    rows = [row for row in rows if int(row["length"]) in lengths]
+def by_seed(rows: list[Row]) -> dict[int, float]:
+    """Each seed's mean."""
     seeds = sorted({row["seed"] for row in rows})
-    return {int(seed): statistics.fmean(float(row["value"]) for row in rows if row["seed"] == seed) for seed in seeds}
+    return {seed: statistics.fmean(row["value"] for row in rows if row["seed"] == seed) for seed in seeds}
 
 
 def nanogpt() -> Iterator[Line]:
-    bits = by_seed(read("nanogpt", "bits_per_byte"), range(64, 65))
-    nats = {seed: each * math.log(2) for seed, each in bits.items()}
+    rows = [row for row in read("nanogpt", metric="bits_per_byte") if "random_windows=true" in row["variant"]]
+    nats = {seed: bits * math.log(2) for seed, bits in by_seed(rows).items()}
     yield "[nanoGPT](nanogpt.toml)", "Loss on Tiny Shakespeare, in nats", "1.88", show(estimate(nats))
 
 
 def huang() -> Iterator[Line]:
     """As theirs are, the means are over the seeds that solved the trained sizes."""
     for (task, positions), published in HUANG.items():
-        if not (rows := [row for row in read(task, "exact_match") if row["scheme"] == positions]):
+        if not (rows := read(task, metric="exact_match", scheme=positions)):
             continue
-        trained = by_seed(rows, TRAINED)
+        trained, *longer = (
+            by_seed([row for row in rows if row["length"] in sizes]) for sizes in (TRAINED, LONGER, LONGEST)
+        )
         solved = [seed for seed, share in trained.items() if share >= 0.999]
-        for sizes, theirs in zip((LONGER, LONGEST), published, strict=True):
-            scores = by_seed(rows, sizes)
+        for sizes, scores, theirs in zip((LONGER, LONGEST), longer, published, strict=True):
             ours = show(estimate({seed: scores[seed] for seed in solved}))
             if len(solved) < len(trained):
                 ours += f" ({len(solved)} of {len(trained)} seeds)"
@@ -61,10 +61,49 @@ def huang() -> Iterator[Line]:
             yield f"[Huang et al.]({task}.toml)", what, f"{theirs:.3f}", ours
 
 
-def draw() -> str:
-    lines = [("Source", "Result", "Theirs", "Ours"), ("---", "---", "--:", "--:"), *nanogpt(), *huang()]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+def gpt2() -> Iterator[Line]:
+    for step, theirs in ((1, "5.2700"), (10, "0.3765")):
+        (row,) = read("llm_c", step=step)
+        yield "[llm.c](llm_c.py)", f"GPT-2's loss in step {step} of AdamW", theirs, f"{row['value']:.4f}"
+    for metric, name, theirs in (("acc", "accuracy", "0.3256"), ("perplexity", "perplexity", "40.0554")):
+        (ours,) = (row["value"] for row in read("lambada") if row["metric"].endswith(f"/{metric}"))
+        yield "[lm-evaluation-harness](lambada.toml)", f"GPT-2's {name} on LAMBADA", theirs, f"{ours:.4f}"
+
+
+def ratio(study: str, after: tuple[str, str, int], before: tuple[str, str, int]) -> str:
+    """Of two perplexities, seed by seed. Each is given by its variant, protocol and length."""
+    above, below = (
+        by_seed(read(study, metric="perplexity", variant=variant, protocol=protocol, length=length))
+        for variant, protocol, length in (after, before)
+    )
+    return show(estimate({seed: above[seed] / below[seed] for seed in above}))
+
+
+def dai() -> Iterator[Line]:
+    """As in the paper, a model with no memory is scored in a sliding window."""
+    source = "[Dai et al.](dai.toml)"
+    for scheme, theirs in (("xl", 26.8 / 29.0), ("shaw", 27.9 / 29.8)):
+        ours = ratio("dai", (f"{scheme} memory_length=64", "memory", 128), (f"{scheme} memory_length=0", "sliding", 64))
+        yield source, f"`{scheme}`: with memory, over without", f"{theirs:.2f}", ours
+    for scheme, theirs in (("xl", "holds"), ("sinusoidal", "does not hold")):
+        ours = ratio("dai", *((f"{scheme} memory_length=64", "memory", length) for length in (512, 128)))
+        yield source, f"`{scheme}` with memory: at 4 times the trained length, over at that", theirs, ours
+
+
+def press() -> Iterator[Line]:
+    for scheme, theirs in {"alibi": "0.93", "t5": "about 1.2", "rope": "about 1.8", "sinusoidal": "about 9"}.items():
+        ours = ratio("press", *((scheme, "chunked", length) for length in (3512, 512)))
+        yield "[Press et al.](press.toml)", f"`{scheme}`: at length 3,512, over at 512", theirs, ours
+
+
+def markdown(what: str, lines: Iterable[Line]) -> str:
+    header = [("Source", what, "Theirs", "Ours"), ("---", "---", "--:", "--:")]
+    return "\n".join(f"| {' | '.join(line)} |" for line in (*header, *lines))
+
+
+def draw() -> list[str]:
+    return [markdown("Result", [*nanogpt(), *gpt2(), *huang()]), markdown("Ratio of perplexities", [*dai(), *press()])]
 
 
 if __name__ == "__main__":
-    print(draw())
+    print(*draw(), sep="\n\n")
