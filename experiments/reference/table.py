@@ -1,84 +1,137 @@
-"""Prints the table in docs/schemes.md, from the results of a plan."""
+"""Prints the tables in README.md and docs/schemes.md from results/, and draws the figure that goes with them."""
 
-import argparse
-import csv
 import statistics
-import tomllib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+import matplotlib
+import run
+from matplotlib.figure import Figure
+
+from relpos_jax import storage, tables
+from relpos_jax.study import figures
+from relpos_jax.study.analysis import BySeed, estimate, paired_difference, show
+
 HERE = Path(__file__).parent
-TASKS = {"lag": "Lag", "flip_flop": "Flip-flop", "copy": "Copy"}
-TEXTS = {"text": "Text", "text_with_memory": "With memory"}
+
+# Those in the short table and the figure.
+MAIN = {
+    "shaw": "Shaw",
+    "xl": "Transformer-XL",
+    "t5": "T5",
+    "alibi": "ALiBi",
+    "rope": "RoPE",
+    "fox": "Forgetting Transformer",
+    "none": "No positions",
+    "sinusoidal": "Sinusoidal",
+}
+TITLES = {
+    "text": "Text",
+    "text_with_memory": "Text, with memory",
+    "text_without_shift": "Text, with memory and no key shift",
+    "majority": "Majority",
+    "flip_flop": "Flip-flop",
+    "lag": "Lag",
+    "copy": "Copy",
+}
 
 
-class Part:
-    """One study's results, under its first protocol."""
+class Results:
+    """One part's, under its first protocol."""
 
-    def __init__(self, settings: dict, rates: list[float], results: Path, name: str) -> None:
-        self.trained_length = settings["eval"]["lengths"][0] + settings.get("model", {}).get("memory_length", 0)
-        self.edge_rates = min(rates), max(rates)
-        answers = _read(results / f"{name}_answers.csv")
-        protocol = answers[0]["protocol"]
-        self.answers = {row["variant"]: row for row in answers if row["protocol"] == protocol}
-        self.scores = [
-            row
-            for row in _read(results / f"{name}.csv")
-            if (row["split"], row["protocol"], row["length"]) == ("test", protocol, str(self.trained_length))
-        ]
+    def __init__(self, name: str, part: run.Part) -> None:
+        self.name, self.variants = name, list(part.settings["study"]["variants"])
+        measured = part.settings["eval"]
+        self.lengths, self.trained = sorted(measured["lengths"]), measured["lengths"][0]
+        self.is_text = not part.settings["data"]["source"].startswith("task:")
+        self.metric = "bits_per_byte" if self.is_text else "exact_match"
+        self._protocol = measured["protocols"][0]
+        self._scores, self._findings = (
+            tables.read(storage.resolve(HERE / "results" / name / f"{each}.csv")) for each in ("scores", "findings")
+        )
 
-    def holds_to(self, variant: str) -> str:
-        answer = self.answers[variant]
-        if answer["learned"] == "0":
-            return "never" + self._edge_mark(variant)
-        seeds = "" if answer["learned"] == answer["seeds"] else f" ({answer['learned']}/{answer['seeds']})"
-        return (answer["holds_to"] or "-") + seeds + self._edge_mark(variant)
+    def at(self, variant: str, length: int) -> BySeed:
+        wanted = {"variant": variant, "protocol": self._protocol, "metric": self.metric, "length": length}
+        rows = [row for row in self._scores if wanted.items() <= row.items() and row["value"] is not None]
+        return {row["seed"]: row["value"] for row in rows}
 
-    def bits_per_byte(self, variant: str) -> str:
-        rows = [row for row in self.scores if (row["variant"], row["metric"]) == (variant, "bits_per_byte")]
-        return f"{statistics.fmean(float(row['value']) for row in rows):.3f}"
+    def change(self, variant: str, length: int) -> str:
+        return show(paired_difference(self.at(variant, length), self.at(variant, self.trained)), "+z")
 
-    def gain(self, variant: str) -> str:
-        answer = self.answers[variant]
-        if not answer["gain"]:
-            return ""
-        figure = f"{float(answer['gain']):+z.3f}"
-        return figure if answer["gains"] == "no" else f"**{figure}**"
+    def rate(self, variant: str) -> str:
+        return next(row["learning_rate"] for row in self._scores if row["variant"] == variant)
 
-    def _edge_mark(self, variant: str) -> str:
-        rate = next(float(row["learning_rate"]) for row in self.scores if row["variant"] == variant)
-        return " †" if rate in self.edge_rates else ""
+    def copying(self, variant: str) -> str:
+        """The probe's loss on the first showing and on the second."""
+        rows = [row for row in self._findings if row["variant"] == variant]
+        means = (statistics.fmean(float(row[f"{each}_showing"]) for row in rows) for each in ("first", "second"))
+        return " to ".join(f"{nats:.1f}" for nats in means)
 
 
-def _read(path: Path) -> list[dict[str, str]]:
-    with path.open(encoding="utf-8") as file:
-        return list(csv.DictReader(file))
+def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [header, ["---", *["--:"] * (len(header) - 1)], *rows]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def _cells(variant: str, parts: dict[str, Part]) -> Iterator[str]:
-    yield variant
-    for name, part in parts.items():
-        columns = [part.holds_to] if name in TASKS else [part.bits_per_byte, part.holds_to, part.gain]
-        yield from (column(variant) if variant in part.answers else "" for column in columns)
+def whole_table(part: Results) -> str:
+    others = [length for length in part.lengths if length != part.trained]
+
+    def cells(variant: str) -> Iterator[str]:
+        yield from (variant, part.rate(variant))
+        if part.is_text:
+            yield from (part.copying(variant), show(estimate(part.at(variant, part.trained))))
+            yield from (part.change(variant, length) for length in others)
+        else:
+            yield from (show(estimate(part.at(variant, length))) for length in part.lengths)
+
+    header = [f"At {length}" for length in part.lengths]
+    if part.is_text:
+        header = ["Copying", f"At {part.trained}", *(f"Change at {length:,}" for length in others)]
+    return markdown(["Variant", "Rate", *header], (list(cells(each)) for each in part.variants))
 
 
-def draw(plan: Path, results: Path) -> str:
-    written = tomllib.loads(plan.read_text("utf-8"))
-    parts, header = {}, ["Variant"]
-    for name, title in (TASKS | TEXTS).items():
-        own = written["parts"][name]
-        rates = (written["shared"]["study"] | own.get("study", {}))["learning_rates"]
-        parts[name] = Part(own, rates, results, name)
-        header += [f"{title}, {parts[name].trained_length}", *["Extrapolates to", "Gain"] * (name in TEXTS)]
+def short_table(parts: list[Results]) -> str:
+    columns = [(part, length) for part in parts for length in (part.trained, part.lengths[-1])]
 
-    planned = dict.fromkeys([*written["shared"]["study"]["variants"], *parts["text"].answers])
-    variants = [each for each in planned if any(each in part.answers for part in parts.values())]
-    rows = [header, ["---", *["--:"] * (len(header) - 1)], *(_cells(variant, parts) for variant in variants)]
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    def cell(part: Results, variant: str, length: int) -> str:
+        values = part.at(variant, length).values()
+        return f"{statistics.fmean(values):.2f}" if values else "n/a"
+
+    header = [f"{TITLES[part.name]}, at {n:,}" if n == part.trained else f"at {n:,}" for part, n in columns]
+    rows = ([name, *(cell(part, variant, n) for part, n in columns)] for variant, name in MAIN.items())
+    return markdown(["Scheme", *header], rows)
+
+
+def draw_figure(parts: list[Results]) -> bytes:
+    with matplotlib.rc_context(figures.STYLE | {"axes.prop_cycle": matplotlib.cycler(color=figures.COLOURS)}):
+        figure = Figure(figsize=(2.2 + 4.2 * len(parts), 3.6), layout="constrained")
+        for part, axes in zip(parts, figure.subplots(1, len(parts), squeeze=False)[0], strict=True):
+            for variant, name in MAIN.items():
+                means = {n: statistics.fmean(each.values()) for n in part.lengths if (each := part.at(variant, n))}
+                axes.plot(list(means), list(means.values()), marker="o", label=name)
+            axes.axvline(part.trained, color="#777", linestyle=":", label="Trained length")
+            axes.set(title=TITLES[part.name], xscale="log", xlabel="length", ylabel=part.metric.replace("_", " "))
+            axes.set_xticks(part.lengths, [f"{length:,}" for length in part.lengths])
+            axes.minorticks_off()
+        figure.legend(*axes.get_legend_handles_labels(), loc="outside right center")
+        return figures.render(figure, "png")
+
+
+def read_results() -> list[Results]:
+    """Of the parts that have been run."""
+    parts = run.read_parts(HERE / "two_cores.toml")
+    return [Results(name, part) for name, part in parts.items() if (HERE / "results" / name).exists()]
+
+
+def with_every_scheme(parts: list[Results]) -> list[Results]:
+    return [part for part in parts if MAIN.keys() <= {*part.variants}]
+
+
+def draw() -> list[str]:
+    parts = read_results()
+    return [short_table(with_every_scheme(parts)), *map(whole_table, parts)]
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("plan", type=Path, nargs="?", default=HERE / "two_cores.toml")
-    parser.add_argument("results", type=Path, nargs="?", default=HERE / "results")
-    print(draw(**vars(parser.parse_args())))
+    print(*draw(), sep="\n\n")
+    (HERE / "results/schemes.png").write_bytes(draw_figure(with_every_scheme(read_results())))

@@ -36,7 +36,7 @@ STYLE: Any = {
 }
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
-_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#E69F00", "#CC79A7", "#56B4E9", "#555555", "#8C510A")
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#E69F00", "#CC79A7", "#56B4E9", "#555555", "#8C510A")
 _UNTRAINED: dict[str, Any] = {"color": "#f3f1ec", "zorder": 0, "linewidth": 0}
 _BINS = 24
 _ON_TEXT = {"chunked": "Scored in chunks", "sliding": "Scored in sliding windows", "memory": "Scored as a stream"}
@@ -87,7 +87,7 @@ def _plot_table(axes: Axes, outcomes: Sequence[Outcome], table: ScoreTable, besi
             means = np.array([np.nan if each is None else each.mean for each in points])
             margins = np.array([(each and each.margin) or 0 for each in points])
             axes.plot(lengths, means, **look)
-            if len(table.values) <= len(_COLOURS):  # More bands than that hide the lines.
+            if len(table.values) <= len(COLOURS):  # More bands than that hide the lines.
                 axes.fill_between(lengths, means - margins, means + margins, color=look["color"], alpha=0.13, lw=0)
     axes.set_xscale("log")
     axes.set_xticks(table.lengths, [f"{length:,}" for length in table.lengths])
@@ -237,12 +237,12 @@ def _looks(outcomes: Sequence[Outcome]) -> Iterator[tuple[Outcome, dict[str, Any
     """Variants of one scheme share a colour and differ in their dashes, while there are dashes to go round."""
     dashes = ("-", "--", ":", "-.")
     kinds = [outcome.variant.config.model.kind for outcome in outcomes]
-    by_kind = 1 < len(set(kinds)) <= len(_COLOURS) and max(map(kinds.count, kinds)) <= len(dashes)
+    by_kind = 1 < len(set(kinds)) <= len(COLOURS) and max(map(kinds.count, kinds)) <= len(dashes)
     for i, outcome in enumerate(outcomes):
-        dash, colour = divmod(i, len(_COLOURS))
+        dash, colour = divmod(i, len(COLOURS))
         if by_kind:
             dash, colour = kinds[:i].count(kinds[i]), list(dict.fromkeys(kinds)).index(kinds[i])
-        yield outcome, {"color": _COLOURS[colour], "marker": "osD^vPX*"[colour], "linestyle": dashes[dash % 4]}
+        yield outcome, {"color": COLOURS[colour], "marker": "osD^vPX*"[colour], "linestyle": dashes[dash % 4]}
 
 
 def _log_axis(axes: Axes) -> None:
