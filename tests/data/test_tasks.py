@@ -115,7 +115,16 @@ def test_a_size_with_too_few_problems_has_none_to_score():
     assert Task("copy", 4).held_out("test", 1, 256) == Task("copy", 4).held_out("test", 2, 256) == []
 
 
-def test_a_lane_does_not_depend_on_the_host_that_reads_it():
+@pytest.mark.parametrize(("batch_size", "length"), [(1, 33), (1, 64), (16, 33), (16, 64)])
+def test_training_has_large_sizes_as_often_as_small_ones_however_tight_its_rows_are(batch_size, length):
+    task, rows = Task("lag", 32), np.arange(batch_size)
+    batches = [task.training_batch(0, step, rows, batch_size, length) for step in range(3200 // batch_size)]
+    sizes = [len(answer) for batch in batches for _, answer in problems(batch)]
+    shares = np.histogram(sizes, bins=[1, 9, 17, 25, 33])[0] / len(sizes)
+    np.testing.assert_allclose(shares, 0.25, atol=0.02)
+
+
+def test_a_row_does_not_depend_on_the_host_that_reads_it():
     whole, part = (Task("copy", 5).training_batch(0, 7, rows, 4, 30) for rows in (np.arange(4), np.arange(2, 4)))
     assert (whole.targets[2:] == part.targets).all() and (whole.targets[0] != whole.targets[1]).any()
 

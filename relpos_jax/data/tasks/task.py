@@ -141,7 +141,7 @@ class Task:
     @property
     def training_fingerprint(self) -> str:
         """Of the batches that a seed gives."""
-        return self.fingerprint if self.rules < RULES else storage.digest([self.fingerprint, "held out"])
+        return self.fingerprint if self.rules < RULES else storage.digest([self.fingerprint, RULES])
 
     @property
     def version(self) -> str:
@@ -177,27 +177,52 @@ class Task:
             )
 
     def training_batch(self, seed: int, step: int, rows: np.ndarray, batch_size: int, length: int) -> Batch:
-        batch = to_batch([self._row(seed, step, row, length) for row in rows], length, self.tokenizer.start_token)
+        pack = self._pack if self.rules == RULES else self._pack_by_earlier_rules
+        packed = pack(seed, step, batch_size, length)
+        batch = to_batch([packed[row] for row in rows], length, self.tokenizer.start_token)
         return batch._replace(document_ids=batch.document_ids + step % 2 * (length + 1))
 
-    def _row(self, seed: int, step: int, row: int, length: int) -> list[Problem]:
-        """Whole problems, packed until the next does not fit."""
-        rng, room = np.random.default_rng([0, seed, step, row]), length
-        problems: list[Problem] = []
+    def _pack(self, seed: int, step: int, batch_size: int, length: int) -> list[list[Problem]]:
+        """Each problem goes into the first row with room, and the draws end once the longest might find none.
+
+        To draw until one does not fit, and drop it, would make large sizes rare.
+        """
+        self._check_fits(self.longest_in_training, length)
+        draws = self._training_draws(np.random.default_rng([0, seed, step]), length)
+        rows: list[list[Problem]] = [[] for _ in range(batch_size)]
+        room = np.full(batch_size, length)
+        while room.max() >= self.longest_in_training:
+            problem = next(draws)
+            row = (room >= problem.length).argmax()
+            if room[row] >= problem.length:  # It may be longer than any in the sample.
+                rows[row].append(problem)
+                room[row] -= problem.length
+        return rows
+
+    def _pack_by_earlier_rules(self, seed: int, step: int, batch_size: int, length: int) -> list[list[Problem]]:
+        """Each row has draws of its own, and ends at the first that does not fit."""
+        rows: list[list[Problem]] = [[] for _ in range(batch_size)]
+        for row, problems in enumerate(rows):
+            room = length
+            for problem in self._training_draws(np.random.default_rng([0, seed, step, row]), length):
+                if (room := room - problem.length) < 0:
+                    break
+                problems.append(problem)
+        return rows
+
+    def _training_draws(self, rng: np.random.Generator, length: int) -> Iterator[Problem]:
         while True:
             draws = (self.training_problem(rng) for _ in range(_MOST_DRAWS))
             problem = next((each for each in draws if self._is_in("train", each)), None)
             if problem is None:
                 raise RelposError(f"{self.name} has too few problems: all that it draws are kept for scoring.")
             self._check_fits(problem.length, length)
-            if (room := room - problem.length) < 0:
-                return problems
-            problems.append(problem)
+            yield problem
 
     def replay(self, seed: int, steps: int, batch_size: int, length: int) -> TrainedOn:
-        """All that such a run draws."""
-        drawn = (self._row(seed, step, row, length) for step in range(steps) for row in range(batch_size))
-        return TrainedOn.of_problems(problem.digest for each in drawn for problem in each)
+        """All that such a run drew, under earlier rules."""
+        rows = (row for step in range(steps) for row in self._pack_by_earlier_rules(seed, step, batch_size, length))
+        return TrainedOn.of_problems(problem.digest for row in rows for problem in row)
 
     def _as_rows(self, problems: list[Problem], length: int) -> Batch:
         batch = to_batch(
