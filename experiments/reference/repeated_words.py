@@ -1,6 +1,7 @@
-"""A corpus that teaches a model to copy: each document is one random word, over and over.
+"""A corpus that teaches a model to copy: each document is one random word, four times.
 
-Only the context can predict it. The words differ in length, so looking a fixed distance back does not do.
+Only the context can predict it. The words differ in length, so looking a fixed distance back does not do. Most are
+short, because a model learns to copy those first.
 """
 
 import json
@@ -13,7 +14,7 @@ from relpos_jax.config.layering import Settings
 from relpos_jax.data.config import DataConfig
 from relpos_jax.data.dataset import tokenizer_for
 
-DOCUMENTS, DOCUMENT_TOKENS, LONGEST_WORD = 40_000, 48, 16
+DOCUMENTS, REPEATS, MEAN_SYLLABLES = 120_000, 4, 5
 
 
 def write(folder: Path, text: Settings) -> Settings:
@@ -24,8 +25,8 @@ def write(folder: Path, text: Settings) -> Settings:
     rng = np.random.default_rng(0)
 
     def document() -> str:
-        word = rng.choice(len(syllables), rng.integers(3, LONGEST_WORD + 1))
-        return "".join(syllables[i] for i in np.resize(word, DOCUMENT_TOKENS))
+        word = rng.choice(len(syllables), 1 + rng.geometric(1 / (MEAN_SYLLABLES - 1)))
+        return "".join(syllables[i] for i in np.tile(word, REPEATS))
 
     folder.mkdir(parents=True, exist_ok=True)
     source, definition = folder / "words.jsonl", folder / "tokenizer.json"
