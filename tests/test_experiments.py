@@ -81,14 +81,18 @@ def test_no_stored_sweep_has_its_best_rate_at_an_edge(sweep):
 
 
 @pytest.mark.parametrize(
-    ("folder", "pages"),
-    [(REFERENCE, [ROOT / "docs/schemes.md", REFERENCE / "README.md"]), (REPRODUCTIONS, [REPRODUCTIONS / "README.md"])],
+    ("folder", "page"),
+    [(REFERENCE, ROOT / "docs/schemes.md"), (REPRODUCTIONS, REPRODUCTIONS / "README.md")],
     ids=["reference", "reproductions"],
 )
-def test_the_docs_have_the_tables_that_the_results_give(folder, pages):
-    written = "".join(page.read_text("utf-8") for page in pages)
+def test_the_docs_have_the_tables_that_the_results_give(folder, page):
     for table in script(folder / "table.py").draw():
-        assert f"\n\n{table}\n" in written
+        assert f"\n\n{table}\n" in page.read_text("utf-8")
+
+
+def test_the_page_of_all_results_is_what_they_give():
+    table = script(REFERENCE / "table.py")
+    assert (REFERENCE / "results/README.md").read_text("utf-8") == table.page_of_all(table.read_results())
 
 
 @pytest.fixture
