@@ -145,7 +145,7 @@ def on_text_and_on_tasks(parts: list[Results]) -> list[list[Results]]:
 
 
 def plot(axes: Axes, part: Results) -> None:
-    for (variant, name), colour, marker in zip(MAIN.items(), figures.COLOURS, "osD^vPX*", strict=True):
+    for (variant, name), colour, marker in zip(MAIN.items(), figures.COLOURS, figures.MARKERS, strict=True):
         means = {n: statistics.fmean(each.values()) for n in part.lengths if (each := part.at(variant, n))}
         axes.plot(list(means), list(means.values()), color=colour, marker=marker, label=name)
     axes.axvline(part.trained, color="#777", linestyle=":", label="Trained length")

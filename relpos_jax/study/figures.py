@@ -37,6 +37,7 @@ STYLE: Any = {
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#E69F00", "#CC79A7", "#56B4E9", "#555555", "#8C510A")
+MARKERS = "osD^vPX*"
 _UNTRAINED: dict[str, Any] = {"color": "#f3f1ec", "zorder": 0, "linewidth": 0}
 _BINS = 24
 _ON_TEXT = {"chunked": "Scored in chunks", "sliding": "Scored in sliding windows", "memory": "Scored as a stream"}
@@ -242,7 +243,7 @@ def _looks(outcomes: Sequence[Outcome]) -> Iterator[tuple[Outcome, dict[str, Any
         dash, colour = divmod(i, len(COLOURS))
         if by_kind:
             dash, colour = kinds[:i].count(kinds[i]), list(dict.fromkeys(kinds)).index(kinds[i])
-        yield outcome, {"color": COLOURS[colour], "marker": "osD^vPX*"[colour], "linestyle": dashes[dash % 4]}
+        yield outcome, {"color": COLOURS[colour], "marker": MARKERS[colour], "linestyle": dashes[dash % 4]}
 
 
 def _log_axis(axes: Axes) -> None:

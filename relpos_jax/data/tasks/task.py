@@ -177,9 +177,12 @@ class Task:
             )
 
     def training_batch(self, seed: int, step: int, rows: np.ndarray, batch_size: int, length: int) -> Batch:
-        pack = self._pack if self.rules == RULES else self._pack_by_earlier_rules
-        packed = pack(seed, step, batch_size, length)
-        batch = to_batch([packed[row] for row in rows], length, self.tokenizer.start_token)
+        if self.rules < RULES:
+            own = [self._row_by_earlier_rules(seed, step, row, length) for row in rows]
+        else:
+            packed = self._pack(seed, step, batch_size, length)
+            own = [packed[row] for row in rows]
+        batch = to_batch(own, length, self.tokenizer.start_token)
         return batch._replace(document_ids=batch.document_ids + step % 2 * (length + 1))
 
     def _pack(self, seed: int, step: int, batch_size: int, length: int) -> list[list[Problem]]:
@@ -199,16 +202,14 @@ class Task:
                 room[row] -= problem.length
         return rows
 
-    def _pack_by_earlier_rules(self, seed: int, step: int, batch_size: int, length: int) -> list[list[Problem]]:
-        """Each row has draws of its own, and ends at the first that does not fit."""
-        rows: list[list[Problem]] = [[] for _ in range(batch_size)]
-        for row, problems in enumerate(rows):
-            room = length
-            for problem in self._training_draws(np.random.default_rng([0, seed, step, row]), length):
-                if (room := room - problem.length) < 0:
-                    break
-                problems.append(problem)
-        return rows
+    def _row_by_earlier_rules(self, seed: int, step: int, row: int, length: int) -> list[Problem]:
+        """It has draws of its own, and ends at the first that does not fit."""
+        draws, room = self._training_draws(np.random.default_rng([0, seed, step, row]), length), length
+        problems = []
+        while (problem := next(draws)).length <= room:
+            problems.append(problem)
+            room -= problem.length
+        return problems
 
     def _training_draws(self, rng: np.random.Generator, length: int) -> Iterator[Problem]:
         while True:
@@ -221,7 +222,7 @@ class Task:
 
     def replay(self, seed: int, steps: int, batch_size: int, length: int) -> TrainedOn:
         """All that such a run drew, under earlier rules."""
-        rows = (row for step in range(steps) for row in self._pack_by_earlier_rules(seed, step, batch_size, length))
+        rows = (self._row_by_earlier_rules(seed, step, i, length) for step in range(steps) for i in range(batch_size))
         return TrainedOn.of_problems(problem.digest for row in rows for problem in row)
 
     def _as_rows(self, problems: list[Problem], length: int) -> Batch:
