@@ -21,6 +21,7 @@ from relpos_jax.model.config import ModelConfig
 from relpos_jax.model.kv_cache import KeysAndValues, RingBuffer, attend_with_cache, attend_with_ring_buffer
 from relpos_jax.model.linear import SPLIT_INPUT, SPLIT_OUTPUT, Linear, Role
 from relpos_jax.model.memory import AttentionSteps, attend_with_memory
+from relpos_jax.model.norm import LayerNorm
 from relpos_jax.schemes.binding import feature_width
 
 # One layer's part of a `Memory`, a `Cache` or a `RingCache`.
@@ -76,9 +77,8 @@ class Norm(nn.Module):
     config: ModelConfig
 
     def setup(self) -> None:
-        config = self.config
-        make = nn.RMSNorm if config.norm_type == "rms" else functools.partial(nn.LayerNorm, use_bias=config.norm_bias)
-        self.normalize = make(epsilon=config.norm_epsilon, dtype=config.dtype, use_fast_variance=False)
+        config, centered = self.config, self.config.norm_type != "rms"
+        self.normalize = LayerNorm(config.norm_epsilon, config.dtype, centered, use_bias=centered and config.norm_bias)
         nn.share_scope(self, self.normalize)
 
     def __call__(self, x: Activations) -> Activations:
