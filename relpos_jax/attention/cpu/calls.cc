@@ -133,19 +133,19 @@ ffi::Error multiply_vector(ffi::ThreadPool pool, ffi::BufferR3<ffi::F32> x, ffi:
 // c = a b, for a grid of matrices. Each of `steps` has those of the grid's two axes, of the rows and of the columns.
 ffi::Error multiply_matrices(ffi::ThreadPool pool, Buffer a, Buffer b, ffi::Result<Buffer> c, Indices sizes,
                              Indices a_steps, Indices b_steps, Indices c_steps, Index devices) {
-  constexpr Index kMostRows = 84 * kBlockRows, kLeastRows = 8 * kBlockRows;
+  constexpr Index kMostRows = 84 * kBlockRows, kLeastRows = 8 * kBlockRows, kColumns = 2 * kChunk;
   Index matrices = sizes[0] * sizes[1], rows = sizes[2], depth = sizes[3], columns = sizes[4];
-  Index threads = std::max<Index>(pool.num_threads() / devices, 1), across = ceil_div(columns, kChunk);
+  Index threads = std::max<Index>(pool.num_threads() / devices, 1), across = ceil_div(columns, kColumns);
   Index height = std::clamp(ceil_div(rows, ceil_div(threads, matrices * across)), kLeastRows, kMostRows);
   Index down = ceil_div(rows, height);
 
   return share_out<TileProduct>(pool, threads - 1, matrices * down * across, [&](TileProduct& product, Index number) {
-    Index matrix = number / (down * across), i = number / across % down * height, j = number % across * kChunk;
+    Index matrix = number / (down * across), i = number / across % down * height, j = number % across * kColumns;
     auto view = [&](const Buffer& x, Indices steps, Index rows, Index columns) {
       Index start = matrix / sizes[1] * steps[0] + matrix % sizes[1] * steps[1];
       return Matrix{static_cast<float*>(x.untyped_data()) + start, rows, columns, steps[2], steps[3]};
     };
-    Range own_rows{i, std::min(i + height, rows)}, own_columns{j, std::min(j + kChunk, columns)};
+    Range own_rows{i, std::min(i + height, rows)}, own_columns{j, std::min(j + kColumns, columns)};
     product(view(a, a_steps, rows, depth).slice(own_rows), view(b, b_steps, depth, columns).slice_columns(own_columns),
             view(*c, c_steps, rows, columns).slice(own_rows).slice_columns(own_columns));
   });
