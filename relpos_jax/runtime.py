@@ -39,6 +39,10 @@ def configure(use_every_core: bool, side_by_side: bool = False, shared_folder: s
         # JAX can keep its programs in a bucket, but would point XLA's own GPU caches there too, as if it were a folder.
         jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
 
+    if not may_have_an_accelerator():
+        # A CPU's programs compile a sixth sooner at this level, and run as fast.
+        os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1")
+
     cores = usable_cores()
     if "NPROC" not in os.environ and cores < (os.cpu_count() or 1):
         os.environ.setdefault("PJRT_NPROC", str(cores))  # The size of XLA's pool of threads.

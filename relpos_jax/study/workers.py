@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import TypeVar
 
@@ -25,17 +25,19 @@ def side_by_side(
     """What `then` gives for each item. It starts once no item is waiting for `first`, though some may still be in it.
 
     Each device has a thread, since XLA compiles and runs without Python's lock. A program is compiled for each device
-    that runs it. So a group, whose items need the same programs, stays on one device while the others have work.
-    The calls must watch `stop`. A failure asks it of all, and once it is asked no more are started.
+    that runs it. So a group, whose items need the same programs, stays on one device for both calls, while the others
+    have work. The calls must watch `stop`. A failure asks it of all, and once it is asked no more are started.
     """
     items, results = list(itertools.chain(*groups)), {}
     for_first, for_then = _Waiting(groups), _Waiting(groups)
+    unclaimed = iter(range(len(groups)))
 
     def work() -> None:
-        for number in for_first.hand_out():
+        claims, claimed = itertools.tee(unclaimed)  # The second repeats what this thread took through the first.
+        for number in for_first.hand_out(claims):
             stop.check()
             first(items[number])
-        for number in for_then.hand_out():
+        for number in for_then.hand_out(claimed):
             stop.check()
             results[number] = then(items[number])
 
@@ -52,11 +54,10 @@ class _Waiting:
     def __init__(self, groups: Sequence[Sequence[object]]) -> None:
         numbers = itertools.count()
         self._groups = [collections.deque(itertools.islice(numbers, len(group))) for group in groups]
-        self._untouched = iter(self._groups)
 
-    def hand_out(self) -> Iterator[int]:
-        """To one thread: groups of its own, and then what the others have yet to start."""
-        for group in itertools.chain(self._untouched, self._groups):
+    def hand_out(self, own_groups: Iterable[int]) -> Iterator[int]:
+        """To one thread: the groups of its own, and then what the others have yet to start."""
+        for group in itertools.chain((self._groups[each] for each in own_groups), self._groups):
             with contextlib.suppress(IndexError):
                 while True:
                     yield group.popleft()

@@ -46,6 +46,24 @@ def test_a_group_stays_on_one_device_until_another_has_no_work():
     assert found["a0"] == found["a1"] != found["b0"] == found["b1"] and found["c0"] != found["c1"]
 
 
+def test_a_group_is_followed_up_on_the_device_that_it_began_on():
+    """The first group's device is the last to ask for more."""
+    together, taken = threading.Barrier(2, timeout=PATIENCE), threading.Event()
+    began_on = {}
+
+    def first(item):
+        began_on[item] = one_device()
+        together.wait()
+        assert item == "b" or taken.wait(PATIENCE)
+
+    def then(item):
+        taken.set()
+        together.wait()
+        return one_device()
+
+    assert side_by_side(first, then, [["a"], ["b"]], jax.devices()[:2], Stop()) == [began_on["a"], began_on["b"]]
+
+
 def fail(stop):
     raise RelposError("The cause.")
 
