@@ -13,7 +13,6 @@ from pathlib import Path
 from rounds import Worker, against, fastest, in_turn, peer_worker, rate, ratio, worker
 
 ROOT = Path(__file__).parents[2]
-BASELINE = "fb123b1"
 
 # A token's matmuls: 4 layers of 12 square matrices, the logits, and two products with each key that it sees.
 # Training sees 384 keys on average, projects the memory to keys and values too, and has a backward pass.
@@ -129,14 +128,23 @@ def auto(ours: Worker, _: Worker, dtype: str, rounds: int) -> None:
 
 
 def study(_: Worker, __: Worker, dtype: str, rounds: int) -> None:
-    """Studies from a cold cache, against the default study of the commit BASELINE under the same Python."""
-    with tempfile.TemporaryDirectory() as baseline:
-        archive = subprocess.check_output(["git", "archive", BASELINE, "relpos_jax"], cwd=ROOT)
-        subprocess.run(["tar", "-x", "-C", baseline], input=archive, check=True)
-        calls = {"default": (_study_seconds, ROOT), BASELINE: (_study_seconds, Path(baseline))}
-        found = in_turn(rounds, calls | {"quick": (_study_seconds, ROOT, "--config", "quick")}, warm_up=0)
-    for name, seconds in found.items():
-        print(f"{name}: {statistics.median(seconds):.0f} s, {ratio(seconds, found[BASELINE])} of {BASELINE}'s time")
+    """Against the last release, which scores only the first 32,768 bytes of the split."""
+    _against_a_commit("fb123b1", rounds)
+
+
+def quick_study(_: Worker, __: Worker, dtype: str, rounds: int) -> None:
+    """Against the same study before scores shared a program. No release has it."""
+    _against_a_commit("a71df56", rounds, "--config", "quick")
+
+
+def _against_a_commit(commit: str, rounds: int, *options: str) -> None:
+    """Both start from a cold cache, under the same Python."""
+    with tempfile.TemporaryDirectory() as folder:
+        archive = subprocess.check_output(["git", "archive", commit, "relpos_jax"], cwd=ROOT)
+        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+        calls = {source: (_study_seconds, source, *options) for source in (ROOT, Path(folder))}
+        now, then = in_turn(rounds, calls, warm_up=0).values()
+    print(f"{statistics.median(now):.0f} s, {ratio(now, then)} of {commit}'s {statistics.median(then):.0f} s")
 
 
 def _study_seconds(source: Path, *options: str) -> float:
@@ -148,7 +156,8 @@ def _study_seconds(source: Path, *options: str) -> float:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (attention, schemes, model, decoding, scoring, recurrence, auto, study)}
+    every_part = (attention, schemes, model, decoding, scoring, recurrence, auto, study, quick_study)
+    parts = {part.__name__: part for part in every_part}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32", help="for both sides")
