@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from relpos_jax.arrays import chosen_precision
+
 Rows = Float[Array, "... E"]
 Weights = Float[Array, " E"]
 
@@ -46,7 +48,7 @@ def _backward(epsilon: float, centered: bool, saved: tuple[Array, ...], g: Rows)
     z = (x - mean) * inverse_deviation
 
     def scaled_mean(rows: Rows) -> Array:
-        return jnp.matmul(rows, scale, precision="highest")[..., None] / len(scale)
+        return jnp.matmul(rows, scale, precision=chosen_precision() or "highest")[..., None] / len(scale)
 
     d_x = (g * scale - (scaled_mean(g) if centered else 0) - z * scaled_mean(g * z)) * inverse_deviation
     d_scale = (g * z).sum(tuple(range(g.ndim - 1)))
