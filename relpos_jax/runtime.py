@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import gc
 import importlib.metadata
 import importlib.util
 import math
@@ -42,6 +43,7 @@ def configure(use_every_core: bool, side_by_side: bool = False, shared_folder: s
     if not may_have_an_accelerator():
         # A CPU's programs compile a sixth sooner at this level, and run as fast.
         os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1")
+        gc.set_threshold(20_000)  # Tracing makes so many objects that Python would search them for cycles too often.
 
     cores = usable_cores()
     if "NPROC" not in os.environ and cores < (os.cpu_count() or 1):

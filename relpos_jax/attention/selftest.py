@@ -13,7 +13,6 @@ import signal
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -220,9 +219,8 @@ def agree_on_results(*, run_on_cpu: bool) -> None:
     """Puts in force the results on which all hosts agree, and warns once of the kernels that are ruled out."""
     device = Device.local()
     if run_on_cpu and device.platform == "cpu" and build.name_of_build():
-        with ThreadPoolExecutor(1) as pool:
-            pool.submit(build.build_into_the_cache)  # While the self-test's process starts.
-            _run_what_is_missing(device)
+        build.start_in_the_background()  # While the self-test's process starts.
+        _run_what_is_missing(device)
     everywhere = distributed.gather(own := kernels.stored_results(device))
     agreed = {name: _worst([each.get(name) for each in everywhere]) for name in own}
     kernels.adopt(agreed)

@@ -12,6 +12,7 @@ import jax
 import relpos_jax as rp
 from relpos_jax import distributed, lab, options, runtime, storage
 from relpos_jax.attention import selftest
+from relpos_jax.attention.cpu import build
 from relpos_jax.config import parse
 from relpos_jax.config.layering import Settings, flatten
 from relpos_jax.config.schema import Checkpoint
@@ -44,9 +45,12 @@ def _start(arguments: Namespace) -> Settings:
 
 def study(arguments: Namespace) -> None:
     """Train and evaluate several variants, and write a report."""
+    settings = _start(arguments)
+    if not runtime.may_have_an_accelerator():
+        build.start_in_the_background()  # While the study is imported and planned.
     from relpos_jax.study import findings, summary, text_tables
 
-    outcomes = lab.study_outcomes(arguments.workdir, _start(arguments), arguments.shard)
+    outcomes = lab.study_outcomes(arguments.workdir, settings, arguments.shard)
     if outcomes and distributed.is_leader():
         found = findings.Findings.of(outcomes)
         print(text_tables.as_text([*found.score_tables, *found.finding_tables]))

@@ -21,6 +21,8 @@ from relpos_jax.tables import Row
 
 STYLE: Any = {
     "text.parse_math": False,  # A name with dollar signs in it is not a formula.
+    "figure.autolayout": False,
+    "figure.constrained_layout.use": False,  # `render` lays each figure out, once.
     "svg.fonttype": "none",
     "pdf.fonttype": 42,
     "font.size": 9,
@@ -45,9 +47,11 @@ _PLAIN = FuncFormatter(lambda value, _: f"{value:g}")
 
 
 def render(figure: Figure, kind: str) -> bytes:
+    if layout := figure.get_layout_engine():  # While a figure has one, each file of it is drawn twice.
+        layout.execute(figure)
+        figure.set_layout_engine(None)
     out = io.BytesIO()
     figure.savefig(out, format=kind, dpi=130, metadata={"Creator": None, "Date": None} if kind == "svg" else None)
-    figure.set_layout_engine("none")  # The layout is found once, for every format.
     return out.getvalue()
 
 

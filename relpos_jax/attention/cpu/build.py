@@ -36,11 +36,15 @@ def target(function: str = "attend") -> str:
     return f"{found}_{function}"
 
 
-def build_into_the_cache() -> None:
-    """It loads nothing, and leaves any failure for `target` to report."""
-    with contextlib.suppress(OSError, ValueError, RuntimeError):
-        command, name = _recipe(_compiler())
-        _built(command, storage.cache_folder("kernels"), name)
+def start_in_the_background() -> None:
+    """Builds into the cache. It loads nothing, and leaves any failure for `target` to report."""
+
+    def build(compiler: str, folder: Path) -> None:
+        with contextlib.suppress(OSError, ValueError, RuntimeError):
+            command, name = _recipe(compiler)
+            _built(command, folder, name)
+
+    threading.Thread(target=build, args=(_compiler(), storage.cache_folder("kernels"))).start()
 
 
 def name_of_build() -> str | None:
