@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from relpos_jax.arrays import chosen_precision
+from relpos_jax.arrays import at_least_float32, dot
 
 Rows = Float[Array, "... E"]
 Weights = Float[Array, " E"]
@@ -36,7 +36,7 @@ def _normalize(x: Rows, scale: Weights, epsilon: float, centered: bool) -> Rows:
 
 
 def _forward(x: Rows, scale: Weights, epsilon: float, centered: bool) -> tuple[Rows, tuple[Array, ...]]:
-    wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+    wide = at_least_float32(x)
     mean = wide.mean(-1, keepdims=True) if centered else jnp.zeros((), wide.dtype)
     inverse_deviation = jax.lax.rsqrt(jnp.square(wide - mean).mean(-1, keepdims=True) + epsilon)
     return (wide - mean) * inverse_deviation * scale, (x, scale, mean, inverse_deviation)
@@ -48,7 +48,7 @@ def _backward(epsilon: float, centered: bool, saved: tuple[Array, ...], g: Rows)
     z = (x - mean) * inverse_deviation
 
     def scaled_mean(rows: Rows) -> Array:
-        return jnp.matmul(rows, scale, precision=chosen_precision() or "highest")[..., None] / len(scale)
+        return dot("...e,e->...", rows, scale)[..., None] / len(scale)
 
     d_x = (g * scale - (scaled_mean(g) if centered else 0) - z * scaled_mean(g * z)) * inverse_deviation
     d_scale = (g * z).sum(tuple(range(g.ndim - 1)))
