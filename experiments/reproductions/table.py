@@ -91,9 +91,12 @@ def dai() -> Iterator[Line]:
 
 
 def press() -> Iterator[Line]:
-    for scheme, theirs in {"alibi": "0.93", "t5": "about 1.2", "rope": "about 1.8", "sinusoidal": "about 9"}.items():
-        ours = ratio("press", *((scheme, "chunked", length) for length in (3512, 512)))
-        yield "[Press et al.](press.toml)", f"`{scheme}`: at length 3,512, over at 512", theirs, ours
+    published = {"alibi": "0.93", "t5": "about 1.2", "rope": "about 1.8", "sinusoidal": "about 9"}
+    for study, setting in (("press", ""), ("press_one_head", " with one head")):
+        for scheme in (each for each in published if read(study, variant=each)):
+            ours = ratio(study, *((scheme, "chunked", length) for length in (3512, 512)))
+            what = f"`{scheme}`{setting}: at length 3,512, over at 512"
+            yield f"[Press et al.]({study}.toml)", what, published[scheme], ours
 
 
 def markdown(what: str, lines: Iterable[Line]) -> str:
