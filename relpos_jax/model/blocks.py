@@ -1,6 +1,6 @@
 """A Transformer layer, and its three kinds of block."""
 
-import enum
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -8,16 +8,17 @@ from typing import NamedTuple
 
 import chex
 import flax.linen as nn
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from relpos_jax.arrays import Activations, Keys
+from relpos_jax.arrays import Activations, Keys, Queries
 from relpos_jax.attention.masks import Mask
+from relpos_jax.attention.operands import PackedKeys
 from relpos_jax.attention.rewrite import Features
 from relpos_jax.model import key_shift
 from relpos_jax.model.attention import Call, Positions, draw_dropout
 from relpos_jax.model.config import ModelConfig
+from relpos_jax.model.dropout import Site, drop, fold
 from relpos_jax.model.kv_cache import KeysAndValues, RingBuffer, attend_with_cache, attend_with_ring_buffer
 from relpos_jax.model.linear import SPLIT_INPUT, SPLIT_OUTPUT, Linear, Role
 from relpos_jax.model.memory import AttentionSteps, attend_with_memory
@@ -111,56 +112,100 @@ class SelfAttention(nn.Module):
         key: Array | None,
     ) -> tuple[Activations, LayerMemory]:
         """It is handed `normalize`, because a `Memory` holds earlier inputs as they were before the norm."""
-        config, scheme, mask = self.config, positions.scheme, masks.attention
-
-        def to_heads(name: str, heads: int, h: Activations) -> Keys:
-            projected = _linear(config, heads * config.head_size, SPLIT_OUTPUT, config.qkv_bias, name)(h)
-            if config.clip_qkv:
-                projected = projected.clip(-config.clip_qkv, config.clip_qkv)
-            if config.qk_norm and name != "value":
-                groups = projected.reshape(*h.shape[:2], 1 if config.qk_norm == "across_heads" else heads, -1)
-                projected = nn.RMSNorm(config.norm_epsilon, config.dtype, name=f"{name}_norm")(groups)
-            return projected.reshape(*h.shape[:2], heads, config.head_size)
-
-        # A ring buffer's keys are rotated once, as they are written. Sinks stand at another distance for each query.
-        rotates_once = isinstance(memory, RingBuffer) and scheme.rotates_each_token and not config.sinks
-        position = memory.written if isinstance(memory, RingBuffer) else 0
-
-        def rotated(heads: Keys) -> Keys:
-            return scheme.rotate_from(heads, position) if rotates_once else heads
-
-        def shifted(k: Keys, count: int, oldest: int) -> Keys:
-            if masks.has_previous is None:
-                return k
-            logits = self.param("key_shift", key_shift.initial_logits, config.kv_heads)
-            return key_shift.shift(k, logits, masks.has_previous[:, -count:], oldest)
-
-        def keys_and_values(h: Activations) -> KeysAndValues:
-            k, v = to_heads("key", config.kv_heads, h), to_heads("value", config.kv_heads, h)
-            return KeysAndValues(k, v, _widened(scheme.read_inputs(h), h, config.feature_width))
-
-        def attend(h: Activations, seen: KeysAndValues | RingBuffer) -> Activations:
-            q = rotated(to_heads("query", config.num_heads, h))
-            count, own_width = mask.key_length, feature_width(scheme.scheme, scheme.context)
-            if isinstance(seen, RingBuffer):
-                k, v, oldest = seen.keys, seen.values, seen.slot(-count)
-            else:
-                k, v, oldest = shifted(seen.keys, count, config.sink_slots), seen.values[:, -count:], None
-            features = seen.features[:, -count:, :own_width] if seen.features is not None and own_width else None
-            dropout = draw_dropout(fold(key, _Site.ATTENTION_WEIGHTS), config.attention_dropout, q)
-            call = Call(q, k, v, features, positions, mask, dropout, config.sinks, oldest, rotates_once)
-            if self.is_mutable_collection("intermediates"):
-                self.sow("intermediates", "scores", call.scores())
-            joined = call.attend(config.backend).reshape(*h.shape[:2], -1)
-            out = _linear(config, config.d_model, SPLIT_INPUT, config.out_bias, "out")(joined)
-            return drop(out, config.dropout, fold(key, _Site.ATTENTION_OUTPUT))
-
-        steps = AttentionSteps(normalize, keys_and_values, attend)
         if isinstance(memory, RingBuffer):
-            return attend_with_ring_buffer(steps, memory, x, config, mask, lambda k: rotated(shifted(k, x.shape[1], 0)))
+            return self._with_ring_buffer(x, normalize, memory, positions, masks, key)
+        config, mask = self.config, masks.attention
+
+        def attend(h: Activations, seen: KeysAndValues) -> Activations:
+            q = self._to_heads("query", config.num_heads, h)
+            k = self._shifted(seen.keys, masks, mask.key_length, oldest=config.sink_slots)
+            v = seen.values[:, -mask.key_length :]
+            return self._output(self._call(q, k, v, seen.features, positions, mask, key), key)
+
+        steps = AttentionSteps(normalize, functools.partial(self._keys_and_values, positions), attend)
         if isinstance(memory, KeysAndValues):
             return attend_with_cache(steps, memory, x, config, mask)
         return attend_with_memory(steps, memory, x, config, mask)
+
+    @nn.nowrap
+    def _with_ring_buffer(
+        self,
+        x: Activations,
+        normalize: Callable[[Activations], Activations],
+        buffer: RingBuffer,
+        positions: Positions,
+        masks: Masks,
+        key: Array | None,
+    ) -> tuple[Activations, RingBuffer]:
+        """The same result, but each key is shifted and rotated only once, as it is written."""
+        config, scheme, mask = self.config, positions.scheme, masks.attention
+        rotates_once = scheme.rotates_each_token and not config.sinks  # A sink's distance differs for each query.
+
+        def rotated(heads: Keys) -> Keys:
+            return scheme.rotate_from(heads, buffer.written) if rotates_once else heads
+
+        def as_stored(k: Keys) -> Keys:
+            return rotated(self._shifted(k, masks, x.shape[1], oldest=0))
+
+        def attend(h: Activations, seen: RingBuffer) -> Activations:
+            q = rotated(self._to_heads("query", config.num_heads, h))
+            call = self._call(q, seen.keys, seen.values, seen.features, positions, mask, key)
+            call = dataclasses.replace(call, oldest=seen.slot(-mask.key_length), is_rotated=rotates_once)
+            return self._output(call, key)
+
+        steps = AttentionSteps(normalize, functools.partial(self._keys_and_values, positions), attend)
+        return attend_with_ring_buffer(steps, buffer, x, config, mask, as_stored)
+
+    @nn.nowrap
+    def _to_heads(self, name: str, heads: int, h: Activations) -> Keys:
+        config = self.config
+        projected = _linear(config, heads * config.head_size, SPLIT_OUTPUT, config.qkv_bias, name)(h)
+        if config.clip_qkv:
+            projected = projected.clip(-config.clip_qkv, config.clip_qkv)
+        if config.qk_norm and name != "value":
+            groups = projected.reshape(*h.shape[:2], 1 if config.qk_norm == "across_heads" else heads, -1)
+            projected = nn.RMSNorm(config.norm_epsilon, config.dtype, name=f"{name}_norm")(groups)
+        return projected.reshape(*h.shape[:2], heads, config.head_size)
+
+    @nn.nowrap
+    def _keys_and_values(self, positions: Positions, h: Activations) -> KeysAndValues:
+        config = self.config
+        k, v = self._to_heads("key", config.kv_heads, h), self._to_heads("value", config.kv_heads, h)
+        return KeysAndValues(k, v, _widened(positions.scheme.read_inputs(h), h, config.feature_width))
+
+    @nn.nowrap
+    def _shifted(self, k: Keys, masks: Masks, count: int, oldest: int) -> Keys:
+        """Under `key_shift`, the last `count` keys, each mixed with the one before it."""
+        if masks.has_previous is None:
+            return k
+        logits = self.param("key_shift", key_shift.initial_logits, self.config.kv_heads)
+        return key_shift.shift(k, logits, masks.has_previous[:, -count:], oldest)
+
+    @nn.nowrap
+    def _call(
+        self,
+        q: Queries,
+        k: PackedKeys,
+        v: PackedKeys,
+        features: Features | None,
+        positions: Positions,
+        mask: Mask,
+        key: Array | None,
+    ) -> Call:
+        own_width = feature_width(positions.scheme.scheme, positions.scheme.context)
+        features = features[:, -mask.key_length :, :own_width] if features is not None and own_width else None
+        dropout = draw_dropout(fold(key, Site.ATTENTION_WEIGHTS), self.config.attention_dropout, q)
+        return Call(q, k, v, features, positions, mask, dropout, self.config.sinks)
+
+    @nn.nowrap
+    def _output(self, call: Call, key: Array | None) -> Activations:
+        """Attends, and projects the heads back to the model's width."""
+        config = self.config
+        if self.is_mutable_collection("intermediates"):
+            self.sow("intermediates", "scores", call.scores())
+        joined = call.attend(config.backend).reshape(*call.q.shape[:2], -1)
+        out = _linear(config, config.d_model, SPLIT_INPUT, config.out_bias, "out")(joined)
+        return drop(out, config.dropout, fold(key, Site.ATTENTION_OUTPUT))
 
 
 def _linear(config: ModelConfig, features: int, role: Role, use_bias: bool, name: str) -> Linear:
@@ -187,27 +232,6 @@ class FeedForward(nn.Module):
         activation = _ACTIVATIONS[config.activation]
         hidden = widen(name="up")(h)
         hidden = activation(widen(name="gate")(h)) * hidden if config.gated else activation(hidden)
-        hidden = drop(hidden, config.dropout, fold(key, _Site.HIDDEN))
+        hidden = drop(hidden, config.dropout, fold(key, Site.HIDDEN))
         out = _linear(config, config.d_model, SPLIT_INPUT, config.ff_bias, "down")(hidden)
-        return drop(out, config.dropout, fold(key, _Site.FEED_FORWARD_OUTPUT))
-
-
-class _Site(enum.IntEnum):
-    """Where a layer applies dropout. Keys are passed by hand, so that remat and a scan draw the same masks."""
-
-    ATTENTION_WEIGHTS = 0
-    ATTENTION_OUTPUT = 1
-    HIDDEN = 2
-    FEED_FORWARD_OUTPUT = 3
-
-
-def fold(key: Array | None, number: int) -> Array | None:
-    """A key of its own for each number. None stands for no dropout."""
-    return None if key is None else jax.random.fold_in(key, int(number))
-
-
-def drop(x: Array, rate: float, key: Array | None) -> Array:
-    if key is None or rate == 0:
-        return x
-    kept = jax.random.bernoulli(key, 1 - rate, x.shape)
-    return jnp.where(kept, x / (1 - rate), 0)
+        return drop(out, config.dropout, fold(key, Site.FEED_FORWARD_OUTPUT))

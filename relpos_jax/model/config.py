@@ -168,6 +168,10 @@ class ModelConfig(Checked):
         return self.d_ff or 4 * self.d_model
 
     @property
+    def has_dropout(self) -> bool:
+        return bool(self.dropout or self.attention_dropout)
+
+    @property
     def memory_slots(self) -> int:
         """Under `key_shift`, one more holds the token before the oldest that is remembered."""
         return self.memory_length + (self.key_shift and self.memory_length > 0)

@@ -13,8 +13,9 @@ from relpos_jax import options
 from relpos_jax.arrays import Activations, Logits, Params, TokenMask, Tokens, Variables
 from relpos_jax.attention.masks import make_mask
 from relpos_jax.model.attention import Positions
-from relpos_jax.model.blocks import Layer, LayerMemory, Masks, Norm, drop, fold
+from relpos_jax.model.blocks import Layer, LayerMemory, Masks, Norm
 from relpos_jax.model.config import ModelConfig
+from relpos_jax.model.dropout import RandomKeys, drop
 from relpos_jax.model.input_checks import check_state, check_tokens
 from relpos_jax.model.key_shift import find_previous
 from relpos_jax.model.kv_cache import Cache, CacheWithFeatures, RingCache, State, empty_cache
@@ -131,22 +132,21 @@ class Transformer(nn.Module):
         mask = segment_mask(config, memory, length, token_mask, document_ids)
         if window is not None:
             mask = mask.narrowed(window)
-        has_dropout = config.dropout or config.attention_dropout
-        drawn = self.make_rng("dropout") if not deterministic and (has_dropout or self.has_rng("dropout")) else None
-        key = drawn if has_dropout else None
+
+        draws = not deterministic and (config.has_dropout or self.has_rng("dropout"))
+        keys = RandomKeys.split(self.make_rng("dropout") if draws else None, config)
         positions = positions or self.bind_positions(length, mask.key_length)
-        positions = positions.given(key=fold(drawn, config.num_layers + 2), deterministic=deterministic)
-        positions = positions.given(text_length=text_length)
+        positions = positions.given(key=keys.schemes, deterministic=deterministic, text_length=text_length)
 
         embedding = self._embedding("embedding")
         x = self._embed(embedding, tokens, token_mask, document_ids, positions.absolute)
-        x = drop(x, config.dropout, fold(key, config.num_layers))
+        x = drop(x, config.dropout, keys.embeddings)
 
         has_previous = find_previous(mask, memory.valid[:, :1], config.sink_slots) if config.key_shift else None
-        x, layers = self._layers(x, memory.layers, positions.layers, Masks(mask, has_previous), key)
+        x, layers = self._layers(x, memory.layers, positions.layers, Masks(mask, has_previous), keys.layers)
 
         x = Norm(config, name="final_norm").at_the_end(x)
-        x = drop(x, config.dropout, fold(key, config.num_layers + 1))
+        x = drop(x, config.dropout, keys.output)
         unembedding = embedding if config.tie_embeddings else self._embedding("unembedding")
         bias = None
         if config.logit_bias:
@@ -217,12 +217,12 @@ class Transformer(nn.Module):
 
     @nn.nowrap
     def _layers(
-        self, x: Activations, memory: PyTree, positions: list[Positions], masks: Masks, key: Array | None
+        self, x: Activations, memory: PyTree, positions: list[Positions], masks: Masks, keys: list[Array | None]
     ) -> tuple[Activations, PyTree]:
+        """Runs every layer. With `scan_layers`, a scan runs whole repeats of their pattern, and the rest follow."""
         config = self.config
         make_layer = nn.remat(Layer) if config.remat else Layer
         names = [f"layer_{i}" for i in range(config.num_layers)]
-        keys = [fold(key, i) for i in range(config.num_layers)]
 
         def run_in_turn(x: Activations, memories: dict[int, LayerMemory]) -> tuple[Activations, list[LayerMemory]]:
             afterwards = []
