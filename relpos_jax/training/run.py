@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable
 
 import jax
+from jax.sharding import Mesh
 
 from relpos_jax import distributed, legacy
 from relpos_jax.attention import selftest
@@ -29,7 +30,7 @@ from relpos_jax.runs.trackers import open_trackers
 from relpos_jax.scopes import Scope
 from relpos_jax.training.loop import Loop
 from relpos_jax.training.monitor import Monitor
-from relpos_jax.training.state import check_size, initial_state, shapes_of_a_run
+from relpos_jax.training.state import TrainState, check_size, initial_state, shapes_of_a_run
 from relpos_jax.training.step import backend_of_a_step
 from relpos_jax.training.usage import Usage
 from relpos_jax.training.validation import Validator
@@ -113,14 +114,8 @@ def train_run(folder: RunFolder, config: RunConfig, dataset: Dataset, label: str
     check_platform(config.model.backend, jax.default_backend())
     mesh = make_mesh(config.mesh, train.batch_size, config.model.num_heads)
     check_size(config, mesh)
-    check_lock: Callable[[], None] = lambda: None  # noqa: E731
     with contextlib.ExitStack() as stack:
-        with distributed.failing_together():
-            if distributed.is_leader():
-                folder.path.mkdir(parents=True, exist_ok=True)
-                check_lock = stack.enter_context(folder.lock())
-                folder.check_continues(config, dataset)
-
+        check_lock = _claim(folder, config, dataset, stack)
         shapes = shapes_of_a_run(config, mesh)
         start, state = checkpoints.restore_newest(folder.checkpoints, shapes, repair=True) or (0, None)
         if start > train.steps:
@@ -152,12 +147,28 @@ def train_run(folder: RunFolder, config: RunConfig, dataset: Dataset, label: str
         validator = Validator(config, trained_on.left_out_of(dataset), mesh, stop, validated)
         loop = Loop(config, dataset, mesh, monitor, validator, writer, folder.path / "profile", check_lock)
         if state is None:
-            base = base_model_of(config) if config.origin else None
-            if base:
-                weights.announce_start(base, config.model)
-            state = initial_state(config, mesh, base)
+            state = _first_state(config, mesh)
         last_step = loop.run(state, start, stop)
     stop.check(saved_step=last_step)
+
+
+def _claim(folder: RunFolder, config: RunConfig, dataset: Dataset, stack: contextlib.ExitStack) -> Callable[[], None]:
+    """The first host locks the folder, and refuses another run's. The result raises if that lock has been lost."""
+    with distributed.failing_together():
+        if not distributed.is_leader():
+            return lambda: None
+        folder.path.mkdir(parents=True, exist_ok=True)
+        check_lock = stack.enter_context(folder.lock())
+        folder.check_continues(config, dataset)
+        return check_lock
+
+
+def _first_state(config: RunConfig, mesh: Mesh) -> TrainState:
+    """With the base model's weights, if there is one."""
+    base = base_model_of(config) if config.origin else None
+    if base:
+        weights.announce_start(base, config.model)
+    return initial_state(config, mesh, base)
 
 
 def _validated_rows(folder: RunFolder) -> list[LogRow]:
