@@ -84,9 +84,10 @@ def _build(name: str, length: int, tokenizer: str, limit: int | None, num_fewsho
     except ImportError as error:
         raise RelposError(f"The harness task {name} needs a package: {error}") from None
     except Exception as error:  # A task runs code of its own, and several libraries fetch its data.
+        cause = " ".join(str(error).split())[:400].rstrip(".")
         raise RelposError(
-            f"The harness task {name} could not be loaded: {' '.join(str(error).split())[:400]} If its data set cannot "
-            "be downloaded here, copy it into the cache of `datasets` ($HF_HOME), or name a .yaml file of the task "
+            f"The harness task {name} could not be loaded: {cause}. If its data set cannot be downloaded "
+            "here, copy it into the cache of `datasets` ($HF_HOME), or name a .yaml file of the task "
             "that has `dataset_path: json` and your file under `dataset_kwargs.data_files`."
         ) from None
 
