@@ -35,6 +35,8 @@ TITLES = {
     "lag": "Lag",
     "copy": "Copy",
 }
+# A short table has the longest length, except where nearly every scheme scores 0 at that.
+SHOWN_LENGTHS = {"copy": 12}
 INTRODUCTION = """# All results
 
 `table.py` writes this page from the files beside it. [The method](../README.md) says how they were made.
@@ -57,6 +59,7 @@ class Results:
         self.title, self.variants = TITLES[name], list(part.settings["study"]["variants"])
         measured = part.settings["eval"]
         self.lengths, self.trained = sorted(measured["lengths"]), measured["lengths"][0]
+        self.longer = SHOWN_LENGTHS.get(name, self.lengths[-1])
         self.is_text = not part.settings["data"]["source"].startswith("task:")
         self.metric = "bits_per_byte" if self.is_text else "exact_match"
         self._protocol, self.has_context_gain = measured["protocols"][0], "context" in measured["protocols"]
@@ -96,9 +99,8 @@ class Results:
 
 
 def read_results() -> list[Results]:
-    """Of the parts that have been run."""
     parts = run.read_parts(HERE / "two_cores.toml")
-    return [Results(name, part) for name, part in parts.items() if (HERE / "results" / name).exists()]
+    return [Results(name, part) for name, part in parts.items()]
 
 
 def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -130,18 +132,18 @@ def page_of_all(parts: list[Results]) -> str:
 
 
 def short_table(parts: list[Results]) -> str:
-    """At the trained length, and at the longest."""
-    header = [f"{part.title}: {part.trained:,} → {part.lengths[-1]:,}" for part in parts]
+    """At the trained length, and at a longer one."""
+    header = [f"{part.title}: {part.trained:,} → {part.longer:,}" for part in parts]
 
     def cell(part: Results, variant: str) -> str:
-        ends = (part.mean(variant, length) for length in (part.trained, part.lengths[-1]))
+        ends = (part.mean(variant, length) for length in (part.trained, part.longer))
         return " → ".join(ends) if variant in part.variants else "not run"
 
     return markdown(["Scheme", *header], ([name, *(cell(part, each) for part in parts)] for each, name in MAIN.items()))
 
 
 def on_text_and_on_tasks(parts: list[Results]) -> list[list[Results]]:
-    return [group for is_text in (True, False) if (group := [part for part in parts if part.is_text == is_text])]
+    return [[part for part in parts if part.is_text == is_text] for is_text in (True, False)]
 
 
 def plot(axes: Axes, part: Results) -> None:
