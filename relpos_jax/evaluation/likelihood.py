@@ -12,6 +12,7 @@ from jaxtyping import Array
 from relpos_jax.arrays import Variables
 from relpos_jax.errors import RelposError
 from relpos_jax.model.architectures import LanguageModel, adapted
+from relpos_jax.model.input_checks import check_ids
 from relpos_jax.model.loss import Head, TokenLosses
 
 # Tokens in a call of the body, and of the head.
@@ -48,6 +49,7 @@ class Likelihoods:
         """Requests with the same inputs, as the options of a question may have, share one pass."""
         by_inputs: dict[tuple[int, ...], list[int]] = {}
         for i, request in enumerate(requests):
+            check_ids(self._model.config, np.array(request.inputs + request.targets))
             by_inputs.setdefault(request.inputs, []).append(i)
         found: dict[int, TokenLosses] = {}
         for x, ends in self._run(list(by_inputs)):

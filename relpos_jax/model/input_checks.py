@@ -25,11 +25,13 @@ def check_tokens(
         check_array("token_mask", token_mask, "boolean", batch=batch, length=length)
     if is_readable(tokens) and is_readable(token_mask):
         ids = np.asarray(tokens)
-        if token_mask is not None:
-            ids = ids[np.asarray(token_mask)]
-        wrong = ids[(ids < 0) | (ids >= config.vocab_size)]
-        if wrong.size:
-            raise RelposError(f"tokens holds the id {wrong[0]}, but vocab_size is {config.vocab_size}.")
+        check_ids(config, ids if token_mask is None else ids[np.asarray(token_mask)])
+
+
+def check_ids(config: ModelConfig, ids: np.ndarray) -> None:
+    wrong = ids[(ids < 0) | (ids >= config.vocab_size)]
+    if wrong.size:
+        raise RelposError(f"tokens holds the id {wrong[0]}, but vocab_size is {config.vocab_size}.")
 
 
 def check_state(state: State, config: ModelConfig, batch: int) -> None:

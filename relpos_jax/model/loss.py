@@ -70,7 +70,11 @@ def _first_choice(logits: Logits) -> Tokens:
 
 
 def cross_entropy(logits: Logits, targets: Tokens) -> Float[Array, "B T"]:
-    """Each target's cross-entropy, in nats. It picks by a mask, because a gather's gradient is a slow scatter."""
+    """Each target's cross-entropy, in nats. It is NaN for a target outside the vocabulary.
+
+    It picks by a mask, because a gather's gradient is a slow scatter.
+    """
     chex.assert_shape(targets, logits.shape[:-1])
-    picked = jnp.where(jnp.arange(logits.shape[-1]) == targets[..., None], logits, 0).sum(-1)
-    return jax.nn.logsumexp(logits, axis=-1) - picked
+    size = logits.shape[-1]
+    picked = jnp.where(jnp.arange(size) == targets[..., None], logits, 0).sum(-1)
+    return jnp.where((targets >= 0) & (targets < size), jax.nn.logsumexp(logits, axis=-1) - picked, jnp.nan)

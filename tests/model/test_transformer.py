@@ -145,6 +145,13 @@ def test_a_token_out_of_range_is_refused_or_under_jit_gives_nan(token):
     assert np.isnan(jax.jit(model.apply)(variables, tokens)[0][0, 1]).all()
 
 
+@pytest.mark.parametrize("target", [-1, 11])
+def test_a_target_outside_the_vocabulary_has_no_loss(target):
+    model, variables = tiny_model(rp.ALiBi())
+    losses, _ = model.apply(variables, np.array([[1, 2, 3]]), np.array([[0, target, 10]]), method="token_losses")
+    assert np.isnan(losses.nats).tolist() == [[False, True, False]]
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
