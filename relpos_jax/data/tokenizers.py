@@ -62,6 +62,12 @@ class Tokenizer:
         own.start_token = start_token
         return own
 
+    def with_lowest(self, vocab_size: int) -> Self:
+        """For a task that has only so many of the bytes."""
+        own = copy.copy(self)
+        own.vocab_size = vocab_size
+        return own
+
     def check_ids(self, setting: str, ids: Iterable[int]) -> None:
         if outside := [each for each in ids if each >= self.vocab_size]:
             raise RelposError(f"{setting} has {outside[0]}, but the tokenizer has {self.vocab_size} ids.")

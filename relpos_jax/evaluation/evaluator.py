@@ -53,7 +53,8 @@ class Evaluator(abc.ABC):
             raise RelposError("eval.checkpoint = best picks by validation, but train.validate_every is 0.")
         if "memory" in self.config.eval.protocols and self.tokens_at(shortest) <= self.config.eval_model.sinks:
             raise RelposError(f"eval.lengths: {shortest} leaves no room beside model.sinks.")
-        _ = self.config.eval_model
+        if (own := self.config.eval_model.vocab_size) < (needed := self.dataset.tokenizer.vocab_size):
+            raise RelposError(f"model.vocab_size is {own}, but the data to score has {needed} ids.")
 
     def measure(self, scorer: Scorer, protocol: str, length: int) -> Score | Missing:
         if protocol == "memory" and not scorer.config.allows_memory:

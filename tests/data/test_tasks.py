@@ -145,6 +145,7 @@ def test_a_users_answers_alone_are_scored_and_a_newline_does_not_cut_a_problem()
         (lambda rng, size: ("a", 1), {}, "must return two strings"),
         (lambda rng, size: ("a", ""), {}, "no answer"),
         (lambda rng, size: ("a", "bc"), {"shows_answers": False}, "no answer longer than one byte"),
+        (lambda rng, size: ("a", "b"), {"vocab_size": 98}, "gave the byte 98, but its vocab_size is 98"),
         (lambda rng, size: ("a", "b"[size]), {}, r"task:faulty failed at size \d+, with IndexError"),
         (lambda rng, size: ("a", str(np.random.default_rng().random())), {}, "other problems each time"),
     ],
@@ -153,6 +154,18 @@ def test_a_faulty_task_is_refused_by_name(draw, options, message):
     rp.register_task("faulty", **options)(draw)
     with pytest.raises(rp.RelposError, match=message):
         _ = Task("faulty", 4).fingerprint
+
+
+@pytest.mark.parametrize("options", [{"vocab_size": 10}, {"vocab_size": 257}, {"vocab_size": 99, "in_haystack": True}])
+def test_a_vocabulary_that_no_task_can_have_is_refused(options):
+    with pytest.raises(rp.RelposError, match="vocab_size"):
+        rp.register_task("faulty", **options)
+
+
+@pytest.mark.parametrize("kind", ["sort", "unique_copy"])
+def test_a_task_of_symbols_uses_every_id_of_its_vocabulary(kind):
+    task = Task(kind, 8)
+    assert set(task.examples(150, 1)[0].inputs) == set(range(task.tokenizer.vocab_size))
 
 
 def test_a_rare_problem_that_fits_no_row_is_not_passed_over():

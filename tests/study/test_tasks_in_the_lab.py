@@ -25,6 +25,19 @@ def test_a_task_may_have_its_own_default_size():
     assert make_plan(parse.read(given)).variants[0].config.eval.lengths == (16, 64, 256)
 
 
+def test_a_model_with_a_tasks_own_vocabulary_scores_nothing_outside_it(tmp_path):
+    settings = SMALL | {"data.source": "task:sort", "data.task_length": 3, "model.vocab_size": 152}
+    run = rp.train(tmp_path, settings | {"eval.lengths": [3]})
+    assert run.model.config.vocab_size == 152
+    for source in ("task:copy", "stdlib"):
+        with pytest.raises(rp.RelposError, match="vocab_size is 152, but the data to score has 256 ids"):
+            rp.evaluate(tmp_path, {"eval.source": source})
+    with pytest.raises(rp.RelposError, match="id 195, but vocab_size is 152"):
+        rp.token_losses(run, "abé")
+    with pytest.raises(rp.RelposError, match="vocab_size is 151, but the tokenizer has 152 ids"):
+        make_plan(parse.read(settings | {"model.vocab_size": 151}))
+
+
 @pytest.mark.jobs
 def test_an_edit_to_a_users_task_trains_or_measures_again_whatever_it_bears_on(tmp_path, warned):
     def study(**parts):

@@ -10,7 +10,9 @@ _LETTERS = "abcdefghijklmnop"
 _RECALL_KEYS = "ABCD"
 _LAG = 5
 _MOST_ITEMS = 8
-_SYMBOLS = np.arange(100, 250, dtype=np.uint8)  # 150 bytes, none of which is "=" or a newline.
+# The lowest 150 bytes but for "=" and the newline, so that a model need have no token that it never sees.
+_SYMBOLS_VOCAB_SIZE = 152
+_SYMBOLS = np.setdiff1d(np.arange(_SYMBOLS_VOCAB_SIZE), list(b"=\n")).astype(np.uint8)
 
 
 def _digits(rng: np.random.Generator, count: int) -> str:
@@ -52,14 +54,14 @@ def binary_copy(rng: np.random.Generator, size: int) -> Pair:
     return bits + b"=", bits + b"\n"
 
 
-@register_task("unique_copy")
+@register_task("unique_copy", vocab_size=_SYMBOLS_VOCAB_SIZE)
 def unique_copy(rng: np.random.Generator, size: int) -> Pair:
     """qex=[qex], where no symbol comes twice."""
     symbols = _distinct_symbols(rng, size).tobytes()
     return symbols + b"=", symbols + b"\n"
 
 
-@register_task("sort")
+@register_task("sort", vocab_size=_SYMBOLS_VOCAB_SIZE)
 def sort(rng: np.random.Generator, size: int) -> Pair:
     """qex=[eqx], where no symbol comes twice."""
     symbols = _distinct_symbols(rng, size)

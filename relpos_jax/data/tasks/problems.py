@@ -36,6 +36,10 @@ class Problem(NamedTuple):
         """An eighth of all problems are kept for test, and an eighth for validation."""
         return {0: "test", 1: "validation"}.get(self.digest % 8, "train")
 
+    def check_ids(self, vocab_size: int) -> None:
+        if (largest := max(self.inputs.max(), self.targets.max())) >= vocab_size:
+            raise RelposError(f"It gave the byte {largest}, but its vocab_size is {vocab_size}.")
+
 
 class Exchange(NamedTuple):
     prompt: bytes

@@ -7,11 +7,14 @@ from typing import TypeVar
 import numpy as np
 
 from relpos_jax import options
+from relpos_jax.data.tokenizers import Tokenizer
 from relpos_jax.errors import RelposError
 
 Pair = tuple[str | bytes, str | bytes]
 Draw = Callable[[np.random.Generator, int], Pair | Sequence[Pair]]
 D = TypeVar("D", bound=Draw)
+
+BYTES = Tokenizer.vocab_size
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +26,7 @@ class Recipe:
     in_training: Draw | None
     shows_answers: bool
     in_haystack: bool
+    vocab_size: int
 
     @property
     def module(self) -> str:
@@ -47,6 +51,7 @@ def register_task(
     in_training: Draw | None = None,
     shows_answers: bool = True,
     in_haystack: bool = False,
+    vocab_size: int = BYTES,
 ) -> Callable[[D], D]:
     """A decorator that makes `draw(rng, size)` known as `data.source = "task:<name>"`.
 
@@ -60,6 +65,7 @@ def register_task(
         shows_answers: False leaves the answers out of what the model reads. Each is then one byte.
         in_haystack: Hide the first pair's prompt in a passage of `data.haystack`, and put the other pairs after
             that. `size` is then the number of tokens in all, and any tokenizer will do.
+        vocab_size: Every byte of a problem is below this, so `model.vocab_size` may be as small.
     """
     name = options.convert(name, str, "The name in @register_task(name)")
     size = options.convert(size, options.Count | None, "size")
@@ -67,11 +73,16 @@ def register_task(
     in_haystack = options.convert(in_haystack, bool, "in_haystack")
     if in_haystack and not shows_answers:
         raise RelposError("in_haystack needs shows_answers=True.")
+    vocab_size = options.convert(vocab_size, options.Count, "vocab_size")
+    if not Tokenizer.start_token < vocab_size <= BYTES:
+        raise RelposError(f"vocab_size must be from {Tokenizer.start_token + 1}, for the newline, to {BYTES}.")
+    if in_haystack and vocab_size != BYTES:
+        raise RelposError("in_haystack takes its vocabulary from data.tokenizer, so it has no vocab_size.")
 
     def register(draw: D) -> D:
         if not callable(draw) or not (in_training is None or callable(in_training)):
             raise RelposError(f"The task {name!r}, and its in_training, must be functions of (rng, size).")
-        recipe = Recipe(draw, size, in_training, shows_answers, in_haystack)
+        recipe = Recipe(draw, size, in_training, shows_answers, in_haystack, vocab_size)
         # A user's task takes the place of ours. The same function may register again, as when a notebook cell is rerun.
         taken = TASKS.get(name, recipe)
         if not taken.is_built_in and taken.origin != recipe.origin:

@@ -60,7 +60,7 @@ class Task:
 
     @property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer()
+        return Tokenizer().with_lowest(self.recipe.vocab_size)
 
     @property
     def warnings(self) -> tuple[str, ...]:
@@ -87,6 +87,7 @@ class Task:
             raise RelposError(f"{self.name}: the size {asked:,} is over the limit of {self.largest_size:,}.")
         with self.blamed(size):
             problem = from_text(draw(rng, size), self.recipe.shows_answers)
+            problem.check_ids(self.recipe.vocab_size)
         if problem.length > MOST_TOKENS:
             raise RelposError(f"{self.name}: a problem of size {size:,} is over the limit of {MOST_TOKENS:,} tokens.")
         return problem
