@@ -54,7 +54,7 @@ def huang() -> Iterator[Line]:
         )
         solved = [seed for seed, share in trained.items() if share >= 0.999]
         for sizes, scores, theirs in zip((LONGER, LONGEST), longer, published, strict=True):
-            ours = show(estimate({seed: scores[seed] for seed in solved}))
+            ours = show(estimate({seed: scores[seed] for seed in solved})) if solved else "not solved"
             if len(solved) < len(trained):
                 ours += f" ({len(solved)} of {len(trained)} seeds)"
             what = f"`{task}` with `{positions}`: exact match at {sizes[0]} to {sizes[-1]}"
