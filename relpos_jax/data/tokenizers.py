@@ -53,6 +53,9 @@ class Tokenizer:
     definition: str | None = None
     joins_pieces: bool = True
 
+    def __init__(self, vocab_size: int = vocab_size) -> None:
+        self.vocab_size = vocab_size  # A task may use only the lowest bytes.
+
     def with_start_token(self, start_token: int | None) -> Self:
         if start_token is None:
             return self
@@ -60,12 +63,6 @@ class Tokenizer:
             raise RelposError(f"data.prime is {start_token}, but the tokenizer has {self.vocab_size} ids.")
         own = copy.copy(self)
         own.start_token = start_token
-        return own
-
-    def with_lowest(self, vocab_size: int) -> Self:
-        """For a task that has only so many of the bytes."""
-        own = copy.copy(self)
-        own.vocab_size = vocab_size
         return own
 
     def check_ids(self, setting: str, ids: Iterable[int]) -> None:

@@ -60,7 +60,7 @@ class Task:
 
     @property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer().with_lowest(self.recipe.vocab_size)
+        return Tokenizer(self.recipe.vocab_size)
 
     @property
     def warnings(self) -> tuple[str, ...]:
