@@ -57,9 +57,9 @@ def open_dataset(
         return InHaystack(config.task, config.task_length, haystack, rules=rules.version)
     if config.tokenizer != "bytes":
         raise RelposError(f'{config.source} is in bytes, so data.tokenizer must be "bytes", not {config.tokenizer!r}.')
-    if config.prime is not None or config.eos:
-        raise RelposError("A task has its own first and last token, so data.prime must be none, and data.eos empty.")
-    return Task(config.task, config.task_length, rules=rules.version)
+    if config.eos:
+        raise RelposError("A newline ends each problem of a task, so data.eos must be empty.")
+    return Task(config.task, config.task_length, rules=rules.version, prime=config.prime)
 
 
 def tokenizer_for(config: DataConfig) -> Tokenizer:

@@ -10,9 +10,9 @@ _LETTERS = "abcdefghijklmnop"
 _RECALL_KEYS = "ABCD"
 _LAG = 5
 _MOST_ITEMS = 8
-# The lowest 150 bytes but for "=" and the newline, so that a model need have no token that it never sees.
-_SYMBOLS_VOCAB_SIZE = 152
-_SYMBOLS = np.setdiff1d(np.arange(_SYMBOLS_VOCAB_SIZE), list(b"=\n")).astype(np.uint8)
+# The 150 lowest bytes but for "=", the newline and 0, which is left free to be a start token.
+_SYMBOLS_VOCAB_SIZE = 153
+_SYMBOLS = np.setdiff1d(np.arange(_SYMBOLS_VOCAB_SIZE), list(b"=\n\0")).astype(np.uint8)
 
 
 def _digits(rng: np.random.Generator, count: int) -> str:

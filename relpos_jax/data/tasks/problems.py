@@ -98,7 +98,10 @@ def _as_pairs(drawn: object) -> Sequence[Pair]:
 
 
 def to_batch(rows: list[list[Problem]], length: int, start_token: int, leads: Sequence[int] | None = None) -> Batch:
-    """Each problem is a document, and so is each token of padding. A row's problems start after its lead."""
+    """Each problem is a document that opens with `start_token`, and so is each token of padding.
+
+    A row's problems start after its lead.
+    """
     shape = (len(rows), length)
     inputs, targets = np.full(shape, start_token, np.int32), np.full(shape, start_token, np.int32)
     opens, scored = np.ones(shape, bool), np.zeros(shape, bool)
@@ -107,6 +110,7 @@ def to_batch(rows: list[list[Problem]], length: int, start_token: int, leads: Se
         for problem in problems:
             place = slice(start, start + problem.length)
             inputs[row, place], targets[row, place], scored[row, place] = problem
+            inputs[row, start] = start_token
             opens[row, start + 1 : place.stop] = False
             start = place.stop
     return Batch(inputs, targets, np.cumsum(opens, axis=1, dtype=np.int32), scored)

@@ -38,12 +38,14 @@ class Task:
     Attributes:
         rules: Under earlier ones, training drew any problem. Only `history` then keeps those from being scored.
         history: What the weights that are scored on it were trained on.
+        prime: The token that a model reads first, in place of a newline. It has no say in a problem's split.
     """
 
     kind: str
     size: int
     rules: int = dataclasses.field(default=RULES, kw_only=True)
     history: tuple[TrainedOn, ...] = dataclasses.field(default=(), kw_only=True)
+    prime: int | None = dataclasses.field(default=None, kw_only=True)
 
     # In percent, where problems are told apart by how far into the text their answer lies. They take turns.
     depths: ClassVar[tuple[int, ...]] = ()
@@ -60,7 +62,7 @@ class Task:
 
     @property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer(self.recipe.vocab_size)
+        return Tokenizer(self.recipe.vocab_size).with_start_token(self.prime)
 
     @property
     def warnings(self) -> tuple[str, ...]:
@@ -137,7 +139,8 @@ class Task:
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        return hashlib.sha256(f"{self.kind} to {self.size}, {self.version}".encode()).hexdigest()
+        problems = hashlib.sha256(f"{self.kind} to {self.size}, {self.version}".encode()).hexdigest()
+        return problems if self.prime is None else storage.digest([problems, self.prime])
 
     @property
     def training_fingerprint(self) -> str:
