@@ -163,9 +163,21 @@ def test_a_vocabulary_that_no_task_can_have_is_refused(options):
 
 
 @pytest.mark.parametrize("kind", ["sort", "unique_copy"])
-def test_a_task_of_symbols_uses_every_id_of_its_vocabulary(kind):
+def test_a_task_of_symbols_leaves_only_id_0_of_its_vocabulary_free(kind):
     task = Task(kind, 8)
-    assert set(task.examples(150, 1)[0].inputs) == set(range(task.tokenizer.vocab_size))
+    assert set(task.examples(150, 1)[0].inputs) == set(range(1, task.tokenizer.vocab_size))
+
+
+@pytest.mark.parametrize("kind", ["copy", "lag"])
+def test_another_start_token_changes_the_first_input_and_moves_no_problem_to_another_split(kind):
+    usual, primed = (open_dataset(DataConfig(source=f"task:{kind}", task_length=6, prime=x)) for x in (None, 0))
+    before, after = (task.training_batch(0, 0, np.arange(4), 4, 64) for task in (usual, primed))
+    opens = np.diff(before.document_ids, axis=1, prepend=-1) != 0
+    np.testing.assert_array_equal(after.inputs, np.where(opens, 0, before.inputs))
+    np.testing.assert_array_equal(after.scored, before.scored)
+    np.testing.assert_array_equal(after.targets[after.scored], before.targets[before.scored])
+    np.testing.assert_equal(primed.held_out("test", 6, 40), usual.held_out("test", 6, 40))
+    assert primed.fingerprint != usual.fingerprint
 
 
 def test_a_rare_problem_that_fits_no_row_is_not_passed_over():

@@ -4,6 +4,7 @@ import pytest
 
 import relpos_jax as rp
 from relpos_jax.config import parse
+from relpos_jax.evaluation.scorer import Scorer
 from relpos_jax.study.plan import make_plan
 from tests.jobs import TINY, read_csv
 
@@ -26,16 +27,31 @@ def test_a_task_may_have_its_own_default_size():
 
 
 def test_a_model_with_a_tasks_own_vocabulary_scores_nothing_outside_it(tmp_path):
-    settings = SMALL | {"data.source": "task:sort", "data.task_length": 3, "model.vocab_size": 152}
+    settings = SMALL | {"data.source": "task:sort", "data.task_length": 3, "model.vocab_size": 153}
     run = rp.train(tmp_path, settings | {"eval.lengths": [3]})
-    assert run.model.config.vocab_size == 152
+    assert run.model.config.vocab_size == 153
     for source in ("task:copy", "stdlib"):
-        with pytest.raises(rp.RelposError, match="vocab_size is 152, but the data to score has 256 ids"):
+        with pytest.raises(rp.RelposError, match="vocab_size is 153, but the data to score has 256 ids"):
             rp.evaluate(tmp_path, {"eval.source": source})
-    with pytest.raises(rp.RelposError, match="id 195, but vocab_size is 152"):
+    with pytest.raises(rp.RelposError, match="id 195, but vocab_size is 153"):
         rp.token_losses(run, "abé")
-    with pytest.raises(rp.RelposError, match="vocab_size is 151, but the tokenizer has 152 ids"):
-        make_plan(parse.read(settings | {"model.vocab_size": 151}))
+    with pytest.raises(rp.RelposError, match="vocab_size is 152, but the tokenizer has 153 ids"):
+        make_plan(parse.read(settings | {"model.vocab_size": 152}))
+
+
+def test_a_run_is_scored_and_prompted_with_the_start_token_that_it_trained_with(tmp_path, monkeypatch):
+    firsts, score = set(), Scorer.score
+
+    def recorded(self, batches, *others):
+        firsts.update(int(token) for batch in batches for token in batch.inputs[:, 0])
+        return score(self, batches, *others)
+
+    settings = {"data.source": "task:copy", "data.task_length": 3, "data.prime": 7, "eval.lengths": [3]}
+    run = rp.train(tmp_path, SMALL | settings)
+    monkeypatch.setattr(Scorer, "score", recorded)
+    for source in ("task:copy", "task:reverse"):
+        rp.evaluate(tmp_path, {"eval.source": source})
+    assert firsts == {7} and run.encode("1=").tolist() == [7, *b"1="]
 
 
 @pytest.mark.jobs
