@@ -11,6 +11,7 @@ import pytest
 import relpos_jax as rp
 from relpos_jax import storage, tables
 from relpos_jax.config import parse
+from relpos_jax.data.tasks import TASKS
 from relpos_jax.study.plan import make_plan
 from tests.helpers import ROOT
 from tests.pretrained.folders import write_llama
@@ -38,7 +39,8 @@ def studies():
 
 @pytest.mark.parametrize("given", list(studies()))
 @pytest.mark.jobs
-def test_an_experiment_plans_variants_that_all_differ(given, tmp_path):
+def test_an_experiment_plans_variants_that_all_differ(given, tmp_path, monkeypatch):
+    monkeypatch.chdir(ROOT)
     (tmp_path / "text.txt").write_text(" ".join(map(str, range(20_000))))
     for key, source in given.get("data", {}).items():
         if source in ("tinyshakespeare", "enwik8"):
@@ -47,7 +49,8 @@ def test_an_experiment_plans_variants_that_all_differ(given, tmp_path):
         given["init_from"] = str(write_llama(tmp_path / "llama"))
     if "harness" in given.get("eval", {}):  # That extra is tested with the peers.
         given |= {"eval": {}, "data": {"source": str(tmp_path / "text.txt")}}
-    plan = make_plan(given)
+    with mock.patch.dict(TASKS):  # An experiment may put a task of its own in the place of ours.
+        plan = make_plan(given)
     assert len({repr(each.config) for each in plan.variants}) == len(plan.variants)
     assert len(plan.seeds) >= 3 or "init_from" in given  # There is only one pretrained model.
 
