@@ -21,7 +21,7 @@ from relpos_jax.arrays import chosen_precision
 RUN_ONCE = {"xla_backend_optimization_level": 0}
 
 # Those whose versions can change what a kernel computes, and the others that a record names.
-KERNEL_PACKAGES = ("jax", "jaxlib", "libtpu", "triton", "jax-triton", "nvidia-cudnn-cu12", "nvidia-cudnn-cu13")
+KERNEL_PACKAGES = ("jax", "jaxlib", "libtpu", "triton", "nvidia-cudnn-cu12", "nvidia-cudnn-cu13")
 _OTHER_PACKAGES = ("relpos_jax", "flax", "optax", "orbax-checkpoint", "numpy", "tokenizers")
 
 

@@ -12,7 +12,7 @@ from relpos_jax.cli.main import main
 from relpos_jax.schemes import registry
 from tests.jobs import QUICK_COMPILER, TINY, write_corpus
 
-os.environ |= QUICK_COMPILER
+os.environ |= QUICK_COMPILER | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}  # The workers share any GPU.
 jax.config.update("jax_disable_most_optimizations", True)
 jax.config.update("jax_traceback_in_locations_limit", 0)
 jax.config.update("jax_num_cpu_devices", 4)

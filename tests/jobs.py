@@ -18,6 +18,7 @@ from tests.helpers import ROOT
 QUICK_COMPILER = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1", "XLA_FLAGS": "--xla_cpu_parallel_codegen_split_count=1"}
 if jax.__version_info__ < (0, 11):  # XLA's older code generator is twice as quick, for as long as it is there.
     QUICK_COMPILER["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
+QUICK_COMPILER["XLA_FLAGS"] += " --xla_gpu_autotune_level=0"
 
 # Seconds after which a wait is taken for a hang. No test passes or fails by how soon something comes.
 PATIENCE = 300

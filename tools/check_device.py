@@ -71,12 +71,10 @@ class Stage:
 
 def backends(stage: Stage) -> str:
     """Checks each against the reference anew, and keeps the kernels' results for `auto`."""
-    found = {}
-    for kernel in kernels_of(stage.device.platform):
-        if selftest.is_worth_testing(kernel, stage.device):
-            found[kernel.name] = selftest.run_and_store(kernel, stage.device, stage.seconds_left)
-        elif kernel.stands_in_for is None:
-            found[kernel.name] = None
+    found = {
+        kernel.name: selftest.run_and_store(kernel, stage.device, stage.seconds_left) if kernel.is_installed else None
+        for kernel in kernels_of(stage.device.platform)
+    }
     found["blockwise"] = selftest.run_in_a_process("blockwise", stage.device, stage.seconds_left)
 
     stage.record["self_tests"] = {name: result and result._asdict() for name, result in found.items()}

@@ -2,7 +2,6 @@
 
 import argparse
 import functools
-import importlib.util
 import itertools
 import re
 import subprocess
@@ -29,7 +28,7 @@ KNOWN_NOT_TO_FIT = {(89, "float32", 256)}
 
 
 def measure_and_launch(report: dict[str, str], capability: int, *arrays: Any, out_shape: Any, **options: Any) -> Any:
-    results = launch.through_jaxlib(*arrays, out_shape=out_shape, compute_capability=capability, **options)
+    results = launch.call(*arrays, out_shape=out_shape, compute_capability=capability, **options)
     kernel, plan, _ = (options.pop(name) for name in ("kernel", "plan", "grid"))
     compiled = launch.compile_kernel(
         kernel, tuple(str(x.dtype) for x in (*arrays, *out_shape)), plan, capability, **options
@@ -104,10 +103,6 @@ def main() -> None:
     for kind, head_dim in itertools.product(("t5", "xl", "shaw"), (64, 128)):
         show(last, f"{kind} D={head_dim} bfloat16", functools.partial(lower_scheme, kind, head_dim, "bfloat16"))
     show(last, "xl under vmap", functools.partial(lower_scheme, "xl", 64, "bfloat16", vmap=True))
-    if importlib.util.find_spec("jax_triton"):
-        call = functools.partial(launch.through_jax_triton, compute_capability=last)
-        calls = lower_scheme("xl", 64, "bfloat16", functools.partial(gpu.attend, call=call, capability=last))
-        print(f"Through jax-triton, xl lowers to {calls} calls.")
 
 
 if __name__ == "__main__":

@@ -53,7 +53,7 @@ def choose_kernel(operands: Operands, backend: str, platform: str, tested: SelfT
     passed = {name for name, result in tested.items() if result and name not in faults}
 
     if backend != "auto":
-        kernels = [each for each in kernels_of(backend) if not each.stands_in_for or each.name in passed]
+        kernels = kernels_of(backend)
         fitting = [each.name for each in kernels if each.takes(operands)]
         if not fitting:
             given = f"{operands.q.dtype} at a head size of {operands.head_dim}"

@@ -23,20 +23,17 @@ from relpos_jax.errors import DamagedError
 
 
 class Kernel(NamedTuple):
-    """Its module is imported on first use, and has `takes(operands)` beside the `function` that attends.
+    """Its module is imported on first use, and has `takes(operands)` and `attend(operands)`.
 
     Attributes:
         platform: Also the name of its backend.
         needs: A library that is not always installed.
-        stands_in_for: A kernel that must have failed before this one is tried.
     """
 
     name: str
     platform: str
     module: str
-    function: str = "attend"
     needs: str | None = None
-    stands_in_for: str | None = None
 
     @property
     def is_installed(self) -> bool:
@@ -51,7 +48,7 @@ class Kernel(NamedTuple):
         return self._find("LIMITS")
 
     def attend(self, operands: Operands) -> Queries:
-        return self._find(self.function)(operands)
+        return self._find("attend")(operands)
 
     def _find(self, name: str) -> Any:
         return getattr(importlib.import_module(f"relpos_jax.attention.{self.module}"), name)
@@ -64,9 +61,6 @@ KERNELS = {
         Kernel("cpu", "cpu", "cpu.backend"),
         Kernel("cudnn", "gpu", "gpu.cudnn"),
         Kernel("triton", "gpu", "gpu.backend", needs="triton"),
-        Kernel(
-            "jax-triton", "gpu", "gpu.backend", "attend_through_jax_triton", needs="jax_triton", stands_in_for="triton"
-        ),
         Kernel("splash", "tpu", "tpu.splash"),
         Kernel("pallas", "tpu", "tpu.backend"),
     )

@@ -43,6 +43,9 @@ STARTED = "The self-test has started."
 
 _BATCH, _HEADS = 2, 2
 
+# On a GPU, XLA would spend ten times as long tuning each case's products as compiling it.
+_jit = functools.partial(jax.jit, compiler_options={"xla_gpu_autotune_level": 0})
+
 
 @dataclasses.dataclass(frozen=True)
 class Case:
@@ -132,7 +135,6 @@ CASES = {
     "blockwise": (_EVERYTHING, _BIDIRECTIONAL),
     "cpu": _FOR_THE_CPU,
     "triton": _FOR_OUR_KERNELS,
-    "jax-triton": _FOR_OUR_KERNELS,
     "pallas": _FOR_OUR_KERNELS,
     "cudnn": _FOR_VENDORS,
     "splash": (*_FOR_VENDORS, Case("bfloat16", 64, queries=256, keys=640, documents_and_padding=True)),
@@ -153,9 +155,9 @@ def check(backend: Backend, cases: tuple[Case, ...]) -> SelfTestResult:
     for case in cases:
         not_run.setdefault(name := f"{case.dtype} {case.head_dim}")
         with jax.default_matmul_precision(None):  # A user's lower one would read as a fault.
-            expected = jax.jit(case.with_gradients(reference.attend, "float32"))(*case.inputs())
+            expected = _jit(case.with_gradients(reference.attend, "float32"))(*case.inputs())
             try:
-                found = jax.block_until_ready(jax.jit(case.with_gradients(backend, case.dtype))(*case.inputs()))
+                found = jax.block_until_ready(_jit(case.with_gradients(backend, case.dtype))(*case.inputs()))
             except Exception as error:  # On untried hardware, finding out what fails is the point.
                 if _says_nothing_of_the_kernel(error):
                     raise
@@ -253,7 +255,7 @@ def _why_ruled_out(device: Device, agreed: SelfTestResults) -> Iterator[str]:
         elif result:
             failed = [name.replace(" ", " at head size ") for name, fault in result.cases.items() if fault]
             yield from (f"{kernel.name} does not run here in {name}." for name in failed)
-        elif kernel.stands_in_for or device.platform == "cpu":
+        elif device.platform == "cpu":
             continue
         elif not kernel.is_installed:
             yield f"{kernel.name} needs relpos_jax's extra {kernel.platform!r}."
@@ -264,13 +266,8 @@ def _why_ruled_out(device: Device, agreed: SelfTestResults) -> Iterator[str]:
 def _run_what_is_missing(device: Device) -> None:
     with locks.lock(storage.writable_cache_folder("self-tests") / ".lock"):  # Jobs that start together wait for one.
         for kernel in kernels_of(device.platform):
-            if is_worth_testing(kernel, device) and not kernels.stored_results(device)[kernel.name]:
+            if kernel.is_installed and not kernels.stored_results(device)[kernel.name]:
                 run_and_store(kernel, device)
-
-
-def is_worth_testing(kernel: Kernel, device: Device) -> bool:
-    first = kernels.stored_results(device)[kernel.stands_in_for] if kernel.stands_in_for else None
-    return kernel.is_installed and (kernel.stands_in_for is None or bool(first and first.fault))
 
 
 def run_and_store(kernel: Kernel, device: Device, seconds: float = MOST_SECONDS) -> SelfTestResult | None:

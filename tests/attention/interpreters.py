@@ -1,4 +1,4 @@
-"""The kernels, interpreted on the CPU at small tiles."""
+"""The kernels at small tiles, interpreted on the CPU. Where JAX has a GPU, its kernels run on that."""
 
 import dataclasses
 import functools
@@ -13,7 +13,8 @@ from relpos_jax.attention import dispatch
 from relpos_jax.attention.tpu import backend as pallas
 
 # Triton reads this as the kernels are imported, which a test that only expects a refusal may be the first to do.
-os.environ["TRITON_INTERPRET"] = "1"
+HAS_A_GPU = jax.default_backend() == "gpu"
+os.environ["TRITON_INTERPRET"] = "0" if HAS_A_GPU else "1"
 
 _ONE_AT_A_TIME = threading.Lock()  # Triton's interpreter keeps its state in globals.
 _PATCHED = {}  # In this launch, by module.
@@ -26,11 +27,13 @@ def tpu(operands, interpret=True):
 
 @dispatch.Unnamed
 def gpu(operands):
-    """Each tile takes Triton's interpreter some milliseconds, so the keys make at most four."""
     prepare_triton()
-    tile = max(8, 1 << ((operands.key_length - 1) // 4).bit_length())
     from relpos_jax.attention.gpu import backend as triton
 
+    if HAS_A_GPU:
+        return triton.attend(operands, tile=16)  # The least that the tensor cores take.
+    # Each tile takes Triton's interpreter some milliseconds, so the keys make at most four.
+    tile = max(8, 1 << ((operands.key_length - 1) // 4).bit_length())
     return triton.attend(operands, tile=tile, call=_call)
 
 
@@ -47,7 +50,7 @@ class _Pointer:
 def _call(*arrays, out_shape, kernel, grid, plan, **_):
     def run(*arrays):
         results = [np.full(each.shape, np.nan, each.dtype) for each in out_shape]
-        with _ONE_AT_A_TIME:
+        with _ONE_AT_A_TIME, np.errstate(over="ignore"):  # The peak of no keys overflows to -inf on its way to exp2.
             _PATCHED.clear()
             kernel[grid](*map(_Pointer, [*(np.array(x, order="C") for x in arrays), *results]), plan=plan)
         return results

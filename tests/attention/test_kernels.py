@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from jax.experimental.pallas import tpu as pltpu
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -74,6 +76,22 @@ def test_every_walk_visits_just_the_tiles_that_are_not_masked(options):
     assert visited == 3 * [live] and {j - i for i, j in along_diagonals} == {j - i for i, j in live}
     # A diagonal can leave one document and enter the next, and its walk covers the gap.
     assert set(along_diagonals) > set(live) if "document_ids" in options else along_diagonals == live
+
+
+@pytest.mark.parametrize("along", ["rows", "columns", "diagonals"])
+@given(causal=st.booleans(), window=st.integers(1, 60), border=st.integers(0, 45), padded=st.integers(0, 60))
+@settings(max_examples=20)
+def test_a_walk_leaves_out_the_mask_on_its_first_run_of_tiles_that_hide_nothing(along, causal, window, border, padded):
+    j, x = np.arange(45)[None], jnp.zeros((1, 45, 1, 4))
+    mask = make_mask(1, 30, 45, causal=causal, key_mask=j != padded, document_ids=j > border).narrowed(window)
+    operands = Operands(x[:, :30], x, x, rp.OffsetTerms(), mask, None, 1.0)
+    plan = dataclasses.replace(fused._make_plan(operands, 4, 4), along=along)
+    spans = jax.jit(fused.unmasked_spans, static_argnums=0)(plan, fused._lay_out_masks(operands, plan))
+
+    unmasked = np.argwhere(np.pad(mask.dense()[0], ((0, 2), (0, 3))).reshape(8, 4, 12, 4).all((1, 3))).tolist()
+    for line, span in enumerate(np.reshape(spans, (-1, 2))):
+        steps = [step for step in range(plan.steps) if list(plan.locate(line, step)) in unmasked]
+        assert list(range(*span)) == [step for n, step in enumerate(steps) if step == steps[0] + n]
 
 
 def lowered_for_tpu(kind, backend, queries=1000, keys=2048, dtype="bfloat16"):

@@ -149,8 +149,7 @@ def test_auto_takes_what_has_passed_and_a_result_holds_for_one_device_and_set_of
     ("failing", "expected"),
     [
         (["cudnn"], ["triton", "triton"]),
-        (["triton"], ["cudnn", "jax-triton"]),
-        (["triton", "jax-triton"], ["cudnn", "blockwise"]),
+        (["triton"], ["cudnn", "blockwise"]),
     ],
 )
 def test_a_failure_rules_out_that_kernel_alone(gpu, warned, failing, expected):

@@ -29,7 +29,7 @@ def takes(operands: Operands) -> bool:
 def attend(
     operands: Operands,
     tile: int | None = None,
-    call: launch.TritonCall = launch.through_jaxlib,
+    call: launch.TritonCall = launch.call,
     capability: int | None = None,
 ) -> Queries:
     """The formula. Another `call` can interpret the kernels, or only compile them for a compute `capability`."""
@@ -43,10 +43,6 @@ def attend(
     return attend_in_parts(sweep, operands, min_keys=tile)
 
 
-def attend_through_jax_triton(operands: Operands) -> Queries:
-    return attend(operands, call=launch.through_jax_triton)
-
-
 def _launch(
     call: launch.TritonCall,
     is_roomy: bool,
@@ -57,20 +53,38 @@ def _launch(
     upstream: Upstream | None,
     shapes: ResultShapes,
 ) -> list[Array | None]:
+    given = spans, fused.unmasked_spans(plan, masks), *inputs, *masks, *(upstream or ())
     # A kernel has fixed arguments and three results. Whatever is absent gets a stand-in, which it never touches.
-    arrays = [spans if x is None else x for x in (spans, *inputs, *masks, *(upstream or ()))]
+    arrays = [spans if x is None else x for x in given]
     slots = shapes + [None] * (3 - len(shapes))
     out_shape = [shape or jax.ShapeDtypeStruct((1,), jnp.float32) for shape in slots]
 
     batch, heads = inputs.q.shape[:2]
-    skews = plan.has_keys or plan.has_values
     results = call(
         *arrays,
         out_shape=out_shape,
         kernel=kernels.backward if upstream else kernels.forward,
         grid=(plan.lines, heads, batch),
-        num_warps=8 if skews or plan.head_dim > 64 else 4,
-        num_stages=2 if is_roomy and plan.head_dim <= (64 if skews else 128) else 1,
+        num_warps=_warps(plan),
+        num_stages=_stages(plan) if is_roomy else 1,
         plan=plan,
     )
     return [None if shape is None else result for shape, result in zip(shapes, results, strict=False)]
+
+
+# These two were tuned on an H100, at head sizes 64, 128 and 256.
+
+
+def _warps(plan: Plan) -> int:
+    """A warp takes 16 rows. More warps than that repeat work, and pay only where the sums would spill."""
+    if plan.skews and plan.head_dim >= 128 and (plan.along == "diagonals" or plan.tile < 64):
+        return 8
+    return 2 if plan.tile <= 32 and plan.head_dim <= 64 and not plan.skews else 4
+
+
+def _stages(plan: Plan) -> int:
+    """Two fetch the next tile's inputs during this one's products, and take twice the shared memory."""
+    if plan.skews:
+        would_spill = plan.along == "diagonals" and plan.tile >= 64
+        return 2 if plan.head_dim <= 64 and not would_spill else 1
+    return 2 if plan.head_dim <= 128 else 1

@@ -2,9 +2,11 @@
 
 The grid is (line, head, example). Triton reads these functions' source, so a `tl.tensor` here is a block of
 numbers or a pointer to an array, and a test of `plan` is settled when the kernel is compiled.
+Along columns a tile of scores has a row for each key, so that it stays in registers between its products.
 Zeros come from `tl.full`, because in Triton 3.6 `tl.zeros` cannot take a shape from `plan`.
 """
 
+import math
 from typing import TypeAlias
 
 import triton
@@ -14,11 +16,13 @@ from relpos_jax.attention.parts import EMPTY
 
 Tensor: TypeAlias = tl.tensor
 _EMPTY = tl.constexpr(EMPTY)
+_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @triton.jit
 def forward(
-    spans: Tensor, q: Tensor, k: Tensor, v: Tensor, bias: Tensor, key_table: Tensor, value_table: Tensor,
+    spans: Tensor, unmasked_spans: Tensor,
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor, key_table: Tensor, value_table: Tensor,
     key_bias: Tensor, query_bias: Tensor, rest: Tensor,
     first: Tensor, last: Tensor, key_mask: Tensor, seeds: Tensor,
     out: Tensor, peaks: Tensor, totals: Tensor, plan: tl.constexpr,
@@ -30,13 +34,15 @@ def forward(
     total = tl.full([n], 0.0, tl.float32)
     mixed = tl.full([n, plan.head_dim], 0.0, tl.float32)
     start, stop = _span(spans)
+    unmasked_start, unmasked_stop = _span(unmasked_spans)
     for j in range(start, stop):
         column, band = _head() * plan.columns + j, _band(i, j, plan)
         s = _scores(queries, tl.load(_block(k, column, plan)), bias, key_table, band, plan)
         s = _with_key_bias(s, key_bias, query_bias, rest, _head() * plan.rows + i, column, plan)
-        s = tl.where(_visible(first, last, key_mask, i, j, plan), s, float("-inf"))
+        if (j < unmasked_start) | (j >= unmasked_stop):
+            s = _masked(s, first, last, key_mask, i, j, plan)
         new_peak = tl.maximum(peak, tl.max(s, 1))
-        p, decay = tl.exp(s - new_peak[:, None]), tl.exp(peak - new_peak)
+        p, decay = _exp(s - new_peak[:, None]), _exp(peak - new_peak)
         peak, total = new_peak, total * decay + tl.sum(p, 1)
         kept = _dropped(p, seeds, i, j, plan)
         mixed = _mix(
@@ -49,7 +55,8 @@ def forward(
 
 @triton.jit
 def backward(
-    spans: Tensor, q: Tensor, k: Tensor, v: Tensor, bias: Tensor, key_table: Tensor, value_table: Tensor,
+    spans: Tensor, unmasked_spans: Tensor,
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor, key_table: Tensor, value_table: Tensor,
     key_bias: Tensor, query_bias: Tensor, rest: Tensor,
     first: Tensor, last: Tensor, key_mask: Tensor, seeds: Tensor,
     g: Tensor, peaks: Tensor, shares: Tensor, delta: Tensor,
@@ -63,6 +70,7 @@ def backward(
     d_bias = tl.full([plan.tile, plan.tile], 0.0, tl.float32)
     line_totals = tl.full([plan.tile], 0.0, tl.float32)
     start, stop = _span(spans)
+    unmasked_start, unmasked_stop = _span(unmasked_spans)
     for step in range(start, stop):
         i, j = _locate(tl.program_id(0), step, plan)
         row, column, band = _head() * plan.rows + i, _head() * plan.columns + j, _band(i, j, plan)
@@ -70,19 +78,21 @@ def backward(
         g_tile = tl.load(_block(g, row, plan))
         s = _scores(q_tile, k_tile, bias, key_table, band, plan)
         s = _with_key_bias(s, key_bias, query_bias, rest, row, column, plan)
-        s = tl.where(_visible(first, last, key_mask, i, j, plan), s, float("-inf"))
-        p = tl.exp(s - tl.load(_strip(peaks, row, plan))[:, None]) * tl.load(_strip(shares, row, plan))[:, None]
+        if (step < unmasked_start) | (step >= unmasked_stop):
+            s = _masked(s, first, last, key_mask, i, j, plan)
+        p = _exp(s - _by_query(peaks, row, plan)) * _by_query(shares, row, plan)
         kept = _dropped(p, seeds, i, j, plan)
         d_p = _match(g_tile, tl.load(_block(v, column, plan)), value_table, band, plan.has_values, plan)
-        d_s = kept * d_p - p * tl.load(_strip(delta, row, plan))[:, None]
+        d_s = kept * d_p - p * _by_query(delta, row, plan)
         if plan.along == "rows":
             d_q = _mix(d_q, d_s, k_tile, key_table, band, plan.has_keys, plan)
             if plan.has_key_bias:
                 line_totals += tl.sum(d_s, 1)
         elif plan.along == "columns":
-            d_k, d_v = _credit(d_k, d_s, q_tile, plan), _credit(d_v, kept, g_tile, plan)
+            d_k = _dot(d_s.to(q_tile.dtype), q_tile, d_k, plan)
+            d_v = _dot(kept.to(g_tile.dtype), g_tile, d_v, plan)
             if plan.has_key_bias:
-                line_totals += tl.sum(d_s, 0)
+                line_totals += tl.sum(d_s, 1)
         else:
             if plan.has_bias:
                 d_bias += d_s  # A diagonal's tiles share their offsets, so one unskew after the loop serves all.
@@ -124,8 +134,8 @@ def backward(
 def _scores(q: Tensor, k: Tensor, bias: Tensor, key_table: Tensor, band: Tensor, plan: tl.constexpr) -> Tensor:
     s = _match(q, k, key_table, band, plan.has_keys, plan) * plan.scale
     if plan.has_bias:
-        r, c = _indices(plan)
-        s += tl.load(bias + (band + 1) * plan.tile + (c - r))
+        query, key = _query_and_key(plan)
+        s += _take(tl.load(bias + band * plan.tile + tl.arange(0, 2 * plan.tile)), plan.tile + key - query, plan)
     return s
 
 
@@ -134,21 +144,22 @@ def _with_key_bias(
     s: Tensor, key: Tensor, query: Tensor, rest: Tensor, row: Tensor, column: Tensor, plan: tl.constexpr
 ) -> Tensor:
     if plan.has_key_bias:
-        between = tl.load(_strip(key, column, plan))[None, :] - tl.load(_strip(query, row, plan))[:, None]
-        s += between + tl.load(_strip(rest, column, plan))[None, :]
+        between = _by_key(key, column, plan) - _by_query(query, row, plan)
+        s += between + _by_key(rest, column, plan)
     return s
 
 
 @triton.jit
 def _match(x: Tensor, y: Tensor, table: Tensor, band: Tensor, present: tl.constexpr, plan: tl.constexpr) -> Tensor:
     """x_i . (y_j + table[offset])"""
-    pairs = _dot(x, tl.trans(y), None, plan)
+    pairs = _dot(y, tl.trans(x), None, plan) if plan.along == "columns" else _dot(x, tl.trans(y), None, plan)
     if present:
         low = _dot(x, tl.trans(tl.load(_block(table, band, plan))), None, plan)
         high = _dot(x, tl.trans(tl.load(_block(table, band + 1, plan))), None, plan)
         # Row r needs the band's columns from n - r on. They are all different modulo n, so they fit in one tile.
         r, c = _indices(plan)
-        pairs += tl.gather(tl.where(r + c < plan.tile, high, low), (c - r) & (plan.tile - 1), 1)
+        query, key = _query_and_key(plan)
+        pairs += _entries(tl.where(r + c < plan.tile, high, low), query, (key - query) & (plan.tile - 1), plan)
     return pairs
 
 
@@ -175,30 +186,39 @@ def _credit(total: Tensor, w: Tensor, x: Tensor, plan: tl.constexpr) -> Tensor:
 def _unskew(w: Tensor, plan: tl.constexpr) -> tuple[Tensor, Tensor]:
     """A tile by offset: the two halves of its band."""
     r, c = _indices(plan)
-    rolled = tl.gather(w, (c + r) & (plan.tile - 1), 1)
+    rolled = _entries(w, r, (c + r) & (plan.tile - 1), plan)
     zeros = tl.zeros_like(rolled)
     return tl.where(r + c < plan.tile, zeros, rolled), tl.where(r + c < plan.tile, rolled, zeros)
 
 
 @triton.jit
 def _dot(a: Tensor, b: Tensor, total: Tensor, plan: tl.constexpr) -> Tensor:
-    return tl.dot(a, b, total, input_precision="tf32" if plan.may_round else "ieee")
+    """tf32x3 makes a float32 product from three on the tensor cores. It is within 2e-6, and four times as fast."""
+    return tl.dot(a, b, total, input_precision="tf32" if plan.may_round else "tf32x3")
 
 
 @triton.jit
-def _visible(first: Tensor, last: Tensor, key_mask: Tensor, i: Tensor, j: Tensor, plan: tl.constexpr) -> Tensor:
-    example, key = tl.program_id(2), j * plan.tile + tl.arange(0, plan.tile)[None, :]
-    visible = tl.load(_strip(first, example * plan.rows + i, plan))[:, None] <= key
-    visible &= key <= tl.load(_strip(last, example * plan.rows + i, plan))[:, None]
-    return visible & (tl.load(_strip(key_mask, example * plan.columns + j, plan))[None, :] != 0)
+def _exp(x: Tensor) -> Tensor:
+    """`tl.exp` is the same, with three more instructions for results below 1e-38."""
+    return tl.exp2(x * _LOG2_E)
+
+
+@triton.jit
+def _masked(
+    s: Tensor, first: Tensor, last: Tensor, key_mask: Tensor, i: Tensor, j: Tensor, plan: tl.constexpr
+) -> Tensor:
+    row, column = tl.program_id(2) * plan.rows + i, tl.program_id(2) * plan.columns + j
+    key = j * plan.tile + _query_and_key(plan)[1]
+    visible = (_by_query(first, row, plan) <= key) & (key <= _by_query(last, row, plan))
+    return tl.where(visible & (_by_key(key_mask, column, plan) != 0), s, float("-inf"))
 
 
 @triton.jit
 def _dropped(p: Tensor, seeds: Tensor, i: Tensor, j: Tensor, plan: tl.constexpr) -> Tensor:
     """p times `dropout.multiplier`."""
     if plan.dropout_rate > 0:
-        key = (j * plan.tile + tl.arange(0, plan.tile)[None, :]).to(tl.uint32)
-        x = tl.load(_strip(seeds, _head() * plan.rows + i, plan))[:, None] + key * 0x9E3779B9
+        key = (j * plan.tile + _query_and_key(plan)[1]).to(tl.uint32)
+        x = _by_query(seeds, _head() * plan.rows + i, plan) + key * 0x9E3779B9
         x = (x ^ (x >> 16)) * 0x85EBCA6B
         x = (x ^ (x >> 13)) * 0xC2B2AE35
         threshold = tl.full([], int(plan.dropout_rate * 4294967296), tl.uint32)
@@ -252,6 +272,42 @@ def _strip(array: Tensor, index: Tensor, plan: tl.constexpr) -> Tensor:
     return array + index * plan.tile + tl.arange(0, plan.tile)
 
 
+# Within a tile.
+
+
 @triton.jit
 def _indices(plan: tl.constexpr) -> tuple[Tensor, Tensor]:
+    """Each entry's row and column."""
     return tl.arange(0, plan.tile)[:, None], tl.arange(0, plan.tile)[None, :]
+
+
+@triton.jit
+def _query_and_key(plan: tl.constexpr) -> tuple[Tensor, Tensor]:
+    """Of each score."""
+    r, c = _indices(plan)
+    return (c, r) if plan.along == "columns" else (r, c)
+
+
+@triton.jit
+def _by_query(array: Tensor, index: Tensor, plan: tl.constexpr) -> Tensor:
+    """A strip with a number for each query, in a shape that broadcasts against the scores."""
+    return tl.expand_dims(tl.load(_strip(array, index, plan)), 0 if plan.along == "columns" else 1)
+
+
+@triton.jit
+def _by_key(array: Tensor, index: Tensor, plan: tl.constexpr) -> Tensor:
+    return tl.expand_dims(tl.load(_strip(array, index, plan)), 1 if plan.along == "columns" else 0)
+
+
+@triton.jit
+def _take(vector: Tensor, indices: Tensor, plan: tl.constexpr) -> Tensor:
+    """vector[indices], for a tile of indices. Triton gathers from a vector through shared memory, which is fastest."""
+    return tl.gather(vector, indices.reshape(plan.tile * plan.tile), 0).reshape(plan.tile, plan.tile)
+
+
+@triton.jit
+def _entries(tile: Tensor, rows: Tensor, columns: Tensor, plan: tl.constexpr) -> Tensor:
+    """tile[rows, columns]. It is flattened eight columns at a time, so that a warp's reads fall in different banks."""
+    n: tl.constexpr = plan.tile
+    flat = tile.reshape(n, n // 8, 8).permute(1, 0, 2).reshape(n * n)
+    return _take(flat, ((columns >> 3) * n + rows) * 8 + (columns & 7), plan)

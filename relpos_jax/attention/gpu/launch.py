@@ -1,11 +1,9 @@
-"""Two routes from a Triton kernel to a call in a JAX program. Neither has launched on a GPU.
+"""Calls a Triton kernel from a JAX program.
 
-Both end in jaxlib's launcher. `through_jaxlib` needs no more than Triton, but uses an interface that jaxlib does not
-promise to keep. `through_jax_triton` stands by in case that fails its check, and can go once a GPU has passed it.
+It goes through jaxlib's launcher, whose interface jaxlib does not promise to keep. The self-test would notice a change.
 """
 
 import functools
-import inspect
 import zlib
 from collections.abc import Callable, Hashable
 
@@ -38,7 +36,7 @@ def compile_kernel(
     return triton.compile(source, target=target, options=options | {"enable_fp_fusion": True})  # Its default moves.
 
 
-def through_jaxlib(
+def call(
     *arrays: Array,
     out_shape: list[jax.ShapeDtypeStruct],
     kernel: triton.JITFunction,
@@ -59,16 +57,9 @@ def through_jaxlib(
         needs.name, needs.num_warps, needs.num_ctas, needs.shared, code["ptx"], code["ttir"], capability
     )
     pointers = [gpu_triton.create_array_parameter(0, _ALIGNMENT) for _ in dtypes]  # 0 bytes are cleared first.
-    call = gpu_triton.TritonKernelCall(program, *grid, pointers).to_proto(needs.name, b"")
+    message = gpu_triton.TritonKernelCall(program, *grid, pointers).to_proto(needs.name, b"")
     launch = jax.ffi.ffi_call("triton_kernel_call_ffi", out_shape, vmap_method="sequential")
-    return list(launch(*arrays, opaque=zlib.compress(call)))
-
-
-def through_jax_triton(*arrays: Array, out_shape: list[jax.ShapeDtypeStruct], **options: object) -> list[Array]:
-    import jax_triton
-
-    renamed = "out_type" in inspect.signature(jax_triton.triton_call).parameters  # In jax-triton 0.4.
-    return jax_triton.triton_call(*arrays, **{"out_type" if renamed else "out_shape": out_shape}, **options)
+    return list(launch(*arrays, opaque=zlib.compress(message)))
 
 
 def shared_bytes(capability: int) -> int:

@@ -21,7 +21,7 @@ from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, PyTree, UInt32
+from jaxtyping import Array, Bool, Float, Int, PyTree, UInt32
 
 from relpos_jax.arrays import ceil_div, chosen_precision, pad_length
 from relpos_jax.attention.operands import Operands
@@ -51,6 +51,10 @@ class Plan:
     has_key_bias: bool
     may_round: bool
     along: Direction = "rows"
+
+    @property
+    def skews(self) -> bool:
+        return self.has_keys or self.has_values
 
     @property
     def lines(self) -> int:
@@ -99,7 +103,7 @@ class Upstream(NamedTuple):
     delta: Float[Array, "B H T 1"]
 
 
-# For each example and line, the first step whose tile is not wholly masked, and the step after the last.
+# For each example and line, the first step of a run of tiles, and the step after its last.
 Spans = Int[Array, "B*lines*2"]
 
 # The shape [B, H, lines, ...] of each float32 result of a kernel, or None for one that is not wanted.
@@ -256,15 +260,33 @@ def _spans(plan: Plan, masks: Masks) -> Spans:
     lowest = jnp.where(sees_any, first // plan.tile, plan.columns).min(-1)
     highest = jnp.where(sees_any, last // plan.tile, -1).max(-1)
 
-    # Which tiles are live, as [B, lines, steps]. A tile's row is its line along rows, and otherwise its step.
-    step = jnp.arange(plan.steps, dtype=jnp.int32)
-    _, column = plan.locate(jnp.arange(plan.lines)[:, None], step)
-    other_axis = 2 if plan.along == "rows" else 1
-    live = (jnp.expand_dims(lowest, other_axis) <= column) & (column <= jnp.expand_dims(highest, other_axis))
-
+    live, step = _between(plan, lowest, highest), jnp.arange(plan.steps, dtype=jnp.int32)
     start = jnp.where(live, step, plan.steps).min(-1)
     stop = jnp.where(live, step + 1, 0).max(-1)
     return jnp.stack([start, stop], -1).ravel()
+
+
+def unmasked_spans(plan: Plan, masks: Masks) -> Spans:
+    """Each line's first run of tiles in which every query sees every key. A kernel need not apply the mask there."""
+    lowest = -(-masks.first.reshape(-1, plan.rows, plan.tile).max(-1) // plan.tile)
+    highest = (masks.last.reshape(-1, plan.rows, plan.tile).min(-1) + 1) // plan.tile - 1
+    has_no_padding = masks.key_mask.reshape(-1, plan.columns, plan.tile).all(-1)
+    unmasked = _between(plan, lowest, highest) & jnp.take(has_no_padding, _columns(plan), axis=1, mode="clip")
+
+    step = jnp.arange(plan.steps, dtype=jnp.int32)
+    start = jnp.where(unmasked, step, plan.steps).min(-1)
+    stop = jnp.where(~unmasked & (step > start[..., None]), step, plan.steps).min(-1)
+    return jnp.stack([start, stop], -1).ravel()
+
+
+def _between(plan: Plan, lowest: Int[Array, "B rows"], highest: Int[Array, "B rows"]) -> Bool[Array, "B lines steps"]:
+    """Whether each tile's column is within its row's bounds. Its row is its line along rows, and otherwise its step."""
+    column, other_axis = _columns(plan), 2 if plan.along == "rows" else 1
+    return (jnp.expand_dims(lowest, other_axis) <= column) & (column <= jnp.expand_dims(highest, other_axis))
+
+
+def _columns(plan: Plan) -> Int[Array, "lines steps"]:
+    return plan.locate(*jnp.indices((plan.lines, plan.steps)))[1]
 
 
 def _join_bands(bands: Float[Array, "B H diagonals ..."]) -> Float[Array, "H diagonals+1 half"]:
