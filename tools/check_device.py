@@ -137,7 +137,10 @@ def bench(stage: Stage) -> str:
 
 
 def default_study(stage: Stage) -> str:
-    settings = {"study.schemes": ["alibi", "xl"], "train.steps": 60, "eval.lengths": [64]} if stage.short else {}
+    """An accelerator takes a minute to compile each scheme's programs, so it gets only three of them."""
+    settings: Record = {} if stage.device.platform == "cpu" else {"study.schemes": ["rope", "t5", "xl"]}
+    if stage.short:
+        settings = {"study.schemes": ["alibi", "xl"], "train.steps": 60, "eval.lengths": [64]}
     stage.run("study", "--workdir", stage.folder, settings=settings)
     wanted = {"metric": "bits_per_byte", "protocol": "chunked", "length": 64}
     rows = [row for row in tables.read(stage.folder / "results.csv") if wanted.items() <= row.items()]

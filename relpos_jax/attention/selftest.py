@@ -13,6 +13,7 @@ import signal
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -43,7 +44,7 @@ STARTED = "The self-test has started."
 
 _BATCH, _HEADS = 2, 2
 
-# On a GPU, XLA would spend ten times as long tuning each case's products as compiling it.
+# On a GPU, XLA would spend longer on tuning a case's products than on all the rest.
 _jit = functools.partial(jax.jit, compiler_options={"xla_gpu_autotune_level": 0})
 
 
@@ -150,27 +151,37 @@ def relative_error(found: PyTree, expected: PyTree) -> float:
 
 def check(backend: Backend, cases: tuple[Case, ...]) -> SelfTestResult:
     """A case that cannot run, as for want of shared memory, rules out only itself. A wrong number rules out all."""
+    with ThreadPoolExecutor(runtime.usable_cores()) as pool:  # Nearly all the time goes on compiling.
+        outcomes = list(pool.map(functools.partial(_try_case, backend), cases))
+
     errors: list[float] = []
     not_run: dict[str, str | None] = {}
-    for case in cases:
+    for case, outcome in zip(cases, outcomes, strict=True):
         not_run.setdefault(name := f"{case.dtype} {case.head_dim}")
-        with jax.default_matmul_precision(None):  # A user's lower one would read as a fault.
-            expected = _jit(case.with_gradients(reference.attend, "float32"))(*case.inputs())
-            try:
-                found = jax.block_until_ready(_jit(case.with_gradients(backend, case.dtype))(*case.inputs()))
-            except Exception as error:  # On untried hardware, finding out what fails is the point.
-                if _says_nothing_of_the_kernel(error):
-                    raise
-                not_run[name] = _in_short(error)
-                continue
-        errors.append(relative_error(found, expected))
-        if not errors[-1] <= TOLERANCES[case.dtype]:
+        if isinstance(outcome, str):
+            not_run[name] = outcome
+        elif outcome <= TOLERANCES[case.dtype]:
+            errors.append(outcome)
+        else:
             return SelfTestResult(
-                f"it differs from the reference by {errors[-1]:.1e} in {case.dtype}, at head size {case.head_dim}"
+                f"it differs from the reference by {outcome:.1e} in {case.dtype}, at head size {case.head_dim}"
             )
     if all(not_run.values()):
         return SelfTestResult(next(iter(not_run.values())))
     return SelfTestResult(None, max(errors), not_run)
+
+
+def _try_case(backend: Backend, case: Case) -> float | str:
+    """The relative error, or why the case did not run."""
+    with jax.default_matmul_precision(None):  # A user's lower one would read as a fault.
+        expected = _jit(case.with_gradients(reference.attend, "float32"))(*case.inputs())
+        try:
+            found = jax.block_until_ready(_jit(case.with_gradients(backend, case.dtype))(*case.inputs()))
+        except Exception as error:  # On untried hardware, finding out what fails is the point.
+            if _says_nothing_of_the_kernel(error):
+                raise
+            return _in_short(error)
+    return relative_error(found, expected)
 
 
 def _says_nothing_of_the_kernel(error: Exception) -> bool:

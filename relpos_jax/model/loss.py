@@ -11,9 +11,9 @@ from relpos_jax.arrays import Activations, Logits, Tokens, ceil_div, pad_length
 from relpos_jax.attention.sharding import platform
 from relpos_jax.model.linear import match_rows
 
-# On each device, at a time: 32 MiB. An accelerator needs larger products to be kept busy.
+# On each device, at a time: 32 MiB. An accelerator needs larger products, since each reads all the weights.
 MOST_LOGITS = 1 << 23
-_MORE_ON_AN_ACCELERATOR = 4
+_TIMES_AS_MANY = {"tpu": 4, "gpu": 16}
 
 
 class TokenLosses(NamedTuple):
@@ -39,9 +39,7 @@ class Head(NamedTuple):
         if self.unembedding is None:
             return _losses(self.x, targets)
         batch, length = targets.shape
-        most = MOST_LOGITS * max(jax.sharding.get_abstract_mesh().size, 1)
-        if platform() != "cpu":
-            most *= _MORE_ON_AN_ACCELERATOR
+        most = MOST_LOGITS * _TIMES_AS_MANY.get(platform(), 1) * max(jax.sharding.get_abstract_mesh().size, 1)
         count = min(ceil_div(targets.size * len(self.unembedding), most), length)
         if count == 1:
             return _losses(self.logits(), targets)

@@ -21,7 +21,7 @@ def sums_between(steps, queries):
     """Of steps[l] over j < l <= i, or minus that over i < l <= j, as [B, H, T, S]."""
     n = np.arange(steps.shape[1])
     signs = 1.0 * (n <= n[-queries:, None, None]) - (n <= n[:, None])
-    return jnp.einsum("ijl,blh->bhij", signs, steps)
+    return jnp.einsum("ijl,blh->bhij", signs, steps, precision="highest")
 
 
 def attend(q, k, v, terms, seen, scale, pairs=0, far=None):
