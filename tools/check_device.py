@@ -120,7 +120,8 @@ def kill_and_resume(stage: Stage) -> str:
 
 
 def bench(stage: Stage) -> str:
-    settings: Record = {"bench.seconds": max(stage.seconds_left - 45, 1)}
+    for_the_last_measurement = 45 if stage.device.platform == "cpu" else 75
+    settings: Record = {"bench.seconds": max(stage.seconds_left - for_the_last_measurement, 1)}
     if stage.short:
         settings |= {"bench.schemes": ["t5"], "bench.length": 128, "bench.repeats": 1, "model.num_layers": 1}
     output = stage.folder / "bench.json"
@@ -137,10 +138,9 @@ def bench(stage: Stage) -> str:
 
 
 def default_study(stage: Stage) -> str:
-    """An accelerator takes a minute to compile each scheme's programs, so it gets only three of them."""
-    settings: Record = {} if stage.device.platform == "cpu" else {"study.schemes": ["rope", "t5", "xl"]}
-    if stage.short:
-        settings = {"study.schemes": ["alibi", "xl"], "train.steps": 60, "eval.lengths": [64]}
+    settings: Record = {"train.steps": 60, "eval.lengths": [64]} if stage.short else {}
+    if stage.short or stage.device.platform != "cpu":  # A GPU takes a minute to compile each scheme's programs.
+        settings["study.schemes"] = ["alibi", "xl"]
     stage.run("study", "--workdir", stage.folder, settings=settings)
     wanted = {"metric": "bits_per_byte", "protocol": "chunked", "length": 64}
     rows = [row for row in tables.read(stage.folder / "results.csv") if wanted.items() <= row.items()]

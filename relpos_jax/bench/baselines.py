@@ -20,6 +20,9 @@ from relpos_jax.tables import Row
 if TYPE_CHECKING:
     from torch import Tensor
 
+# With PyTorch's own choice, T5's table lookups need more shared memory than an H100 has.
+_FLEX_OPTIONS: dict[str, dict[str, int] | None] = {"t5": {"num_stages": 2}, "alibi": None}
+
 
 @Unnamed
 def vendor(operands: Operands) -> Queries:
@@ -66,7 +69,7 @@ def flex_attention(
             "t5": lambda s, b, h, i, j: s + by_distance[h, abs(i - j)],
             "alibi": lambda s, b, h, i, j: s - slopes[h] * (i - j),
         }
-        return attend(q, k, v, scores[kind], causal)
+        return attend(q, k, v, scores[kind], causal, kernel_options=_FLEX_OPTIONS[kind])
 
     return run, table
 
