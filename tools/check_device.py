@@ -30,6 +30,10 @@ class Failure(Exception):
     pass
 
 
+class OutOfTime(Failure):
+    pass
+
+
 class Stage:
     """One stage's folder, deadline and part of the report."""
 
@@ -63,7 +67,7 @@ class Stage:
             try:
                 status = process.wait(self.seconds_left)
             except subprocess.TimeoutExpired:
-                raise Failure(f"relpos {arguments[0]} ran out of time") from None
+                raise OutOfTime(f"relpos {arguments[0]} ran out of time") from None
         if status:
             last_line = "".join(self.record["commands"][-1]["printed"][-1:])
             raise Failure(f"relpos {arguments[0]} ended with status {status}: {last_line}")
@@ -120,13 +124,17 @@ def kill_and_resume(stage: Stage) -> str:
 
 
 def bench(stage: Stage) -> str:
-    for_the_last_measurement = 45 if stage.device.platform == "cpu" else 75
-    settings: Record = {"bench.seconds": max(stage.seconds_left - for_the_last_measurement, 1)}
+    """The benchmark fills its time. On a GPU the last measurement can take longer to compile than is left for it."""
+    settings: Record = {"bench.seconds": max(stage.seconds_left - 45, 1)}
     if stage.short:
         settings |= {"bench.schemes": ["t5"], "bench.length": 128, "bench.repeats": 1, "model.num_layers": 1}
-    output = stage.folder / "bench.json"
+    output, ending = stage.folder / "bench.json", ""
     try:
         stage.run("bench", "--output", output, settings=settings)
+    except OutOfTime:
+        if not output.exists():
+            raise
+        ending = ", and time ran out during the next"
     finally:
         stage.record["bench"] = report = storage.read_json(output) if output.exists() else {}
 
@@ -134,7 +142,7 @@ def bench(stage: Stage) -> str:
     broken = [row for row in notes if not row["note"].startswith("Skipped")]
     if broken:
         raise Failure("; ".join(f"{row['measured']} on {row['backend']}: {row['note']}" for row in broken))
-    return f"{len(report['results']) - len(notes)} timed, {len(notes)} skipped"
+    return f"{len(report['results']) - len(notes)} timed, {len(notes)} skipped{ending}"
 
 
 def default_study(stage: Stage) -> str:

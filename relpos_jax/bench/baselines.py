@@ -20,8 +20,8 @@ from relpos_jax.tables import Row
 if TYPE_CHECKING:
     from torch import Tensor
 
-# With PyTorch's own choice, T5's table lookups need more shared memory than an H100 has.
-_FLEX_OPTIONS: dict[str, dict[str, int] | None] = {"t5": {"num_stages": 2}, "alibi": None}
+# With PyTorch's own, T5's table needs more shared memory than an H100 has. These were the fastest of four there.
+_FLEX_OPTIONS = {"t5": {"fwd_BLOCK_M": 128, "fwd_BLOCK_N": 64, "bwd_num_stages": 2}}
 
 
 @Unnamed
@@ -69,7 +69,7 @@ def flex_attention(
             "t5": lambda s, b, h, i, j: s + by_distance[h, abs(i - j)],
             "alibi": lambda s, b, h, i, j: s - slopes[h] * (i - j),
         }
-        return attend(q, k, v, scores[kind], causal, kernel_options=_FLEX_OPTIONS[kind])
+        return attend(q, k, v, scores[kind], causal, kernel_options=_FLEX_OPTIONS.get(kind))
 
     return run, table
 

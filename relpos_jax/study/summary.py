@@ -96,7 +96,8 @@ def _extrapolation(table: ScoreTable, found: Findings, labels: Labels, among: st
         return None if any(each.learned != () for each in own) else f"no variant{among} learned."
     reaching = [name for name, each in tested.items() if each.extrapolates_to.get(table.protocol) == longest]
     trained = " or ".join(f"{n:,}" for n in sorted({each.training_length for each in tested.values()}))
-    who = f"{_which(reaching, tested)} extrapolate{'s' * (len(reaching) == 1)}" if reaching else "none extrapolates"
+    who = _which(reaching, tested) if reaching else "no variant"  # Not "none", which is a scheme's name.
+    who += " extrapolate" if len(reaching) > 1 else " extrapolates"
     rest = [name for name in tested if name not in reaching]
     but = f", but not {_listed(rest)}" if reaching and 0 < len(rest) <= _MOST_NAMES else ""
     return f"trained{among} at length {trained}, {who} to {longest:,}{but}."
