@@ -12,8 +12,9 @@ import pytest
 from relpos_jax.attention import dispatch
 from relpos_jax.attention.tpu import backend as pallas
 
-# Triton reads this as the kernels are imported, which a test that only expects a refusal may be the first to do.
 HAS_A_GPU = jax.default_backend() == "gpu"
+
+# Triton reads this as the kernels are imported, which a test that only expects a refusal may be the first to do.
 os.environ["TRITON_INTERPRET"] = "0" if HAS_A_GPU else "1"
 
 _ONE_AT_A_TIME = threading.Lock()  # Triton's interpreter keeps its state in globals.

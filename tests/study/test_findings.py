@@ -155,6 +155,11 @@ def test_the_summary_compares_variants_that_differ_only_in_memory(settings):
     ]
 
 
+def test_the_summary_does_not_say_none_of_no_variant_since_that_names_a_scheme(settings):
+    outcomes = outcomes_of(settings | {"model.memory_length": 0}, {"a": three_seeds(2, 3, 4)})
+    assert summary(outcomes, Findings.of(outcomes))[-1] == "Trained at length 8, no variant extrapolates to 32."
+
+
 @pytest.mark.parametrize(("seeds", "claim"), [(3, "is clearly the best"), (1, "its first place is not settled")])
 def test_the_summary_calls_a_variant_the_best_only_as_far_as_the_seeds_allow(settings, seeds, claim):
     outcomes = outcomes_of(settings, {"a": three_seeds(2, 2, 2)[:seeds], "b": three_seeds(2, 2, 3)[:seeds]})

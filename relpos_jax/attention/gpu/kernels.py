@@ -193,7 +193,7 @@ def _unskew(w: Tensor, plan: tl.constexpr) -> tuple[Tensor, Tensor]:
 
 @triton.jit
 def _dot(a: Tensor, b: Tensor, total: Tensor, plan: tl.constexpr) -> Tensor:
-    """tf32x3 makes a float32 product from three on the tensor cores. It is within 2e-6, and four times as fast."""
+    """tf32x3 makes a float32 product from three on the tensor cores. docs/backends.md has its error."""
     return tl.dot(a, b, total, input_precision="tf32" if plan.may_round else "tf32x3")
 
 
@@ -307,7 +307,7 @@ def _take(vector: Tensor, indices: Tensor, plan: tl.constexpr) -> Tensor:
 
 @triton.jit
 def _entries(tile: Tensor, rows: Tensor, columns: Tensor, plan: tl.constexpr) -> Tensor:
-    """tile[rows, columns]. It is flattened eight columns at a time, so that a warp's reads fall in different banks."""
+    """tile[rows, columns]. It is flattened eight columns at a time, which spreads a warp's reads over the banks."""
     n: tl.constexpr = plan.tile
     flat = tile.reshape(n, n // 8, 8).permute(1, 0, 2).reshape(n * n)
     return _take(flat, ((columns >> 3) * n + rows) * 8 + (columns & 7), plan)
