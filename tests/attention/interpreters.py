@@ -35,7 +35,7 @@ def gpu(operands):
         return triton.attend(operands, tile=16)  # The least that the tensor cores take.
     # Each tile takes Triton's interpreter some milliseconds, so the keys make at most four.
     tile = max(8, 1 << ((operands.key_length - 1) // 4).bit_length())
-    return triton.attend(operands, tile=tile, call=_call)
+    return triton.attend(operands, tile=tile, call=_call, capability=90)
 
 
 class _Pointer:

@@ -34,18 +34,22 @@ def attend(
 ) -> Queries:
     """The formula. Another `call` can interpret the kernels, or only compile them for a compute `capability`."""
     head_dim = max(1 << (operands.head_dim - 1).bit_length(), 16)
-    is_roomy = tile is not None or launch.shared_bytes(capability or launch.local_capability()) > _SMALL_SHARED_BYTES
+    capability = capability or launch.local_capability()
     if tile is None:  # The largest that fit the card's shared memory, as `make compile-gpu` checks.
         is_float32 = operands.q.dtype == jnp.float32
-        is_wide = head_dim > 128 or (head_dim == 128 and is_float32 and not is_roomy)
+        is_wide = head_dim > 128 or (head_dim == 128 and is_float32 and not _is_roomy(capability))
         tile = (32 if is_float32 else 64) // (2 if is_wide else 1)
-    sweep = functools.partial(fused.sweep, functools.partial(_launch, call, is_roomy), tile, head_dim)
+    sweep = functools.partial(fused.sweep, functools.partial(_launch, call, capability), tile, head_dim)
     return attend_in_parts(sweep, operands, min_keys=tile)
+
+
+def _is_roomy(capability: int) -> bool:
+    return launch.shared_bytes(capability) > _SMALL_SHARED_BYTES
 
 
 def _launch(
     call: launch.TritonCall,
-    is_roomy: bool,
+    capability: int,
     plan: Plan,
     spans: Spans,
     inputs: Inputs,
@@ -66,7 +70,7 @@ def _launch(
         kernel=kernels.backward if upstream else kernels.forward,
         grid=(plan.lines, heads, batch),
         num_warps=_warps(plan),
-        num_stages=_stages(plan) if is_roomy else 1,
+        num_stages=_stages(plan, capability),
         plan=plan,
     )
     return [None if shape is None else result for shape, result in zip(shapes, results, strict=False)]
@@ -82,8 +86,10 @@ def _warps(plan: Plan) -> int:
     return 2 if plan.tile <= 32 and plan.head_dim <= 64 and not plan.skews else 4
 
 
-def _stages(plan: Plan) -> int:
+def _stages(plan: Plan, capability: int) -> int:
     """Two fetch the next tile's inputs during this one's products, and take twice the shared memory."""
+    if not _is_roomy(capability) or (capability < 90 and plan.along == "columns"):  # There two would spill on an A100.
+        return 1
     if plan.skews:
         would_spill = plan.along == "diagonals" and plan.tile >= 64
         return 2 if plan.head_dim <= 64 and not would_spill else 1
