@@ -37,7 +37,11 @@ def studies():
             yield pytest.param(part.settings, id=f"{path.parent.name} {path.stem} {name}")
 
 
-@pytest.mark.parametrize("given", list(studies()))
+with mock.patch.dict(TASKS):  # Reading a config imports its modules, which may put their tasks in the place of ours.
+    STUDIES, IMPORTED_TASKS = list(studies()), dict(TASKS)
+
+
+@pytest.mark.parametrize("given", STUDIES)
 @pytest.mark.jobs
 def test_an_experiment_plans_variants_that_all_differ(given, tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
@@ -49,7 +53,7 @@ def test_an_experiment_plans_variants_that_all_differ(given, tmp_path, monkeypat
         given["init_from"] = str(write_llama(tmp_path / "llama"))
     if "harness" in given.get("eval", {}):  # That extra is tested with the peers.
         given |= {"eval": {}, "data": {"source": str(tmp_path / "text.txt")}}
-    with mock.patch.dict(TASKS):  # An experiment may put a task of its own in the place of ours.
+    with mock.patch.dict(TASKS, IMPORTED_TASKS if given.get("imports") else {}):
         plan = make_plan(given)
     assert len({repr(each.config) for each in plan.variants}) == len(plan.variants)
     assert len(plan.seeds) >= 3 or "init_from" in given  # There is only one pretrained model.
