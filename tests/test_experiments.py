@@ -53,7 +53,7 @@ def test_an_experiment_plans_variants_that_all_differ(given, tmp_path, monkeypat
         given["init_from"] = str(write_llama(tmp_path / "llama"))
     if "harness" in given.get("eval", {}):  # That extra is tested with the peers.
         given |= {"eval": {}, "data": {"source": str(tmp_path / "text.txt")}}
-    with mock.patch.dict(TASKS, IMPORTED_TASKS if given.get("imports") else {}):
+    with mock.patch.dict(TASKS, IMPORTED_TASKS):
         plan = make_plan(given)
     assert len({repr(each.config) for each in plan.variants}) == len(plan.variants)
     assert len(plan.seeds) >= 3 or "init_from" in given  # There is only one pretrained model.
