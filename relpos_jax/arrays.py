@@ -9,7 +9,7 @@ N  rows of a table indexed by offset = key position - query position
 
 import functools
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +27,8 @@ Logits = Float[Array, "B T V"]
 Params = dict[str, Any]  # A tree of arrays, by name.
 Variables = Mapping[str, Params]
 
+_Whole = TypeVar("_Whole", int, Array)
+
 _KINDS = {"floating-point": jnp.floating, "integer": jnp.integer, "boolean": jnp.bool_}
 
 
@@ -43,7 +45,7 @@ def check_array(name: str, array: object, kind: str, **axes: int | None) -> None
         raise RelposError(f"{name} must be {kind}, not {array.dtype}.")
 
 
-def ceil_div(a: int, b: int) -> int:
+def ceil_div(a: _Whole, b: int) -> _Whole:
     return -(-a // b)
 
 

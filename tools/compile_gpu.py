@@ -23,13 +23,10 @@ from relpos_jax.bench.attention import with_gradients
 
 CARDS = {80: "A100", 89: "L4, L40S, RTX 40", 90: "H100"}
 
-# Even the smallest tile is too large here. The self-test finds that, and `auto` then takes pure JAX for this case.
-KNOWN_NOT_TO_FIT = {(89, "float32", 256)}
 
-
-def measure_and_launch(report: dict[str, str], capability: int, *arrays: Any, out_shape: Any, **options: Any) -> Any:
-    results = launch.call(*arrays, out_shape=out_shape, compute_capability=capability, **options)
-    kernel, plan, _ = (options.pop(name) for name in ("kernel", "plan", "grid"))
+def measure_and_launch(report: dict[str, str], *arrays: Any, out_shape: Any, **options: Any) -> Any:
+    results = launch.call(*arrays, out_shape=out_shape, **options)
+    kernel, plan, capability, _ = (options.pop(name) for name in ("kernel", "plan", "capability", "grid"))
     compiled = launch.compile_kernel(
         kernel, tuple(str(x.dtype) for x in (*arrays, *out_shape)), plan, capability, **options
     )
@@ -69,7 +66,7 @@ def lower_case(case: Case, backend: Backend) -> int:
 def show(capability: int, name: str, lower: Callable[[Backend], int], has_tables: bool = True) -> None:
     """The walks are the forward one, rows, columns and, for the gradients of tables, diagonals."""
     report: dict[str, str] = {}
-    call = functools.partial(measure_and_launch, report, capability)
+    call = functools.partial(measure_and_launch, report)
     calls = lower(functools.partial(gpu.attend, call=call, capability=capability))
     print(f"{name:34}{calls} calls ", *(f"{kernel} {needs} " for kernel, needs in report.items()), flush=True)
     if calls < 3 + has_tables:
@@ -81,9 +78,8 @@ def compile_for(capability: int) -> None:
         f"sm_{capability} ({CARDS.get(capability)}) has {launch.shared_bytes(capability) // 1024} KiB of shared memory."
     )
     for case in CASES["triton"]:
-        if (capability, case.dtype, case.head_dim) not in KNOWN_NOT_TO_FIT:
-            name = f"self-test, D={case.head_dim} {case.dtype}"
-            show(capability, name, functools.partial(lower_case, case), has_tables=bool(case.tables))
+        name = f"self-test, D={case.head_dim} {case.dtype}"
+        show(capability, name, functools.partial(lower_case, case), has_tables=bool(case.tables))
     show(capability, "shaw D=64 float32", functools.partial(lower_scheme, "shaw", 64, "float32"))
     show(capability, "rope D=256 bfloat16", functools.partial(lower_scheme, "rope", 256, "bfloat16"), has_tables=False)
     with jax.default_matmul_precision("tensorfloat32"):

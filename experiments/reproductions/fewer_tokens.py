@@ -11,7 +11,7 @@ from relpos_jax.data.tasks import built_in
 def renumber(kind: str, symbols: str, vocab_size: int) -> None:
     """Registers the built-in task anew. Byte 0 is kept for the start token, and the newline for the end token."""
     free = [byte for byte in range(1, vocab_size) if byte != ord("\n")]
-    numbers = dict(zip(map(ord, symbols), free, strict=False))
+    numbers = dict(zip(map(ord, symbols), free[: len(symbols)], strict=True))
 
     @rp.register_task(kind, vocab_size=vocab_size)
     def task(rng: np.random.Generator, size: int) -> tuple[str, str]:

@@ -173,10 +173,11 @@ def check(backend: Backend, cases: tuple[Case, ...]) -> SelfTestResult:
 
 def _try_case(backend: Backend, case: Case) -> float | str:
     """The relative error, or why the case did not run."""
+    inputs = case.inputs()
     with jax.default_matmul_precision(None):  # A user's lower one would read as a fault.
-        expected = _jit(case.with_gradients(reference.attend, "float32"))(*case.inputs())
+        expected = _jit(case.with_gradients(reference.attend, "float32"))(*inputs)
         try:
-            found = jax.block_until_ready(_jit(case.with_gradients(backend, case.dtype))(*case.inputs()))
+            found = jax.block_until_ready(_jit(case.with_gradients(backend, case.dtype))(*inputs))
         except Exception as error:  # On untried hardware, finding out what fails is the point.
             if _says_nothing_of_the_kernel(error):
                 raise

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from relpos_jax.arrays import Variables
+from relpos_jax.arrays import Variables, ceil_div
 from relpos_jax.errors import RelposError
 from relpos_jax.model.architectures import LanguageModel, adapted
 from relpos_jax.model.input_checks import check_ids
@@ -107,7 +107,7 @@ class Likelihoods:
 
 
 def _in_calls(*arrays: np.ndarray) -> Iterator[tuple[np.ndarray, ...]]:
-    count = max(-(-len(arrays[0]) // _SCORED_AT_ONCE), 1)
+    count = max(ceil_div(len(arrays[0]), _SCORED_AT_ONCE), 1)
     padded = (np.pad(x, (0, count * _SCORED_AT_ONCE - len(x))).astype(np.int32) for x in arrays)
     return zip(*(x.reshape(count, -1) for x in padded), strict=True)
 

@@ -32,7 +32,7 @@ def attend(
     call: launch.TritonCall = launch.call,
     capability: int | None = None,
 ) -> Queries:
-    """The formula. Another `call` can interpret the kernels, or only compile them for a compute `capability`."""
+    """The formula. Another `call` can interpret the kernels. A compute `capability` stands for a card not at hand."""
     head_dim = max(1 << (operands.head_dim - 1).bit_length(), 16)
     capability = capability or launch.local_capability()
     if tile is None:  # The largest that fit the card's shared memory, as `make compile-gpu` checks.
@@ -72,6 +72,7 @@ def _launch(
         num_warps=_warps(plan),
         num_stages=_stages(plan, capability),
         plan=plan,
+        capability=capability,
     )
     return [None if shape is None else result for shape, result in zip(shapes, results, strict=False)]
 

@@ -16,7 +16,7 @@ from triton.compiler import ASTSource, CompiledKernel
 
 from relpos_jax.errors import RelposError
 
-# Takes the arrays, and by name `out_shape`, `kernel`, `grid`, `plan`, `num_warps` and `num_stages`.
+# Takes the arrays, and by name `out_shape`, `kernel`, `grid`, `plan`, `capability`, `num_warps` and `num_stages`.
 TritonCall = Callable[..., list[Array]]
 
 _POINTERS = {"bfloat16": "*bf16", "float16": "*fp16", "float32": "*fp32", "int32": "*i32", "uint32": "*u32"}
@@ -42,11 +42,10 @@ def call(
     kernel: triton.JITFunction,
     grid: tuple[int, int, int],
     plan: Hashable,
-    compute_capability: int | None = None,
+    capability: int,
     **options: int,
 ) -> list[Array]:
     """Compiles the kernel while JAX traces, and puts its PTX in the program."""
-    capability = compute_capability or local_capability()
     dtypes = tuple(str(x.dtype) for x in [*arrays, *out_shape])  # type: ignore[attr-defined]
     compiled = compile_kernel(kernel, dtypes, plan, capability, **options)
     needs, code = compiled.metadata, compiled.asm

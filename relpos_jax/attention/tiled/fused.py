@@ -268,7 +268,7 @@ def _spans(plan: Plan, masks: Masks) -> Spans:
 
 def unmasked_spans(plan: Plan, masks: Masks) -> Spans:
     """Each line's first run of tiles in which every query sees every key. A kernel need not apply the mask there."""
-    lowest = -(-masks.first.reshape(-1, plan.rows, plan.tile).max(-1) // plan.tile)
+    lowest = ceil_div(masks.first.reshape(-1, plan.rows, plan.tile).max(-1), plan.tile)
     highest = (masks.last.reshape(-1, plan.rows, plan.tile).min(-1) + 1) // plan.tile - 1
     has_no_padding = masks.key_mask.reshape(-1, plan.columns, plan.tile).all(-1)
     unmasked = _between(plan, lowest, highest) & jnp.take(has_no_padding, _columns(plan), axis=1, mode="clip")
