@@ -12,7 +12,7 @@ from relpos_jax.scopes import Scope, setting
 SPLITS = ("train", "validation", "test")
 
 # The version of the rules by which a source becomes splits. A run keeps those that it began with.
-RULES = 3
+RULES = 4
 
 MOST_BPE_TOKENS = 2**20
 

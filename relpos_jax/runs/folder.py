@@ -13,7 +13,6 @@ from relpos_jax.arrays import Params
 from relpos_jax.config import identity
 from relpos_jax.config.layering import Settings, settings_of_a_run
 from relpos_jax.config.schema import Checkpoint, RunConfig
-from relpos_jax.data.config import RULES
 from relpos_jax.data.dataset import Dataset, open_dataset
 from relpos_jax.data.tokenizers import Tokenizer, load_tokenizer
 from relpos_jax.errors import DamagedError, RelposError, printable
@@ -72,8 +71,9 @@ class RunFolder:
     def read_provenance(self) -> Provenance | None:
         return Provenance.read(self._provenance)
 
-    def began_by_earlier_rules(self) -> bool:
-        return self._read().get("rules") != RULES
+    def rules(self) -> int:
+        """The version of the rules by which the run's source became batches."""
+        return self._read()["rules"]
 
     def has_other_code(self, config: RunConfig) -> bool:
         """Whether the code is known to compute another model than when the run last trained."""
@@ -112,7 +112,7 @@ class RunFolder:
         if config.data.bpe_size and self._read()["data"]["tokenizer"] != config.data.tokenizer:
             return open_dataset(config.data)
         tokenizer = self.tokenizer(config.data.tokenizer)
-        if self.began_by_earlier_rules():
+        if self.rules() < 3:
             as_begun = legacy.open_as_before(config.data, tokenizer, self.fingerprint())
             return as_begun or open_dataset(config.data, tokenizer)
         record = self.read_provenance()

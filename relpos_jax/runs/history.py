@@ -16,7 +16,6 @@ import numpy as np
 
 from relpos_jax import storage
 from relpos_jax.config.schema import RunConfig, TrainConfig
-from relpos_jax.data.config import RULES
 from relpos_jax.data.corpus import Corpus
 from relpos_jax.data.dataset import Dataset
 from relpos_jax.data.mixture import Mixture
@@ -88,7 +87,7 @@ def _of_own_steps(train: TrainConfig, dataset: Dataset) -> History:
         return History((dataset.trained_on,))
     if isinstance(dataset, Mixture):
         return History(tuple(part.corpus.trained_on for part in dataset.parts))
-    if dataset.rules == RULES or dataset.depths:  # It never draws a problem that is scored.
+    if dataset.rules >= 3 or dataset.depths:  # It never draws a problem that is scored.
         return History()
     return History((dataset.replay(train.seed, train.steps, train.batch_size, train.step_length),))
 

@@ -13,9 +13,8 @@ from relpos_jax.config import identity
 from relpos_jax.config.layering import Settings, flatten
 from relpos_jax.config.resolve import refuse_idle_options
 from relpos_jax.config.schema import RunConfig
-from relpos_jax.data.config import RULES, DataConfig
 from relpos_jax.data.corpus import Corpus
-from relpos_jax.data.dataset import Dataset, open_dataset
+from relpos_jax.data.dataset import Dataset
 from relpos_jax.data.mixture import short_names
 from relpos_jax.data.tasks import Task
 from relpos_jax.distributed import MeshConfig, make_mesh
@@ -28,6 +27,7 @@ from relpos_jax.runs import code, history
 from relpos_jax.runs.folder import RunFolder
 from relpos_jax.runs.history import History
 from relpos_jax.scopes import Scope
+from relpos_jax.study.corpora import Corpora
 from relpos_jax.study.variants import Study, in_variant, read_study
 from relpos_jax.training.state import check_size
 
@@ -134,13 +134,13 @@ def make_plan(settings: Settings, root: epath.Path | None = None) -> StudyPlan:
     return dataclasses.replace(plan, variants=_with_training_lengths(variants), warnings=warnings)
 
 
-def _make_variants(name: str, study: Study, opened: "Corpora") -> list[Variant]:
+def _make_variants(name: str, study: Study, opened: Corpora) -> list[Variant]:
     """One, or one for each source of a mixture. Those share their runs."""
     config = study.config(name)
     if study.options.learning_rates and config.eval.source is None and config.eval.split in ("validation", "all"):
         raise RelposError("study.learning_rates picks on validation, so eval.split must be another split.")
     dataset = opened.open(config.data) if config.train.steps else opened.measured_by(config.by_source()[0])
-    if config.train.steps and isinstance(dataset, Corpus) and dataset.rules < RULES:
+    if config.train.steps and isinstance(dataset, Corpus) and dataset.rules < 3:
         config = study.config(name, legacy.OF_A_STUDY_ON_TEXT)
         dataset = opened.open(config.data)
     if config.mesh == MeshConfig() and jax.default_backend() == "cpu" and jax.process_count() == 1:
@@ -214,45 +214,3 @@ def _told_apart(variants: list[Variant]) -> list[Variant]:
         return tuple(key for (name, key), found in values.items() if name == variant.run_name and len(found) > 1)
 
     return [dataclasses.replace(variant, compared=compared(variant)) for variant in variants]
-
-
-class Corpora:
-    """Opens each corpus once, by earlier rules where runs that are there began so, and rightly."""
-
-    def __init__(self, root: epath.Path | None) -> None:
-        self._runs = root / "runs" if root else None
-        self._opened: dict[DataConfig, Dataset] = {}
-        self._apart: dict[tuple[DataConfig, str | None, str], Dataset] = {}
-        self.warnings: list[str] = []
-
-    def open(self, config: DataConfig) -> Dataset:
-        if config not in self._opened:
-            self._opened[config] = self._as_begun(config) or open_dataset(config)
-        return self._opened[config]
-
-    def measured_by(self, config: RunConfig) -> Dataset:
-        if not run.is_apart(config):
-            return self.open(config.data)
-        key = (config.data, config.eval.source, config.eval.split)
-        if key not in self._apart:
-            tokenizer = self.open(config.data).tokenizer if config.train.steps else None
-            self._apart[key] = run.open_apart(config, tokenizer)
-        return self._apart[key]
-
-    @functools.cached_property
-    def _earlier_runs(self) -> dict[str, RunFolder]:
-        """One for each corpus that was prepared by earlier rules, by its fingerprint."""
-        paths = sorted(self._runs.iterdir()) if self._runs and self._runs.exists() else []
-        folders = [RunFolder(path) for path in paths if path.is_dir() and (path / "config.json").exists()]
-        return {each.fingerprint(): each for each in folders if each.began_by_earlier_rules()}
-
-    def _as_begun(self, config: DataConfig) -> Dataset | None:
-        """A fingerprint covers the tokenizer's file, and a run has that as the library then wrote it."""
-        for fingerprint, folder in () if config.bpe_size else self._earlier_runs.items():
-            then = legacy.open_as_before(config, folder.tokenizer(config.tokenizer), fingerprint)
-            if then and then.fault:
-                self.warnings.append(f"Earlier results on {then.name} were wrong, and are replaced: {then.fault}.")
-            elif then and legacy.has_same_tokens_today(then, config):
-                self.warnings.append(f"{then.name} is read as when this study began. A new study may differ in that.")
-                return then
-        return None

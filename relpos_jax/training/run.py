@@ -64,7 +64,7 @@ def _config_for(folder: RunFolder, settings: Settings, inherit: bool) -> RunConf
         return resolve(settings, open_base_model)
     saved = folder.read_config()
     if not inherit:
-        defaults = legacy.OF_A_RUN if folder.began_by_earlier_rules() else None
+        defaults = legacy.OF_A_RUN if folder.rules() < 3 else None
         return resolve(settings, None, stored=_beside_a_file(saved, settings), earlier=defaults)
     if has_begun:
         return resolve(settings, None, stored=_for_these_devices(saved).to_settings())

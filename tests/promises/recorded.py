@@ -17,7 +17,8 @@ from relpos_jax.config.layering import flatten
 from relpos_jax.config.schema import RunConfig
 from relpos_jax.data.dataset import open_dataset
 from relpos_jax.distributed import one_device
-from relpos_jax.study.plan import Corpora, make_plan
+from relpos_jax.study.corpora import Corpora
+from relpos_jax.study.plan import make_plan
 from relpos_jax.training.state import initial_state
 
 

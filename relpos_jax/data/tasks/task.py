@@ -131,7 +131,7 @@ class Task:
         return {}
 
     def _is_in(self, split: str, problem: Problem) -> bool:
-        return self.rules < RULES or problem.split == split
+        return self.rules < 3 or problem.split == split
 
     def _training_sample(self) -> Iterator[Problem]:
         rng = np.random.default_rng(0)
@@ -145,7 +145,7 @@ class Task:
     @property
     def training_fingerprint(self) -> str:
         """Of the batches that a seed gives."""
-        return self.fingerprint if self.rules < RULES else storage.digest([self.fingerprint, RULES])
+        return self.fingerprint if self.rules < 3 else storage.digest([self.fingerprint, 3])
 
     @property
     def version(self) -> str:
@@ -181,7 +181,7 @@ class Task:
             )
 
     def training_batch(self, seed: int, step: int, rows: np.ndarray, batch_size: int, length: int) -> Batch:
-        if self.rules < RULES:
+        if self.rules < 3:
             own = [self._row_by_earlier_rules(seed, step, row, length) for row in rows]
         else:
             packed = self._pack(seed, step, batch_size, length)
