@@ -6,6 +6,8 @@ import os
 from collections.abc import Collection, Mapping
 from typing import Annotated, Literal, Self
 
+import jax
+
 from relpos_jax import options, scopes
 from relpos_jax.config import layering
 from relpos_jax.config.layering import Settings, flatten, merge
@@ -13,10 +15,13 @@ from relpos_jax.config.lengths import TrainedLengths
 from relpos_jax.data.config import DataConfig, task_in
 from relpos_jax.data.dataset import Dataset, default_task_length
 from relpos_jax.data.sources import NAMED
+from relpos_jax.data.tasks import Task
 from relpos_jax.data.tasks.registry import is_in_haystack
 from relpos_jax.distributed import MeshConfig
 from relpos_jax.errors import RelposError, unknown
+from relpos_jax.model.architectures import language_model
 from relpos_jax.model.config import DEFAULT_SCHEME, ModelConfig
+from relpos_jax.model.memory import Memory
 from relpos_jax.model.weights import weight_shapes
 from relpos_jax.optimizers import SHARED_SETTINGS, OptimizerConfig
 from relpos_jax.options import (
@@ -302,6 +307,15 @@ class RunConfig(Checked):
         }
         return self.replaced(eval=as_trained)
 
+    def in_training_order(self, dataset: Dataset) -> Dataset:
+        """Returns the dataset as this run reads it. Only a model that remembers the step before needs to read on.
+
+        Reading on makes consecutive batches alike, which slows learning, so any other model gets shuffled windows.
+        """
+        if isinstance(dataset, Task) or not (self.train.steps and self.data.shuffle) or _has_state(self.model):
+            return dataset
+        return dataset.in_shuffled_windows()
+
     def fitted_to(self, dataset: Dataset) -> Self:
         """The config as it is saved: checked against the data, and with nothing left to a default that may move."""
         vocab_size, needed = self.model.vocab_size, dataset.tokenizer.vocab_size
@@ -330,6 +344,13 @@ class RunConfig(Checked):
             return [self]
         first, *others = (self.replaced(eval={"source": source}) for source in self.data.sources)
         return [first, *(each.replaced(eval={"harness": None}) for each in others if self.eval.protocols)]
+
+
+def _has_state(model: ModelConfig) -> bool:
+    """Whether it carries anything from one segment to the next. A user's model may, whatever its `memory_length`."""
+    state = jax.eval_shape(functools.partial(language_model(model).init_memory, 1))
+    leaves = jax.tree.leaves(state, is_leaf=lambda x: isinstance(x, Memory))
+    return any((each.inputs if isinstance(each, Memory) else each).size for each in leaves)
 
 
 def _has_the_same_kinds(model: ModelConfig, trained: ModelConfig) -> bool:

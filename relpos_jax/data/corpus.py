@@ -3,13 +3,14 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from relpos_jax import storage
 from relpos_jax.data.batch import Batch
 from relpos_jax.data.config import RULES
+from relpos_jax.data.permutation import keyed_number, permuted
 from relpos_jax.data.split import Split
 from relpos_jax.data.tokenizers import Tokenizer
 from relpos_jax.data.trained_on import TrainedOn
@@ -32,6 +33,8 @@ class Corpus:
         files: Each one's size and time of change, by its name in the source.
         rules: The version of those by which it was split.
         fault: What was wrong with those, if they are earlier ones.
+        shuffles: Whether each epoch has the documents in a new order.
+        shuffles_windows: Whether each epoch has its windows in a new order instead, so that no row reads on.
         eos: The token that training predicts after each document. It is never scored.
         history: What the weights that are scored on it were trained on.
         passages: The sample that `trained_on` has, if that is known already.
@@ -47,6 +50,7 @@ class Corpus:
     rules: int = RULES
     fault: str | None = None
     shuffles: bool = False
+    shuffles_windows: bool = False
     random_windows: bool = False
     eos: int | None = None
     history: tuple[TrainedOn, ...] = ()
@@ -57,9 +61,15 @@ class Corpus:
         """Of the batches that a seed gives."""
         if self.random_windows:
             return storage.digest([self.fingerprint, "random windows", self.eos])
+        if self.shuffles_windows:
+            return storage.digest([self.fingerprint, "shuffled windows", self.eos])
         if not self.shuffles and self.eos is None:
             return self.fingerprint
         return storage.digest([self.fingerprint, self.shuffles, self.eos])
+
+    def in_shuffled_windows(self) -> Self:
+        """Returns the corpus as a model with no memory reads it. Earlier rules read on, whatever the model."""
+        return self if self.rules < 4 or self.random_windows else dataclasses.replace(self, shuffles_windows=True)
 
     @property
     def longest_in_training(self) -> int:
@@ -93,14 +103,17 @@ class Corpus:
             )
 
     def training_batch(self, seed: int, step: int, rows: np.ndarray, batch_size: int, length: int) -> Batch:
-        """Each row reads on from where it stopped. The rows are evenly spaced, from a place set by `seed`.
+        """Returns these rows of a step's batch. It depends on nothing else, so a checkpoint need only hold the step.
 
-        An epoch ends when each row has reached the next one's start. If the corpus shuffles, all then go back to
-        their own, in a new order of the documents.
-        A batch depends on nothing but these arguments, so the step is all that a checkpoint must hold.
+        Unless the corpus is read in windows, each row reads on from where it stopped. The rows are evenly spaced,
+        from a place set by `seed`. An epoch ends when each row has reached the next one's start. If the corpus
+        shuffles, all then go back to their own, in a new order of the documents.
         """
         if self.random_windows:
             return self._random_windows(seed, step, rows, batch_size, length)
+        if self.shuffles_windows:
+            before = rows.astype(np.int64)[:, None] * length
+            return self.read_windows(seed, step, batch_size * length, before, length, np.arange(length))
         share, read = self.epoch_tokens // batch_size, step * length + np.arange(length)
         return self.read_on(seed, *np.broadcast_arrays(rows.astype(np.int64)[:, None] * share, share, read))
 
@@ -126,6 +139,26 @@ class Corpus:
             now = epochs == epoch
             batch.fill(now, self._read(self._shuffled(seed, epoch), (starts + along)[now] % total, epoch))
         return batch
+
+    def read_windows(
+        self, seed: int, turn: int, tokens_in_a_turn: int, before: np.ndarray, sizes: np.ndarray | int, at: np.ndarray
+    ) -> Batch:
+        """Reads tokens of one turn, which is a step or a mixture's cycle, and has the same windows' sizes as any other.
+
+        An epoch has the fewest turns that hold every token. It cuts the text, from a random place, into a stretch for
+        each window of a turn. The turns then take the windows of each stretch in a shuffled order.
+
+        Args:
+            before: For each token, how many the turn reads before its window.
+            sizes: For each token, the size of its window.
+            at: For each token, its place in its window.
+        """
+        total = self.epoch_tokens
+        turns = -(-total // tokens_in_a_turn)
+        epoch, index = divmod(turn, turns)
+        starts = keyed_number(seed, epoch) % total + before * turns + permuted(index, turns, seed, epoch) * sizes
+        laps, places = np.divmod(starts + at, total)
+        return self._read(self._as_stored, places, laps)
 
     def _read(self, order: _Order, places: np.ndarray, epoch: np.ndarray | int) -> Batch:
         train = self.splits["train"]

@@ -12,13 +12,12 @@ of 4, the first source has two rows and half of the third:
 import dataclasses
 import functools
 import itertools
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from relpos_jax import storage
 from relpos_jax.data.batch import Batch
-from relpos_jax.data.config import RULES
 from relpos_jax.data.corpus import Corpus
 from relpos_jax.data.tokenizers import Tokenizer
 from relpos_jax.errors import RelposError
@@ -38,8 +37,14 @@ class Part(NamedTuple):
 class Mixture:
     parts: tuple[Part, ...]
 
-    rules = RULES
     fault = None
+
+    @property
+    def rules(self) -> int:
+        return self.parts[0].corpus.rules
+
+    def in_shuffled_windows(self) -> Self:
+        return type(self)(tuple(part._replace(corpus=part.corpus.in_shuffled_windows()) for part in self.parts))
 
     @functools.cached_property
     def _ordered(self) -> list[Part]:
@@ -95,16 +100,20 @@ class Mixture:
         """Each row has a stretch of each of its sources, in proportion to how fast it reads, and goes on through it."""
         cycle = length * STEPS_IN_A_CYCLE
         cycles, turn = divmod(step, STEPS_IN_A_CYCLE)
-        first_of_row = np.broadcast_to(rows.astype(np.int64)[:, None] * cycle, (len(rows), length))
-        places = first_of_row + turn * length + np.arange(length)
+        places = rows.astype(np.int64)[:, None] * cycle + turn * length + np.arange(length)
         batch = Batch.empty(places.shape)
         for i, (part, (low, high)) in enumerate(zip(self._ordered, self._spans(batch_size, length), strict=True)):
             is_own = (low <= places) & (places < high)
-            start, end = np.maximum(first_of_row[is_own], low), np.minimum(first_of_row[is_own] + cycle, high)
-            scale = part.corpus.epoch_tokens / (high - low)
-            first, last = (((each - low) * scale).astype(np.int64) for each in (start, end))
-            read = cycles * (end - start) + places[is_own] - start
-            own = part.corpus.read_on(seed, first, np.maximum(last - first, 1), read)
+            unbroken = length if part.corpus.shuffles_windows else cycle
+            opens = places[is_own] // unbroken * unbroken
+            start, end = np.maximum(opens, low), np.minimum(opens + unbroken, high)
+            at = places[is_own] - start
+            if part.corpus.shuffles_windows:
+                own = part.corpus.read_windows(seed, cycles, high - low, start - low, end - start, at)
+            else:
+                scale = part.corpus.epoch_tokens / (high - low)
+                first, last = (((each - low) * scale).astype(np.int64) for each in (start, end))
+                own = part.corpus.read_on(seed, first, np.maximum(last - first, 1), cycles * (end - start) + at)
             ids = (own.document_ids.astype(np.int64) * len(self.parts) + i) % 2**31
             batch.fill(is_own, own._replace(document_ids=ids))
         return batch

@@ -50,6 +50,29 @@ def test_each_source_has_its_share_and_is_read_once_through_in_order(shares, bat
     np.testing.assert_equal(tuple(alone), tuple(x[-1:] for x in batches[11]))
 
 
+@settings(max_examples=40)
+@given(
+    shares=st.lists(st.integers(1, 9), min_size=1, max_size=3),
+    batch_size=st.integers(1, 6),
+    length=st.integers(4, 9),
+    seed=st.integers(0, 9),
+)
+def test_shuffled_windows_hold_each_token_of_each_source_once_an_epoch(shares, batch_size, length, seed):
+    steps, rows = 5 * STEPS_IN_A_CYCLE, np.arange(batch_size)
+    edges = np.round(np.cumsum([0, *shares]) / sum(shares) * batch_size * length * STEPS_IN_A_CYCLE)
+    sizes = 5 * np.diff(edges).astype(int)
+    parts = tuple(Part("", x / sum(shares), counting(i, sizes[i], True)) for i, x in enumerate(shares))
+    dataset = (Mixture(parts) if len(parts) > 1 else parts[0].corpus).in_shuffled_windows()
+    for first in (0, steps):
+        batches = [dataset.training_batch(seed, first + step, rows, batch_size, length) for step in range(steps)]
+        inputs, targets, ids, _ = map(np.stack, zip(*batches, strict=True))
+        assert sorted(targets.flat) == [token for part in parts for token in part.corpus.splits["train"].tokens]
+        assert (inputs == np.where(targets % 20 == 0, -1, targets - 1)).all()
+        assert (np.diff(targets)[np.diff(ids) == 0] == 1).all()
+    alone = dataset.training_batch(seed, steps + 11, rows[-1:], batch_size, length)
+    np.testing.assert_equal(tuple(alone), tuple(x[-1:] for x in batches[11]))
+
+
 @pytest.fixture
 def mixed(tmp_path, settings):
     del settings["data.source"]
