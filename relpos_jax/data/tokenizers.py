@@ -12,6 +12,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from relpos_jax.data import tokenizer_files
+from relpos_jax.data.ends import NEWLINE, Ends
 from relpos_jax.errors import RelposError
 
 _PIECE = 1 << 16
@@ -42,28 +43,32 @@ class Tokenizer:
     """Bytes, and the base of other tokenizers.
 
     Attributes:
-        start_token: The token that stands before each document, so that its first token is scored too.
+        ends: How documents start and end. `with_ends` lays a run's settings over the tokenizer's own.
+        start_token: The same as `ends.start`.
         definition: The JSON from which a Hugging Face tokenizer can be made again.
         joins_pieces: Whether a long document gets the tokens that it would get if it were encoded whole.
     """
 
     name: str = "bytes"
     vocab_size: int = 256
-    start_token: int = ord("\n")
+    ends: Ends = Ends()
+    start_token: int = NEWLINE
     definition: str | None = None
     joins_pieces: bool = True
 
     def __init__(self, vocab_size: int = vocab_size) -> None:
         self.vocab_size = vocab_size  # A task may use only the lowest bytes.
 
-    def with_start_token(self, start_token: int | None) -> Self:
-        if start_token is None:
-            return self
-        if start_token >= self.vocab_size:
-            raise RelposError(f"data.prime is {start_token}, but the tokenizer has {self.vocab_size} ids.")
+    def with_ends(self, prime: int | None, eos: Sequence[int] | None = None, starts_prompts: bool = True) -> Self:
+        """A copy with a run's `data.prime` and `data.eos`. None keeps what the tokenizer has."""
+        if prime is not None and prime >= self.vocab_size:
+            raise RelposError(f"data.prime is {prime}, but the tokenizer has {self.vocab_size} ids.")
         own = copy.copy(self)
-        own.start_token = start_token
+        own.start_token = self.ends.start if prime is None else prime
+        own.ends = Ends(own.start_token, self.ends.stops if eos is None else tuple(eos), starts_prompts)
         return own
+
+    with_start_token = with_ends
 
     def check_ids(self, setting: str, ids: Iterable[int]) -> None:
         if outside := [each for each in ids if each >= self.vocab_size]:
@@ -99,7 +104,12 @@ class Tokenizer:
 
     def plain_ids(self, text: str, add_special_tokens: bool) -> list[int]:
         """As transformers encodes, with no start token unless the tokenizer itself adds one."""
-        return list(text.encode(errors="replace"))
+        return list(text.encode(errors="surrogateescape"))
+
+    def prompt_ids(self, text: str) -> list[int]:
+        """What the model reads for a prompt, as `ends` says. A text that spells the BOS gets no second one."""
+        ids = self.plain_ids(text, add_special_tokens=False)
+        return ids if ids[:1] == [self.bos] else self.ends.prompt(ids)
 
     def plain_text(self, ids: Sequence[int]) -> str:
         """As transformers decodes, with special tokens left out."""
@@ -132,6 +142,7 @@ class HuggingFaceTokenizer(Tokenizer):
                 "Use one that can spell any text, such as openai-community/gpt2."
             )
         self.start_token = self._newline[-1]
+        self.ends = Ends(self.start_token)
 
     @property
     def bos(self) -> int | None:
@@ -166,6 +177,8 @@ class HuggingFaceTokenizer(Tokenizer):
         return text.partition("\n")[2]
 
     def plain_ids(self, text: str, add_special_tokens: bool) -> list[int]:
+        if re.search("[\\ud800-\\udfff]", text):
+            raise RelposError(f"The tokenizer {self.name} needs text, and these raw bytes are not UTF-8.")
         return list(self._library.encode(text, add_special_tokens=add_special_tokens).ids)
 
     def plain_text(self, ids: Sequence[int]) -> str:

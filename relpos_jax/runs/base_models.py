@@ -1,6 +1,7 @@
 """The base model that `init_from` names: a pretrained one, or a run of ours. It supplies settings, and then weights."""
 
 import abc
+import contextlib
 import dataclasses
 import logging
 import os
@@ -16,6 +17,7 @@ from relpos_jax import distributed, options, sharding, storage
 from relpos_jax.config.layering import Settings, flatten
 from relpos_jax.config.lengths import TrainedLengths
 from relpos_jax.config.schema import BaseModelRecord, RunConfig
+from relpos_jax.data.tokenizer_files import own_bos
 from relpos_jax.data.tokenizers import load_tokenizer
 from relpos_jax.errors import RelposError
 from relpos_jax.model.config import ModelConfig
@@ -58,6 +60,10 @@ class BaseModel(abc.ABC):
             raise RelposError(f"{self.record.source} has no tokenizer.json. Name one in data.tokenizer.")
         data = {"tokenizer": tokenizer, **self.ends} if self.tokenizer or tokenizer not in (None, "bytes") else {}
         return {"model": self._model_settings(), "data": data, "train": self.train}
+
+    def starts_prompts(self, prime: int | None) -> bool:
+        """Whether a prompt for the model as it came begins with the start token, which is `prime`."""
+        return True
 
     def _model_settings(self) -> Settings:
         return options.to_plain(self.model)
@@ -110,6 +116,12 @@ class _Pretrained(BaseModel):
             for weight in self._checkpoint.weights():
                 yield weight
                 bar.update()
+
+    def starts_prompts(self, prime: int | None) -> bool:
+        """It does if the tokenizer adds that token, or if the user has chosen another."""
+        with contextlib.suppress(RelposError):  # A tokenizer that does not load says so when it is needed.
+            return prime != self.ends["prime"] or self.tokenizer is None or own_bos(self.tokenizer) is not None
+        return True
 
     def _model_settings(self) -> Settings:
         """Its config says nothing of how a run packs documents, so our defaults for training hold."""

@@ -14,6 +14,8 @@ from jax.sharding import Mesh
 from relpos_jax.arrays import Params
 from relpos_jax.config.lengths import TrainedLengths
 from relpos_jax.config.schema import Checkpoint, RunConfig
+from relpos_jax.data.ends import NEWLINE, Ends
+from relpos_jax.data.tasks.registry import is_in_haystack
 from relpos_jax.data.tokenizers import Tokenizer, load_tokenizer, without_bos
 from relpos_jax.distributed import one_device
 from relpos_jax.errors import RelposError
@@ -35,7 +37,6 @@ class Run:
         model: A `Transformer`, or the model of your own that the run names.
         variables: For `model.apply`.
         step: The step of the checkpoint that they came from. It is 0 for a pretrained model as it came.
-        stop_tokens: Those that end a document.
         revision: Of the pretrained model, or the run, that it started from.
     """
 
@@ -44,8 +45,16 @@ class Run:
     step: int
     _lengths: TrainedLengths
     tokenizer: Tokenizer
-    stop_tokens: tuple[int, ...] = ()
     revision: str | None = None
+
+    @property
+    def ends(self) -> Ends:
+        """How its documents start and end, and so how it is prompted."""
+        return self.tokenizer.ends
+
+    @property
+    def stop_tokens(self) -> tuple[int, ...]:
+        return self.ends.stops
 
     @property
     def training_length(self) -> int:
@@ -70,7 +79,11 @@ class Run:
     def encode(self, text: str) -> np.ndarray:
         """The tokens of a document that starts with `text`, after one start token, even if `text` has its own."""
         parts = without_bos(self.tokenizer.encode([text.encode(errors="surrogateescape")]), self.tokenizer.bos)
-        return np.concatenate([[self.tokenizer.start_token], *(part.ids for part in parts)]).astype(np.int32)
+        return np.concatenate([[self.ends.start], *(part.ids for part in parts)]).astype(np.int32)
+
+    def encode_prompt(self, text: str) -> np.ndarray:
+        """The tokens that the model reads as a prompt. They have a start token only if it was trained with one."""
+        return np.array(self.tokenizer.prompt_ids(text), np.int32)
 
     def decode(self, tokens: Sequence[int] | np.ndarray | jax.Array) -> str:
         """The text that `tokens` add to a document, with any space that they start with."""
@@ -89,7 +102,7 @@ class Run:
         """The text that follows `prompt`, up to a stop token. The default `window` is `context_length`."""
         window = self.context_length if window is None else window
         choices: Any = {"temperature": temperature, "top_k": top_k, "key": key, "stop_tokens": self.stop_tokens}
-        encoded = self.encode(prompt)[None]
+        encoded = self.encode_prompt(prompt)[None]
         sample = generate(self.model, self.variables, encoded, tokens, window=window, keep_logits=False, **choices)
         drawn = np.asarray(sample.tokens[0]).tolist()
         return self.decode(list(itertools.takewhile(lambda token: token not in self.stop_tokens, drawn)))
@@ -98,8 +111,8 @@ class Run:
 class _NoTokenizer(Tokenizer):
     """Stands in where a model has no tokenizer that loads, and says why when it is first needed."""
 
-    def __init__(self, reason: str) -> None:
-        self._reason = reason
+    def __init__(self, reason: str, vocab_size: int) -> None:
+        self._reason, self.vocab_size = reason, vocab_size
 
     def encode(self, chunks: Iterable[bytes]) -> NoReturn:
         raise RelposError(self._reason)
@@ -142,23 +155,24 @@ def _untrained(config: RunConfig, model: ModelConfig, tokenizer: Tokenizer) -> R
 def load_base_model(name: str, dtype: str) -> Run:
     base = open_base_model(name)
     model = dataclasses.replace(base.model, dtype=cast(Any, dtype))
-    tokenizer: Tokenizer = _NoTokenizer(f"{name} has no tokenizer.json, so it takes and gives only token ids.")
-    if base.tokenizer:
-        try:
-            tokenizer = load_tokenizer(base.tokenizer).with_start_token(base.ends["prime"])
-        except RelposError as error:
-            tokenizer = _NoTokenizer(str(error))
+    try:
+        if not base.tokenizer:
+            raise RelposError(f"{name} has no tokenizer.json, so it takes and gives only token ids.")
+        tokenizer = load_tokenizer(base.tokenizer)
+    except RelposError as error:
+        tokenizer = _NoTokenizer(str(error), model.vocab_size)
+    tokenizer = tokenizer.with_ends(**base.ends, starts_prompts=base.starts_prompts(base.ends["prime"]))
     variables, record = _free_of_our_mesh(weights.weights_to_measure(base, model, _here())), base.record
-    return Run(build(model), variables, 0, record.lengths, tokenizer, tuple(base.ends["eos"]), record.revision)
+    return Run(build(model), variables, 0, record.lengths, tokenizer, record.revision)
 
 
 def as_run(config: RunConfig, model: ModelConfig, step: int, params: Params, tokenizer: Tokenizer) -> Run:
     anywhere = build(dataclasses.replace(model, backend="auto"))  # It may have trained on other hardware.
-    tokenizer, revision = (
-        tokenizer.with_start_token(config.data.prime),
-        config.origin.revision if config.origin else None,
-    )
-    return Run(anywhere, _free_of_our_mesh(params), step, config.trained_lengths, tokenizer, config.data.eos, revision)
+    data, revision = config.data, config.origin.revision if config.origin else None
+    eos = (NEWLINE,) if data.task and not is_in_haystack(data.task) else data.eos
+    starts_prompts = bool(config.train.steps) or base_model_of(config).starts_prompts(data.prime)
+    tokenizer = tokenizer.with_ends(data.prime, eos, starts_prompts)
+    return Run(anywhere, _free_of_our_mesh(params), step, config.trained_lengths, tokenizer, revision)
 
 
 def _here() -> Mesh:
