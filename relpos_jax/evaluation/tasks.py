@@ -1,7 +1,7 @@
 """Measures a task by exact match, and by the share of its answers' tokens that are right.
 
 A token is right if it is the model's first choice given the true ones before it. A problem matches if all of
-them are, which is so exactly when greedy decoding would produce its answers.
+them are, which is so exactly when greedy decoding would produce its answers and then stop.
 """
 
 import dataclasses
@@ -63,10 +63,14 @@ class TaskEvaluator(Evaluator):
         return {"model.memory_length": str(self.config.eval_model.memory_length)} if is_limited else {}
 
     def depends_on(self, protocol: str, length: int) -> str:
-        return self.dataset.digest(self.config.eval.split, length, self.config.eval.problems)
+        return self._task.digest(self.config.eval.split, length, self.config.eval.problems)
+
+    @property
+    def _task(self) -> Task:
+        return self.dataset if self.config.trained_lengths.task_sizes else self.dataset.for_a_model_of_text
 
     def _problems(self, length: int) -> list[Problem]:
-        return self.dataset.held_out(self.config.eval.split, length, self.config.eval.problems)
+        return self._task.held_out(self.config.eval.split, length, self.config.eval.problems)
 
     def tokens_at(self, length: int) -> int:
         return max((each.length for each in self._problems(length)), default=self.dataset.longest(length))
@@ -88,7 +92,10 @@ class TaskEvaluator(Evaluator):
         return headline >= _SOLVED
 
     def amount(self, protocol: str) -> str:
-        return f"{self.config.eval.problems:,} problems of each size"
+        asked = self.config.eval.problems
+        counts = {length: len(self._problems(length)) for length in sorted(self.lengths)}
+        fewer = ", ".join(f"{count:,} of size {length:,}" for length, count in counts.items() if 0 < count < asked)
+        return f"{asked:,} problems of each size" + (f" (only {fewer})" if fewer else "")
 
     def describe(self) -> str:
         return f"{self.amount('chunked')} from {self.dataset.name}"

@@ -17,16 +17,17 @@ from tests.data.tokenizer_shapes import SHAPES
 
 
 def solve(kind, problem):
-    """The answers, from the prompt's text alone."""
+    """The answers and any end token, from the prompt's text alone."""
     prompt, _, questions = problem.partition("=")
     match kind:
         case "recall":
             values = dict(re.findall(r"([A-Z])(\d)", problem))
-            return "".join(values[key.upper()] for key in re.findall("[a-z]", problem))
+            return "".join(values[key.upper()] for key in re.findall("[a-z]", problem)) + "\n"
         case "multi_recall":
-            return "".join(prompt[prompt.index(key) + 1] for key in re.findall("[a-z]", questions))
+            return "".join(prompt[prompt.index(key) + 1] for key in re.findall("[a-z]", questions)) + "\n"
         case "flip_flop":
-            return "".join(problem[problem.rindex("w", 0, read.start()) + 1] for read in re.finditer("r", problem))
+            writes = [problem.rindex("w", 0, read.start()) for read in re.finditer("r", problem)]
+            return "".join(problem[write + 1] for write in writes) + "\n"
         case "lag":
             return "".join(problem[i - 5] if i >= 5 else "-" for i in range(len(problem)))
         case "addition":
@@ -108,7 +109,14 @@ def test_training_never_draws_a_problem_that_is_scored(kind, size):
     trained = {text for step in range(40) for text, _ in problems(task.training_batch(0, step, np.arange(8), 8, 64))}
     for split in ("validation", "test"):
         scored = to_batch([[each] for each in task.held_out(split, size, 256)], 64, 10)
-        assert len(scored.inputs) == 256 and not trained & {text for text, _ in problems(scored)}
+        texts = [text for text, _ in problems(scored)]
+        assert len(set(texts)) == len(texts) > 64 and not trained & set(texts)
+
+
+def test_a_size_with_few_problems_scores_each_of_them_once():
+    task = Task("binary_copy", 9)
+    different = {each.digest for each in task.examples(9, 6000) if each.split == "test"}
+    assert sorted(each.digest for each in task.held_out("test", 9, 256)) == sorted(different)
 
 
 def test_a_size_with_too_few_problems_has_none_to_score():
@@ -135,7 +143,51 @@ def test_a_users_answers_alone_are_scored_and_a_newline_does_not_cut_a_problem()
         return [("é\nfirst?", "ü"), (" second?", "b" * size)]
 
     batch = drawn(Task("two_answers", 1), 3, 2)
-    assert list(problems(batch)) == [("é\nfirst?ü second?bbb", "übbb")] * 2
+    assert list(problems(batch)) == [("é\nfirst?ü second?bbb", "übbb\n")] * 2
+
+
+def first_digit(end=""):
+    def draw(rng, size):
+        digits = "".join(map(str, rng.integers(10, size=size)))
+        return digits + "=", digits[0] + end
+
+    rp.register_task("first_digit")(draw)
+    return Task("first_digit", 6, rules=3), Task("first_digit", 6)
+
+
+def test_the_end_token_is_trained_in_a_new_run_and_scored_in_any_and_moves_no_problem():
+    stored, new = first_digit()
+    before, now = (list(problems(task.training_batch(0, 0, np.arange(4), 4, 32))) for task in (stored, new))
+    assert before == [(text, text[0]) for text, _ in now] and now == [(text, text[0] + "\n") for text, _ in before]
+    np.testing.assert_equal(stored.held_out("test", 6, 40), new.held_out("test", 6, 40))
+    assert all(each.scored[-2:].all() for each in stored.held_out("test", 6, 40))
+    assert stored.fault and not new.fault
+    assert stored.fingerprint == new.fingerprint and stored.training_fingerprint != new.training_fingerprint
+
+
+def test_a_task_whose_batches_stay_the_same_keeps_its_runs():
+    for stored, new in (first_digit("\n"), *((Task(kind, 6, rules=3), Task(kind, 6)) for kind in ("copy", "lag"))):
+        assert stored.training_fingerprint == new.training_fingerprint and not stored.fault
+
+
+@pytest.mark.parametrize("segment_length", [4, 16])
+def test_segments_that_cut_an_answer_off_from_its_prompt_are_refused_with_advice_that_works(segment_length):
+    def check(memory_length, segment_length, segments, **model):
+        task.check_batches(1, segment_length * segments)
+        task.check_segments(
+            rp.ModelConfig(scheme=rp.ALiBi(), memory_length=memory_length, **model), segment_length, segments
+        )
+
+    task = Task("copy", 5)
+    for too_short in (0, 10):
+        advice = f"segments_per_step = 1 and train.segment_length = {max(segment_length, 12)}, or .*length = 11"
+        with pytest.raises(rp.RelposError, match=advice):
+            check(too_short, segment_length, 4)
+    with pytest.raises(rp.RelposError, match="segment_length to at least 12"):
+        check(0, 11, 1)
+    check(0, 12, 1)
+    check(11, segment_length, 4)
+    check(3, segment_length, 4, window=4)
 
 
 @pytest.mark.parametrize(
@@ -241,9 +293,11 @@ def in_a_haystack(tmp_path, name, draw):
     return open_dataset(DataConfig(source=f"task:{name}", haystack=str(tmp_path / "hay.txt"), task_length=40))
 
 
-def test_a_users_task_is_hidden_in_a_haystack_as_passkeys_are(tmp_path):
+def test_a_users_task_is_hidden_in_a_haystack_and_ends_unless_the_model_knows_only_text(tmp_path):
     task = in_a_haystack(tmp_path, "hidden", lambda rng, size: [("a1b2", ""), ("b?", "2"), ("a?", "1")])
-    batch = drawn(task, 18, 5)
+    ended = drawn(task, 19, 1)
+    assert list(problems(ended)) == [("a1b2........b?2a?1", "21\n")]
+    batch = drawn(task.for_a_model_of_text, 18, 5)
     for depth, (targets, scored) in enumerate(zip(batch.targets, batch.scored, strict=True)):
         assert bytes(targets.tolist()).decode() == ".." * depth + "a1b2" + ".." * (4 - depth) + "b?2a?1"
         assert np.flatnonzero(scored).tolist() == [14, 17]
@@ -253,7 +307,7 @@ def test_a_users_task_is_hidden_in_a_haystack_as_passkeys_are(tmp_path):
     ("draw", "message"),
     [
         (lambda rng, size: ("a", "b"), "first pair is what is hidden"),
-        (lambda rng, size: [("a" * (1 if size == 40 else size), ""), ("?", "a")], "Its own text takes 22 tokens"),
+        (lambda rng, size: [("a" * (1 if size == 40 else size), ""), ("?", "a")], "Its own text takes 23 tokens"),
     ],
 )
 def test_a_faulty_task_in_a_haystack_is_refused_by_name(tmp_path, draw, message):

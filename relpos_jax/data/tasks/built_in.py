@@ -1,4 +1,4 @@
-"""Our written tasks. In the examples, answers are in brackets."""
+"""Our written tasks. In the examples, answers are in brackets, and the newline that ends the last is left out."""
 
 import numpy as np
 
@@ -35,7 +35,7 @@ def _scattered(rng: np.random.Generator, items: list[str], dots: int) -> str:
 
 @register_task("copy")
 def copy(rng: np.random.Generator, size: int) -> Pair:
-    """3141=[3141], with `size` digits. Here and below, the newline that ends an answer is part of it."""
+    """3141=[3141], with `size` digits."""
     digits = _digits(rng, size)
     return f"{digits}=", f"{digits}\n"
 

@@ -2,13 +2,14 @@
 
 import dataclasses
 import functools
+from typing import Self
 
 import numpy as np
 
 from relpos_jax import storage
 from relpos_jax.data.batch import Batch
 from relpos_jax.data.corpus import Corpus
-from relpos_jax.data.tasks.problems import Problem, as_bytes, join
+from relpos_jax.data.tasks.problems import Problem, as_bytes, ended, join
 from relpos_jax.data.tasks.registry import Draw
 from relpos_jax.data.tasks.task import MOST_TOKENS, SAMPLE, Task
 from relpos_jax.data.tokenizers import Tokenizer
@@ -20,9 +21,13 @@ class InHaystack(Task):
     """`size` tokens in all: a passage with the needle somewhere in it, and then the questions.
 
     At depth 0 the needle comes before all of the passage, and at 100 after it. Each split of `haystack` serves its own.
+
+    Attributes:
+        may_end: Whether a newline ends the last answer. A model of text has never been taught that one should.
     """
 
     haystack: Corpus
+    may_end: bool = True
 
     depths = (0, 25, 50, 75, 100)
     largest_size = MOST_TOKENS
@@ -34,6 +39,10 @@ class InHaystack(Task):
     @property
     def warnings(self) -> tuple[str, ...]:
         return self.haystack.warnings
+
+    @functools.cached_property
+    def for_a_model_of_text(self) -> Self:
+        return dataclasses.replace(self, may_end=False)
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -58,22 +67,24 @@ class InHaystack(Task):
         return size
 
     def problem(self, rng: np.random.Generator, split: str, size: int, index: int) -> Problem:
-        return self._hide(self.recipe.draw, rng, split, size, self.depths[index % len(self.depths)] / 100)
+        depth = self.depths[index % len(self.depths)] / 100
+        return self._hide(self.recipe.draw, rng, split, size, depth, self.may_end and self._scores_end)
 
     @property
     def longest_in_training(self) -> int:
         return self.size
 
-    def training_problem(self, rng: np.random.Generator) -> Problem:
+    def training_problem(self, rng: np.random.Generator, ends: bool) -> Problem:
         size = int(rng.integers(self.least_size, self.longest(self.size) + 1))
-        return self._hide(self.recipe.in_training or self.recipe.draw, rng, "train", size, rng.random())
+        return self._hide(self.recipe.in_training or self.recipe.draw, rng, "train", size, rng.random(), ends)
 
     def sample(self, rows: int, length: int) -> Batch:
         return self._as_rows(self.examples(max(length, self.least_size), rows), length)
 
-    def _hide(self, draw: Draw, rng: np.random.Generator, split: str, size: int, depth: float) -> Problem:
+    def _hide(self, draw: Draw, rng: np.random.Generator, split: str, size: int, depth: float, ends: bool) -> Problem:
         with self.blamed(size):
-            first, *others = as_bytes(draw(rng, size))
+            pairs = as_bytes(draw(rng, size))
+            first, *others = ended(pairs) if ends else pairs
             if first.answer:
                 raise RelposError('Its first pair is what is hidden, so that pair\'s answer must be "".')
             needle, _ = self._encode(first.prompt, np.zeros(len(first.prompt), bool))

@@ -60,13 +60,18 @@ def join(pairs: list[Exchange]) -> tuple[bytes, np.ndarray]:
     return b"".join(prompt + answer for prompt, answer in pairs), np.frombuffer(marks, bool)
 
 
-def from_text(drawn: object, shows_answers: bool) -> Problem:
-    """A problem in bytes. A newline starts it, and ends it."""
-    return (_with_answers if shows_answers else _without_answers)(as_bytes(drawn))
-
-
-def _with_answers(pairs: list[Exchange]) -> Problem:
+def ended(pairs: list[Exchange]) -> list[Exchange]:
+    """Where an answer comes last, it includes the newline that ends the problem, so that a model must stop there."""
     text, is_answer = join(pairs)
+    return [*pairs, Exchange(b"", b"\n")] if is_answer[-1] and not text.endswith(b"\n") else pairs
+
+
+def from_text(drawn: object, shows_answers: bool, scores_end: bool) -> Problem:
+    """A problem in bytes. A newline starts it, and ends it. `scores_end` changes neither its tokens nor its split."""
+    pairs = as_bytes(drawn)
+    if not shows_answers:
+        return _without_answers(pairs)
+    text, is_answer = join(ended(pairs) if scores_end else pairs)
     if not text.endswith(b"\n"):
         text, is_answer = text + b"\n", np.append(is_answer, False)
     return Problem.of_tokens(np.frombuffer(text, np.uint8), is_answer, Tokenizer.start_token)

@@ -56,7 +56,8 @@ def register_task(
     """A decorator that makes `draw(rng, size)` known as `data.source = "task:<name>"`.
 
     The function returns a prompt and its answer, or a list of such pairs, which follow one another in one problem.
-    Each is text or bytes. Only answers are scored. It must take all its randomness from `rng`.
+    Each is text or bytes. Only answers are scored, and the last one includes the newline that ends the problem.
+    It must take all its randomness from `rng`.
 
     Args:
         size: The default of `data.task_length`.

@@ -5,8 +5,9 @@ import dataclasses
 import functools
 import hashlib
 import itertools
+import logging
 from collections.abc import Iterable, Iterator
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import numpy as np
 
@@ -18,14 +19,20 @@ from relpos_jax.data.tasks.registry import TASKS, Draw, Recipe
 from relpos_jax.data.tokenizers import Tokenizer
 from relpos_jax.data.trained_on import TrainedOn
 from relpos_jax.errors import RelposError
+from relpos_jax.model.config import ModelConfig
+
+log = logging.getLogger(__name__)
 
 MOST_TOKENS = 2**24
 
 # A task declares neither its lengths nor a version. This many of its problems show them.
 SAMPLE = 256
 
-# Draws for one problem of a split, after which the split is taken to have none.
-_MOST_DRAWS = 200
+# A sample of problems with more tokens than this takes a while, so one that is too long is refused at once.
+_QUICK_TO_SAMPLE = 2**14
+
+# Draws for one problem of a split, after which the split is taken to have no more.
+_MOST_DRAWS = 2000
 
 # Different problems that a score needs, unless that is more than half of those that are asked for.
 _LEAST_PROBLEMS = 32
@@ -36,7 +43,8 @@ class Task:
     """An endless supply of problems. Training draws them up to `size`. A problem's digest decides its split.
 
     Attributes:
-        rules: Under earlier ones, training drew any problem. Only `history` then keeps those from being scored.
+        rules: Before version 4, training left out an end token that the task's function did not write. Before
+            version 3 it also drew any problem, and only `history` then keeps those from being scored.
         history: What the weights that are scored on it were trained on.
         prime: The token that a model reads first, in place of a newline. It has no say in a problem's split.
     """
@@ -54,7 +62,33 @@ class Task:
 
     # As a `Corpus` has them.
     files: ClassVar[dict[str, list[int]]] = {}
-    fault: ClassVar[str | None] = None
+
+    @property
+    def fault(self) -> str | None:
+        """Says what made the results under earlier rules wrong, if anything did."""
+        if self._scores_end and not self._trains_end and self._lacks_end:
+            return "a problem's end token was never trained, so the model did not learn to stop"
+        return None
+
+    @property
+    def _trains_end(self) -> bool:
+        return self.rules >= 4
+
+    @property
+    def _scores_end(self) -> bool:
+        """Those of our tasks that lacked the end token have answers of a fixed length, so their old scores hold."""
+        return self._trains_end or not self.recipe.is_built_in
+
+    @functools.cached_property
+    def _lacks_end(self) -> bool:
+        """Whether the task's function leaves it to us to end its last answer."""
+        pairs = zip(self._training_sample(ends=True), self._training_sample(ends=False), strict=True)
+        return any(not np.array_equal(ended.scored, as_drawn.scored) for ended, as_drawn in pairs)
+
+    @property
+    def for_a_model_of_text(self) -> Self:
+        """The task as it is put to weights that were trained on no task."""
+        return self
 
     @property
     def name(self) -> str:
@@ -77,18 +111,19 @@ class Task:
 
     def problem(self, rng: np.random.Generator, split: str, size: int, index: int) -> Problem:
         """A draw for the held-out problem of this number."""
-        return self._call(self.recipe.draw, rng, size)
+        return self._call(self.recipe.draw, rng, size, self._scores_end)
 
-    def training_problem(self, rng: np.random.Generator) -> Problem:
+    def training_problem(self, rng: np.random.Generator, ends: bool) -> Problem:
+        """With `ends`, the last answer includes the end token."""
         if self.recipe.in_training:
-            return self._call(self.recipe.in_training, rng, self.size)
-        return self._call(self.recipe.draw, rng, int(rng.integers(1, self.size + 1)))
+            return self._call(self.recipe.in_training, rng, self.size, ends)
+        return self._call(self.recipe.draw, rng, int(rng.integers(1, self.size + 1)), ends)
 
-    def _call(self, draw: Draw, rng: np.random.Generator, size: int) -> Problem:
+    def _call(self, draw: Draw, rng: np.random.Generator, size: int, ends: bool) -> Problem:
         if (asked := max(size, self.size)) > self.largest_size:
             raise RelposError(f"{self.name}: the size {asked:,} is over the limit of {self.largest_size:,}.")
         with self.blamed(size):
-            problem = from_text(draw(rng, size), self.recipe.shows_answers)
+            problem = from_text(draw(rng, size), self.recipe.shows_answers, ends)
             problem.check_ids(self.recipe.vocab_size)
         if problem.length > MOST_TOKENS:
             raise RelposError(f"{self.name}: a problem of size {size:,} is over the limit of {MOST_TOKENS:,} tokens.")
@@ -113,18 +148,22 @@ class Task:
         return [next(self._draws("validation", size, index)) for index in range(count)]
 
     def held_out(self, split: str, size: int, count: int) -> list[Problem]:
-        """`count` problems of this size, or none if the split has too few different ones to give a score."""
+        """Up to `count` different problems of this size, or none if the split has too few to give a score."""
+        if (split, size, count) not in self._held_out:
+            problems = list(itertools.islice(self._different_problems(split, size), count))
+            self._held_out[split, size, count] = problems if len(problems) >= min(_LEAST_PROBLEMS, count / 2) else []
+        return self._held_out[split, size, count]
+
+    def _different_problems(self, split: str, size: int) -> Iterator[Problem]:
+        taken: set[int] = set()
 
         def may_be_scored(problem: Problem) -> bool:
             was_trained = split != "train" and any(each.has_problem(problem.digest) for each in self.history)
-            return self._is_in(split, problem) and not was_trained
+            return self._is_in(split, problem) and not was_trained and problem.digest not in taken
 
-        if (split, size, count) not in self._held_out:
-            found = (next(filter(may_be_scored, self._draws(split, size, i)), None) for i in range(count))
-            problems = list(filter(None, itertools.takewhile(bool, found)))
-            are_enough = len({each.digest for each in problems}) >= min(_LEAST_PROBLEMS, count / 2)
-            self._held_out[split, size, count] = problems if are_enough and len(problems) == count else []
-        return self._held_out[split, size, count]
+        while problem := next(filter(may_be_scored, self._draws(split, size, index=len(taken))), None):
+            taken.add(problem.digest)
+            yield problem
 
     @functools.cached_property
     def _held_out(self) -> dict[tuple[str, int, int], list[Problem]]:
@@ -133,9 +172,9 @@ class Task:
     def _is_in(self, split: str, problem: Problem) -> bool:
         return self.rules < 3 or problem.split == split
 
-    def _training_sample(self) -> Iterator[Problem]:
+    def _training_sample(self, ends: bool = False) -> Iterator[Problem]:
         rng = np.random.default_rng(0)
-        return (self.training_problem(rng) for _ in range(SAMPLE))
+        return (self.training_problem(rng, ends) for _ in range(SAMPLE))
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -144,8 +183,10 @@ class Task:
 
     @property
     def training_fingerprint(self) -> str:
-        """Of the batches that a seed gives."""
-        return self.fingerprint if self.rules < 3 else storage.digest([self.fingerprint, 3])
+        """Identifies the batches that a seed gives. Rules that leave them as they were leave this too."""
+        if self.rules < 3:
+            return self.fingerprint
+        return storage.digest([self.fingerprint, 4 if self._trains_end and self._lacks_end else 3])
 
     @property
     def version(self) -> str:
@@ -158,8 +199,8 @@ class Task:
         return version
 
     def digest(self, split: str, size: int, count: int) -> str:
-        """Of these held-out problems, if a user's edit could change them and leave the fingerprint as it is."""
-        return "" if self.recipe.is_built_in and not self.history else _digest(self.held_out(split, size, count))
+        """Identifies these held-out problems, and which of their tokens are scored."""
+        return _digest(self.held_out(split, size, count))
 
     def longest(self, size: int, count: int = 1) -> int:
         """The most tokens in so many problems of this size. It refuses a size that the task cannot draw."""
@@ -170,15 +211,36 @@ class Task:
         return max(self.longest(self.size, SAMPLE), *(problem.length for problem in self._training_sample()))
 
     def check_batches(self, batch_size: int, length: int) -> None:
-        self._check_fits(self.longest(self.size), length)  # At once, if they are huge.
+        if (one := self.longest(self.size)) > _QUICK_TO_SAMPLE:
+            self._check_fits(one, length)
         self._check_fits(self.longest_in_training, length)
 
     def _check_fits(self, needed: int, length: int) -> None:
         if needed > length:
             raise RelposError(
                 f"data.task_length = {self.size} makes {self.kind} problems of up to {needed} tokens, but "
-                f"train.segment_length x train.segments_per_step is {length}."
+                f"a step reads {length} from each row. Set train.segment_length to at least {needed}."
             )
+
+    def check_segments(self, model: ModelConfig, segment_length: int, segments: int) -> None:
+        """Refuses a memory so short that the start of a segment would cut an answer off from its prompt.
+
+        Problems are packed without regard to segments, so even a short one may lie across two.
+        """
+        longest = self.longest_in_training
+        needed = min(model.most_keys(longest) - 1, (segments - 1) * segment_length)
+        if model.memory_length >= needed:
+            return
+        cause = (
+            f"train.segments_per_step = {segments} cuts {self.kind} problems of up to {longest} tokens into segments, "
+            f"and model.memory_length = {model.memory_length} is too short to show each answer its prompt."
+        )
+        if self.rules < 4:
+            log.warning("%s The run goes on as it began.", cause)
+            return
+        advice = f"Set train.segments_per_step = 1 and train.segment_length = {max(longest, segment_length)}"
+        with_memory = f", or set model.memory_length = {needed}" if model.allows_memory else ""
+        raise RelposError(f"{cause} {advice}{with_memory}.")
 
     def training_batch(self, seed: int, step: int, rows: np.ndarray, batch_size: int, length: int) -> Batch:
         if self.rules < 3:
@@ -217,7 +279,7 @@ class Task:
 
     def _training_draws(self, rng: np.random.Generator, length: int) -> Iterator[Problem]:
         while True:
-            draws = (self.training_problem(rng) for _ in range(_MOST_DRAWS))
+            draws = (self.training_problem(rng, self._trains_end) for _ in range(_MOST_DRAWS))
             problem = next((each for each in draws if self._is_in("train", each)), None)
             if problem is None:
                 raise RelposError(f"{self.name} has too few problems: all that it draws are kept for scoring.")
