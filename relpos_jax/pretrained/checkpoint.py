@@ -40,7 +40,7 @@ class Checkpoint:
     """
 
     def __init__(self, name: str, revision: str | None = None) -> None:
-        self.files = files.Hub(name, revision) if files.is_hub_name(name) else files.Folder(name)
+        self.files = files.open_files(name, revision)
         given = Options(storage.read_json(self.files.require("config.json")))
         with self._naming_it():
             model_type = given.get("model_type", str, None)

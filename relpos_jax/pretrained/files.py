@@ -12,6 +12,15 @@ from relpos_jax.errors import RelposError, needs_extra
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 
+_COMPANIONS = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+)
+_MORE_TEMPLATES = "additional_chat_templates/*.jinja"
+
 
 def is_hub_name(name: str) -> bool:
     """Such as "EleutherAI/pythia-70m", with or without "@revision", and no folder of that name."""
@@ -50,6 +59,15 @@ class Folder:
         """As `data.tokenizer` takes it."""
         path = self.find("tokenizer.json")
         return str(path) if path else None
+
+    def companions(self) -> dict[str, str]:
+        """Returns the text of each file that says how the model is prompted and sampled from, by its name."""
+        folder = self.require("config.json").parent
+        paths = [path for pattern in (*_COMPANIONS, _MORE_TEMPLATES) for path in sorted(folder.glob(pattern))]
+        for path in paths:
+            if path.suffix == ".json":
+                storage.read_json(path)  # This refuses a damaged file by its name.
+        return {path.relative_to(folder).as_posix(): path.read_text("utf-8") for path in paths}
 
     def revision(self) -> str:
         stats = {path: path.stat() for path in [self.require("config.json"), *self.weights()]}
@@ -106,5 +124,20 @@ class Hub(Folder):
     def tokenizer(self) -> str | None:
         return f"{self._repository}@{self._revision}" if self.find("tokenizer.json") else None
 
+    def companions(self) -> dict[str, str]:
+        """With no network, a cache that has the tokenizer's config is taken to have all that lay beside it."""
+        import huggingface_hub as hub
+
+        self.find("tokenizer_config.json")
+        with contextlib.suppress(RelposError, OSError):
+            for name in _COMPANIONS:
+                self.find(name)
+            hub.snapshot_download(self._repository, revision=self._revision, allow_patterns=_MORE_TEMPLATES)
+        return super().companions()
+
     def revision(self) -> str:
         return str(self._revision)
+
+
+def open_files(name: str, revision: str | None) -> Folder:
+    return Hub(name, revision) if is_hub_name(name) else Folder(name)
