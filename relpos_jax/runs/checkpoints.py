@@ -9,11 +9,11 @@ checkpoints/<step>/, format 2, holds:
 """
 
 import contextlib
-import functools
 import logging
 import re
 import shutil
 import threading
+import traceback
 from collections.abc import Iterator, Sequence
 from typing import Any, Self, TypedDict, TypeVar
 
@@ -24,6 +24,8 @@ import orbax.checkpoint as ocp
 from etils import epath
 from jax.tree_util import KeyPath
 from jaxtyping import Array, PyTree
+from orbax.checkpoint.experimental.v1.options import SerializationStatusCallback, TransferPriority
+from orbax.checkpoint.type_handlers import ArrayHandler, create_type_handler_registry
 
 from relpos_jax import distributed, legacy, sharding, storage
 from relpos_jax.errors import DivergedError, RelposError
@@ -36,10 +38,7 @@ FORMAT_VERSION = 2
 Tree = TypeVar("Tree")
 Leaf = TypeVar("Leaf")
 
-# About what a checkpoint's small files take on disk, beside its arrays.
-_OVERHEAD = 256 << 10
-
-# What a save holds at a time, of the weights and again of the rest. With more, training waits for the storage.
+# A host copies a state of up to this size at once. A larger one goes in batches, while training waits.
 _GB_ON_THE_HOST = 16
 
 # TensorStore, which reads the arrays, has its own credentials and connections. It names a failure by one of these.
@@ -67,7 +66,7 @@ class _Damaged(Exception):
 
 
 def saved_steps(folder: epath.Path) -> list[int]:
-    """Of the saves that were finished, newest first."""
+    """Lists the steps whose saves were finished, newest first."""
     paths = list(folder.iterdir()) if folder.exists() else []
     return sorted((int(path.name) for path in paths if path.name.isdecimal() and _is_finished(path)), reverse=True)
 
@@ -79,8 +78,7 @@ def _is_finished(path: epath.Path) -> bool:
 
 def digest_of_weights(folder: epath.Path, step: int) -> str:
     with _as_an_error(folder, step):
-        arrays = _read_manifest(folder / str(step))["arrays"]
-    return storage.digest(_items(arrays)["weights"])
+        return storage.digest(_items(_read_manifest(folder / str(step))["arrays"])["weights"])
 
 
 def restore(folder: epath.Path, step: int, shapes: Tree) -> Tree:
@@ -115,7 +113,7 @@ def restore_newest(folder: epath.Path, shapes: Tree, *, repair: bool) -> tuple[i
         raise RelposError(f"Every checkpoint in {folder} is damaged, and all were left as they are ({causes}).")
     for step, cause in faults.items():
         if repair:
-            cause += f". It was moved to {distributed.on_leader(functools.partial(_move_aside, folder / str(step)))}"
+            cause += f". It was moved to {_move_aside(folder / str(step))}"
         log.warning("Checkpoint %d is damaged: %s. Going back to step %d.", step, cause, found[0] if found else 0)
     return found
 
@@ -140,8 +138,7 @@ class Writer:
     """Saves in the background. Leaving the `with` block waits for the last save, and raises if it failed."""
 
     def __init__(self, folder: epath.Path, keep: int) -> None:
-        self._folder = folder
-        self._bytes_needed = _OVERHEAD
+        self._folder, self._bytes_needed = folder, 0
         self._has_read_back = bool(distributed.on_leader(lambda: saved_steps(folder)))
         self._keep = _NewestAndOneMore(keep)
         options = ocp.CheckpointManagerOptions(preservation_policy=self._keep, cleanup_tmp_directories=True)
@@ -163,22 +160,23 @@ class Writer:
         for name, facts in manifest["arrays"].items():
             if not facts["finite"]:
                 raise DivergedError(f"Training diverged: {name} is not finite at step {step}, and was not saved.")
-        items = {name: ocp.args.PyTreeSave(each) for name, each in _items(arrays).items()}
+        on_this_host = (min(x.nbytes, sum(s.data.nbytes for s in x.addressable_shards)) for x in arrays.values())
+        is_large = sum(on_this_host) > _GB_ON_THE_HOST * 1e9
+        items = {name: (_SaveInBatches if is_large else ocp.args.PyTreeSave)(x) for name, x in _items(arrays).items()}
         signed = ocp.args.JsonSave({**manifest, "digest": storage.digest(manifest)})
-        self._bytes_needed = sum(x.nbytes for x in arrays.values()) + _OVERHEAD
+        self._bytes_needed = sum(x.nbytes for x in arrays.values())
         with self._explaining(), _ONE_SAVE:
             self._manager.wait_until_finished()
             self._manager.save(step, args=ocp.args.Composite(**items, manifest=signed), force=True)
-            if threading.current_thread() is not threading.main_thread():
+            # Batches are read from the devices in the background, and the next step would donate their buffers.
+            if is_large or not self._has_read_back or threading.current_thread() is not threading.main_thread():
                 self._manager.wait_until_finished()
         if not self._has_read_back:
             self._read_back(step, state)
 
     def _read_back(self, step: int, state: PyTree[Array]) -> None:
-        """Of a run's first checkpoint, so that a place where none can be read is found out now, not at the end."""
+        """Reads a run's first checkpoint, so that a place where none can be read is found out now, not at the end."""
         self._has_read_back = True
-        with self._explaining():
-            self._manager.wait_until_finished()
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), state)
         try:
             _restore(self._folder / str(step), shapes)
@@ -202,24 +200,33 @@ class Writer:
         try:
             yield
         except Exception as error:  # Orbax and TensorStore report a failed write as any of several types.
-            # TensorStore gives no error number, so the disk is asked.
-            cause = "the disk is full (no space left on the device)" if self._is_full() else _first_line(error)
+            # TensorStore gives no error number, so the disk is asked. A checkpoint's small files take about 256 KiB.
+            free = shutil.disk_usage(self._folder.parent).free if storage.is_local(self._folder) else np.inf
+            is_full = free < self._bytes_needed + 2**18
+            cause = "the disk is full (no space left on the device)" if is_full else _first_line(error)
             raise RelposError(
                 f"Could not save a checkpoint in {self._folder}: {cause}. The earlier ones are whole."
             ) from error
 
-    def _is_full(self) -> bool:
-        return storage.is_local(self._folder) and shutil.disk_usage(self._folder.parent).free < self._bytes_needed
+
+class _SaveInBatches(ocp.args.PyTreeSave):
+    """The arguments that choose the handler which copies a few arrays at a time."""
+
+
+class _Deferred(SerializationStatusCallback):
+    def key_priority(self, _: object) -> TransferPriority:
+        """Orbax keeps to its limit only for arrays whose copy is deferred."""
+        return TransferPriority.ASYNCHRONOUS_DEPRIORITIZED
 
 
 def _handlers() -> ocp.handlers.CheckpointHandlerRegistry:
-    """By default Orbax copies all of a state to the host at once, and on a GPU into pinned memory, which is scarce."""
+    """Pinned memory is too scarce for a whole state. Batches need it, since JAX keeps any other copy with its array."""
     handlers = ocp.handlers.DefaultCheckpointHandlerRegistry()
+    deferred = create_type_handler_registry((jax.Array, ArrayHandler(callback=_Deferred())))
+    batches = {"save_device_host_concurrent_gb": _GB_ON_THE_HOST / 8, "type_handler_registry": deferred}
     for item in ("weights", "training"):
-        bounded = ocp.PyTreeCheckpointHandler(
-            save_device_host_concurrent_gb=_GB_ON_THE_HOST, enable_pinned_host_transfer=False
-        )
-        handlers.add(item, ocp.args.PyTreeSave, bounded)
+        handlers.add(item, ocp.args.PyTreeSave, ocp.PyTreeCheckpointHandler(enable_pinned_host_transfer=False))
+        handlers.add(item, _SaveInBatches, ocp.PyTreeCheckpointHandler(enable_pinned_host_transfer=True, **batches))
     handlers.add("manifest", ocp.args.JsonSave, ocp.JsonCheckpointHandler())
     return handlers
 
@@ -232,18 +239,13 @@ def _restore(path: epath.Path, shapes: Tree) -> Tree:
             manifest, arrays = _read_or_blame_the_storage(path, _by_name(shapes))
         except _Damaged as damage:
             fault = str(damage)
-    for each in distributed.gather(fault):
-        if each is not None:
-            raise _Damaged(each)
+    for each in filter(None, distributed.gather(fault)):
+        raise _Damaged(each)
 
     for name, facts in describe(arrays).items():
         if facts != manifest["arrays"][legacy.name_in_checkpoint(name, manifest["format_version"])]:
             raise _Damaged(f"{name} fails its checksum")
-
-    def pick(path: KeyPath, shape: PyTree) -> Array:
-        return arrays[_name(path)] if shape.size else sharding.zeros(shape)
-
-    return jax.tree.map_with_path(pick, shapes)
+    return jax.tree.map_with_path(lambda at, x: arrays[_name(at)] if x.size else sharding.zeros(x), shapes)
 
 
 def _read_or_blame_the_storage(
@@ -268,7 +270,7 @@ def _read_or_blame_the_storage(
     except OSError as error:
         cause = _first_line(error)
     except _Damaged as damage:
-        if not _NO_ACCESS.search(_messages(damage)):
+        if not _NO_ACCESS.search("".join(traceback.format_exception(damage))):
             raise
         cause = str(damage)
     raise RelposError(f"The storage did not let {path} be read. Nothing was moved, and no older step was used: {cause}")
@@ -290,15 +292,19 @@ def _read_arrays(path: epath.Path, manifest: _Manifest, shapes: dict[str, jax.Sh
     """Orbax's handler is called directly. Its manager ends on a barrier that a host with a bad shard never reaches."""
     stored_as = {name: legacy.name_in_checkpoint(name, manifest["format_version"]) for name in shapes}
     shapes = {stored_as[name]: x for name, x in shapes.items()}
-    for name, x in shapes.items():
-        stored = manifest["arrays"].get(name)
-        if stored is None or stored["shape"] != list(x.shape) or stored["dtype"] != str(x.dtype):
-            raise RelposError(f"{path} is of another model: it has no {name} of {x.dtype}{list(x.shape)}.")
+    wanted = {name: f"{x.dtype}{list(x.shape)}" for name, x in shapes.items()}
+    parts = [part for item, part in _items(manifest["arrays"]).items() if item in _items(shapes)]
+    stored = {name: f"{x['dtype']}{x['shape']}" for part in parts for name, x in part.items()}
+    for name, _ in sorted(wanted.items() ^ stored.items()):
+        raise RelposError(
+            f"{path} is of another model or optimizer: {name} is {stored.get(name, 'absent')} there, and "
+            f"{wanted.get(name, 'absent')} now. Nothing was changed. Undo the edit, or use another workdir."
+        )
     arrays: dict[str, Array] = {}
     try:
-        for item, wanted in _items(shapes).items():
+        for item, part in _items(shapes).items():
             arrays |= ocp.StandardCheckpointHandler(restore_concurrent_gb=_GB_ON_THE_HOST).restore(
-                path / item, args=ocp.args.StandardRestore(wanted)
+                path / item, args=ocp.args.StandardRestore(part)
             )
     except (MemoryError, jax.errors.JaxRuntimeError):
         raise  # These say nothing about the checkpoint.
@@ -311,7 +317,7 @@ def _read_arrays(path: epath.Path, manifest: _Manifest, shapes: dict[str, jax.Sh
 
 
 def _move_aside(path: epath.Path) -> str:
-    return str(storage.move_aside(path, path.parent.parent / "damaged"))
+    return distributed.on_leader(lambda: str(storage.move_aside(path, path.parent.parent / "damaged")))
 
 
 def _name(path: KeyPath) -> str:
@@ -327,11 +333,6 @@ def _items(arrays: dict[str, Leaf]) -> dict[str, dict[str, Leaf]]:
     for name, x in arrays.items():
         items.setdefault("weights" if name.startswith("params.") else "training", {})[name] = x
     return items
-
-
-def _messages(error: BaseException | None) -> str:
-    """Of an error and all that led to it."""
-    return "" if error is None else f"{error}\n{_messages(error.__cause__ or error.__context__)}"
 
 
 def _first_line(error: BaseException) -> str:
