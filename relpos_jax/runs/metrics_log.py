@@ -6,14 +6,11 @@ import os
 import re
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from etils import epath
 
 from relpos_jax import storage
-
-if TYPE_CHECKING:
-    from relpos_jax.runs.trackers import Tracker
 
 log = logging.getLogger(__name__)
 
@@ -48,10 +45,16 @@ def best_validation(rows: list[LogRow]) -> LogRow | None:
     return min(alike, key=lambda row: row["validation_loss"], default=None)
 
 
+class Tracker(Protocol):
+    def add(self, row: LogRow) -> None: ...
+    def flush(self) -> None: ...
+    def close(self, has_failed: bool) -> None: ...
+
+
 class MetricsLog:
     """Continues a log from `step`, dropping the later rows, which the run is about to produce again."""
 
-    def __init__(self, path: epath.Path, step: int, trackers: Sequence["Tracker"] = ()) -> None:
+    def __init__(self, path: epath.Path, step: int, trackers: Sequence[Tracker] = ()) -> None:
         self._path, self._trackers = path, trackers
         self._lines = [json.dumps(row) + "\n" for row in read_metrics(path) if row["step"] <= step]
         self._rewrite()
@@ -63,7 +66,8 @@ class MetricsLog:
                 file.write(self._lines.pop())
         elif time.monotonic() - self._written > _BUCKET_SECONDS:
             self._rewrite()
-        self._mirror(row["step"], row)
+        for tracker in self._trackers:
+            tracker.add(row)
 
     def amend(self, step: int, values: LogRow) -> None:
         """Adds values to the row of an earlier step."""
@@ -71,11 +75,8 @@ class MetricsLog:
         rows = [row | values if row["step"] == step else row for row in read_metrics(self._path)]
         self._lines = [json.dumps(row) + "\n" for row in rows]
         self._rewrite()
-        self._mirror(step, values)
-
-    def _mirror(self, step: float, values: LogRow) -> None:
         for tracker in self._trackers:
-            tracker.add(int(step), {name: value for name, value in values.items() if name != "step"})
+            tracker.add({"step": step} | values)
 
     def flush(self) -> None:
         """Makes the rows so far outlast the machine. A checkpoint must never be ahead of them."""
@@ -87,10 +88,11 @@ class MetricsLog:
         for tracker in self._trackers:
             tracker.flush()
 
-    def close(self) -> None:
+    def close(self, error: type[BaseException] | None = None, *_: object) -> None:
+        """Takes the arguments of `__exit__`, so that the trackers learn of an error that ended the run."""
         self.flush()
         for tracker in self._trackers:
-            tracker.close()
+            tracker.close(has_failed=error is not None)
 
     def _rewrite(self) -> None:
         # In a bucket, opening a file to append to it would overwrite it.

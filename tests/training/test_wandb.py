@@ -1,12 +1,16 @@
 """Weights & Biases, offline or as a stand-in. No test here reaches a server."""
 
 import threading
-import types
+from unittest import mock
 
 import pytest
 
 import relpos_jax as rp
+from relpos_jax.config.schema import RunConfig
+from relpos_jax.errors import DivergedError
 from relpos_jax.runs import trackers
+from relpos_jax.runs.folder import RunFolder
+from relpos_jax.runs.metrics_log import MetricsLog
 from tests.jobs import finish, flags, losses, python
 
 pytestmark = pytest.mark.jobs
@@ -30,6 +34,21 @@ def test_a_resumed_job_logs_under_the_same_id(tmp_path, corpus):
     assert logged == [[True, True, False, False], [False, False, True, True]]
 
 
+def test_steps_that_a_rollback_repeats_are_logged_and_an_error_marks_the_run_as_failed(tmp_path, monkeypatch):
+    import wandb
+
+    monkeypatch.setattr(wandb, "init", lambda **_: run)
+    run, folder = mock.Mock(), RunFolder(tmp_path)
+    config = RunConfig.from_settings({"train": {"wandb": "positions"}})
+    for start, error in ((0, DivergedError), (1, None)):
+        metrics = MetricsLog(folder.metrics, start, trackers.open_trackers(folder, config, start, "t5"))
+        metrics.add({"step": 2, "loss": start})
+        metrics.close(error)
+    run.define_metric.assert_called_with("*", step_metric="step")
+    assert run.log.mock_calls == [mock.call({"step": 2, "loss": start}) for start in (0, 1)]
+    assert run.finish.mock_calls == [mock.call(exit_code=1), mock.call(exit_code=0)]
+
+
 @pytest.mark.parametrize("fault", ["refuses", "fails later", "hangs"])
 def test_a_tracker_that_is_down_never_stops_training(tmp_path, settings, monkeypatch, warned, fault):
     import wandb
@@ -39,7 +58,7 @@ def test_a_tracker_that_is_down_never_stops_training(tmp_path, settings, monkeyp
             back_up.wait()
         raise ConnectionError("The server is down.")
 
-    back_up, later = threading.Event(), types.SimpleNamespace(log=fail, finish=lambda: None)
+    back_up, later = threading.Event(), mock.Mock(log=fail)
     monkeypatch.setattr(wandb, "init", (lambda **_: later) if fault == "fails later" else fail)
     monkeypatch.setattr(trackers, "SECONDS_TO_FINISH", 0 if fault == "hangs" else None)
     assert rp.train(tmp_path, settings | {"train.wandb": "team/positions"}).step == len(losses(tmp_path)) == 6
