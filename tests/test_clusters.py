@@ -146,12 +146,15 @@ def test_a_named_corpus_that_is_cached_needs_no_pooch(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("status", "is_requeued"), [(0, False), (2, False), (143, True)])
 def test_the_slurm_script_outlives_sigterm_and_requeues_only_a_job_that_saved(tmp_path, status, is_requeued):
-    for name, body in {"srun": f'echo "$@"; kill -TERM $PPID; exit {status}', "scontrol": 'echo "$@"'}.items():
+    for name, body in {
+        "srun": f'echo $SRUN_CPUS_PER_TASK "$@"; kill -TERM $PPID; exit {status}',
+        "scontrol": 'echo "$@"',
+    }.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
         (tmp_path / name).chmod(0o755)
-    env = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "7"}
+    env = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "7", "SLURM_CPUS_PER_TASK": "32"}
     done = subprocess.run(
         ["bash", ROOT / "examples/slurm.sh", "--workdir", "a"], env=env, capture_output=True, text=True
     )
-    expected = ["relpos train --detect-cluster --workdir a", *["requeue 7"] * is_requeued]
+    expected = ["32 relpos train --detect-cluster --workdir a", *["requeue Incomplete 7"] * is_requeued]
     assert (done.returncode, done.stdout.splitlines()) == (status, expected)

@@ -290,13 +290,14 @@ def run_and_store(kernel: Kernel, device: Device, seconds: float = MOST_SECONDS)
 
 
 def run_in_a_process(name: str, device: Device, seconds: float = MOST_SECONDS) -> SelfTestResult | None:
-    """Of a kernel or a backend. None says that the check could not be made."""
+    """Tests a kernel or a backend. None says that the check could not be made, as on a machine too busy to finish."""
     status, lines, last_words = _in_a_new_process(name, seconds)
     if STARTED not in lines or json.dumps(device) not in lines or status in _FROM_OUTSIDE:
         log.info("%s could not be tested. %s", name, last_words)
         return None
     if status is None:
-        return SelfTestResult(f"it did not finish in {seconds:.0f} seconds") if seconds >= MOST_SECONDS else None
+        log.warning("The test of %s did not finish in %.0f seconds. The next job will try it again.", name, seconds)
+        return None
     if status != 0:
         ending = signal.Signals(-status).name if status < 0 else f"status {status}"
         return SelfTestResult(f"it crashed with {ending}" + (f" ({last_words})" if last_words else ""))

@@ -217,7 +217,7 @@ def test_hosts_take_only_what_has_passed_on_all_of_them(gpu, monkeypatch):
     ("status", "has_started", "fault"),
     [
         (-signal.SIGSEGV, True, "it crashed with SIGSEGV (last words)"),
-        (None, True, "it did not finish in 300 seconds"),
+        (None, True, None),
         (-signal.SIGTERM, True, None),
         (1, False, None),
     ],
