@@ -65,6 +65,15 @@ def _with_keys(state: PyTree, like: PyTree) -> PyTree:
     return jax.tree.map(lambda x, was: jax.random.wrap_key_data(x) if _is_key(was) else x, state, like)
 
 
+def check_schedule(config: TrainConfig, start: int) -> None:
+    """Refuses to train on from step `start` if the last steps would have a learning rate of 0."""
+    if start < config.steps and learning_rate(config, config.steps - 1) == 0:
+        raise RelposError(
+            f"train.steps is {config.steps}, but the learning rate is 0 after step {config.schedule_steps}, so "
+            f"later steps would learn nothing. Set train.schedule_steps = {config.steps}, or raise train.final_rate."
+        )
+
+
 def learning_rate(config: TrainConfig, step: int) -> float:
     """The rate of the update that follows `step` finished ones."""
     total = config.schedule_steps or config.steps
