@@ -6,22 +6,28 @@ import dataclasses
 import glob
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from relpos_jax.data import decoding, documents
-from relpos_jax.data.config import SPLITS, DataConfig, SplitFiles
+from relpos_jax.data import decoding, documents, tables
+from relpos_jax.data.config import RULES, SPLITS, DataConfig, SplitFiles
 from relpos_jax.data.corpus import Corpus
 from relpos_jax.data.dataset import Dataset, open_dataset
 from relpos_jax.data.documents import Document
+from relpos_jax.data.ends import Marks
+from relpos_jax.data.mixture import Mixture
 from relpos_jax.data.naming import NOTES, WORDS, read_names, without_notes
-from relpos_jax.data.prepare import Rules
+from relpos_jax.data.rules import TODAYS_RULES, Rules
+from relpos_jax.data.shards import files as token_files
+from relpos_jax.data.shards.listing import find_shards
+from relpos_jax.data.shards.manifest import manifests_beside
+from relpos_jax.data.shards.source import corpus_of
 from relpos_jax.data.sources import NAMED, File, Source, find_source, list_source
 from relpos_jax.data.splitter import BY_BYTES, is_lopsided
-from relpos_jax.data.tokenizers import Tokenizer
+from relpos_jax.data.tokenizers import Encoded, Tokenizer, without_bos
 from relpos_jax.errors import RelposError
 from relpos_jax.schemes import registry
 
@@ -44,7 +50,9 @@ OF_A_STUDY_ON_TEXT = OF_A_RUN._replace(without=("per_document",))
 
 
 def upgraded_config(stored: dict[str, Any]) -> dict[str, Any]:
-    """A run's config.json as format 2."""
+    """A run's config.json as format 2. Under earlier rules, a run had no EOS unless one was set."""
+    if stored.get("rules") in (1, 2, 3) and isinstance(data := stored.get("data"), dict):
+        return stored | {"data": data | {"eos": data.get("eos") or []}}
     if stored.get("format_version") != 1:
         return stored
     stored = copy.deepcopy(stored) | {"batches": stored.get("corpus"), "rules": 2}
@@ -71,34 +79,87 @@ def name_in_checkpoint(name: str, version: int) -> str:
     return name
 
 
-def open_as_before(config: DataConfig, tokenizer: Tokenizer, fingerprint: str) -> Dataset | None:
-    """As an earlier release opened it, if that gives this fingerprint. A corpus's `fault` says what was wrong."""
-    if config.mixture:
-        return None
-    for rules in (SECOND_RULES,) if config.task or config.splits else (SECOND_RULES, FIRST_RULES):
+def open_as_begun(
+    config: DataConfig,
+    tokenizer: Tokenizer | None,
+    version: int,
+    fingerprint: str,
+    files: Collection[str] | None = None,
+) -> Dataset | None:
+    """Opens the data as a run did that stored this version of the rules, if that still gives its fingerprint.
+
+    A corpus's `fault` says what was wrong with that.
+
+    Args:
+        files: The names of those that the run read. Any that were added since are passed over.
+    """
+    candidates = [SECOND_RULES, FIRST_RULES][: 1 if config.task or config.splits else 2]
+    for rules in [_RULES[version]] if version >= 3 else [] if config.mixture else candidates:
         with contextlib.suppress(RelposError):
-            dataset = open_dataset(config, tokenizer, rules)
-            if dataset.fingerprint == fingerprint and isinstance(dataset, Corpus):
-                return dataclasses.replace(dataset, fault=_fault(config, dataset, rules))
+            dataset = open_dataset(config, tokenizer, rules, only=files or None)
             if dataset.fingerprint == fingerprint:
-                return dataset
+                return dataset if version == RULES else _with_faults(config, dataset)
     return None
 
 
 def has_same_tokens_today(then: Dataset, config: DataConfig) -> bool:
     """With the tokenizer that `config` names now, in place of a run's own copy."""
     try:
-        now = open_dataset(config, rules=FIRST_RULES if then.rules == 1 else SECOND_RULES)
+        now = open_dataset(config, rules=_RULES[then.rules])
     except RelposError:
         return False
-    if not (isinstance(then, Corpus) and isinstance(now, Corpus)):
-        return True
+    if then.rules >= 3 or not (isinstance(then, Corpus) and isinstance(now, Corpus)):
+        return then.fingerprint == now.fingerprint
     return all(np.array_equal(then.splits[name].tokens, now.splits[name].tokens) for name in then.splits)
 
 
-class _SecondRules(Rules):
+class _ThirdRules(Rules):
+    version = 3
+
+    def tokenizer(self, config: DataConfig, tokenizer: Tokenizer) -> Tokenizer:
+        """There was no EOS unless one was set."""
+        return tokenizer.with_ends(config.prime, config.eos or ())
+
+    def open_shards(
+        self, config: DataConfig, tokenizer: Tokenizer, whole: bool, only: Collection[str] | None
+    ) -> Corpus | None:
+        """Names were sorted as text, a bare file was uint16, and every start or end token cut a document."""
+        if not (shards := find_shards(config, whole, only)):
+            return None
+        manifests = manifests_beside([each.path for each in shards], tokenizer)
+        cuts = {*tokenizer.ends.stops, *(each.separator for each in manifests.values())}
+        cuts |= set(tokenizer.named(_BOUNDARY) or (tokenizer.special if len(tokenizer.special) == 1 else ()))
+        cuts |= {tokenizer.start_token} & tokenizer.special.keys()
+        return corpus_of(config, {each: _as_uint16(each.path) for each in shards}, tokenizer, Marks(frozenset(cuts)))
+
+    def read(self, file: File, config: DataConfig) -> Iterator[Document]:
+        """A CSV or a TSV was plain text."""
+        is_a_table = documents.suffix_of(file.name) in tables.DELIMITERS
+        return iter([documents.as_one_document(file, config)]) if is_a_table else super().read(file, config)
+
+    def cut(self, parts: Iterable[Encoded], tokenizer: Tokenizer, is_file: bool) -> Iterator[tuple[bool, Encoded]]:
+        """A text kept all its special tokens, but for a BOS at its start. Before version 3 it kept that too."""
+        return ((False, part) for part in without_bos(parts, tokenizer.bos if self.version == 3 else None))
+
+
+_BOUNDARY = re.compile(r"\W*(s|bos|eos|(begin|start|end)\W?of\W?(text|sentence))\W*", re.IGNORECASE)
+
+
+def _as_uint16(path: str) -> token_files.TokenFile:
+    """Opens a token file by its own header, or else as uint16, whatever it holds and whatever lies beside it."""
+    system = token_files.file_system(path)
+    size = system.size(path)
+    header = size and token_files.read_header(path, system.cat_file(path, start=0, end=min(size, 4096)), size)
+    dtype, offset, tokens = header or (np.dtype("<u2"), 0, size // 2)
+    return token_files.TokenFile(path, dtype, offset, tokens, token_files.stamp_of(path))
+
+
+class _SecondRules(_ThirdRules):
     version = 2
-    leaves_out_copies = drops_bos = reads_shards = False
+    leaves_out_copies = False
+
+    def open_shards(self, *_: object) -> None:
+        return None
 
     def find(self, config: DataConfig, whole: bool = False, only: Collection[str] | None = None) -> Source:
         """Only whole words named splits. Where they did not give three, all files were read, a README too."""
@@ -141,17 +202,18 @@ class _FirstRules(_SecondRules):
             chunks = decoding.read_bytes(file.path, unpack=file.path.suffix == ".gz")
             yield Document(file.name, os.fsencode(inner_name), file.split, chunks)
         else:
-            for document in documents.read_documents(file, config):
+            for document in super().read(file, config):
                 yield document._replace(identity=os.fsencode(inner_name)) if document.is_file else document
 
-    def tokenizer(self, tokenizer: Tokenizer) -> Tokenizer:
+    def tokenizer(self, config: DataConfig, tokenizer: Tokenizer) -> Tokenizer:
         """Each piece of a long document was encoded as if it began one."""
-        old = copy.copy(tokenizer)
+        old = super().tokenizer(config, tokenizer)
         old.joins_pieces = False
         return old
 
 
-FIRST_RULES, SECOND_RULES = _FirstRules(), _SecondRules()
+FIRST_RULES, SECOND_RULES, THIRD_RULES = _FirstRules(), _SecondRules(), _ThirdRules()
+_RULES = {each.version: each for each in (FIRST_RULES, SECOND_RULES, THIRD_RULES, TODAYS_RULES)}
 
 
 def _first_split_of(name: str) -> str | None:
@@ -160,9 +222,41 @@ def _first_split_of(name: str) -> str | None:
     return found.pop() if len(found) == 1 else None
 
 
-def _fault(config: DataConfig, corpus: Corpus, rules: _SecondRules) -> str | None:
-    """What made these rules give wrong results on this source, if anything did."""
-    old, splits = rules.find(config), corpus.splits
+def _with_faults(config: DataConfig, dataset: Dataset) -> Dataset:
+    """A task knows its own fault."""
+
+    def marked(config: DataConfig, corpus: Corpus) -> Corpus:
+        fault = _how_it_leaked(config, corpus) if corpus.rules < 3 else None
+        return dataclasses.replace(corpus, fault=fault or _how_it_was_misread(config, corpus))
+
+    if isinstance(dataset, Mixture):
+        return Mixture(tuple(x._replace(corpus=marked(config.of_source(x.source), x.corpus)) for x in dataset.parts))
+    return marked(config, dataset) if isinstance(dataset, Corpus) else dataset
+
+
+def _how_it_was_misread(config: DataConfig, corpus: Corpus) -> str | None:
+    """Version 4 changed only what was misread before, so a source was wrong if that gives other tokens."""
+    suffixes = set(map(documents.suffix_of, corpus.files))
+    if suffixes & tables.DELIMITERS.keys() and config.encoding != "raw":
+        return "a CSV or TSV file was read as plain text, with all its columns"
+    if not (corpus.tokenizer.special or suffixes & set(token_files.SUFFIXES)):
+        return None
+    fingerprints = set()
+    for rules in (THIRD_RULES, TODAYS_RULES):
+        try:
+            fingerprints.add(open_dataset(config, corpus.tokenizer, rules, only=corpus.files).fingerprint)
+        except RelposError as error:
+            if fingerprints:
+                return f"files were read that are refused today ({str(error).rstrip('.')})"
+            return None
+    if len(fingerprints) > 1:
+        return "token files were misread, or start and end tokens were taken for text or cut a chat"
+    return None
+
+
+def _how_it_leaked(config: DataConfig, corpus: Corpus) -> str | None:
+    """Says what made the first two versions give wrong results on this source, if anything did."""
+    old, splits = _RULES[corpus.rules].find(config, False, None), corpus.splits
     if corpus.rules == 1 and len({file.path.resolve() for file in old.files}) < len(old.files):
         return "files behind links were read more than once, so test documents may have been trained on"
     if corpus.rules == 1 and any(file.path.suffix.lower() in (".xz", ".bz2", ".zst", ".parquet") for file in old.files):

@@ -10,10 +10,11 @@ from relpos_jax import legacy, options, storage
 from relpos_jax.config import layering
 from relpos_jax.config.layering import Settings, flatten, merge
 from relpos_jax.config.schema import BaseModelRecord, RunConfig
-from relpos_jax.data.dataset import given_splits
+from relpos_jax.data.dataset import given_splits, refuse_idle_settings
 from relpos_jax.errors import RelposError
 from relpos_jax.model.config import DEFAULT_SCHEME, ModelConfig
 
+_OF_FILES = ("text_field", "encoding", "dtype")
 _FOR_ONE_PROTOCOL = {"stride": "sliding", "short_length": "context", "key_tokens_from": "context"}
 
 
@@ -76,6 +77,10 @@ def resolve(
         layering.check_takes_effect(_meant_to_count(given_model, variant), below["model"], config.model)
         if base and not stored:
             layering.check_keeps_scaling(given_model, base.model, config.model)
+    if any(
+        stored.get("data", {}).get(key, new) != new for key, new in given.get("data", {}).items() if key in _OF_FILES
+    ):
+        refuse_idle_settings(config.data, config.eval.source)  # A new run is checked once it has met its data.
     if given_for_eval := given.get("eval", {}).get("model"):
         layering.check_takes_effect(given_for_eval, options.to_plain(config.model), config.eval_model)
         layering.check_keeps_scaling(config.eval.model, config.model, config.eval_model)

@@ -42,11 +42,15 @@ class DataConfig(Checked):
             a task's name.
         mixture: In place of `source`, several with their shares of the training tokens.
         encoding: Of files with no byte-order mark. "raw" takes their bytes as they are.
-        text_field: The key that holds the text in JSON Lines, or the column in Parquet.
+        text_field: The key that holds the text in JSON Lines, or the column in CSV, TSV or Parquet.
+        dtype: The type of the ids in token files that have no header. The default is uint16, or uint32 for a
+            tokenizer with more ids than that holds.
         tokenizer: "bytes"; "bpe:N" to train one of N tokens; a Hugging Face model's name; or a tokenizer.json.
         prime: The id of the token that stands before each document. The default is a newline's.
         eos: The ids that end a document. Training predicts the first after each one, and generation stops at any.
-        shuffle: Train on the documents in a new order in each epoch.
+            The default is the tokenizer's EOS, if it has one.
+        shuffle: Train in a new order in each epoch: of the documents for a model with memory, and of the windows
+            for any other.
         random_windows: Each row starts at a random token in every step, where it would read on from the step before.
         task_length: The largest problem in a task's training data. A task may have a default of its own.
         haystack: The corpus in which a task such as "task:passkey" hides its keys. It is given as `source` is.
@@ -58,9 +62,10 @@ class DataConfig(Checked):
     mixture: Shares | None = setting(None, Scope.DATA)
     encoding: str = setting("utf-8", Scope.DATA)
     text_field: str = setting("text", Scope.DATA)
+    dtype: Literal["uint8", "uint16", "uint32", "int32", "int64"] | None = setting(None, Scope.DATA)
     tokenizer: str = setting("bytes", Scope.DATA)
     prime: Natural | None = setting(None, Scope.DATA)
-    eos: tuple[Natural, ...] = setting((), Scope.DATA)
+    eos: tuple[Natural, ...] | None = setting(None, Scope.DATA)
     shuffle: bool = setting(True, Scope.DATA)
     random_windows: bool = setting(False, Scope.DATA)
     task_length: Count = setting(16, Scope.DATA)

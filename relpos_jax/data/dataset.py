@@ -5,11 +5,14 @@ import logging
 from collections.abc import Collection
 
 from relpos_jax.data.bpe import train_bpe
-from relpos_jax.data.config import SPLITS, DataConfig, task_in
+from relpos_jax.data.config import SPLITS, DataConfig, SplitFiles, task_in
 from relpos_jax.data.corpus import Corpus
+from relpos_jax.data.documents import settings_read
 from relpos_jax.data.mixture import Mixture, Part
-from relpos_jax.data.prepare import TODAYS_RULES, Rules, prepare
-from relpos_jax.data.shards.source import find_shards, open_shards
+from relpos_jax.data.prepare import prepare
+from relpos_jax.data.rules import TODAYS_RULES, Rules
+from relpos_jax.data.shards.listing import find_shards
+from relpos_jax.data.shards.split import ShardSplit
 from relpos_jax.data.sources import NAMED, find_source
 from relpos_jax.data.tasks import TASKS, Task
 from relpos_jax.data.tasks.haystack import InHaystack
@@ -20,6 +23,12 @@ from relpos_jax.errors import RelposError, unknown
 log = logging.getLogger(__name__)
 
 Dataset = Corpus | Task | Mixture
+
+_FILES_OF_A_SETTING = {
+    "text_field": "JSON Lines, Parquet, and CSV or TSV that is not read raw",
+    "encoding": "plain text, CSV, TSV and, unless it is raw, JSON Lines",
+    "dtype": "token files",
+}
 
 
 def open_dataset(
@@ -32,10 +41,11 @@ def open_dataset(
     """`tokenizer` stands in for the one that `config` names, as a run's own copy does. The rest are `prepare`'s."""
 
     def open_corpus(config: DataConfig, tokenizer: Tokenizer | None, only: Collection[str] | None) -> Corpus:
-        shards = find_shards(config, whole, only) if rules.reads_shards else []
-        tokenizer = tokenizer or tokenizer_for(config)
-        corpus = open_shards(config, shards, tokenizer) if shards else prepare(config, tokenizer, rules, whole, only)
-        return dataclasses.replace(corpus, random_windows=config.random_windows)
+        tokenizer = rules.tokenizer(config, tokenizer or tokenizer_for(config))
+        if outside := [each for each in tokenizer.ends.stops if each >= tokenizer.vocab_size]:
+            raise RelposError(f"data.eos has {outside[0]}, but the tokenizer has {tokenizer.vocab_size} ids.")
+        corpus = rules.open_shards(config, tokenizer, whole, only) or prepare(config, tokenizer, rules, whole, only)
+        return dataclasses.replace(corpus, rules=rules.version, random_windows=config.random_windows)
 
     if config.mixture:
         shared, total, parts = tokenizer or tokenizer_for(config), sum(share for _, share in config.mixture), []
@@ -68,8 +78,50 @@ def tokenizer_for(config: DataConfig) -> Tokenizer:
     sources = [config.of_source(each) for each in config.sources] if config.mixture else [config]
     if any(map(find_shards, sources)):
         raise RelposError(f"{config.tokenizer} trains on text. For token files, name the tokenizer that made them.")
-    in_bytes = [prepare(dataclasses.replace(x, tokenizer="bytes", prime=None, eos=()), Tokenizer()) for x in sources]
+    in_bytes = [prepare(dataclasses.replace(x, tokenizer="bytes", prime=None), Tokenizer()) for x in sources]
     return load_tokenizer(config.tokenizer, train_bpe(in_bytes, config.bpe_size))
+
+
+def refuse_idle_settings(config: DataConfig, also: str | None = None) -> None:
+    """Refuses a setting about files that has no say in any file of the config's sources, or of `also`."""
+    idle = [name for name in _FILES_OF_A_SETTING if getattr(config, name) != getattr(DataConfig, name)]
+    if isinstance(config.splits, SplitFiles) and config.task and not is_in_haystack(config.task):
+        raise RelposError(f"data.splits has no effect on {config.source}, which has no files.")
+    sources = [config.of_source(each) for each in config.sources] if config.mixture else [config]
+    for each in [*sources, *([config.of_source(also)] if also else [])]:
+        if each.task and is_in_haystack(each.task):
+            each = dataclasses.replace(each, source=each.haystack)
+        if not idle or each.task:
+            continue
+        if find_shards(each, whole=True):
+            used = {"dtype"}
+        else:
+            used = {name for file in find_source(each, whole=True).files for name in settings_read(file, each)}
+        idle = [name for name in idle if name not in used]
+    if idle:
+        names = " or ".join(filter(None, [*config.sources, also]))
+        raise RelposError(
+            f"data.{idle[0]} = {getattr(config, idle[0])} has no effect on {names}. "
+            f"It is for {_FILES_OF_A_SETTING[idle[0]]}. The ending of a file's name gives its format."
+        )
+
+
+def check_vocabulary(dataset: Dataset, vocab_size: int) -> None:
+    """Refuses data that has an id for which the model has no row. A tokenizer may have added tokens beyond those."""
+    tokenizer = dataset.tokenizer
+    if vocab_size >= tokenizer.vocab_size:
+        return
+    if vocab_size < tokenizer.ordinary_size or max(tokenizer.ends.start, tokenizer.ends.end or 0) >= vocab_size:
+        raise RelposError(f"model.vocab_size is {vocab_size}, but the tokenizer has {tokenizer.vocab_size} ids.")
+    for *_, part in parts_of(dataset):
+        corpus = part.haystack if isinstance(part, InHaystack) else part
+        for split in corpus.splits.values() if isinstance(corpus, Corpus) else ():
+            highest = split.files.highest_id if isinstance(split, ShardSplit) else int(split.tokens.max())
+            if highest >= vocab_size:
+                raise RelposError(
+                    f"{corpus.name} has the token {tokenizer.decode([highest])!r}, whose id is {highest}, but "
+                    f"model.vocab_size is {vocab_size}. Remove that token from the data."
+                )
 
 
 def given_splits(config: DataConfig) -> set[str]:
@@ -87,6 +139,11 @@ def parts_of(dataset: Dataset) -> list[tuple[str | None, float, Corpus | Task]]:
     return list(dataset.parts) if isinstance(dataset, Mixture) else [(None, 1.0, dataset)]
 
 
+def fault_of(dataset: Dataset) -> str | None:
+    """Says what was wrong with the earlier rules by which it was opened, if anything was."""
+    return next((part.fault for *_, part in parts_of(dataset) if part.fault), None)
+
+
 def default_task_length(source: object) -> int:
     task = task_in(source)
     return (task in TASKS and TASKS[task].size) or DataConfig.task_length
@@ -95,7 +152,7 @@ def default_task_length(source: object) -> int:
 def announce(dataset: Dataset) -> None:
     """Says how it was split, and what to beware of."""
     log.info("%s", dataset.describe())
-    if dataset.fault:
-        log.warning("The run keeps the split that it began with, in which %s.", dataset.fault)
+    if fault := fault_of(dataset):
+        log.warning("The run keeps the batches that it began with, in which %s.", fault)
     for warning in dataset.warnings:
         log.warning("%s", warning)

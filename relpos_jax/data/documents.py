@@ -1,4 +1,4 @@
-"""The documents in a source's files: plain text, JSON Lines or Parquet."""
+"""The documents in a source's files: plain text, JSON Lines, CSV, TSV or Parquet."""
 
 import json
 import os
@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from relpos_jax.data import decoding
+from relpos_jax.data import decoding, tables
 from relpos_jax.data.config import DataConfig
 from relpos_jax.data.sources import NAMED, File
 from relpos_jax.errors import RelposError, needs_extra
@@ -28,20 +28,41 @@ class Document(NamedTuple):
     is_file: bool = True
 
 
+def suffix_of(name: str) -> str:
+    """Returns the suffix that gives a file's format, which stands before any that gives its compression."""
+    return Path(decoding.without_compression(name)).suffix.lower()
+
+
+def settings_read(file: File, config: DataConfig) -> set[str]:
+    """Returns which of `encoding` and `text_field` have a say in how `read_documents` reads this file."""
+    suffix, is_raw = suffix_of(file.name), config.encoding == "raw"
+    if suffix == ".parquet" or (suffix in JSON_SUFFIXES and is_raw):
+        return {"text_field"}
+    if suffix in JSON_SUFFIXES or (suffix in tables.DELIMITERS and not is_raw):
+        return {"text_field", "encoding"}
+    return {"encoding"} if is_raw or config.source not in NAMED else set()
+
+
 def read_documents(file: File, config: DataConfig) -> Iterator[Document]:
-    inner_name = decoding.without_compression(file.name)
-    suffix = Path(inner_name).suffix.lower()
+    suffix = suffix_of(file.name)
     if suffix in _UNREAD_SUFFIXES or (suffix == ".tar" and config.encoding != "raw"):
         raise RelposError(f"{file.path} is a {suffix} file. Unpack it, or save it as text, JSON Lines or Parquet.")
     if suffix in JSON_SUFFIXES:
         yield from _records(file, "line", _json_lines(file.path, config.encoding), config.text_field)
     elif suffix == ".parquet":
         yield from _records(file, "row", _parquet_rows(file.path, config.text_field), config.text_field)
-    elif config.source in NAMED or config.encoding == "raw":
-        yield Document(file.name, os.fsencode(inner_name), file.split, decoding.read_bytes(file.path))
+    elif suffix in tables.DELIMITERS and config.encoding != "raw":
+        yield from _records(file, "line", _table_rows(file.path, tables.DELIMITERS[suffix], config), config.text_field)
+    else:
+        yield as_one_document(file, config)
+
+
+def as_one_document(file: File, config: DataConfig) -> Document:
+    if config.source in NAMED or config.encoding == "raw":
+        chunks = decoding.read_bytes(file.path)
     else:
         chunks = (text.encode() for text in decoding.read_text(file.path, config.encoding))
-        yield Document(file.name, os.fsencode(inner_name), file.split, chunks)
+    return Document(file.name, os.fsencode(decoding.without_compression(file.name)), file.split, chunks)
 
 
 def _records(file: File, unit: str, records: Iterable[tuple[int, object]], field: str) -> Iterator[Document]:
@@ -88,6 +109,14 @@ def _lines(path: Path, chunks: Iterable[str]) -> Iterator[tuple[int, str]]:
         yield from enumerate(whole, number)
         number += len(whole)
     yield number, rest
+
+
+def _table_rows(path: Path, delimiters: str, config: DataConfig) -> Iterator[tuple[int, object]]:
+    def read_lines() -> Iterator[str]:
+        return (f"{line}\n" for _, line in _lines(path, decoding.read_text(path, config.encoding)))
+
+    for number, cell in tables.read_column(path, read_lines, delimiters, config.text_field):
+        yield number, {config.text_field: cell}
 
 
 def _parquet_rows(path: Path, field: str) -> Iterator[tuple[int, object]]:

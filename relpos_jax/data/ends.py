@@ -1,9 +1,13 @@
-"""How a run's documents start and end."""
+"""How a run's documents start and end, and how tokens are cut into documents."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
+
+import numpy as np
 
 NEWLINE = ord("\n")
+
+Part = TypeVar("Part")
 
 
 class Ends(NamedTuple):
@@ -28,3 +32,41 @@ class Ends(NamedTuple):
     def prompt(self, ids: Sequence[int]) -> list[int]:
         """What the model reads for a text with these tokens. An empty text always gets `start`."""
         return [self.start, *ids] if self.starts_prompts or not ids else list(ids)
+
+
+class Marks(NamedTuple):
+    """The tokens by which a source shows where its documents start and end. A run's own `Ends` take their place.
+
+    Attributes:
+        separators: These stand between documents, wherever they are.
+        edges: These are dropped from the start and the end of a document. They stay within one, where they open
+            or close a turn of a chat.
+    """
+
+    separators: frozenset[int] = frozenset()
+    edges: frozenset[int] = frozenset()
+
+    def also_cutting_at(self, ids: Iterable[int]) -> "Marks":
+        return self._replace(separators=self.separators | set(ids))
+
+    def cut(self, parts: Iterable[tuple[Part, np.ndarray]]) -> Iterator[tuple[bool, Part, slice]]:
+        """Finds the documents in consecutive parts, each of which comes with its tokens.
+
+        It yields the stretches that they are made of: whether one opens a document, its part, and its place in that.
+        """
+        is_open, marks = False, self.separators | self.edges
+        held: list[tuple[Part, slice]] = []  # Edges, which are within the document only if more of it follows.
+        for part, ids in parts:
+            is_a_mark, after = np.zeros(len(ids), bool), 0
+            for each in marks:
+                is_a_mark |= ids == each
+            for at in [*np.flatnonzero(is_a_mark).tolist(), len(ids)]:
+                if at > after:
+                    yield from ((False, *each) for each in held)
+                    yield not is_open, part, slice(after, at)
+                    is_open, held = True, []
+                if at < len(ids) and int(ids[at]) in self.separators:
+                    is_open, held = False, []
+                elif at < len(ids) and is_open:
+                    held.append((part, slice(at, at + 1)))
+                after = at + 1

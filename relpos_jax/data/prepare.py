@@ -12,36 +12,18 @@ from pathlib import Path
 
 from relpos_jax import locks, storage
 from relpos_jax.data import prepared
-from relpos_jax.data.config import RULES, SPLITS, DataConfig
+from relpos_jax.data.config import SPLITS, DataConfig
 from relpos_jax.data.corpus import Corpus
-from relpos_jax.data.documents import Document, read_documents
-from relpos_jax.data.sources import File, Source, find_source
+from relpos_jax.data.documents import Document
+from relpos_jax.data.rules import TODAYS_RULES, Rules
+from relpos_jax.data.sources import Source
 from relpos_jax.data.splitter import Assigned, Splitter, split_documents
-from relpos_jax.data.tokenizers import Change, Tokenizer, without_bos
+from relpos_jax.data.tokenizers import Encoded, Tokenizer
 from relpos_jax.errors import DamagedError, RelposError, printable
 
 log = logging.getLogger(__name__)
 
 _NAMES_KEPT = 30
-
-
-class Rules:
-    """How a source becomes splits. legacy.py has those of earlier releases."""
-
-    version = RULES
-    leaves_out_copies = drops_bos = reads_shards = True
-
-    def find(self, config: DataConfig, whole: bool, only: Collection[str] | None) -> Source:
-        return find_source(config, whole, only)
-
-    def read(self, file: File, config: DataConfig) -> Iterator[Document]:
-        return read_documents(file, config)
-
-    def tokenizer(self, tokenizer: Tokenizer) -> Tokenizer:
-        return tokenizer
-
-
-TODAYS_RULES = Rules()
 
 
 def prepare(
@@ -54,6 +36,7 @@ def prepare(
     """The corpus, which is prepared now unless it is in the cache, whole, and its files are unchanged.
 
     Args:
+        tokenizer: It has the run's ends already.
         whole: Make the one split "all" of it.
         only: The names of the files to read, where a source has others too.
     """
@@ -83,18 +66,12 @@ class _Preparation:
     def __init__(
         self, config: DataConfig, tokenizer: Tokenizer, rules: Rules, whole: bool, only: Collection[str] | None
     ) -> None:
-        self._config, self._tokenizer, self._rules = (
-            config,
-            rules.tokenizer(tokenizer.with_start_token(config.prime)),
-            rules,
-        )
+        self._config, self._tokenizer, self._rules = config, tokenizer, rules
         self._splits = ("all",) if whole else SPLITS
         self._source = rules.find(config, whole, only)
-        self._bos = self._tokenizer.bos if rules.drops_bos else None
         self._stats = [file.path.stat() for file in self._source.files]
         self.name = printable(config.source)
         self.folder = storage.cache_folder("corpora") / self._key()
-        tokenizer.check_ids("data.eos", config.eos)
 
     def _key(self) -> str:
         stamps = [
@@ -105,7 +82,12 @@ class _Preparation:
         if self._rules.version > 1:  # So that a corpus that an earlier release prepared is found.
             recipe += [prepared.FORMAT_VERSION, self._config.allow_changed_text, self._source.split_by]
         if self._rules.version > 2:
-            recipe += [self._rules.version, self._bos, _digest_of_this_folder()]
+            recipe += [
+                self._rules.version,
+                self._tokenizer.bos,
+                sorted(self._tokenizer.marks.edges),
+                _digest_of_this_folder(),
+            ]
         return hashlib.sha256(json.dumps(recipe).encode()).hexdigest()[:20]
 
     def open(self) -> Corpus:
@@ -118,9 +100,8 @@ class _Preparation:
             how=printable(". ".join([corpus.how, *self._source.notes])),
             warnings=tuple(printable(f"{self.name}: {each}") for each in corpus.warnings),
             files={file.name: [stat.st_size, stat.st_mtime_ns] for file, stat in files},
-            rules=self._rules.version,
             shuffles=self._config.shuffle and len(corpus.splits[self._splits[0]].ends) > 1,
-            eos=next(iter(self._config.eos), None),
+            eos=self._tokenizer.ends.end,
         )
 
     def check_room(self) -> None:
@@ -134,7 +115,7 @@ class _Preparation:
             )
 
     def write(self) -> None:
-        documents = (each for file in self._source.files for each in self._rules.read(file, self._config))
+        documents = read_source(self._source, self._config, self._rules)
         splitting = split_documents(documents, self.name, self.folder, self._tokenizer, self._rules.leaves_out_copies)
         with splitting as (splitter, assignment):
             names, changed_bytes = self._write_tokens(assignment.documents, splitter.copies)
@@ -156,28 +137,64 @@ class _Preparation:
         dtype = prepared.token_dtype(self._tokenizer)
         counts = dict.fromkeys(self._splits, 0)
         names: dict[str, list[str]] = {split: [] for split in self._splits}
-        changed_bytes = 0
+        changes = Changes(self._config, self._tokenizer)
         with contextlib.ExitStack() as stack:
             files = prepared.file_names(self._splits)
             out = {name: stack.enter_context((self.folder / name).open("wb")) for name in files}
-            for split, name, chunks in documents:
-                start = counts[split]
-                for ids, widths, change in without_bos(self._tokenizer.encode(chunks), self._bos):
-                    if change and not self._config.allow_changed_text:
-                        raise changes_text(self._tokenizer, f"{name} in {self.name}", change)
-                    changed_bytes += change.bytes if change else 0
-                    counts[split] += len(ids)
-                    out[f"{split}.tokens"].write(ids.astype(dtype).tobytes())
-                    if widths is not None:
-                        out[f"{split}.widths"].write(widths.astype("<i4").tobytes())
+
+            def end_document(split: str, name: str, start: int) -> int:
                 if counts[split] > start:
                     out[f"{split}.ends"].write(counts[split].to_bytes(8, "little"))
                     if len(names[split]) < _NAMES_KEPT:
                         names[split].append(printable(name))
+                return counts[split]
+
+            for split, name, chunks, is_file in documents:
+                start, parts = counts[split], changes.checked(self._tokenizer.encode(chunks), name)
+                for opens, (ids, widths, _) in self._rules.cut(parts, self._tokenizer, is_file):
+                    start = end_document(split, name, start) if opens else start
+                    counts[split] += len(ids)
+                    out[f"{split}.tokens"].write(ids.astype(dtype).tobytes())
+                    if widths is not None:
+                        out[f"{split}.widths"].write(widths.astype("<i4").tobytes())
+                end_document(split, name, start)
         if empty := [split for split in self._splits if counts[split] == 0]:
             aside = f", once {copies:,} copies of other documents are left out" if copies else ""
             raise RelposError(f"data.source: {self.name} is too short: its {empty[0]} split is empty{aside}.")
-        return names, changed_bytes
+        return names, changes.bytes
+
+
+def read_source(source: Source, config: DataConfig, rules: Rules) -> Iterator[Document]:
+    """Yields the documents of every file, and then refuses a source that was written to meanwhile."""
+
+    def stamps() -> list[tuple[int, int, int]]:
+        return [(stat.st_ino, stat.st_size, stat.st_mtime_ns) for stat in (file.path.stat() for file in source.files)]
+
+    before = stamps()
+    for file in source.files:
+        yield from rules.read(file, config)
+    for file, was, now in zip(source.files, before, stamps(), strict=True):
+        if was != now:
+            raise RelposError(f"{file.path} changed while it was being read. Run this again once it is finished.")
+
+
+class Changes:
+    """Counts the bytes that a tokenizer changes or drops, and refuses any unless the config allows them."""
+
+    def __init__(self, config: DataConfig, tokenizer: Tokenizer) -> None:
+        self._config, self._tokenizer, self.bytes = config, tokenizer, 0
+
+    def checked(self, parts: Iterable[Encoded], document: str) -> Iterator[Encoded]:
+        for part in parts:
+            if part.change and not self._config.allow_changed_text:
+                raise RelposError(
+                    f"The tokenizer {self._tokenizer.name} loses part of the text of {document} in "
+                    f"{printable(self._config.source)}: {part.change.describe()} does not come back from its tokens, "
+                    "so bits per byte would be too low. "
+                    "Set data.allow_changed_text = true to go on, with a record of the share of bytes that change."
+                )
+            self.bytes += part.change.bytes if part.change else 0
+            yield part
 
 
 def warnings_of(splitter: Splitter, changed_bytes: int) -> list[str]:
@@ -190,14 +207,6 @@ def warnings_of(splitter: Splitter, changed_bytes: int) -> list[str]:
             f"({100 * changed_bytes / splitter.size:.2g}%). Bits per byte counts those bytes, but not their cost."
         )
     return warnings
-
-
-def changes_text(tokenizer: Tokenizer, where: str, change: Change) -> RelposError:
-    return RelposError(
-        f"The tokenizer {tokenizer.name} loses part of the text of {where}: "
-        f"{change.describe()} does not come back from its tokens, so bits per byte would be too low. "
-        "Set data.allow_changed_text = true to go on, with a record of the share of bytes that change."
-    )
 
 
 @functools.cache

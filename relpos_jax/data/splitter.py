@@ -46,6 +46,7 @@ class Assigned(NamedTuple):
     split: str
     name: str
     chunks: Iterator[bytes]
+    is_file: bool
 
 
 class Assignment(NamedTuple):
@@ -133,7 +134,10 @@ class Splitter:
             held_out = {each.digest for each in self._entries() if split_of(each) in SPLITS[1:]}
             trained = (each for each in self._entries() if split_of(each) == "train")
             self._left_out |= {each.start for each in trained if each.digest in held_out}
-        return (Assigned(split_of(each), each.name, self._read(each.start, each.end)) for each in self._entries())
+        return (
+            Assigned(split_of(each), each.name, self._read(each.start, each.end), each.is_file)
+            for each in self._entries()
+        )
 
     def _by_bytes(self, whole_characters: bool) -> Iterator[Assigned]:
         size = sum(each.end - each.start for each in self._entries())
@@ -145,7 +149,7 @@ class Splitter:
                 start, end = max(each.start, low), min(each.end, high)
                 if start < end:
                     name = f"{each.name} from byte {start - each.start:,}" if start > each.start else each.name
-                    yield Assigned(split, name, self._read(start, end))
+                    yield Assigned(split, name, self._read(start, end), each.is_file)
 
     def _place_of(self, bytes_before: int) -> int:
         """In the scratch file, which also holds the documents that are left out."""

@@ -3,21 +3,26 @@
 import collections
 import copy
 import difflib
+import functools
 import json
 import re
+import types
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
 
 from relpos_jax.data import tokenizer_files
-from relpos_jax.data.ends import NEWLINE, Ends
+from relpos_jax.data.ends import NEWLINE, Ends, Marks
 from relpos_jax.errors import RelposError
 
 _PIECE = 1 << 16
 # A tokenizer.json does not say which of its special tokens are BOS and EOS, so they are known by their names.
-_BOUNDARY = re.compile(r"\W*(s|bos|eos|(begin|start|end)\W?of\W?(text|sentence))\W*", re.IGNORECASE)
+_BOS = re.compile(r"[^\w/]*(s|bos|(begin|start)\W?of\W?(text|sentence))\W*", re.IGNORECASE)
+_END_OF_TEXT = re.compile(r"\W*end\W?of\W?text\W*", re.IGNORECASE)
+_EOS = re.compile(r"\W*(/s|eos|end\W?of\W?(text|sentence))\W*", re.IGNORECASE)
+_NO_END = re.compile(rf"\W*(unk|pad|mask|cls).*|{_BOS.pattern}", re.IGNORECASE)
 _UP_TO_LAST_SAFE_CUT = re.compile(rb".*[!-~](?= [!-~])", re.DOTALL)
 
 
@@ -45,6 +50,9 @@ class Tokenizer:
     Attributes:
         ends: How documents start and end. `with_ends` lays a run's settings over the tokenizer's own.
         start_token: The same as `ends.start`.
+        special: The name of each special token, by its id.
+        named_eos: The special tokens whose names say that they end a text, or else a sole special token.
+        ordinary_size: The ids that it has without those that were added to it. A model may lack rows for those.
         definition: The JSON from which a Hugging Face tokenizer can be made again.
         joins_pieces: Whether a long document gets the tokens that it would get if it were encoded whole.
     """
@@ -53,11 +61,13 @@ class Tokenizer:
     vocab_size: int = 256
     ends: Ends = Ends()
     start_token: int = NEWLINE
+    special: Mapping[int, str] = types.MappingProxyType({})
+    named_eos: tuple[int, ...] = ()
     definition: str | None = None
     joins_pieces: bool = True
 
     def __init__(self, vocab_size: int = vocab_size) -> None:
-        self.vocab_size = vocab_size  # A task may use only the lowest bytes.
+        self.vocab_size = self.ordinary_size = vocab_size  # A task may use only the lowest bytes.
 
     def with_ends(self, prime: int | None, eos: Sequence[int] | None = None, starts_prompts: bool = True) -> Self:
         """A copy with a run's `data.prime` and `data.eos`. None keeps what the tokenizer has."""
@@ -70,19 +80,24 @@ class Tokenizer:
 
     with_start_token = with_ends
 
-    def check_ids(self, setting: str, ids: Iterable[int]) -> None:
-        if outside := [each for each in ids if each >= self.vocab_size]:
-            raise RelposError(f"{setting} has {outside[0]}, but the tokenizer has {self.vocab_size} ids.")
-
     @property
     def bos(self) -> int | None:
         """`start_token`, if that is a special token, and not text."""
-        return None
+        return self.start_token if self.start_token in self.special else None
+
+    @functools.cached_property
+    def _separators(self) -> frozenset[int]:
+        return frozenset([*self.named(_BOS), *self.named(_END_OF_TEXT)])
 
     @property
-    def boundaries(self) -> list[int]:
-        """The special tokens that start or end a document."""
-        return []
+    def marks(self) -> Marks:
+        """A BOS or an end-of-text token always separates documents. Any other EOS may only end a turn of a chat."""
+        edges = (each for each in (*self.named_eos, self.ends.start, *self.ends.stops[:1]) if each in self.special)
+        return Marks(self._separators, frozenset(edges))
+
+    def named(self, pattern: re.Pattern[str]) -> tuple[int, ...]:
+        """Returns the special tokens whose names fit, with a space for each mark between their words."""
+        return tuple(i for i, name in self.special.items() if pattern.fullmatch(re.sub("[_\u2581]", " ", name)))
 
     def widths_of(self, ids: np.ndarray, opens_a_document: np.ndarray) -> np.ndarray:
         """The bytes that each token stands for, where its text is not at hand."""
@@ -124,10 +139,12 @@ class HuggingFaceTokenizer(Tokenizer):
         self.name = name
         self.definition, self._library = tokenizer_files.load(name, definition)
         parts = json.loads(self.definition)
-        self._special = {each["id"]: each["content"] for each in parts.get("added_tokens", ()) if each["special"]}
+        self.special = {each["id"]: each["content"] for each in parts.get("added_tokens", ()) if each["special"]}
 
         vocabulary = self._library.get_vocab()
         self.vocab_size = max(vocabulary.values()) + 1
+        added = {each["id"] for each in parts.get("added_tokens", ())}
+        self.ordinary_size = max(set(vocabulary.values()) - added) + 1
         byte_level = "ByteLevel" in json.dumps(parts.get("decoder"))
         self._widths, self._has_a_space = np.zeros(self.vocab_size, np.int32), np.zeros(self.vocab_size, bool)
         for token, i in vocabulary.items():
@@ -142,17 +159,9 @@ class HuggingFaceTokenizer(Tokenizer):
                 "Use one that can spell any text, such as openai-community/gpt2."
             )
         self.start_token = self._newline[-1]
-        self.ends = Ends(self.start_token)
-
-    @property
-    def bos(self) -> int | None:
-        return self.start_token if self.start_token in self._special else None
-
-    @property
-    def boundaries(self) -> list[int]:
-        named = [i for i, name in self._special.items() if _BOUNDARY.fullmatch(re.sub("[_\u2581]", " ", name))]
-        only = list(self._special) if len(self._special) == 1 else []
-        return sorted({*(named or only), *([] if self.bos is None else [self.bos])})
+        is_sole = len(self.special) == 1 and not self.named(_NO_END)
+        self.named_eos = tuple(self.special) if is_sole else self.named(_EOS)
+        self.ends = Ends(self.start_token, self.named_eos[:1])
 
     def widths_of(self, ids: np.ndarray, opens_a_document: np.ndarray) -> np.ndarray:
         adds_a_space = self._widths[self._ids("a")].sum() > 1
@@ -211,8 +220,8 @@ class HuggingFaceTokenizer(Tokenizer):
         if fits(slice(0, None), text):
             return widths
         start = 0
-        for i in np.flatnonzero(np.isin(ids, list(self._special))).tolist():
-            before, special, text = text.partition(self._special[ids[i]])
+        for i in np.flatnonzero(np.isin(ids, list(self.special))).tolist():
+            before, special, text = text.partition(self.special[ids[i]])
             if not (special and fits(slice(start, i), before) and fits(slice(i, i + 1), special)):
                 return None
             start = i + 1

@@ -1,6 +1,7 @@
 """A run's folder: what is in it, and whether a config may continue it."""
 
 import contextlib
+import functools
 import json
 import re
 from collections.abc import Callable
@@ -11,8 +12,9 @@ from jax.sharding import Mesh
 from relpos_jax import distributed, legacy, locks, sharding, storage
 from relpos_jax.arrays import Params
 from relpos_jax.config import identity
-from relpos_jax.config.layering import Settings, settings_of_a_run
+from relpos_jax.config.layering import Settings, flatten, settings_of_a_run
 from relpos_jax.config.schema import Checkpoint, RunConfig
+from relpos_jax.data.config import RULES
 from relpos_jax.data.dataset import Dataset, open_dataset
 from relpos_jax.data.tokenizers import Tokenizer, load_tokenizer
 from relpos_jax.errors import DamagedError, RelposError, printable
@@ -22,6 +24,7 @@ from relpos_jax.runs.metrics_log import best_validation, read_metrics
 from relpos_jax.runs.provenance import Provenance, Stretch, followed_by
 
 FORMAT_VERSION = 2
+_REQUIRED = {"corpus": str, "batches": str, "rules": int, "data.source": str, "data.tokenizer": str}
 
 
 class RunFolder:
@@ -60,9 +63,13 @@ class RunFolder:
             raise RelposError(f"{self.path} is not a run folder: it has no config.json.")
         stored = storage.read_json(self.config)
         storage.check_version(stored, FORMAT_VERSION, self.config)
-        if not isinstance(stored.get("corpus"), str):
-            raise DamagedError(f"{self.config} is damaged: it has no fingerprint of a corpus.")
-        return legacy.upgraded_config(stored)
+        stored = legacy.upgraded_config(stored)
+        for key, kind in _REQUIRED.items():
+            if not isinstance(flatten(stored).get(key), kind):
+                raise DamagedError(f"{self.config} is damaged: it has no {key}.")
+        if stored["rules"] not in range(1, RULES + 1):
+            raise RelposError(f"{self.path} read its data by the rules of a later release. Upgrade relpos_jax.")
+        return stored
 
     def fingerprint(self) -> str:
         """Of the corpus that the run trains on."""
@@ -112,18 +119,11 @@ class RunFolder:
         if config.data.bpe_size and self._read()["data"]["tokenizer"] != config.data.tokenizer:
             return open_dataset(config.data)
         tokenizer = self.tokenizer(config.data.tokenizer)
-        if self.rules() < 3:
-            as_begun = legacy.open_as_before(config.data, tokenizer, self.fingerprint())
-            return as_begun or open_dataset(config.data, tokenizer)
+        as_begun = functools.partial(legacy.open_as_begun, config.data, tokenizer, self.rules(), self.fingerprint())
         record = self.read_provenance()
-        saved = self._read()["data"]
-        sources = [source for source, _ in saved.get("mixture") or [(saved["source"], 1)]]
-        if record and record.files and config.with_absolute_source().data.sources == sources:
-            with contextlib.suppress(RelposError):
-                as_begun = open_dataset(config.data, tokenizer, only=record.files)
-                if as_begun.fingerprint == self.fingerprint():
-                    return as_begun
-        return open_dataset(config.data, tokenizer)
+        is_in_place = config.with_absolute_source().data.sources == self.read_config().data.sources
+        of_its_files = as_begun(record.files) if record and record.files and is_in_place else None
+        return of_its_files or as_begun() or open_dataset(config.data, tokenizer)
 
     def training_data(self, saved: RunConfig) -> Dataset | None:
         """None if it has changed or gone."""

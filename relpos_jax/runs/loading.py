@@ -111,8 +111,9 @@ class Run:
 class _NoTokenizer(Tokenizer):
     """Stands in where a model has no tokenizer that loads, and says why when it is first needed."""
 
-    def __init__(self, reason: str, vocab_size: int) -> None:
-        self._reason, self.vocab_size = reason, vocab_size
+    def __init__(self, reason: str) -> None:
+        super().__init__(vocab_size=2**31)
+        self._reason = reason
 
     def encode(self, chunks: Iterable[bytes]) -> NoReturn:
         raise RelposError(self._reason)
@@ -158,9 +159,9 @@ def load_base_model(name: str, dtype: str) -> Run:
     try:
         if not base.tokenizer:
             raise RelposError(f"{name} has no tokenizer.json, so it takes and gives only token ids.")
-        tokenizer = load_tokenizer(base.tokenizer)
+        tokenizer = load_tokenizer(base.tokenizer).with_ends(base.ends["prime"])
     except RelposError as error:
-        tokenizer = _NoTokenizer(str(error), model.vocab_size)
+        tokenizer = _NoTokenizer(str(error))
     tokenizer = tokenizer.with_ends(**base.ends, starts_prompts=base.starts_prompts(base.ends["prime"]))
     variables, record = _free_of_our_mesh(weights.weights_to_measure(base, model, _here())), base.record
     return Run(build(model), variables, 0, record.lengths, tokenizer, record.revision)

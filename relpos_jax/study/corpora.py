@@ -6,14 +6,14 @@ from etils import epath
 
 from relpos_jax import legacy
 from relpos_jax.config.schema import RunConfig
-from relpos_jax.data.config import DataConfig
-from relpos_jax.data.dataset import Dataset, open_dataset
+from relpos_jax.data.config import RULES, DataConfig
+from relpos_jax.data.dataset import Dataset, fault_of, open_dataset
 from relpos_jax.evaluation import run
 from relpos_jax.runs.folder import RunFolder
 
 
 class Corpora:
-    """Opens each corpus once, by earlier rules where runs that are there began so, and rightly."""
+    """Opens each corpus once. Keeps an old release's rules if the folder's runs used them and they were not wrong."""
 
     def __init__(self, root: epath.Path | None) -> None:
         self._runs = root / "runs" if root else None
@@ -36,18 +36,18 @@ class Corpora:
         return self._apart[key]
 
     @functools.cached_property
-    def _earlier_runs(self) -> dict[str, RunFolder]:
-        """One for each corpus that was prepared by earlier rules, by its fingerprint."""
+    def _earlier_runs(self) -> dict[tuple[int, str], RunFolder]:
+        """Holds one run for each corpus that earlier rules prepared, by their version and its fingerprint."""
         paths = sorted(self._runs.iterdir()) if self._runs and self._runs.exists() else []
         folders = [RunFolder(path) for path in paths if path.is_dir() and (path / "config.json").exists()]
-        return {each.fingerprint(): each for each in folders if each.rules() < 3}
+        return {(each.rules(), each.fingerprint()): each for each in folders if each.rules() < RULES}
 
     def _as_begun(self, config: DataConfig) -> Dataset | None:
         """A fingerprint covers the tokenizer's file, and a run has that as the library then wrote it."""
-        for fingerprint, folder in () if config.bpe_size else self._earlier_runs.items():
-            then = legacy.open_as_before(config, folder.tokenizer(config.tokenizer), fingerprint)
-            if then and then.fault:
-                self.warnings.append(f"Earlier results on {then.name} were wrong, and are replaced: {then.fault}.")
+        for key, folder in sorted(self._earlier_runs.items()):
+            then = legacy.open_as_begun(config, None if config.bpe_size else folder.tokenizer(config.tokenizer), *key)
+            if then and (fault := fault_of(then)):
+                self.warnings.append(f"Earlier results on {then.name} were wrong, and are replaced: {fault}.")
             elif then and legacy.has_same_tokens_today(then, config):
                 self.warnings.append(f"{then.name} is read as when this study began. A new study may differ in that.")
                 return then

@@ -75,7 +75,8 @@ def test_batches_and_bytes_are_those_of_the_text(tmp_path_factory, tokenizers, s
     text = load(write_documents(folder / "text.jsonl"), **options)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(files, "_NEAR", near)
-        patch.setattr(files, "_TOKENS_AT_A_TIME", 97)
+        patch.setattr(files, "_BLOCK", 13)
+        patch.setattr(files, "_BLOCKS_AT_A_TIME", 7)
         shards = load(as_shards(text, folder / "shards", **form), **options)
         np.testing.assert_equal(*(each.training_batch(3, step, np.array([0, 2]), 3, 40) for each in (text, shards)))
         for name in text.splits:
@@ -168,7 +169,7 @@ GOOD = list(range(200))
         ("train.bin", as_bare([*GOOD, 256]), "holds the id 256 as token 200, but the tokenizer bytes has 256"),
         ("train.npy", as_npy([1, -1], "i4"), "holds the id -1"),
         ("train.npy", as_npy(GOOD)[:-2], "is cut short"),
-        ("train.npy", as_bare(GOOD), "has a wrong header"),
+        ("train.npy", as_npy(GOOD)[:30], "has a wrong header"),
         ("train.npy", as_npy(GOOD, "f4"), "must hold one axis of token ids, not float32"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

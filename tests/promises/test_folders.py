@@ -63,7 +63,7 @@ def test_a_run_resumes_on_the_tokens_that_it_began_with(old, warned, name):
     fingerprint = stored_fingerprint(run)
     for steps in (3, 4):
         assert rp.train(run, {"train.steps": steps}).step == steps and stored_fingerprint(run) == fingerprint
-        assert ("keeps the split that it began with" in warned()) == (name == "leaky")
+        assert ("keeps the batches that it began with" in warned()) == (name == "leaky")
     assert rp.evaluate(run)[0]["corpus"] == fingerprint[:12]
 
 

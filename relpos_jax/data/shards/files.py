@@ -1,17 +1,21 @@
 """Files of token ids, on a disk or in a bucket:
 
 .npy    one axis of integers
-.bin    little-endian uint16, as nanoGPT writes them
-.bin    the same after llm.c's header of 256 int32s: a magic number, a version, and the count of tokens
+.bin    ids after llm.c's header of 256 int32s: a magic number, a version, and the count of tokens
+.bin    ids that Megatron's .idx file describes
+either  bare little-endian ids, as nanoGPT and Dolma write them
 """
 
 import io
+import posixpath
+import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import fsspec
 import numpy as np
 
+from relpos_jax.data.shards.megatron import parse_idx
 from relpos_jax.errors import RelposError
 
 SUFFIXES = (".npy", ".bin")
@@ -21,42 +25,79 @@ _LLM_C: dict[np.dtype, tuple[int, int]] = {np.dtype("<u2"): (20240520, 1), np.dt
 
 # Ranges closer than this many tokens are fetched as one, because in a bucket a request costs more than the bytes.
 _NEAR = 4096
-_TOKENS_AT_A_TIME = 1 << 23
+
+# Files are read in whole blocks of this many tokens, and each has a checksum.
+_BLOCK = 1024
+_BLOCKS_AT_A_TIME = 8192
+
+# A file's number, and where a range starts and stops in it.
+_Range = tuple[int, int, int]
 
 
 class TokenFile(NamedTuple):
-    """`offset` is that of its first token, in bytes. `stamp` changes when the file does."""
+    """`offset` is that of its first token, in bytes. `stamp` changes when the file does. `idx` is Megatron's."""
 
     path: str
     dtype: np.dtype
     offset: int
     tokens: int
     stamp: str
+    idx: str | None = None
+
+    def document_ends(self) -> np.ndarray:
+        """Returns those that its .idx file gives, if it has one."""
+        if self.idx is None:
+            return np.zeros(0, np.int64)
+        return parse_idx(self.idx, file_system(self.idx).cat_file(self.idx)).document_ends
 
 
 def file_system(path: str) -> Any:
     return fsspec.core.url_to_fs(path if "://" in path else "/")[0]
 
 
+def sizes_in(folder: str) -> dict[str, int]:
+    """Returns the size of each file in a folder, by its name."""
+    system = file_system(folder)
+    return {
+        posixpath.basename(each["name"]): system.size(each["name"]) if each.get("islink") else each["size"]
+        for each in system.ls(folder, detail=True)
+        if not each.get("islink") or system.isfile(each["name"])
+    }
+
+
 def llm_c_header(dtype: np.dtype, tokens: int) -> bytes:
     return np.array([*_LLM_C[dtype], tokens], "<i4").tobytes().ljust(_HEADER_BYTES, b"\0")
 
 
-def open_file(path: str, vocab_size: int) -> TokenFile:
-    """Reads its header, and checks its size against that."""
-    system = file_system(path)
-    facts = system.info(path)
-    if not (size := facts["size"]):
+def open_file(path: str, vocab_size: int, dtype: str | None) -> TokenFile:
+    """Reads its header, and checks its size against that. `dtype` is `data.dtype`."""
+    system, idx = file_system(path), posixpath.splitext(path)[0] + ".idx"
+    if not (size := system.size(path)):
         raise RelposError(f"{path} is empty.")
     head = system.cat_file(path, start=0, end=min(size, 4 * _HEADER_BYTES))
-    dtype, offset, tokens = _read_npy(path, head) if path.lower().endswith(".npy") else _read_bin(path, head, size)
-    if size != (expected := offset + tokens * dtype.itemsize):
+    given = np.dtype(dtype).newbyteorder("<") if dtype else None
+    if has_an_idx := system.exists(idx):
+        own, tokens, _ = parse_idx(idx, system.cat_file(idx))
+        offset = 0
+    else:
+        own, offset, tokens = read_header(path, head, size) or _read_bare(path, head, size, vocab_size, given)
+    if given is not None and given.name != own.name:
+        raise RelposError(f"data.dtype is {dtype}, but {idx if has_an_idx else path} says that the ids are {own.name}.")
+    if size != (expected := offset + tokens * own.itemsize):
         fault = "is cut short" if size < expected else "has more than its header says"
         raise RelposError(f"{path} {fault}: {tokens:,} tokens need {expected:,} bytes, and it has {size:,}.")
-    if not offset and vocab_size > 2**16:
-        raise RelposError(f"{path} has no header, so it is read as uint16, which cannot hold {vocab_size:,} ids.")
-    stamp = [facts.get(key) for key in ("size", "mtime", "created", "generation", "ETag")]
-    return TokenFile(path, dtype, offset, tokens, str(stamp))
+    stamp = stamp_of(path) + (stamp_of(idx) if has_an_idx else "")
+    return TokenFile(path, own, offset, tokens, stamp, idx if has_an_idx else None)
+
+
+def stamp_of(path: str) -> str:
+    facts = file_system(path).info(path)
+    return str([facts.get(key) for key in ("size", "mtime", "created", "generation", "ETag")])
+
+
+def read_header(path: str, head: bytes, size: int) -> tuple[np.dtype, int, int] | None:
+    """Returns the ids' type, their offset and their count, if the file has a header."""
+    return _read_npy(path, head) if head.startswith(np.lib.format.MAGIC_PREFIX) else _read_llm_c(path, head, size)
 
 
 def _read_npy(path: str, head: bytes) -> tuple[Any, int, int]:
@@ -71,7 +112,7 @@ def _read_npy(path: str, head: bytes) -> tuple[Any, int, int]:
     return dtype, stream.tell(), shape[0]
 
 
-def _read_bin(path: str, head: bytes, size: int) -> tuple[np.dtype, int, int]:
+def _read_llm_c(path: str, head: bytes, size: int) -> tuple[np.dtype, int, int] | None:
     magic, version, tokens = np.frombuffer(head[:12].ljust(12, b"\0"), "<i4").tolist()
     has_a_header = size >= _HEADER_BYTES and not any(head[12:_HEADER_BYTES])
     for dtype, known in _LLM_C.items():
@@ -81,47 +122,91 @@ def _read_bin(path: str, head: bytes, size: int) -> tuple[np.dtype, int, int]:
     if has_a_header:
         known_ones = " or ".join(map(str, _LLM_C.values()))
         raise RelposError(f"{path} has a wrong header: it starts ({magic}, {version}), and llm.c's start {known_ones}.")
-    if size % 2:
-        raise RelposError(f"{path} is cut short: it is read as uint16, and has an odd number of bytes, {size:,}.")
-    return np.dtype("<u2"), 0, size // 2
+    return None
+
+
+def _read_bare(path: str, head: bytes, size: int, vocab_size: int, given: np.dtype | None) -> tuple[np.dtype, int, int]:
+    """By default the type is uint16 if that holds every id, and else uint32, as nanoGPT and Dolma choose."""
+    dtype = np.dtype("<u2" if vocab_size <= 2**16 else "<u4") if given is None else given
+    if size % dtype.itemsize:
+        raise RelposError(f"{path} is cut short, or is not {dtype.name}: it has {size:,} bytes. See data.dtype.")
+    ids = np.frombuffer(head, dtype)
+    if given is None and len(ids) > 3 and ids[::2].any() != ids[1::2].any():
+        raise RelposError(
+            f"{path} has no header, and as {dtype.name} every second id is 0, so its ids seem to be wider. "
+            'Set data.dtype to their type, such as "uint32" or "int64".'
+        )
+    return dtype, 0, size // dtype.itemsize
 
 
 class TokenFiles:
-    """Several files, as one sequence of tokens of `dtype`."""
+    """Several files, as one sequence of tokens of `dtype`.
+
+    Attributes:
+        checksums: Those of each file's blocks, end to end, from when the files were indexed. Every later read is
+            checked against them, so a job never sees a file's new tokens.
+        highest_id: The highest that the index found in their documents.
+    """
 
     def __init__(self, files: Sequence[TokenFile], dtype: np.dtype) -> None:
         self.files, self.dtype = files, dtype
         self._ends = np.cumsum([file.tokens for file in files])
+        self._first_blocks = np.cumsum([0, *(-(-file.tokens // _BLOCK) for file in files)])
+        self.checksums = np.zeros(self._first_blocks[-1], np.uint32)
+        self.highest_id = 0
         self._system = file_system(files[0].path)
 
     def in_chunks(self) -> Iterator[tuple[TokenFile, int, np.ndarray]]:
-        """Each part of each file in the type that it is stored in, with its place in that file."""
-        for file in self.files:
-            for at in range(0, file.tokens, _TOKENS_AT_A_TIME):
-                yield file, at, self._fetch([(file, at, min(at + _TOKENS_AT_A_TIME, file.tokens))])[0]
+        """Yields each part of each file as it is stored, with its place in that file, and records the checksums."""
+        step = _BLOCK * _BLOCKS_AT_A_TIME
+        for i, file in enumerate(self.files):
+            for at in range(0, file.tokens, step):
+                (tokens,) = self._fetch([(i, at, min(at + step, file.tokens))])
+                self._checksums_of(i, at, len(tokens))[:] = _checksums(tokens)
+                yield file, at, tokens
 
     def read(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
         """These ranges, end to end. They are in order, and do not overlap."""
         opens = np.append(True, starts[1:] - stops[:-1] > _NEAR)
         lows, highs = starts[opens], stops[np.roll(opens, -1)]
-        parts = self._fetch([part for low, high in zip(lows, highs, strict=True) for part in self._by_file(low, high)])
-        fetched = np.concatenate(parts, dtype=self.dtype, casting="unsafe")
+        ranges = [part for low, high in zip(lows, highs, strict=True) for part in self._by_file(low, high)]
+        fetched = np.concatenate(self._fetch_checked(ranges), dtype=self.dtype, casting="unsafe")
         skipped = (highs - np.cumsum(highs - lows))[np.cumsum(opens) - 1]
         return np.concatenate([fetched[a:b] for a, b in zip(starts - skipped, stops - skipped, strict=True)])
 
-    def _by_file(self, low: int, high: int) -> Iterator[tuple[TokenFile, int, int]]:
+    def _by_file(self, low: int, high: int) -> Iterator[_Range]:
         for i in range(np.searchsorted(self._ends, low, side="right"), np.searchsorted(self._ends, high) + 1):
             start = self._ends[i] - (file := self.files[i]).tokens
             if file.tokens:
-                yield file, int(max(low - start, 0)), int(min(high - start, file.tokens))
+                yield i, int(max(low - start, 0)), int(min(high - start, file.tokens))
 
-    def _fetch(self, ranges: list[tuple[TokenFile, int, int]]) -> list[np.ndarray]:
-        """In a bucket, all at once."""
-        firsts = [file.offset + low * file.dtype.itemsize for file, low, _ in ranges]
-        lasts = [file.offset + high * file.dtype.itemsize for file, _, high in ranges]
-        found = self._system.cat_ranges([file.path for file, *_ in ranges], firsts, lasts, on_error="return")
-        for (file, *_), data, first, last in zip(ranges, found, firsts, lasts, strict=True):
+    def _checksums_of(self, file: int, low: int, count: int) -> np.ndarray:
+        first = self._first_blocks[file] + low // _BLOCK
+        return self.checksums[first : first + -(-count // _BLOCK)]
+
+    def _fetch_checked(self, ranges: list[_Range]) -> list[np.ndarray]:
+        blocks = [(i, low - low % _BLOCK, min(high + -high % _BLOCK, self.files[i].tokens)) for i, low, high in ranges]
+        found = []
+        for (i, low, high), (_, first, _), tokens in zip(ranges, blocks, self._fetch(blocks), strict=True):
+            if _checksums(tokens) != self._checksums_of(i, first, len(tokens)).tolist():
+                raise RelposError(
+                    f"{self.files[i].path} has changed since this job began. Put it back to go on, or start a new run."
+                )
+            found.append(tokens[low - first : high - first])
+        return found
+
+    def _fetch(self, ranges: list[_Range]) -> list[np.ndarray]:
+        """In a bucket, all are requested at once."""
+        files = [self.files[i] for i, *_ in ranges]
+        firsts = [file.offset + low * file.dtype.itemsize for file, (_, low, _) in zip(files, ranges, strict=True)]
+        lasts = [file.offset + high * file.dtype.itemsize for file, (*_, high) in zip(files, ranges, strict=True)]
+        found = self._system.cat_ranges([file.path for file in files], firsts, lasts, on_error="return")
+        for file, data, first, last in zip(files, found, firsts, lasts, strict=True):
             if isinstance(data, Exception) or len(data) != last - first:
                 cause = data if isinstance(data, Exception) else "it has become shorter"
                 raise RelposError(f"{file.path} can no longer be read: {cause}")
-        return [np.frombuffer(data, file.dtype) for (file, *_), data in zip(ranges, found, strict=True)]
+        return [np.frombuffer(data, file.dtype) for file, data in zip(files, found, strict=True)]
+
+
+def _checksums(tokens: np.ndarray) -> list[int]:
+    return [zlib.crc32(tokens[at : at + _BLOCK].data) for at in range(0, len(tokens), _BLOCK)]

@@ -91,5 +91,5 @@ class ShardSplit(Split):
         return self.documents.digests
 
     def ends_with(self, token: int) -> np.ndarray:
-        """An EOS separates documents in the files, and so is part of none."""
+        """No document keeps the EOS that ends it in the files."""
         return np.zeros(len(self.ends), bool)

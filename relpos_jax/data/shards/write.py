@@ -1,36 +1,49 @@
 """Tokenizes a corpus once, on every core, into shards with llm.c's header."""
 
+import dataclasses
 import functools
-import json
+import itertools
 import logging
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import joblib
 import numpy as np
 from etils import epath
 
-from relpos_jax import storage
+from relpos_jax import locks, storage
 from relpos_jax.data import prepare
 from relpos_jax.data.config import SPLITS, DataConfig
-from relpos_jax.data.dataset import tokenizer_for
+from relpos_jax.data.dataset import refuse_idle_settings, tokenizer_for
+from relpos_jax.data.rules import TODAYS_RULES
 from relpos_jax.data.shards.files import llm_c_header
-from relpos_jax.data.shards.source import FORMAT_VERSION, MANIFEST, find_shards
-from relpos_jax.data.sources import find_source
+from relpos_jax.data.shards.listing import find_shards
+from relpos_jax.data.shards.manifest import MANIFEST, Manifest, read_manifest, shard_name
+from relpos_jax.data.sources import Source, find_source
 from relpos_jax.data.splitter import Assigned, split_documents
-from relpos_jax.data.tokenizers import Encoded, Tokenizer, load_tokenizer, pieces, without_bos
+from relpos_jax.data.tokenizers import Encoded, Tokenizer, load_tokenizer, pieces
 from relpos_jax.errors import RelposError
 
 log = logging.getLogger(__name__)
 
 _BYTES_FOR_A_WORKER = 1 << 20
-_OURS = re.compile(rf"({'|'.join(SPLITS)})_\d{{6}}\.bin|tokenizer\.json|shards\.json|\..*")
+
+# The files that a call writes, and their drafts. One that is killed at once leaves only a draft of its manifest.
+_OURS = re.compile(rf"\.?(({'|'.join(SPLITS)})_\d{{6,}}\.bin|tokenizer\.json|shards\.json)(\.[0-9a-f]{{32}})?")
+_FIRST_DRAFT = re.compile(r"\.shards\.json\.[0-9a-f]{32}")
+_LOCK = re.compile(r"\.lock|\.+lease-.*")
+
+
+class _Document(NamedTuple):
+    number: int
+    split: str
+    name: str
+    is_file: bool
 
 
 class _Piece(NamedTuple):
-    split: str
-    document: str
+    document: _Document
     continues: bool
     text: bytes
 
@@ -39,63 +52,76 @@ def write_shards(config: DataConfig, folder: epath.Path, shard_tokens: int) -> d
     """Each document goes after a separator, in the split that it has as text. Returns the tokens in each split."""
     if config.task or config.mixture or find_shards(config):
         raise RelposError("relpos tokenize takes one corpus of text, in data.source.")
-    source, tokenizer = find_source(config), tokenizer_for(config).with_start_token(config.prime)
-    _clear(folder)
+    refuse_idle_settings(config)
+    source, tokenizer = find_source(config), TODAYS_RULES.tokenizer(config, tokenizer_for(config))
+    _unfinished_files(folder)  # A folder of other files is refused before it gets a lock.
+    folder.mkdir(parents=True, exist_ok=True)
+    with locks.lock(folder / ".lock", f"Another job is already writing shards in {folder}.") as check_lock:
+        for path in _unfinished_files(folder):
+            path.unlink()
+        return _write(config, source, tokenizer, folder, shard_tokens, check_lock)
 
-    # Bytes and a trained BPE have no special token, so theirs is the first id that they leave free.
-    separator = min(tokenizer.boundaries, default=tokenizer.vocab_size)
+
+def _unfinished_files(folder: epath.Path) -> list[epath.Path]:
+    """Returns what an unfinished call left, but for its manifest and its lock. Any other content is refused."""
+    paths = [path for path in folder.iterdir() if not _LOCK.fullmatch(path.name)] if folder.exists() else []
+    manifest = read_manifest(str(folder / MANIFEST))
+    ours = _OURS if manifest and not manifest.is_whole else _FIRST_DRAFT
+    if not all(ours.fullmatch(path.name) for path in paths):
+        raise RelposError(f"{folder} is not empty. Give relpos tokenize a new folder.")
+    return [path for path in paths if path.name != MANIFEST]
+
+
+def _write(
+    config: DataConfig,
+    source: Source,
+    tokenizer: Tokenizer,
+    folder: epath.Path,
+    shard_tokens: int,
+    check_lock: Callable[[], None],
+) -> dict[str, int]:
+    def save(name: str, content: str | bytes) -> None:
+        check_lock()
+        storage.write(folder / name, content)
+
+    # No document may hold the separator. A tokenizer that has no such token gets the first id that it leaves free.
+    separator = min(tokenizer.marks.separators, default=tokenizer.vocab_size)
     dtype = np.dtype("<u2" if max(separator, tokenizer.vocab_size - 1) < 2**16 else "<u4")
     named = "bytes" if tokenizer.definition is None else str(folder / "tokenizer.json")
-    manifest = {"format_version": FORMAT_VERSION, "is_whole": False, "separator": separator, "tokenizer": named}
-    manifest["tokenizer_digest"] = storage.digest(tokenizer.definition)
-    storage.write(folder / MANIFEST, json.dumps(manifest, indent=2))
+    digest = storage.digest(tokenizer.definition)
+    manifest = Manifest(is_whole=False, separator=separator, tokenizer=named, tokenizer_digest=digest, files={})
+    save(MANIFEST, manifest.to_json())
     if tokenizer.definition is not None:
-        storage.write(folder / "tokenizer.json", tokenizer.definition)
+        save("tokenizer.json", tokenizer.definition)
 
-    writers = {split: _Writer(folder, split, dtype, shard_tokens) for split in SPLITS}
-    changed_bytes = inner_separators = 0
-    read = (each for file in source.files for each in prepare.TODAYS_RULES.read(file, config))
+    writers = {split: _Writer(save, split, dtype, shard_tokens) for split in SPLITS}
+    changes, read = prepare.Changes(config, tokenizer), prepare.read_source(source, config, TODAYS_RULES)
     with split_documents(read, config.source, storage.writable_cache_folder("corpora"), tokenizer) as (splitter, split):
-        for piece, encoded in _in_parallel(_pieces(split.documents), tokenizer):
-            if encoded.change and not config.allow_changed_text:
-                raise prepare.changes_text(tokenizer, f"{piece.document} in {config.source}", encoded.change)
-            changed_bytes += encoded.change.bytes if encoded.change else 0
-            if not piece.continues:
-                (encoded,) = without_bos([encoded], tokenizer.bos)
-                writers[piece.split].add(np.array([separator]))
-            inner_separators += int(np.isin(encoded.ids, tokenizer.boundaries).sum())
-            writers[piece.split].add(encoded.ids)
+        encoded = _in_parallel(_pieces(split.documents), tokenizer)
+        for document, own in itertools.groupby(encoded, key=lambda pair: pair[0].document):
+            parts = changes.checked((part for _, part in own), document.name)
+            for opens, part in TODAYS_RULES.cut(parts, tokenizer, document.is_file):
+                writers[document.split].add(np.append(separator, part.ids) if opens else part.ids)
     if empty := [name for name, writer in writers.items() if not writer.total]:
         raise RelposError(f"data.source: {config.source} is too short: its {empty[0]} split is empty.")
     for writer in writers.values():
         writer.flush()
-    storage.write(folder / MANIFEST, json.dumps(manifest | {"is_whole": True}, indent=2))
+    files = {name: size for writer in writers.values() for name, size in writer.sizes.items()}
+    save(MANIFEST, dataclasses.replace(manifest, is_whole=True, files=files).to_json())
 
     log.info("%s is split %s.", config.source, source.split_by or split.how)
-    for warning in prepare.warnings_of(splitter, changed_bytes):
+    for warning in prepare.warnings_of(splitter, changes.bytes):
         log.warning("%s", warning)
-    if inner_separators:
-        log.warning("The text spells a start or end token %d times. Each of those ends a document.", inner_separators)
     log.info("To train on them: --set 'data.source=%s' --set 'data.tokenizer=%s'", folder, named)
     return {name: writer.total for name, writer in writers.items()}
-
-
-def _clear(folder: epath.Path) -> None:
-    """Only what an unfinished call left is ever deleted."""
-    paths = list(folder.iterdir()) if folder.exists() else []
-    is_unfinished = (folder / MANIFEST).exists() and storage.read_json(folder / MANIFEST).get("is_whole") is False
-    if paths and not (is_unfinished and all(_OURS.fullmatch(path.name) for path in paths)):
-        raise RelposError(f"{folder} is not empty. Give relpos tokenize a new folder.")
-    for path in (path for path in paths if path.name != MANIFEST and not path.is_dir()):
-        path.unlink()
 
 
 def _pieces(documents: Iterable[Assigned]) -> Iterator[list[_Piece]]:
     """In lists that are each worth sending to a worker."""
     batch, size = [], 0
-    for split, name, chunks in documents:
-        for number, text in enumerate(pieces(chunks)):
-            batch.append(_Piece(split, name, number > 0, text))
+    for number, (split, name, chunks, is_file) in enumerate(documents):
+        for place, text in enumerate(pieces(chunks)):
+            batch.append(_Piece(_Document(number, split, name, is_file), place > 0, text))
             if (size := size + len(text)) >= _BYTES_FOR_A_WORKER:
                 yield batch
                 batch, size = [], 0
@@ -121,9 +147,10 @@ def _encode(name: str, definition: str | None, batch: list[_Piece]) -> list[tupl
 class _Writer:
     """One split's shards. Each is written whole, so one is held in memory."""
 
-    def __init__(self, folder: epath.Path, split: str, dtype: np.dtype, shard_tokens: int) -> None:
-        self._folder, self._split, self._dtype, self._shard_tokens = folder, split, dtype, shard_tokens
-        self._held, self._written, self.total = bytearray(), 0, 0
+    def __init__(self, save: Callable[[str, bytes], None], split: str, dtype: np.dtype, shard_tokens: int) -> None:
+        self._save, self._split, self._dtype, self._shard_tokens = save, split, dtype, shard_tokens
+        self._held, self.total = bytearray(), 0
+        self.sizes: dict[str, int] = {}
 
     def add(self, ids: np.ndarray) -> None:
         self._held += ids.astype(self._dtype).tobytes()
@@ -133,8 +160,8 @@ class _Writer:
 
     def flush(self) -> None:
         if tokens := min(len(self._held) // self._dtype.itemsize, self._shard_tokens):
-            size, path = tokens * self._dtype.itemsize, self._folder / f"{self._split}_{self._written:06d}.bin"
-            storage.write(path, llm_c_header(self._dtype, tokens) + memoryview(self._held)[:size])
+            size, name = tokens * self._dtype.itemsize, shard_name(self._split, len(self.sizes))
+            self._save(name, content := llm_c_header(self._dtype, tokens) + memoryview(self._held)[:size])
             del self._held[:size]
-            self._written += 1
-            log.info("Wrote %s, with %s tokens.", path, f"{tokens:,}")
+            self.sizes[name] = len(content)
+            log.info("Wrote %s, with %s tokens.", name, f"{tokens:,}")

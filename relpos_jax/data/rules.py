@@ -1,0 +1,44 @@
+"""Today's rules for turning a source into documents. legacy.py overrides them with those of earlier releases."""
+
+from collections.abc import Collection, Iterable, Iterator
+
+from relpos_jax.data.config import RULES, DataConfig
+from relpos_jax.data.corpus import Corpus
+from relpos_jax.data.documents import Document, read_documents
+from relpos_jax.data.shards.listing import find_shards
+from relpos_jax.data.shards.source import open_shards
+from relpos_jax.data.sources import File, Source, find_source
+from relpos_jax.data.tokenizers import Encoded, Tokenizer
+
+
+class Rules:
+    version = RULES
+    leaves_out_copies = True
+
+    def tokenizer(self, config: DataConfig, tokenizer: Tokenizer) -> Tokenizer:
+        return tokenizer.with_ends(config.prime, config.eos)
+
+    def open_shards(
+        self, config: DataConfig, tokenizer: Tokenizer, whole: bool, only: Collection[str] | None
+    ) -> Corpus | None:
+        """Returns None if the source is text."""
+        shards = find_shards(config, whole, only)
+        return open_shards(config, shards, tokenizer) if shards else None
+
+    def find(self, config: DataConfig, whole: bool, only: Collection[str] | None) -> Source:
+        return find_source(config, whole, only)
+
+    def read(self, file: File, config: DataConfig) -> Iterator[Document]:
+        return read_documents(file, config)
+
+    def cut(self, parts: Iterable[Encoded], tokenizer: Tokenizer, is_file: bool) -> Iterator[tuple[bool, Encoded]]:
+        """Cuts the tokens of a file or a record into documents, and says of each part whether it opens one.
+
+        A record may be a chat, whose turns end with the EOS. A file has no other way to show where a document ends.
+        """
+        marks = tokenizer.marks.also_cutting_at(tokenizer.named_eos if is_file else ())
+        for opens, (ids, widths, _), own in marks.cut((part, part.ids) for part in parts):
+            yield opens, Encoded(ids[own], None if widths is None else widths[own])
+
+
+TODAYS_RULES = Rules()
