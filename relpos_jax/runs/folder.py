@@ -19,7 +19,7 @@ from relpos_jax.data.dataset import Dataset, open_dataset
 from relpos_jax.data.tokenizers import Tokenizer, load_tokenizer
 from relpos_jax.errors import DamagedError, RelposError, printable
 from relpos_jax.model.config import ModelConfig
-from relpos_jax.runs import checkpoints
+from relpos_jax.runs import base_files, checkpoints
 from relpos_jax.runs.metrics_log import best_validation, read_metrics
 from relpos_jax.runs.provenance import Provenance, Stretch, followed_by
 
@@ -98,6 +98,8 @@ class RunFolder:
 
         if dataset.tokenizer.definition is not None:
             storage.write(self._tokenizer, dataset.tokenizer.definition)
+        if config.train.steps:
+            base_files.keep(self.path, config.origin)
         data = {"corpus": dataset.fingerprint, "batches": dataset.training_fingerprint, "rules": dataset.rules}
         stored = {"format_version": FORMAT_VERSION, **data, **config.to_settings()}
         storage.write(self.config, json.dumps(stored, indent=2) + "\n")

@@ -1,9 +1,10 @@
 """A trained model, as users get it."""
 
 import dataclasses
+import functools
 import itertools
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn, cast
 
 import jax
@@ -22,7 +23,7 @@ from relpos_jax.errors import RelposError
 from relpos_jax.model.architectures import build
 from relpos_jax.model.config import ModelConfig
 from relpos_jax.model.generate import generate
-from relpos_jax.runs import code, weights
+from relpos_jax.runs import base_files, code, weights
 from relpos_jax.runs.base_models import base_model_of, open_base_model
 from relpos_jax.runs.folder import RunFolder
 
@@ -38,6 +39,7 @@ class Run:
         variables: For `model.apply`.
         step: The step of the checkpoint that they came from. It is 0 for a pretrained model as it came.
         revision: Of the pretrained model, or the run, that it started from.
+        base_files: Returns the files that its pretrained base model came with, such as the chat template.
     """
 
     model: Any
@@ -46,6 +48,7 @@ class Run:
     _lengths: TrainedLengths
     tokenizer: Tokenizer
     revision: str | None = None
+    base_files: Callable[[], dict[str, str]] = dataclasses.field(default=dict, compare=False)
 
     @property
     def ends(self) -> Ends:
@@ -137,7 +140,7 @@ def load(folder: RunFolder, checkpoint: Checkpoint) -> Run:
     if not config.train.steps:
         return _untrained(config, config.model, tokenizer)
     step, params = folder.read_weights(config.model, _here(), checkpoint)
-    return as_run(config, config.model, step, params, tokenizer)
+    return as_run(config, config.model, step, params, tokenizer, folder)
 
 
 def load_untrained(config: RunConfig) -> Run:
@@ -164,16 +167,25 @@ def load_base_model(name: str, dtype: str) -> Run:
         tokenizer = _NoTokenizer(str(error))
     tokenizer = tokenizer.with_ends(**base.ends, starts_prompts=base.starts_prompts(base.ends["prime"]))
     variables, record = _free_of_our_mesh(weights.weights_to_measure(base, model, _here())), base.record
-    return Run(build(model), variables, 0, record.lengths, tokenizer, record.revision)
+    files = functools.partial(base_files.read, record)
+    return Run(build(model), variables, 0, record.lengths, tokenizer, record.revision, files)
 
 
-def as_run(config: RunConfig, model: ModelConfig, step: int, params: Params, tokenizer: Tokenizer) -> Run:
+def as_run(
+    config: RunConfig,
+    model: ModelConfig,
+    step: int,
+    params: Params,
+    tokenizer: Tokenizer,
+    folder: RunFolder | None = None,
+) -> Run:
     anywhere = build(dataclasses.replace(model, backend="auto"))  # It may have trained on other hardware.
     data, revision = config.data, config.origin.revision if config.origin else None
     eos = (NEWLINE,) if data.task and not is_in_haystack(data.task) else data.eos
     starts_prompts = bool(config.train.steps) or base_model_of(config).starts_prompts(data.prime)
     tokenizer = tokenizer.with_ends(data.prime, eos, starts_prompts)
-    return Run(anywhere, _free_of_our_mesh(params), step, config.trained_lengths, tokenizer, revision)
+    files = functools.partial(base_files.read, config.origin, folder.path if folder else None)
+    return Run(anywhere, _free_of_our_mesh(params), step, config.trained_lengths, tokenizer, revision, files)
 
 
 def _here() -> Mesh:
