@@ -31,7 +31,7 @@ class StudyConfig(Checked):
     Attributes:
         schemes: Kinds of scheme. The default is seven of them, unless the settings name a scheme, layers,
             variants or a model to start from.
-        variants: For each name, the settings that it changes.
+        variants: For each name, the settings that it changes. One that names a scheme is not combined with `schemes`.
         grid: For each key, the values that it takes.
         seeds: The default is `train.seed`.
         learning_rates: Every variant trains at each, and reports the one that is best on validation.
@@ -109,7 +109,15 @@ def _axes(study: StudyConfig, base: Settings) -> list[list[_Choice]]:
     schemes = study.schemes or ()
     if not (schemes or variants or {*_KIND_KEYS, "init_from", "model.layers"} & {*grid, *flatten(base)}):
         schemes = DEFAULT_SCHEMES
-    axes = [[_Choice(kind, {_KIND: kind}) for kind in schemes], variants]
+    if schemes:  # A variant that names its own scheme runs once, beside that scheme's others.
+        for_all = [each for each in variants or [_Choice("", {})] if not _KIND_KEYS & each.changes.keys()]
+        own = [each for each in variants if each not in for_all]
+        crossed = [_Choice(f"{kind} {x.name}".strip(), {_KIND: kind} | x.changes) for kind in schemes for x in for_all]
+        if not crossed:
+            raise RelposError("study.schemes has no effect, since every variant names its own scheme.")
+        order = {kind: i for i, kind in enumerate(schemes)}
+        variants = sorted(crossed + own, key=lambda each: order.get(str(each.changes.get(_KIND)), len(order)))
+    axes = [variants]
     for key, each in grid.items():
         prefix = _grid_prefix(key, list(grid))
         axes.append([_Choice(prefix + spell(value), {key: value}) for value in each])
@@ -126,8 +134,8 @@ def _check_varied(study: StudyConfig, in_the_grid: set[str], in_variants: set[st
         raise RelposError("Variants are compared seed by seed, so give the seeds in study.seeds, not as train.seed.")
     if "train.learning_rate" in varied and study.learning_rates:
         raise RelposError("study.learning_rates would replace the train.learning_rate that the variants set.")
-    if study.schemes and _KIND_KEYS & varied:
-        raise RelposError("study.schemes and the variants or the grid both choose the scheme. Keep one of them.")
+    if study.schemes and _KIND_KEYS & in_the_grid:
+        raise RelposError("study.schemes and study.grid both choose the scheme. Keep one of them.")
 
 
 def _grid_prefix(key: str, grid_keys: list[str]) -> str:

@@ -33,6 +33,19 @@ def test_a_grid_is_every_combination_measured_at_the_same_lengths():
     assert (model.scheme.kind, model.memory_length, model.scheme.clamp_len) == ("xl", 64, 2)
 
 
+def test_the_quick_study_has_a_fair_control_for_each_scheme(corpus):
+    given = parse.read("quick", [f"data.source={corpus}", "data.tokenizer=bytes", "study.schemes=[alibi, t5]"])
+    configs = {each.name: each.config for each in make_plan(given).variants}
+    assert [(name, each.training_length, each.model.memory_length) for name, each in configs.items()] == [
+        ("alibi with memory", 128, 96),
+        ("alibi long segments", 128, 0),
+        ("alibi short segments", 32, 0),
+        ("t5 with memory", 128, 96),
+        ("t5 long segments", 128, 0),
+    ]
+    assert len({(each.train.steps, each.train.batch_size * each.train.step_length) for each in configs.values()}) == 1
+
+
 def test_a_runs_name_never_changes(corpus):
     # Studies on users' disks find their finished runs by this name.
     (variant,) = plan("study.schemes=[t5]", f"data.source={corpus}", "train.log_every=3").variants
@@ -53,6 +66,7 @@ def test_a_runs_name_never_changes(corpus):
         ),
         (["study.grid.model.window=[2]", "study.variants.a.model.window=3"], "would replace the model.window"),
         (["study.schemes=[t5, rope]", 'model.layers=[{scheme="rope"}]'], "model.scheme has no effect.*'t5'"),
+        (["study.schemes=[t5]", "study.variants.a.model.scheme=xl"], "study.schemes has no effect"),
         (["eval.stride=3"], "eval.stride has no effect"),
         (["study.learning_rates=[0.1]", "eval.split=all"], "picks on validation"),
         (["study.learning_rates=[0.1]", "eval.split=validation"], "picks on validation"),
