@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 import jax
@@ -26,7 +26,8 @@ from relpos_jax.tables import Row
 
 @dataclasses.dataclass(frozen=True)
 class Outcome:
-    """
+    """All that a study measured of one variant.
+
     Attributes:
         variant: At the learning rate that is reported.
         metrics: Each seed's training log.
@@ -57,12 +58,38 @@ class Outcome:
         return [row for row in rows if row["value"] is not None]
 
     @property
-    def trained_distance(self) -> int:
-        return self.variant.config.trained_lengths.keys - 1
+    def corpus(self) -> str:
+        return self.variant.measured_on.fingerprint[:12]
 
     @property
-    def evaluated_distance(self) -> int:
-        return max((row["longest_distance"] for row in self.measured), default=0)
+    def has_values(self) -> bool:
+        return any(row["value"] is not None for row in self.results.rows)
+
+    @property
+    def training_length(self) -> int:
+        return self.variant.config.training_length
+
+    @property
+    def memory(self) -> int:
+        return self.variant.config.model.memory_length
+
+    @property
+    def trained_tokens(self) -> int:
+        train = self.variant.config.train
+        return train.steps * train.batch_size * train.step_length
+
+    @property
+    def trained_keys(self) -> int:
+        """The most keys that a query saw in this run's own steps or, if it has none, in its base model's."""
+        config, ever = self.variant.config, self.variant.config.trained_lengths.keys
+        own = config.model.most_keys(config.train.segment_length + self.memory)
+        return min(own, ever) if self.trained_tokens else ever
+
+    def seen(self, length: int) -> int:
+        """How much of this length any query saw, which a window may cut short. A task's problem has its full size."""
+        rows = [row for row in self.results.rows if row["length"] == length and row.get("longest_distance") is not None]
+        keys = max((row["longest_distance"] + 1 for row in rows), default=length)
+        return length if self.variant.config.measured_task else min(keys, length)
 
     @property
     def parameters(self) -> int:
@@ -71,14 +98,30 @@ class Outcome:
     @property
     def tokens_per_second(self) -> float | None:
         """The median in training. A log's first row is left out, because it includes compiling."""
-        speeds = [
-            row["tokens_per_second"] for log in self.metrics.values() for row in log[1:] if "tokens_per_second" in row
-        ]
+        speeds = [speed for log in self.metrics.values() for row in log[1:] if (speed := row.get("tokens_per_second"))]
         return statistics.median(speeds) if speeds else None
 
 
 BySeed = Mapping[int, float]
 Name = TypeVar("Name")
+Item = TypeVar("Item")
+LEVEL = 0.05
+MOST_NAMES = 5  # A sentence lists no more variants than this.
+
+
+def grouped(pairs: Iterable[tuple[Name, Item]]) -> dict[Name, list[Item]]:
+    groups: dict[Name, list[Item]] = {}
+    for name, item in pairs:
+        groups.setdefault(name, []).append(item)
+    return groups
+
+
+def if_unequal(amounts: Iterable[tuple[int, str]]) -> str | None:
+    """Lists each amount with the variants that have it, unless all have the same."""
+    groups = grouped(dict.fromkeys(amounts))
+    if len(most := max(groups.values(), key=len, default=[])) > MOST_NAMES:
+        most[:] = ["the rest"]
+    return "; ".join(f"{n:,} for {', '.join(groups[n])}" for n in sorted(groups)) if len(groups) > 1 else None
 
 
 class Estimate(NamedTuple):
@@ -116,37 +159,39 @@ def estimate(values: BySeed) -> Estimate | None:
     x = np.array(list(values.values()), np.float64)
     if len(x) < 2:
         return Estimate(float(x[0]), None, 1) if len(x) else None
-    return Estimate(
-        float(x.mean()), float(special.stdtrit(len(x) - 1, 0.975) * x.std(ddof=1) / math.sqrt(len(x))), len(x)
-    )
+    margin = special.stdtrit(len(x) - 1, 0.975) * x.std(ddof=1) / math.sqrt(len(x))
+    return Estimate(float(x.mean()), float(margin), len(x))
 
 
 def paired_difference(a: BySeed, b: BySeed) -> Estimate | None:
-    """a - b over the seeds that both have. A seed gives both the same batches and shared initial weights."""
+    """a - b over the seeds that both have. A seed gives both the same initial values of the weights they share."""
     return estimate({seed: a[seed] - b[seed] for seed in a if seed in b})
 
 
 def holm(p_values: Mapping[Name, float]) -> dict[Name, float]:
     """Holm's (1979) correction. The chance that any true null hypothesis comes out below a level is at most that."""
-    corrected, floor = {}, 0.0
+    raised, floor = {}, 0.0
     for rank, name in enumerate(sorted(p_values, key=p_values.__getitem__)):
-        floor = corrected[name] = min(max(floor, (len(p_values) - rank) * p_values[name]), 1.0)
-    return corrected
+        floor = raised[name] = min(max(floor, (len(p_values) - rank) * p_values[name]), 1.0)
+    return raised
+
+
+def corrected(differences: Mapping[Name, Estimate]) -> dict[Name, float]:
+    """The p-value of each difference that has one, after Holm's correction for all of them."""
+    return holm({name: p for name, each in differences.items() if (p := each.p_value) is not None})
 
 
 def outlier(values: BySeed) -> int | None:
     """A seed further from the others' mean than 4 times their range, and than 5% of that mean or of 1."""
     for seed, value in values.items():
         others = [each for other, each in values.items() if other != seed]
-        if len(others) > 1:
-            mean = sum(others) / len(others)
-            if abs(value - mean) > max(4 * (max(others) - min(others)), 0.05 * max(mean, 1)):
-                return seed
+        if len(others) > 1 and abs(value - np.mean(others)) > max(4 * np.ptp(others), 0.05 * np.mean(others), 0.05):
+            return seed
     return None
 
 
 NO_VALUE = "n/a"
-
+_ON_TEXT = {"chunked": "scored in chunks", "sliding": "scored in sliding windows", "memory": "scored as a stream"}
 _ROUNDING = 1e-5  # Two programs that compute the same can differ by this much in every document alike.
 
 
@@ -157,6 +202,7 @@ class ScoreTable:
     Attributes:
         margins: For each variant and length, half of each seed's own interval over the text, where that is shown.
         by_document: The rows of loss_by_document.csv, for each variant and length.
+        reasons: Why values are missing, for each variant and length.
         scored: How much each variant was scored on, in words.
         untrained: The variants of no steps. Each is one measurement, which no seed changes.
     """
@@ -171,7 +217,7 @@ class ScoreTable:
     by_document: dict[tuple[str, int], list[Row]] = dataclasses.field(default_factory=dict)
     untrained: set[str] = dataclasses.field(default_factory=set)
     remarks: dict[str, None] = dataclasses.field(default_factory=dict)
-    notes: dict[str, dict[str, None]] = dataclasses.field(default_factory=dict)
+    reasons: dict[tuple[str, int], dict[str, None]] = dataclasses.field(default_factory=dict)
     seeds: dict[int, None] = dataclasses.field(default_factory=dict)
     scored: dict[str, None] = dataclasses.field(default_factory=dict)
 
@@ -194,6 +240,13 @@ class ScoreTable:
     @property
     def lengths(self) -> list[int]:
         return sorted({length for by_length in self.values.values() for length in by_length})
+
+    @property
+    def scored_how(self) -> str:
+        return "scored" if self.metric.is_share else _ON_TEXT.get(self.protocol, "scored")
+
+    def has_values(self, variant: str) -> bool:
+        return any(self.values.get(variant, {}).values())
 
     def estimate(self, variant: str, length: int) -> Estimate | None:
         """The two sources of doubt, the seeds and the text, add in quadrature."""
@@ -228,23 +281,27 @@ class ScoreTable:
         return ByUnit(*(np.array([row[column] for row in rows]) for column in ("sum", "weight")))
 
     @property
-    def missing(self) -> list[str]:
-        """Each reason once, with the places that it is given for."""
-        return [f"{'; '.join(places)}: {reason}" for reason, places in self.notes.items()]
+    def footnotes(self) -> list[str]:
+        """Each reason for a missing value, once, with the places that it is given for, and then the remarks."""
+        missing = grouped((why, f"{name}, length {n}") for (name, n), own in self.reasons.items() for why in own)
+        return [*(f"{NO_VALUE}: {'; '.join(places)}: {reason}" for reason, places in missing.items()), *self.remarks]
 
     def as_text_table(self) -> TextTable:
         rows = [[variant, *(show(self.estimate(variant, n)) for n in self.lengths)] for variant in self.values]
-        header = ["variant", *map(str, self.lengths)]
-        return TextTable(
-            self.title, [header, *rows], self.method, [*(f"{NO_VALUE}: {each}" for each in self.missing), *self.remarks]
-        )
+        return TextTable(self.title, [["variant", *map(str, self.lengths)], *rows], self.method, self.footnotes)
+
+    def row(self, length: int, value: Estimate | None) -> Row:
+        mean, margin, count = value[:3] if value else (None, None, 0)
+        low, high = (None, None) if mean is None or margin is None else (mean - margin, mean + margin)
+        label = {"corpus": self.corpus, "split": self.split, "protocol": self.protocol, "length": length}
+        return label | {"metric": self.metric.name, "mean": mean, "low": low, "high": high, "seeds": count}
 
     def add(self, row: Row) -> None:
         variant, length = row["variant"], row["length"]
         by_seed = self.values.setdefault(variant, {}).setdefault(length, {})
         self.seeds[row["seed"]] = None
         if row["value"] is None:
-            self.notes.setdefault(row["note"], {})[f"{variant}, length {length}"] = None
+            self.reasons.setdefault((variant, length), {})[row["note"]] = None
             return
         by_seed[row["seed"]] = row["value"]
         if row.get("note"):
@@ -260,7 +317,6 @@ def make_tables(
 ) -> list[ScoreTable]:
     """`names` are the corpora's, by fingerprint."""
     tables: dict[tuple[Metric, str, str, str], ScoreTable] = {}
-
     of_the_harness = (row for row in rows if row["protocol"] == HARNESS)
     metrics = TABULATED | {row["metric"]: Metric(row["metric"], row.get("better") != "lower") for row in of_the_harness}
 
@@ -293,8 +349,6 @@ def conclusion(difference: Estimate) -> str:
     return found + (" (one seed)" if difference.margin is None or difference.leaves_out_the_seed else "")
 
 
-def interval_row(table: ScoreTable, length: int, value: Estimate | None, **names: str) -> Row:
-    mean, margin, count = value[:3] if value else (None, None, 0)
-    low, high = (None, None) if mean is None or margin is None else (mean - margin, mean + margin)
-    label = {"corpus": table.corpus, "split": table.split, "protocol": table.protocol, "length": length}
-    return names | label | {"metric": table.metric.name, "mean": mean, "low": low, "high": high, "seeds": count}
+def mean_value(rows: Iterable[Row]) -> float:
+    values = [row["value"] for row in rows if row["value"] is not None]
+    return statistics.fmean(values) if values else math.nan

@@ -85,39 +85,30 @@ def _to_import(name: str) -> str | None:
 
 
 _LABELS = ("variant", "scheme", "seed", "split", "protocol", "length")
-_RESULTS: tuple[str, ...] = (
-    *_LABELS,
-    "metric",
-    "value",
-    "tokens",
-    "changes",
-    "learning_rate",
-    "step",
-    "corpus",
-    "run",
-    "note",
-)
-_RESULTS += ("longest_distance", "share_past_training", "low", "high")
+_RESULTS: tuple[str, ...] = (*_LABELS, "metric", "value", "tokens", "changes", "learning_rate", "step", "corpus", "run")
+_RESULTS += ("note", "longest_distance", "share_past_training", "low", "high", "share_trained_on")
 
 
 def result_rows(outcomes: Sequence[Outcome]) -> list[Row]:
     """The rows of results.csv."""
-    rows = [row for each in outcomes for row in each.results.rows]
-    return [{column: row.get(column) for column in _RESULTS} for row in rows]
+    return [{column: row.get(column) for column in _RESULTS} for each in outcomes for row in each.results.rows]
 
 
 def write_outputs(root: epath.Path, outcomes: Sequence[Outcome], notices: Sequence[str], rerun: Rerun) -> None:
     """`notices` are the warnings that were given on the way, which the page repeats."""
-    _keep_earlier_outputs(root, {"rerun.json": rerun.settings, "results.csv": _results_csv(outcomes)})
-    storage.write(root / "rerun.json", rerun.settings)
+    new = {"rerun.json": rerun.settings, "results.csv": tables.to_csv(result_rows(outcomes), _RESULTS)}
+    _keep_earlier_outputs(root, new)
+    for name, text in new.items():
+        storage.write(root / name, text)
     found = Findings.of(outcomes)
-    results = found.tables
     _write_tables(root, outcomes, found)
     with matplotlib.rc_context(figures.STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # The page's text is drawn by the browser.
-        images = _write_figures(root / "figures", outcomes, found)
+        images = _write_figures(root / "figures", [each for each in outcomes if each.has_values], found)
     settings = [flatten(outcome.variant.config.to_settings()) for outcome in outcomes]
     common = {k: v for k, v in settings[0].items() if all(each.get(k, ...) == v for each in settings)}
+    variants = [outcome.variant for outcome in outcomes]
+    datasets = [d for each in variants for d in (*(data for *_, data in parts_of(each.dataset)), each.measured_on)]
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__ or "", ""), autoescape=True, undefined=jinja2.StrictUndefined
     )
@@ -125,7 +116,7 @@ def write_outputs(root: epath.Path, outcomes: Sequence[Outcome], notices: Sequen
         "show": analysis.show,
         "compare": functools.partial(findings.compare, findings=found.by_variant),
         "ranked": functools.partial(findings.ranked, findings=found.by_variant),
-        "ranks": functools.partial(findings.ranks, findings=found.by_variant),
+        "ranks": lambda table: {n: findings.ranks(table, n, found.by_variant) for n in table.lengths},
         "spell": lambda value: printable(spell(value)),
         "isnan": math.isnan,
     }
@@ -135,20 +126,14 @@ def write_outputs(root: epath.Path, outcomes: Sequence[Outcome], notices: Sequen
         summary=summary(outcomes, found),
         limits=list(limits(outcomes)),
         main_table=found.main_table,
-        tables=results,
+        tables=found.tables,
         findings=found.by_variant,
         finding_tables=found.finding_tables,
         images=images,
-        caveats=[*notices, *caveats(outcomes, results)],
+        caveats=[*notices, *caveats(outcomes, found.tables)],
         rerun=rerun,
         trained_by=_trained_by(outcomes),
-        datasets=list(
-            {
-                d.fingerprint: d
-                for o in outcomes
-                for d in (*(data for *_, data in parts_of(o.variant.dataset)), o.variant.measured_on)
-            }.values()
-        ),
+        datasets=list({each.fingerprint: each for each in datasets}.values()),
         common={key: value for key, value in common.items() if key != "train.seed"},
         particular=[{k: v for k, v in each.items() if k not in common and v is not None} for each in settings],
         scored=list(dict.fromkeys(outcome.variant.evaluator.describe() for outcome in outcomes if outcome.measured)),
@@ -171,32 +156,28 @@ def _keep_earlier_outputs(root: epath.Path, new: dict[str, str]) -> None:
     log.info("The tables and the report that were here are kept in %s", place)
 
 
-def _results_csv(outcomes: Sequence[Outcome]) -> str:
-    return tables.to_csv(result_rows(outcomes), _RESULTS)
-
-
 def _trained_by(outcomes: Sequence[Outcome]) -> dict[str, list[str]]:
     """The runs, under each set of versions, devices and backend that trained any of their steps."""
-    runs: dict[str, list[str]] = {}
-    for outcome in outcomes:
-        for seed, record in outcome.records.items():
-            for software in [stretch.software for stretch in record.stretches] if record else [None]:
-                described = ", ".join(f"{name} {value}" for name, value in (software or {}).items())
-                runs.setdefault(described or "no record", []).append(f"{outcome.name} {seed}")
-    return runs
+    return analysis.grouped(
+        (", ".join(f"{name} {value}" for name, value in software.items()) or "no record", f"{outcome.name} {seed}")
+        for outcome in outcomes
+        for seed, record in outcome.records.items()
+        for software in ([stretch.software or {} for stretch in record.stretches] if record else [{}])
+    )
 
 
 def _write_tables(root: epath.Path, outcomes: Sequence[Outcome], found: Findings) -> None:
     curves = [row for outcome in outcomes for row in outcome.results.by_position]
-    storage.write(root / "results.csv", _results_csv(outcomes))
     by_position = (*_LABELS, "position", "metric", "value", "tokens")
     storage.write(root / "loss_by_position.csv", tables.to_csv(curves, by_position))
     interval = ("corpus", "split", "protocol", "length", "metric", "mean", "low", "high", "seeds")
-    tested = ("variant", "minus", *interval, "verdict", "p", "holm_p", "holm_verdict")
-    ranked = ("variant", *interval, "rank", "best_rank", "worst_rank")
+    tested = ("variant", "minus", *interval, "verdict", "p", "holm_p", "holm_verdict", "keys", "minus_keys")
+    ranked = ("variant", *interval, "rank", "best_rank", "worst_rank", "note")
+    answers = ("variant", "corpus", "rank", "learned", "seeds", "protocol", "holds_to", "gains", "gain_length", "gain")
+    probed = ("copies", "first_showing", "second_showing")
     shown = [*found.finding_tables, *found.score_tables]
     files = {
-        "answers.csv": tables.to_csv(findings.finding_rows(list(found.by_variant.values())), findings.COLUMNS),
+        "answers.csv": tables.to_csv(findings.finding_rows(found.by_variant.values()), (*answers, *probed, "note")),
         "summary.csv": tables.to_csv(findings.summary_rows(found.tables, found.by_variant), ranked),
         "differences.csv": tables.to_csv(findings.difference_rows(found.tables, found.by_variant), tested),
         "summary.md": text_tables.as_markdown(shown),

@@ -1,110 +1,134 @@
 """A study's findings in two or three sentences, all drawn from its first table of scores."""
 
+import itertools
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
-from relpos_jax.study.analysis import Estimate, Outcome, ScoreTable
+from relpos_jax.config.layering import flatten
+from relpos_jax.study.analysis import LEVEL, MOST_NAMES, Estimate, Outcome, ScoreTable, corrected, grouped
 from relpos_jax.study.findings import Findings, ranks
 
-_MOST_NAMES = 5
+# The settings that say how a step's tokens are cut up, and so how many keys a query sees, and the record of that.
+_OF_THE_CUT = ("model.memory_length", "train.batch_size", "train.segment", "data.random_windows", "recorded_lengths")
 
-Labels = dict[str, str]  # What a sentence calls each variant that it is about.
+Pair = tuple[Outcome, Outcome]
 
 
 def summary(outcomes: Sequence[Outcome], found: Findings) -> list[str]:
     table = found.main_table
-    outcomes = [each for each in outcomes if table and each.name in table.values]
-    if table is None or not any(table.estimate(each.name, n) for each in outcomes for n in table.lengths):
+    outcomes = [each for each in outcomes if table and table.has_values(each.name)]
+    if table is None or not outcomes:
         return ["No variant has a score. The notes under the tables say why."]
-    labels, among = {each.name: each.name for each in outcomes}, ""
-    pairs = _pairs_that_differ_in_memory(outcomes)
-    if 2 * len(pairs) == len(outcomes):  # The first sentence then covers those without memory.
-        kinds = {each.name: each.variant.config.model.kind for each, _ in pairs}
-        labels = kinds if len(set(kinds.values())) == len(kinds) else {name: name for name in kinds}
-        among = "with memory, "
+    of_memory, of_keys = (_effect_of_training(pairs, table) for pairs in _pairs(outcomes))
     sentences = [
-        _effect_of_memory(pairs, table, labels) or _best(table, found),
-        (context := _use_of_context(table, found, labels)) and among + context,
-        _extrapolation(table, found, labels, " with memory" if among else ""),
+        of_memory or of_keys or _best(outcomes, table, found),
+        (of_memory and of_keys) or _use_of_context(outcomes, table, found),
+        _extrapolation(outcomes, table, found),
     ]
     return [each[0].upper() + each[1:] for each in sentences if each]
 
 
-def _pairs_that_differ_in_memory(outcomes: Sequence[Outcome]) -> list[tuple[Outcome, Outcome]]:
-    """And in nothing else, but for the rate that a sweep picked. The one with memory is first."""
+def _pairs(outcomes: Sequence[Outcome]) -> tuple[list[Pair], list[Pair]]:
+    """Finds the variants that trained alike, on as many tokens in as many steps, but cut them up differently.
+
+    Returns two lists. In the first, a variant with memory is paired with its fair control, which has none and saw as
+    many keys. In the second, a variant is paired with one that saw fewer keys, whatever memory either has.
+    """
 
     def the_rest(outcome: Outcome) -> object:
-        config = outcome.variant.config.replaced(model={"memory_length": 0})
-        config = config.replaced(train={"learning_rate": 1.0}) if outcome.sweep else config
-        return config.model, config.data, config.train, config.eval.model, config.origin
+        free = (*_OF_THE_CUT, "train.learning_rate") if outcome.sweep else _OF_THE_CUT
+        settings = flatten(outcome.variant.config.to_settings())
+        return outcome.trained_tokens, {key: value for key, value in settings.items() if not key.startswith(free)}
 
-    plain = [each for each in outcomes if not each.variant.config.model.memory_length]
-    with_memory = [each for each in outcomes if each.variant.config.model.memory_length]
-    return [(a, b) for a in with_memory for b in plain if the_rest(a) == the_rest(b)]
-
-
-def _effect_of_memory(pairs: list[tuple[Outcome, Outcome]], table: ScoreTable, labels: Labels) -> str | None:
-    """At the longest length that was trained on with memory."""
-    trained = max((a.variant.config.training_length for a, _ in pairs), default=0)
-    length = max((n for n in table.lengths if n <= trained), default=table.lengths[0])
-    differences = {labels[a.name]: table.difference(a.name, b.name, length) for a, b in pairs}
-    return _effect(f"at length {length:,}, training with memory", differences, table)
+    trained = [(each, the_rest(each)) for each in outcomes if each.trained_tokens]
+    alike = [(a, b) for (a, of_a), (b, of_b) in itertools.permutations(trained, 2) if of_a == of_b]
+    controlled = [(a, b) for a, b in alike if a.trained_keys == b.trained_keys and a.memory and not b.memory]
+    return controlled, [(a, b) for a, b in alike if a.trained_keys > b.trained_keys]
 
 
-def _best(table: ScoreTable, found: Findings) -> str:
+def _effect_of_training(pairs: list[Pair], table: ScoreTable) -> str | None:
+    """Compares the pairs that saw the most keys, each side within its training length, so that neither extrapolates."""
+    if not pairs:
+        return None
+    (more, fewer), pairs = max(grouped(((a.trained_keys, b.trained_keys), (a, b)) for a, b in pairs).items())
+    at = [max((n for n in table.lengths if n <= each.training_length), default=table.lengths[0]) for each in pairs[0]]
+    differences = {a.name: table.difference(a.name, b.name, *at) for a, b in pairs}
+    scored = f"{table.scored_how} at {' and '.join(f'{n:,}' for n in dict.fromkeys(at))}"
+    change = f"{scored}, training on {more:,} keys in place of {fewer:,}"
+    if more == fewer:
+        change = f"{scored}, against a control with the same {more:,} keys and as many tokens, training with memory"
+        by_kind = {a.variant.config.model.kind: differences[a.name] for a, _ in pairs}
+        differences = by_kind if len(by_kind) == len(differences) else differences
+    return _effect(change, differences, table, of_two_runs=True)
+
+
+def _best(outcomes: Sequence[Outcome], table: ScoreTable, found: Findings) -> str:
     length = max(n for n in table.lengths if any(table.estimate(name, n) for name in table.values))
     scores = {name: each.mean for name in table.values if (each := table.estimate(name, length))}
     best = min(scores, key=lambda name: table.metric.cost(scores[name]))
     score = f"at length {length:,}, {best} scores {scores[best]:.2f} in {table.metric.label}"
-    if len(scores) == 1:
-        return f"{score}."
     if len(set(scores.values())) == 1:
-        return f"at length {length:,}, every variant scores {scores[best]:.2f} in {table.metric.label}."
-    rank = ranks(table, found.by_variant)[length].get(best)
+        return f"{score}." if len(scores) == 1 else f"{score}, as every variant does."
+    rank = ranks(table, length, found.by_variant).get(best)
     lead = "is clearly the best" if rank and rank.exact == 1 else "its first place is not settled"
-    return f"{score}, against {_span(x for name, x in scores.items() if name != best)} for the rest, and {lead}."
+    amounts = {"keys": {o.trained_keys for o in outcomes}, "tokens": {o.trained_tokens for o in outcomes}}
+    if unequal := [what for what, each in amounts.items() if len(each) > 1]:
+        lead += f", but they trained on different numbers of {_listed(unequal)}"
+    return f"{score}, against {_span([x for name, x in scores.items() if name != best])} for the rest, and {lead}."
 
 
-def _use_of_context(table: ScoreTable, found: Findings, labels: Labels) -> str | None:
+def _use_of_context(outcomes: Sequence[Outcome], table: ScoreTable, found: Findings) -> str | None:
     """Only a stream has no cold starts, which would make any longer chunk look better."""
-    learned = {name: found.by_variant[name] for name in labels if found.by_variant[name].learned != ()}
+    learned = [each for each in outcomes if found.by_variant[each.name].learned != ()]
     if table.protocol == "memory" and not table.metric.is_share and len(table.lengths) > 1:
         short, long = table.lengths[0], table.lengths[-1]
-        differences = {labels[name]: table.difference(name, name, long, short) for name in learned}
-        return _effect(f"a window of {long:,} in place of {short:,}", differences, table)
-    gains = {labels[name]: each.gain for name, each in learned.items() if each.gain}
+        differences = {o.name: table.difference(o.name, o.name, long, short) for o in learned if o.seen(long) == long}
+        return _effect(f"a window of {long:,} in place of {short:,}", differences, table, of_two_runs=False)
+    gains = {each.name: gain for each in learned if (gain := found.by_variant[each.name].gain)}
     gaining = {name: gain.bits.mean for name, gain in gains.items() if gain.conclusion == "yes"}
     if not gaining:
         return "no variant clearly gains from a longer context." if gains else None
     return f"a longer context gains {_span(gaining.values())} bits a token for {_which(gaining, gains)}."
 
 
-def _effect(change: str, differences: dict[str, Estimate | None], table: ScoreTable) -> str | None:
-    measured = {name: each for name, each in differences.items() if each and each.margin is not None}
-    costs = {name: table.metric.cost(each.mean) for name, each in measured.items() if each.separated}
+def _effect(change: str, differences: dict[str, Estimate | None], table: ScoreTable, of_two_runs: bool) -> str | None:
+    """Says "improves" or "worsens" only of what survives Holm's correction and, between two runs, only over seeds."""
+    measured = {name: each for name, each in differences.items() if each}
+    if not measured:
+        return None
+    tested = {name: each for name, each in measured.items() if not (of_two_runs and each.leaves_out_the_seed)}
+    p_values = corrected(tested)
+    costs = {name: table.metric.cost(each.mean) for name, each in tested.items() if p_values.get(name, 1) < LEVEL}
     clauses: list[str] = []
     for verb, sign in (("improves", -1), ("worsens", 1)):
         if own := {name: abs(cost) for name, cost in costs.items() if sign * cost > 0}:
             what = "it" if clauses else table.metric.label
             clauses.append(f"{verb} {what} by {_span(own.values())} for {_which(own, measured)}")
-    return f"{change} {', and '.join(clauses) or 'makes no difference that the data show'}." if measured else None
+    if rest := {name: each.mean for name, each in measured.items() if name not in costs}:
+        what = "it" if clauses else table.metric.label
+        doubt = "the data do not tell from zero" if p_values else "one seed does not settle"
+        clauses.append(f"changes {what} by {_span(rest.values(), '+z')} for {_which(rest, measured)}, which {doubt}")
+    return f"{change} {', and '.join(clauses)}."
 
 
-def _extrapolation(table: ScoreTable, found: Findings, labels: Labels, among: str) -> str | None:
-    longest, own = table.lengths[-1], [found.by_variant[name] for name in labels]
-    tested = {labels[each.variant]: each for each in own if each.training_length < longest and each.learned}
+def _extrapolation(outcomes: Sequence[Outcome], table: ScoreTable, found: Findings) -> str | None:
+    """Compares only the variants that have the same way to go, and whose queries went all of it."""
+    longest, own = table.lengths[-1], found.by_variant
+    reaches = {each.name: own[each.name].extrapolates_to.get(table.protocol) for each in outcomes}
+    tested = [each for each in outcomes if reaches[each.name] and each.training_length < longest == each.seen(longest)]
     if not tested:
-        return None if any(each.learned != () for each in own) else f"no variant{among} learned."
-    reaching = [name for name, each in tested.items() if each.extrapolates_to.get(table.protocol) == longest]
-    trained = " or ".join(f"{n:,}" for n in sorted({each.training_length for each in tested.values()}))
-    who = _which(reaching, tested) if reaching else "no variant"  # Not "none", which is a scheme's name.
+        return "no variant learned." if all(own[each.name].learned == () for each in outcomes) else None
+    trained = max(each.training_length for each in tested)
+    names = [each.name for each in tested if each.training_length == trained]
+    reaching = [name for name in names if reaches[name] == longest]
+    who = _which(reaching, names) if reaching else "no variant"  # Not "none", which is a scheme's name.
     who += " extrapolate" if len(reaching) > 1 else " extrapolates"
-    rest = [name for name in tested if name not in reaching]
-    but = f", but not {_listed(rest)}" if reaching and 0 < len(rest) <= _MOST_NAMES else ""
-    return f"trained{among} at length {trained}, {who} to {longest:,}{but}."
+    rest = [name for name in names if name not in reaching]
+    but = f", but not {_listed(rest)}" if reaching and 0 < len(rest) <= MOST_NAMES else ""
+    return f"trained at length {trained:,}, {who} to {longest:,}{but}."
 
 
 def _which(some: Collection[str], every: Collection[str]) -> str:
-    if len(some) <= _MOST_NAMES:
+    if len(some) <= MOST_NAMES:
         return _listed(some)
     return f"all {len(every)} variants" if len(some) == len(every) else f"{len(some)} of the {len(every)} variants"
 
@@ -114,15 +138,21 @@ def _listed(names: Iterable[str]) -> str:
     return f"{', '.join(first)} and {last}" if first else last
 
 
-def _span(values: Iterable[float]) -> str:
-    """With another digit where the least would round to zero."""
-    ordered = sorted(values)
-    digits = 3 if 0 < ordered[0] < 0.005 else 2
-    return " to ".join(dict.fromkeys(f"{x:.{digits}f}" for x in (ordered[0], ordered[-1])))
+def _span(values: Collection[float], sign: str = "") -> str:
+    """Gives the least and the greatest, with another digit if either would round to zero."""
+    ends = min(values), max(values)
+    digits = 3 if any(0 < abs(x) < 0.005 for x in ends) else 2
+    return " to ".join(dict.fromkeys(f"{x:{sign}.{digits}f}" for x in ends))
 
 
 def limits(outcomes: Sequence[Outcome]) -> Iterator[str]:
-    """What must be read together with those sentences."""
+    """Says what must be read together with those sentences."""
+    outcomes = [each for each in outcomes if each.has_values]
+    if len({bool(each.memory) for each in outcomes}) > 1 and not _pairs(outcomes)[0]:
+        yield (
+            "This study does not show what memory is worth. That takes a control with no memory, and with the same "
+            "scheme, steps, tokens and keys in view: longer segments in a smaller batch."
+        )
     if shifted := [each.name for each in outcomes if each.variant.config.model.key_shift]:
         yield (
             f"In {_which(shifted, [each.name for each in outcomes])}, each key is mixed with the one before it "
@@ -130,10 +160,8 @@ def limits(outcomes: Sequence[Outcome]) -> Iterator[str]:
             "information of its own. Without it, very small models seldom learn to copy from earlier text, and so gain "
             "little from context or memory. To see that, set model.key_shift = false."
         )
-    if any(len(each.metrics) == 1 and each.variant.config.train.steps for each in outcomes):
-        intervals = "Differences have no intervals"
+    if any(len(each.metrics) == 1 and each.trained_tokens for each in outcomes):
+        intervals = "have no intervals"
         if any(each.results.by_document for each in outcomes):
-            intervals = (
-                "Differences are paired by document, and their intervals leave out what another seed would change"
-            )
-        yield f"There is one seed. {intervals}, so nothing is ranked. Set study.seeds."
+            intervals = "are paired by document, and their intervals leave out what another seed would change"
+        yield f"There is one seed. Differences {intervals}, so nothing is ranked. Set study.seeds."

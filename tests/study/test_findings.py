@@ -1,15 +1,20 @@
 """The report's first table, and the ranking, from made-up scores."""
 
+import dataclasses
+
+import matplotlib
 import pytest
+from etils import epath
 
 from relpos_jax.config import parse
 from relpos_jax.evaluation.copying import Copying
 from relpos_jax.evaluation.results import Results
-from relpos_jax.study import findings
+from relpos_jax.study import figures, findings, report, text_tables
 from relpos_jax.study.analysis import Outcome
 from relpos_jax.study.findings import Findings, finding_rows
 from relpos_jax.study.plan import make_plan
-from relpos_jax.study.summary import summary
+from relpos_jax.study.summary import limits, summary
+from tests.jobs import read_csv
 
 LENGTHS = [8, 16, 32]
 
@@ -27,21 +32,23 @@ def outcomes_of(settings, scores, gains=None, streamed=None, share_past_training
     outcomes = []
     for variant in make_plan(parse.read(settings)).variants:
         label = {"variant": variant.name, "split": "test", "corpus": variant.measured_on.fingerprint[:12]}
-        label |= {"changes": "", "note": "", "share_past_training": share_past_training}
+        label |= {"changes": "", "note": "", "tokens": 99, "share_past_training": share_past_training}
         rows = []
         for seed, values in enumerate(scores[variant.name]):
             own = label | {"seed": seed, "protocol": "chunked", "metric": variant.evaluator.metrics[0].name}
             rows += [own | {"length": n, "value": x} for n, x in zip(LENGTHS, values, strict=True)]
             for row in rows:
-                row["share_past_training"] *= row["length"] > variant.config.training_length
+                keys = variant.config.eval_model.most_keys(row["length"])
+                row["share_past_training"] *= keys > variant.config.training_length
+                row["longest_distance"] = keys - 1
             own |= {"protocol": "memory"}
             for n, x in zip(LENGTHS, (streamed or {}).get(variant.name, ()), strict=False):
                 rows.append(own | {"length": n, "value": x})
             own |= {"protocol": "context", "metric": "context_gain"}
             for n, x in zip(LENGTHS[1:], (gains or {}).get(variant.name, ()), strict=False):
                 rows.append(own | {"length": n, "value": x, "low": x - 0.01, "high": x + 0.01})
-        seeds = dict.fromkeys(range(len(scores[variant.name])))
-        outcomes.append(Outcome(variant, Results(rows, []), seeds, {}, {}, None, seeds))
+        seeds = range(len(scores[variant.name]))
+        outcomes.append(Outcome(variant, Results(rows), {seed: [] for seed in seeds}, {}, {}, None, {}))
     return outcomes
 
 
@@ -141,18 +148,86 @@ def three_seeds(*values):
     return [[x + 0.001 * seed * (1 + i) for i, x in enumerate(values)] for seed in range(3)]
 
 
-def test_the_summary_compares_variants_that_differ_only_in_memory(settings):
-    variants = {
-        f"{kind}{n}": {"model.scheme": kind, "model.memory_length": n} for kind in ("xl", "rope") for n in (0, 8)
-    }
-    scores = {"xl0": (2, 2, 2), "xl8": (2, 1.7, 1.7), "rope0": (2, 2.5, 3), "rope8": (2, 1.8, 2.4)}
-    scores = {name: three_seeds(*values) for name, values in scores.items()}
-    outcomes = outcomes_of(settings, scores, gains={"xl8": [0.2, 0.25], "rope8": [0, -1]}, variants=variants)
-    assert summary(outcomes, Findings.of(outcomes)) == [
-        "At length 16, training with memory improves bits per byte by 0.30 to 0.70 for xl and rope.",
-        "With memory, a longer context gains 0.25 bits a token for xl.",
-        "Trained with memory at length 16, xl extrapolates to 32, but not rope.",
-    ]
+CUTS = {
+    "memory": {"model.memory_length": 8},
+    "long": {"model.memory_length": 0, "train.segment_length": 16, "train.batch_size": 2},
+    "short": {"model.memory_length": 0},
+}
+SCORES = {"memory": (2, 1.7, 1.7), "long": (2, 1.74, 1.74), "short": (2.1, 2.6, 3)}
+
+
+def memory_study(settings, cuts, seeds=3, **changes_to_long):
+    names = {f"{kind} {cut}": (kind, cut) for kind in ("xl", "t5") for cut in cuts}
+    own = CUTS | {"long": CUTS["long"] | changes_to_long}
+    variants = {name: own[cut] | {"model.scheme": kind} for name, (kind, cut) in names.items()}
+    scores = {name: three_seeds(*SCORES[cut])[:seeds] for name, (_, cut) in names.items()}
+    outcomes = outcomes_of(settings | {"mesh.data": 1}, scores, variants=variants)
+    return outcomes, " ".join([*summary(outcomes, Findings.of(outcomes)), *limits(outcomes)])
+
+
+def test_the_summary_leads_with_a_fair_control_and_credits_the_rest_to_the_keys(settings):
+    assert memory_study(settings, CUTS)[1] == (
+        "Scored in chunks at 16, against a control with the same 16 keys and as many tokens, training with memory "
+        "improves bits per byte by 0.04 for xl and t5. Scored in chunks at 16 and 8, training on 16 keys in place of 8 "
+        "improves bits per byte by 0.36 to 0.40 for xl memory, xl long, t5 memory and t5 long. "
+        "Trained at length 16, xl memory, xl long, t5 memory and t5 long extrapolate to 32."
+    )
+
+
+@pytest.mark.parametrize(
+    ("cuts", "changes", "what_differs"),
+    [
+        (["memory", "short"], {}, "training on 16 keys in place of 8"),
+        (["memory", "long"], {"train.batch_size": 4}, "different numbers of tokens"),
+        (["memory", "long"], {"model.window": 8}, "different numbers of keys"),
+    ],
+)
+def test_memory_gets_no_credit_without_a_fair_control(settings, cuts, changes, what_differs):
+    outcomes, text = memory_study(settings, cuts, **changes)
+    assert "training with memory" not in text and "does not show what memory is worth" in text and what_differs in text
+    printed = text_tables.as_text(Findings.of(outcomes).score_tables)
+    assert ("different numbers of keys" in printed) == ("keys" in what_differs)
+
+
+def test_one_seed_does_not_settle_what_memory_is_worth(settings):
+    _, text = memory_study(settings, ["memory", "long"], seeds=1)
+    assert "memory changes bits per byte by -0.04 for xl and t5, which one seed does not settle." in text
+
+
+def test_each_line_shows_its_own_training_length(settings):
+    outcomes, _ = memory_study(settings, CUTS)
+    with matplotlib.rc_context(figures.STYLE):
+        figure = figures.main(outcomes, Findings.of(outcomes).main_table)
+    labels = [text.get_text() for text in figure.legends[0].texts]
+    assert labels[:3] == ["memory (trained at 16 = 8 + memory 8)", "long (trained at 16)", "short (trained at 8)"]
+    hollow = [list(line.get_xdata()) for line in figure.axes[0].lines if line.get_markerfacecolor() == "white"]
+    assert [axes.get_title() for axes in figure.axes] == ["xl", "t5"] and hollow == [[32], [32], [16, 32]]
+
+
+def test_a_length_counts_only_as_far_as_a_query_saw(settings):
+    variants = {"window": {"model.window": 8}, "wider": {"eval.model.window": 12}, "full": {}}
+    scores = {name: [[2, 2, 2]] for name in variants}
+    outcomes = outcomes_of(settings | {"model.memory_length": 0}, scores, variants=variants)
+    found = Findings.of(outcomes)
+    assert [found.by_variant[name].extrapolates_to["chunked"] for name in variants] == [8, 12, 32]
+    assert summary(outcomes, found)[-1] == "Trained at length 8, full extrapolates to 32."
+
+
+def test_a_variant_with_no_values_has_no_finding_and_every_table_says_why(settings, tmp_path, monkeypatch):
+    scores = {"a": three_seeds(2, 2, 2), "b": three_seeds(3, 3, 3), "peeks": [[None] * 3] * 3}
+    *others, peeks = outcomes_of(settings, scores)
+    for row in peeks.results.rows:
+        row["note"] = "It sees its targets."
+    outcomes = [*others, dataclasses.replace(peeks, copying={0: Copying(14, 9.0, 0.1, chance=6.9)})]
+    monkeypatch.setattr(figures, "render", lambda figure, kind: b"")
+    report.write_outputs(epath.Path(tmp_path), outcomes, [], report.make_rerun({}, outcomes))
+
+    for name in ("report.html", "tables/summary.md", "tables/summary.tex", "tables/summary.csv", "tables/answers.csv"):
+        assert "It sees its targets." in (tmp_path / name).read_text("utf-8")
+    a, b, own = read_csv(tmp_path / "tables/answers.csv")
+    assert (a["rank"], b["rank"]) == ("1", "2")
+    assert {column for column, cell in own.items() if cell} == {"variant", "corpus", "seeds", "note"}
+    assert "peeks" not in (tmp_path / "tables/differences.csv").read_text()
 
 
 def test_the_summary_does_not_say_none_of_no_variant_since_that_names_a_scheme(settings):
@@ -174,7 +249,12 @@ def test_a_model_copies_if_it_beats_an_even_guess_on_the_second_showing(second, 
     assert Copying(14, 10.6, second, chance=6.9).conclusion == conclusion
 
 
-def test_fewer_cold_starts_do_not_hide_that_a_model_with_memory_breaks(settings):
-    scores, streamed = {"breaks": [[2.5, 2.09, 2.08]], "holds": [[2.5, 2.06, 1.92]]}, [2.1, 1.9, 1.9]
-    found = findings_of(settings, scores, streamed=dict.fromkeys(scores, streamed), share_past_training=0.75)
-    assert [found.by_variant[name].extrapolates_to["chunked"] for name in scores] == [16, 32]
+@pytest.mark.parametrize(("far_end", "reach"), [(5.55, 32), (5.78, 16)])
+def test_fewer_cold_starts_do_not_hide_a_rise_at_the_far_end_of_a_chunk(settings, far_end, reach):
+    by_position = [8, *[5.52] * 23, *[far_end] * 8]
+    scores = {"a": [[sum(by_position[:n]) / n / 3 for n in LENGTHS]]}
+    (outcome,) = outcomes_of(settings | {"model.memory_length": 0}, scores)
+    for row in outcome.results.rows:
+        curve = enumerate(by_position[: row["length"]])
+        outcome.results.by_position.extend(row | {"position": i, "value": x, "tokens": 9} for i, x in curve)
+    assert Findings.of([outcome]).by_variant["a"].extrapolates_to == {"chunked": reach}
