@@ -193,3 +193,7 @@ def sgd(
     if nesterov and not momentum:
         raise RelposError("train.optimizer.nesterov has no effect without a momentum.")
     return optax.chain(optax.add_decayed_weights(weight_decay, matrices), optax.sgd(learning_rate, momentum, nesterov))
+
+
+# The steps of these do not shrink with the weights' size, so there is no need to try them for that.
+BLIND_TO_SIZE = (adamw, muon, sgd)

@@ -8,7 +8,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from flax.linen.module import InterceptorContext
-from flax.traverse_util import path_aware_map
+from flax.traverse_util import flatten_dict, path_aware_map
 from jaxtyping import Array
 
 from relpos_jax.arrays import Params
@@ -16,6 +16,8 @@ from relpos_jax.errors import RelposError
 from relpos_jax.model.architectures import language_model
 from relpos_jax.model.config import ModelConfig
 from relpos_jax.model.linear import Linear, Role
+
+Path = tuple[str, ...]
 
 
 def run_keys(seed: int) -> tuple[Array, Array]:
@@ -39,18 +41,42 @@ def weight_shapes(config: ModelConfig) -> Params:
 
 def weight_roles(config: ModelConfig) -> Params:
     """Each weight's `Role`, as the module that made it declared. Any other has the plain one."""
-    return _survey(config)[1]
+    return _roles(config)
 
 
 def forget_shapes() -> None:
-    """After an edit to the code."""
+    """Drops what is known of every model, as an edit to the code requires."""
     _survey.cache_clear()
+    _roles.cache_clear()
 
 
 @functools.lru_cache(maxsize=64)
-def _survey(config: ModelConfig) -> tuple[Params, Params]:
+def _roles(config: ModelConfig) -> Params:
+    shapes, declared = _survey(config)
+    if config.is_a_users_model:
+        declared = declared | dict.fromkeys(_vocabulary_kernels(config), Role())
+    return dict(path_aware_map(lambda path, _: declared.get(path, Role()), shapes))
+
+
+def _vocabulary_kernels(config: ModelConfig) -> list[Path]:
+    """Finds a user's output layer, which is no layer's matrix, as the kernel that grows with the vocabulary.
+
+    Its width alone would not tell, since a hidden layer may be as wide as the vocabulary.
+    """
+    shapes, declared = _survey(config)
+    own = flatten_dict(shapes)
+    try:
+        wider = flatten_dict(weight_shapes(dataclasses.replace(config, vocab_size=2 * config.vocab_size)))
+    except Exception:  # The model takes only this vocabulary, so its last kernel stands for the output layer.
+        return [path for path, x in own.items() if path in list(declared)[-1:] and x.shape[-1] == config.vocab_size]
+    return [path for path, x in own.items() if path in wider and wider[path].shape != x.shape]
+
+
+@functools.lru_cache(maxsize=64)
+def _survey(config: ModelConfig) -> tuple[Params, dict[Path, Role]]:
+    """Returns the weights' shapes, and the roles that modules declared, in the order of their first calls."""
     # Flax's own way, a box round each parameter, would change the tree that users get from `init`.
-    declared: dict[tuple[object, ...], Role] = {}
+    declared: dict[Path, Role] = {}
 
     def note_role(call: Callable[..., object], args: tuple, kwargs: dict, context: InterceptorContext) -> object:
         if isinstance(context.module, Linear):
@@ -61,4 +87,4 @@ def _survey(config: ModelConfig) -> tuple[Params, Params]:
 
     with nn.intercept_methods(note_role):
         shapes = jax.eval_shape(lambda: initial_weights(config, jax.random.key(0)))
-    return shapes, dict(path_aware_map(lambda path, _: declared.get(path, Role()), shapes))
+    return shapes, declared

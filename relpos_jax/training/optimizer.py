@@ -1,11 +1,13 @@
 """Applies any optax optimizer, at the schedule's learning rate."""
 
+import functools
 import math
 from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax.tree_util import KeyPath, keystr
 from jaxtyping import Array, PyTree
 
 from relpos_jax import optimizers
@@ -14,6 +16,17 @@ from relpos_jax.config.schema import TrainConfig
 from relpos_jax.errors import RelposError
 from relpos_jax.model.config import ModelConfig
 from relpos_jax.model.weights import weight_roles
+from relpos_jax.training import zero_start
+
+# With these the weights that training holds are not the ones to score.
+_WITH_OTHER_WEIGHTS = {
+    optax.contrib.ScheduleFreeState: "schedule-free",
+    optax.contrib.SAMState: "SAM",
+    optax.LookaheadState: "lookahead",
+}
+
+# The fields in which an optimizer's state keeps its arguments, as under `optax.inject_hyperparams`.
+_FIELDS_FOR_ARGUMENTS = {"hyperparams", "learning_rate"}
 
 
 class Optimizer(NamedTuple):
@@ -28,7 +41,14 @@ class Optimizer(NamedTuple):
         return cls(config.optimizer.factory, tuple(config.optimizer_arguments().items()), config.clip_norm)
 
     def init(self, model: ModelConfig, params: Params, rate: float) -> optax.OptState:
-        return _with_key_data(self._at(model, rate).init(params))
+        state = self._at(model, rate).init(params)
+        for kind, name in _WITH_OTHER_WEIGHTS.items():
+            if _holds(state, kind):
+                raise RelposError(
+                    f"train.optimizer: {self.factory.__name__} is a {name} optimizer, under which the weights that are "
+                    "trained are not the ones to evaluate. Only the trained ones can be scored, so choose another."
+                )
+        return _with_key_data(state)
 
     def update(
         self, model: ModelConfig, params: Params, state: optax.OptState, gradient: Params, loss: Array, rate: float
@@ -37,9 +57,16 @@ class Optimizer(NamedTuple):
             gradient = optax.tree.scale(jnp.minimum(1, self.clip_norm / optax.tree.norm(gradient)), gradient)
         transformation = self._at(model, rate)
         state = _with_keys(state, like=jax.eval_shape(transformation.init, params))
-        if optax.tree.get_all_with_path(state, "learning_rate"):  # `inject_hyperparams` would keep the first rate.
-            state = optax.tree.set(state, learning_rate=jnp.float32(rate))
-        updates, state = transformation.update(gradient, state, params, value=loss)
+        if copies := _copies_of_arguments(state, params):
+            fresh = transformation.init(params)
+            state = jax.tree.map_with_path(lambda path, old, new: new if path in copies else old, state, fresh)
+        shown = params
+        if self.factory not in optimizers.BLIND_TO_SIZE:
+            shown = zero_start.at_unit_size(params, model, functools.partial(self._at, model))
+        try:
+            updates, state = transformation.update(gradient, state, shown, value=loss)
+        except TypeError as error:  # A line search, for one, needs arguments that a step does not have.
+            raise RelposError(f"train.optimizer: {self.factory.__name__} cannot take a step: {error}") from error
         return optax.apply_updates(params, updates), _with_key_data(state)
 
     def _at(self, model: ModelConfig, rate: float) -> optax.GradientTransformationExtraArgs:
@@ -50,6 +77,17 @@ class Optimizer(NamedTuple):
         if not isinstance(made, optax.GradientTransformation):
             raise RelposError(f"{self.factory.__name__} must return an optax.GradientTransformation, not {made!r}.")
         return optax.with_extra_args_support(made)
+
+
+def _holds(state: PyTree, kind: type) -> bool:
+    return any(isinstance(x, kind) for x in jax.tree.leaves(state, is_leaf=lambda x: isinstance(x, kind)))
+
+
+def _copies_of_arguments(state: optax.OptState, params: Params) -> set[KeyPath]:
+    """Finds the parts of a state that would hold on to the first step's rate, or to what was computed from it."""
+    weights = tuple(keystr(path) for path, _ in jax.tree.leaves_with_path(params))
+    paths = [path for path, _ in jax.tree.leaves_with_path(state) if not keystr(path).endswith(weights)]
+    return {path for path in paths if any(keystr((key,), simple=True) in _FIELDS_FOR_ARGUMENTS for key in path)}
 
 
 def _is_key(x: Any) -> bool:
