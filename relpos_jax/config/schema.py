@@ -14,6 +14,7 @@ from relpos_jax.config.layering import Settings, flatten, merge
 from relpos_jax.config.lengths import TrainedLengths
 from relpos_jax.data.config import DataConfig, task_in
 from relpos_jax.data.dataset import Dataset, default_task_length
+from relpos_jax.data.mixture import Mixture
 from relpos_jax.data.sources import NAMED
 from relpos_jax.data.tasks import Task
 from relpos_jax.data.tasks.registry import is_in_haystack
@@ -166,6 +167,7 @@ class EvalConfig(Checked):
         checkpoint: "best" is the one with the lowest validation loss. Training then keeps it.
         short_length: The context that the protocol `context` compares with. The default is the least of `lengths`.
         key_tokens_from: The model that picks the key tokens, named as `init_from` is. The default is the one measured.
+        score_trained_text: Score the whole split, as published numbers do, even where it repeats the training text.
     """
 
     protocols: Protocols = setting(("chunked", "memory"), Scope.MEASUREMENT)
@@ -181,6 +183,7 @@ class EvalConfig(Checked):
     checkpoint: Checkpoint = setting("newest", Scope.MEASUREMENT)
     short_length: Count | None = setting(None, Scope.MEASUREMENT)
     key_tokens_from: str | None = setting(None, Scope.MEASUREMENT)
+    score_trained_text: bool = setting(False, Scope.MEASUREMENT)
     harness: HarnessConfig | None = setting(None, Scope.MEASUREMENT)
 
     def __post_init__(self) -> None:
@@ -258,7 +261,14 @@ class RunConfig(Checked):
         return lengths.within(self.model)
 
     def with_lengths_on(self, dataset: Dataset) -> Self:
-        longest = dataset.longest_in_training if self.train.steps else None
+        train = self.train
+        if not train.steps:
+            longest = None
+        elif isinstance(dataset, Mixture):
+            shape = train.batch_size, train.step_length, train.segment_length
+            longest = dataset.most_keys(train.steps, *shape, self.model.memory_length)
+        else:
+            longest = dataset.longest_in_training
         return dataclasses.replace(self, recorded_lengths=self._lengths_on(longest))
 
     @property
@@ -327,6 +337,8 @@ class RunConfig(Checked):
             if limit and limit < segment_length:
                 raise RelposError(f"train.segment_length ({segment_length}) is over the scheme's max_length, {limit}.")
             dataset.check_batches(self.train.batch_size, self.train.step_length)
+            if isinstance(dataset, Task):
+                dataset.check_segments(self.model, segment_length, self.train.segments_per_step)
         return (self.with_absolute_source().with_lengths_on(dataset)).replaced(
             model={"vocab_size": max(vocab_size, needed)},
             train={"schedule_steps": self.train.schedule_steps or self.train.steps or None},

@@ -3,18 +3,36 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import numpy as np
 
 from relpos_jax import storage
 from relpos_jax.data.batch import Batch
 from relpos_jax.data.config import RULES
+from relpos_jax.data.passages import Text
 from relpos_jax.data.permutation import keyed_number, permuted
+from relpos_jax.data.sources import NAMED
 from relpos_jax.data.split import Split
 from relpos_jax.data.tokenizers import Tokenizer
 from relpos_jax.data.trained_on import TrainedOn
 from relpos_jax.errors import RelposError
+
+if TYPE_CHECKING:
+    from relpos_jax.data.held_out import Check
+
+
+class HeldOut(NamedTuple):
+    """A split as it is scored.
+
+    Attributes:
+        share_trained_on: The share of the whole split's tokens that were trained on, or None if that is not known.
+        note: Says what is left out, if anything is. A corpus that we know by name keeps its published split.
+    """
+
+    split: Split
+    share_trained_on: float | None = None
+    note: str | None = None
 
 
 class _Order(NamedTuple):
@@ -26,7 +44,8 @@ class _Order(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Corpus:
-    """
+    """The splits of one source, and how training reads them.
+
     Attributes:
         fingerprint: Of the tokens of every split.
         how: How the source was split.
@@ -36,8 +55,7 @@ class Corpus:
         shuffles: Whether each epoch has the documents in a new order.
         shuffles_windows: Whether each epoch has its windows in a new order instead, so that no row reads on.
         eos: The token that training predicts after each document. It is never scored.
-        history: What the weights that are scored on it were trained on.
-        passages: The sample that `trained_on` has, if that is known already.
+        history: The check against what the weights that are scored on it were trained on.
     """
 
     name: str
@@ -53,7 +71,7 @@ class Corpus:
     shuffles_windows: bool = False
     random_windows: bool = False
     eos: int | None = None
-    history: tuple[TrainedOn, ...] = ()
+    history: "Check | None" = None
     passages: np.ndarray | None = None
 
     @property
@@ -75,25 +93,26 @@ class Corpus:
     def longest_in_training(self) -> int:
         return self.splits["train"].longest_document()
 
+    @property
+    def is_named(self) -> bool:
+        return self.name in NAMED
+
+    @property
+    def training_text(self) -> Text:
+        return Text(self.splits["train"], self.tokenizer)
+
     @functools.cached_property
     def trained_on(self) -> TrainedOn:
-        return TrainedOn.of_text(self.splits["train"], "" if self.fault else self.fingerprint, self.passages)
+        return TrainedOn.of_text(self.training_text, self.fingerprint, self.name if self.is_named else "")
 
-    def held_out(self, name: str) -> Split:
-        """A split, less the documents that are in `history`. To ask for "train" is to ask for those."""
+    def checked(self, name: str) -> HeldOut:
+        """Returns a split less the text that is in `history`, and how much that is."""
         if name not in self.splits:
             raise RelposError(f"{self.name} has no {name} split. Set eval.split to validation.")
-        if name not in self._held_out:
-            split = self.splits[name]
-            is_unseen = np.ones(len(split.ends), bool)
-            for each in () if name == "train" else self.history:
-                is_unseen &= ~each.has_documents(split)
-            self._held_out[name] = split.select(is_unseen)
-        return self._held_out[name]
+        return self.history.held_out(self, name) if self.history else HeldOut(self.splits[name])
 
-    @functools.cached_property
-    def _held_out(self) -> dict[str, Split]:
-        return {}
+    def held_out(self, name: str) -> Split:
+        return self.checked(name).split
 
     def check_batches(self, batch_size: int, length: int) -> None:
         if (size := len(self.splits["train"])) < batch_size * length:

@@ -75,9 +75,20 @@ class Mixture:
     def files(self) -> dict[str, list[int]]:
         return {f"{i}/{name}": facts for i, part in enumerate(self.parts) for name, facts in part.corpus.files.items()}
 
-    @property
-    def longest_in_training(self) -> int:
-        return max(part.corpus.longest_in_training for part in self.parts)
+    def most_keys(self, steps: int, batch_size: int, length: int, segment_length: int, memory_length: int) -> int:
+        """Returns the most keys in a query's view. A document is cut off wherever its row changes source."""
+        cycle, most = length * STEPS_IN_A_CYCLE, 0
+        for part, (low, high) in zip(self._ordered, self._spans(batch_size, length), strict=True):
+            longest = part.corpus.longest_in_training
+            for row in range(low // cycle * cycle, high, cycle):
+                start, end = max(low - row, 0), min(high - row, cycle)
+                end = steps * length if end - start == cycle else min(end, steps * length)  # A whole row goes on.
+                # The last segment may be cut short, and then the one before it sees most.
+                last = (end - 1) // segment_length * segment_length
+                for first in (last - segment_length, last):
+                    in_view = min(end, first + segment_length) - max(start, first - memory_length)
+                    most = max(most, min(in_view, longest))
+        return most
 
     def describe(self) -> str:
         return ". ".join(f"{100 * part.share:.3g}% from {part.corpus.describe()}" for part in self.parts)

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import hashlib
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -41,13 +42,18 @@ class Split:
 
     def select(self, wanted: np.ndarray) -> "Split":
         """The documents at which `wanted` is true."""
-        if wanted.all():
+        return self.keep((self.ends - self.document_lengths())[wanted], self.ends[wanted])
+
+    def keep(self, starts: np.ndarray, stops: np.ndarray) -> "Split":
+        """Returns these ranges of tokens, each as a document of its own. They are in order, and nothing is copied."""
+        ends = np.cumsum(stops - starts)
+        if ends[-1:].tolist() == [len(self)]:
             return self
-        lengths = self.document_lengths()
-        is_kept = np.repeat(wanted, lengths)
-        widths = None if self.widths is None else self.widths[is_kept]
-        names = tuple(name for name, kept in zip(self.names, wanted, strict=False) if kept)
-        return Split(self.tokens[is_kept], np.cumsum(lengths[wanted]), self.start_token, widths, names)
+        tokens: Any = _Ranges(self.tokens, starts, ends)
+        widths: Any = None if self.widths is None else _Ranges(self.widths, starts, ends)
+        documents = np.searchsorted(self.ends, starts, side="right")
+        names = tuple(self.names[i] for i in documents[documents < len(self.names)])
+        return Split(tokens, ends, self.start_token, widths, names)
 
     def document_lengths(self) -> np.ndarray:
         return np.diff(self.ends, prepend=0)
@@ -97,6 +103,25 @@ class Split:
         ids = (document + lap * len(self.ends)) % 2**31
         inputs, targets, ids = (x.astype(np.int32) for x in (inputs, here, ids))
         return Batch(inputs, targets, ids, np.ones(at.shape, bool))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Ranges:
+    """Ranges of an array, end to end. It is indexed as an array is. `starts` count in `whole`, and `ends` in this."""
+
+    whole: np.ndarray
+    starts: np.ndarray
+    ends: np.ndarray
+
+    def __len__(self) -> int:
+        return int(self.ends[-1]) if len(self.ends) else 0
+
+    def __getitem__(self, index: slice | np.ndarray) -> np.ndarray:
+        positions = np.arange(*index.indices(len(self))) if isinstance(index, slice) else index
+        if not positions.size:
+            return self.whole[:0].reshape(positions.shape)
+        numbers = np.searchsorted(self.ends, positions, side="right")
+        return self.whole[self.starts[numbers] + positions - np.where(numbers > 0, self.ends[numbers - 1], 0)]
 
 
 def digest_of(tokens: np.ndarray) -> int:

@@ -1,34 +1,24 @@
 """All that a run's weights were trained on, in it and in the runs that they came from. None of that is scored.
 
-trained_on.npz holds it, so that it outlives the data and those runs. It has `manifest`, which is JSON with
-`format_version` 1, and for each record N the arrays `documents_N` and `passages_N`.
+trained_on.npz holds it, so that it outlives the data and those runs. data/trained_on.py describes that file.
 """
 
-import dataclasses
-import io
-import json
+import contextlib
+import functools
 import logging
-import zipfile
-from collections.abc import Iterable
-from typing import NamedTuple, Self, TypeVar
-
-import numpy as np
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, Self
 
 from relpos_jax import storage
 from relpos_jax.config.schema import RunConfig, TrainConfig
-from relpos_jax.data.corpus import Corpus
+from relpos_jax.data import held_out
 from relpos_jax.data.dataset import Dataset
-from relpos_jax.data.mixture import Mixture
 from relpos_jax.data.tasks import Task
-from relpos_jax.data.trained_on import TrainedOn
-from relpos_jax.errors import printable
+from relpos_jax.data.trained_on import Stored, TrainedOn
+from relpos_jax.errors import DamagedError, RelposError, printable
 from relpos_jax.runs.folder import RunFolder
 
 log = logging.getLogger(__name__)
-
-FORMAT_VERSION = 1
-
-Single = TypeVar("Single", bound=Corpus | Task)
 
 
 class History(NamedTuple):
@@ -44,16 +34,14 @@ class History(NamedTuple):
         return cls(tuple(records.values()), tuple(dict.fromkeys(name for part in parts for name in part.unknown)))
 
     def left_out_of(self, dataset: Dataset) -> Dataset:
-        """A corpus's own splits are apart already."""
-        if isinstance(dataset, Mixture):
-            return Mixture(tuple(part._replace(corpus=self._left_out_of(part.corpus)) for part in dataset.parts))
-        return self._left_out_of(dataset)
+        return self.left_out_of_each([dataset])[0]
 
-    def _left_out_of(self, dataset: Single) -> Single:
-        is_a_task = isinstance(dataset, Task)
-        records = [each for each in self.records if each.is_of_a_task == is_a_task]
-        records = [each for each in records if each.fingerprint != dataset.fingerprint]
-        return dataclasses.replace(dataset, history=tuple(records)) if records else dataset
+    def left_out_of_each(self, datasets: Sequence[Dataset]) -> list[Dataset]:
+        return held_out.leave_out(datasets, self.records, is_complete=not self.unknown)
+
+    def has_texts(self, texts: Sequence[str]) -> list[bool]:
+        """Returns, for each text, whether most of it was trained on. One call reads the training text once."""
+        return held_out.are_trained(texts, self.records)
 
     @property
     def warnings(self) -> list[str]:
@@ -63,14 +51,31 @@ class History(NamedTuple):
 def of_run(folder: RunFolder | None, config: RunConfig, dataset: Dataset | None = None) -> History:
     """`dataset` is the one that it trains on, if that is open."""
     stored = _read(folder) if folder and folder.newest_step() is not None else None
-    if stored and (stored.steps >= config.train.steps or not config.data.task):
-        return stored.history
-    earlier = stored.history if stored else _of_base_model(config)
+    if folder and stored:
+        opened = functools.partial(_data_at_hand, folder, config, dataset)
+        earlier = History(held_out.with_texts(stored.records, opened), stored.unknown)
+        if stored.steps >= config.train.steps or not config.data.task:
+            return earlier
+    else:
+        earlier = _of_base_model(config)
     if not config.train.steps:
         return earlier
     dataset = dataset or (folder.training_data(config) if folder else None)
     own = _of_own_steps(config.train, dataset) if dataset else History(unknown=(str(folder and folder.path),))
     return History.join([earlier, own])
+
+
+def _data_at_hand(folder: RunFolder, config: RunConfig, dataset: Dataset | None) -> list[Dataset]:
+    """Opens the training data of the run and of those that it came from, as far as those and their data are there."""
+    found = {}
+    with contextlib.suppress(RelposError, OSError):
+        found[folder.path] = dataset or folder.training_data(config)
+        while (
+            config.origin and config.origin.is_a_run and (folder := RunFolder(config.origin.source)).path not in found
+        ):
+            config = folder.read_config()
+            found[folder.path] = folder.training_data(config) if config.train.steps else None
+    return [each for each in found.values() if each]
 
 
 def _of_base_model(config: RunConfig) -> History:
@@ -83,49 +88,22 @@ def _of_base_model(config: RunConfig) -> History:
 
 
 def _of_own_steps(train: TrainConfig, dataset: Dataset) -> History:
-    if isinstance(dataset, Corpus):
-        return History((dataset.trained_on,))
-    if isinstance(dataset, Mixture):
-        return History(tuple(part.corpus.trained_on for part in dataset.parts))
+    if not isinstance(dataset, Task):
+        return History(tuple(corpus.trained_on for corpus in held_out.corpora_in([dataset])))
     if dataset.rules >= 3 or dataset.depths:  # It never draws a problem that is scored.
         return History()
     return History((dataset.replay(train.seed, train.steps, train.batch_size, train.step_length),))
 
 
-class _Stored(NamedTuple):
-    history: History
-    steps: int
-
-
 def save(folder: RunFolder, config: RunConfig, history: History) -> None:
-    stored = _read(folder)
-    if stored and stored.steps == config.train.steps and _is_the_same(stored.history, history):
-        return
-    records = [{"fingerprint": each.fingerprint, "ceiling": each.ceiling} for each in history.records]
-    manifest = {"format_version": FORMAT_VERSION, "steps": config.train.steps, "unknown": history.unknown}
-    arrays = {"manifest": np.array(json.dumps(manifest | {"records": records}))}
-    for i, each in enumerate(history.records):
-        arrays |= {f"documents_{i}": each.documents, f"passages_{i}": each.passages}
-    np.savez(content := io.BytesIO(), allow_pickle=False, **arrays)
-    storage.write(folder.trained_on, content.getvalue())
+    stored, new = _read(folder), Stored(history.records, history.unknown, config.train.steps)
+    if stored is None or stored.identity != new.identity:
+        storage.write(folder.trained_on, new.to_bytes())
 
 
-def _is_the_same(a: History, b: History) -> bool:
-    return [each.digest for each in a.records] == [each.digest for each in b.records] and a.unknown == b.unknown
-
-
-def _read(folder: RunFolder) -> _Stored | None:
-    if not folder.trained_on.exists():
-        return None
+def _read(folder: RunFolder) -> Stored | None:
     try:
-        arrays = np.load(io.BytesIO(folder.trained_on.read_bytes()))
-        manifest = json.loads(str(arrays["manifest"]))
-        records = [
-            TrainedOn(documents=arrays[f"documents_{i}"], passages=arrays[f"passages_{i}"], **each)
-            for i, each in enumerate(manifest["records"])
-        ]
-    except (zipfile.BadZipFile, ValueError, KeyError, EOFError):
+        return Stored.read(folder.trained_on) if folder.trained_on.exists() else None
+    except DamagedError:
         log.warning("%s is damaged, and is made again from the data.", folder.trained_on)
         return None
-    storage.check_version(manifest, FORMAT_VERSION, folder.trained_on)
-    return _Stored(History(tuple(records), tuple(manifest["unknown"])), manifest["steps"])

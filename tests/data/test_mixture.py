@@ -73,6 +73,29 @@ def test_shuffled_windows_hold_each_token_of_each_source_once_an_epoch(shares, b
     np.testing.assert_equal(tuple(alone), tuple(x[-1:] for x in batches[11]))
 
 
+@settings(max_examples=60)
+@given(
+    shares=st.lists(st.integers(1, 30), min_size=2, max_size=3),
+    steps=st.integers(1, 20),
+    batch_size=st.integers(1, 3),
+    segments=st.integers(1, 2),
+    memory=st.sampled_from([0, 5, 40, 200]),
+)
+def test_the_most_keys_are_those_that_a_query_has_in_the_real_batches(shares, steps, batch_size, segments, memory):
+    """The first source is one long document, and the others' have one token each."""
+    ends = [np.array([10**6]), *[np.arange(1, 1001)] * (len(shares) - 1)]
+    splits = [Split(np.zeros(each[-1], np.uint8), each, 0) for each in ends]
+    corpora = [Corpus(str(i), str(i), Tokenizer(), {"train": split}) for i, split in enumerate(splits)]
+    mixture = Mixture(tuple(Part("", x / sum(shares), each) for x, each in zip(shares, corpora, strict=True)))
+    mixture, length, rows = mixture if memory else mixture.in_shuffled_windows(), 8 * segments, np.arange(batch_size)
+    ids = np.hstack([mixture.training_batch(0, step, rows, batch_size, length).document_ids for step in range(steps)])
+
+    places = np.arange(ids.shape[1])
+    opened = np.maximum.accumulate(np.where(np.diff(ids, prepend=-1) != 0, places, 0), axis=1)
+    keys = places + 1 - np.maximum(opened, places // 8 * 8 - memory)
+    assert mixture.most_keys(steps, batch_size, length, 8, memory) == keys.max()
+
+
 @pytest.fixture
 def mixed(tmp_path, settings):
     del settings["data.source"]

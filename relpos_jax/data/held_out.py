@@ -1,0 +1,165 @@
+"""The one check for trained text. Every split that is scored, and every problem of the harness, goes through it."""
+
+import dataclasses
+import functools
+import itertools
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from relpos_jax.data import cached
+from relpos_jax.data.corpus import Corpus, HeldOut
+from relpos_jax.data.dataset import Dataset, parts_of
+from relpos_jax.data.mixture import Mixture
+from relpos_jax.data.overlap import Overlap, find_overlaps
+from relpos_jax.data.passages import Text
+from relpos_jax.data.split import Split, digest_of
+from relpos_jax.data.tasks import Task
+from relpos_jax.data.tokenizers import Tokenizer
+from relpos_jax.data.trained_on import TrainedOn
+
+log = logging.getLogger(__name__)
+
+
+class _Scored(NamedTuple):
+    """`identity` tells the text from any other."""
+
+    identity: str
+    text: Text
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Check:
+    """Checks several corpora against what some weights were trained on, in one pass over that for each split's name.
+
+    Attributes:
+        is_complete: Whether the records hold all that the weights were trained on.
+    """
+
+    records: Sequence[TrainedOn]
+    corpora: Sequence[Corpus]
+    is_complete: bool
+
+    def held_out(self, corpus: Corpus, name: str) -> HeldOut:
+        if (corpus.fingerprint, name) not in self._held_out:
+            self._held_out[corpus.fingerprint, name] = self._leave_out(corpus, name)
+        return self._held_out[corpus.fingerprint, name]
+
+    def _leave_out(self, corpus: Corpus, name: str) -> HeldOut:
+        whole = corpus.splits[name]
+        if name == "train" and any(each.fingerprint == corpus.fingerprint for each in self.records):
+            return HeldOut(whole, 1.0)
+        if name not in self._overlaps:
+            corpora = sorted(self.corpora, key=lambda each: each.fingerprint)
+            scored = {each.fingerprint: _scored(each, name) for each in corpora if name in each.splits}
+            self._overlaps[name] = dict(zip(scored, _overlaps(list(scored.values()), self.records), strict=True))
+        overlap = self._overlaps[name][corpus.fingerprint]
+        share = (len(whole) - int((overlap.ends - overlap.starts).sum())) / len(whole)
+        if not share or name == "train":  # To ask for that split is to ask for trained text.
+            return HeldOut(whole, share if share or self.is_complete else None)
+
+        others = [each for each in self.records if not _is_published_with(each, corpus, name)]
+        if len(others) < len(self.records):
+            (overlap,) = _overlaps([_scored(corpus, name)], others)
+        return HeldOut(whole.keep(overlap.starts, overlap.ends), share, _describe(whole, overlap))
+
+    @functools.cached_property
+    def _held_out(self) -> dict[tuple[str, str], HeldOut]:
+        return {}
+
+    @functools.cached_property
+    def _overlaps(self) -> dict[str, dict[str, Overlap]]:
+        return {}
+
+
+def leave_out(datasets: Sequence[Dataset], records: Sequence[TrainedOn], is_complete: bool) -> list[Dataset]:
+    """Returns the datasets with held-out splits that lack what the records have. Their batches stay the same."""
+    of_tasks, of_text = (tuple(each for each in records if each.is_of_a_task == kind) for kind in (True, False))
+    corpora = corpora_in(datasets)
+    check = Check(with_texts(of_text, lambda: corpora), corpora, is_complete)
+
+    def checked(dataset: Dataset) -> Dataset:
+        if isinstance(dataset, Task):
+            return dataclasses.replace(dataset, history=of_tasks) if of_tasks else dataset
+        if isinstance(dataset, Mixture):
+            return Mixture(
+                tuple(x._replace(corpus=dataclasses.replace(x.corpus, history=check)) for x in dataset.parts)
+            )
+        return dataclasses.replace(dataset, history=check)
+
+    return [checked(each) for each in datasets]
+
+
+def with_texts(records: Iterable[TrainedOn], opened: Callable[[], Sequence[Dataset]]) -> tuple[TrainedOn, ...]:
+    """Returns records that look for their text in the datasets first. `opened` is called only if a text is needed."""
+    texts = functools.cache(
+        lambda: {each.fingerprint: each.training_text for each in corpora_in(opened()) if "train" in each.splits}
+    )
+
+    def open_text(record: TrainedOn) -> Text | None:
+        return texts().get(record.fingerprint) or record.open()
+
+    return tuple(dataclasses.replace(each, open=functools.partial(open_text, each)) for each in records)
+
+
+def corpora_in(datasets: Iterable[Dataset]) -> list[Corpus]:
+    return [data for each in datasets for *_, data in parts_of(each) if isinstance(data, Corpus)]
+
+
+def are_trained(texts: Sequence[str], records: Sequence[TrainedOn]) -> list[bool]:
+    """Returns, for each text, whether most of it was trained on."""
+    if not texts:
+        return []
+    encoded, tokenizer = [f"{text}\n".encode(errors="replace") for text in texts], Tokenizer()
+    split = Split(np.frombuffer(b"".join(encoded), np.uint8), np.cumsum([*map(len, encoded)]), tokenizer.start_token)
+    identity = f"{digest_of(split.tokens)} {digest_of(split.ends)}"
+    of_text = [each for each in records if not each.is_of_a_task]
+    return _overlaps([_Scored(identity, Text(split, tokenizer))], of_text)[0].is_mostly_trained.tolist()
+
+
+def _scored(corpus: Corpus, name: str) -> _Scored:
+    return _Scored(f"{corpus.fingerprint} {name}", Text(corpus.splits[name], corpus.tokenizer))
+
+
+def _is_published_with(record: TrainedOn, corpus: Corpus, name: str) -> bool:
+    """A corpus that we know by name keeps its split beside its own training text, as published scores do."""
+    is_its_own = record.named == corpus.name or record.fingerprint == corpus.fingerprint
+    return corpus.is_named and name != "all" and is_its_own
+
+
+def _overlaps(scored: Sequence[_Scored], records: Sequence[TrainedOn]) -> list[Overlap]:
+    """Takes them from the cache if it can, so that no training text need be opened."""
+    if not records:
+        ends = [each.text.split.ends for each in scored]
+        return [Overlap(np.append(0, each[:-1]), each, np.zeros(len(each), bool)) for each in ends]
+    records = sorted(records, key=lambda each: each.digest)
+    key = [[each.identity for each in scored], [each.digest for each in records]]
+    arrays: Sequence[np.ndarray] | None = cached.read([*key, []])
+    if arrays is None:
+        texts = [each.open() for each in records]
+        at_hand, gone = [x for x in texts if x], [each for each, x in zip(records, texts, strict=True) if not x]
+        if gone:
+            log.warning("Some training text has changed or gone, so a short excerpt of it may be scored.")
+
+        def find() -> list[np.ndarray]:
+            log.info("Looking for trained text in %s tokens.", f"{sum(len(each.text.split) for each in scored):,}")
+            return list(itertools.chain(*find_overlaps([each.text for each in scored], at_hand, gone)))
+
+        arrays = cached.read_or_make([*key, [each.digest for each in gone]], find)
+    return [Overlap(*arrays[at : at + len(Overlap._fields)]) for at in range(0, len(arrays), len(Overlap._fields))]
+
+
+def _describe(whole: Split, overlap: Overlap) -> str | None:
+    """Says what is left out, if anything is."""
+    documents = np.searchsorted(whole.ends, overlap.starts, side="right")
+    kept = np.bincount(documents, overlap.ends - overlap.starts, len(whole.ends))
+    dropped, cut = int((kept == 0).sum()), int(((kept > 0) & (kept < whole.document_lengths())).sum())
+    sentences = []
+    if dropped:
+        sentences.append(f"{dropped:,} of the {len(kept):,} documents were trained on, and are left out.")
+    if cut:
+        sentences.append(f"Passages of {cut:,} of the {len(kept):,} documents were trained on, and are cut out.")
+        sentences.append(f"In all, {100 * (1 - kept.sum() / len(whole)):.3g}% of the text is left out.")
+    return " ".join(sentences) or None
