@@ -13,7 +13,7 @@ from relpos_jax.config import layering
 from relpos_jax.config.layering import Settings, flatten, merge
 from relpos_jax.config.lengths import TrainedLengths
 from relpos_jax.data.config import DataConfig, task_in
-from relpos_jax.data.dataset import Dataset, default_task_length
+from relpos_jax.data.dataset import Dataset, check_vocabulary, default_task_length, refuse_idle_settings
 from relpos_jax.data.mixture import Mixture
 from relpos_jax.data.sources import NAMED
 from relpos_jax.data.tasks import Task
@@ -328,9 +328,12 @@ class RunConfig(Checked):
 
     def fitted_to(self, dataset: Dataset) -> Self:
         """The config as it is saved: checked against the data, and with nothing left to a default that may move."""
-        vocab_size, needed = self.model.vocab_size, dataset.tokenizer.vocab_size
-        if vocab_size < needed and (self.origin or vocab_size != ModelConfig.vocab_size):
-            raise RelposError(f"model.vocab_size is {vocab_size}, but the tokenizer has {needed} ids.")
+        vocab_size = self.model.vocab_size
+        if vocab_size == ModelConfig.vocab_size and not self.origin:
+            vocab_size = max(vocab_size, dataset.tokenizer.vocab_size)
+        check_vocabulary(dataset, vocab_size)
+        if dataset.rules >= 4:  # What an earlier release began goes on as it is.
+            refuse_idle_settings(self.data, self.eval.source)
         segment_length = self.train.segment_length
         limit = self.model.longest_segment(segment_length)
         if self.train.steps:
@@ -340,7 +343,7 @@ class RunConfig(Checked):
             if isinstance(dataset, Task):
                 dataset.check_segments(self.model, segment_length, self.train.segments_per_step)
         return (self.with_absolute_source().with_lengths_on(dataset)).replaced(
-            model={"vocab_size": max(vocab_size, needed)},
+            model={"vocab_size": vocab_size},
             train={"schedule_steps": self.train.schedule_steps or self.train.steps or None},
         )
 
