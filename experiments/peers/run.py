@@ -133,8 +133,8 @@ def study(_: Worker, __: Worker, dtype: str, rounds: int) -> None:
 
 
 def quick_study(_: Worker, __: Worker, dtype: str, rounds: int) -> None:
-    """Against the same study before scores shared a program. No release has it."""
-    _against_a_commit("a71df56", rounds, "--config", "quick")
+    """Against the release whose quick study has no fair control."""
+    _against_a_commit("a53140e", rounds, "--config", "quick")
 
 
 def _against_a_commit(commit: str, rounds: int, *options: str) -> None:

@@ -84,7 +84,7 @@ def dai() -> Iterator[Line]:
     source = "[Dai et al.](dai.toml)"
     for scheme, theirs in (("xl", 26.8 / 29.0), ("shaw", 27.9 / 29.8)):
         ours = ratio("dai", (f"{scheme} memory_length=64", "memory", 128), (f"{scheme} memory_length=0", "sliding", 64))
-        yield source, f"`{scheme}`: with memory, over without", f"{theirs:.2f}", ours
+        yield source, f"`{scheme}`: on 128 keys with memory, over on 64 without", f"{theirs:.2f}", ours
     for scheme, theirs in (("xl", "holds"), ("sinusoidal", "does not hold")):
         ours = ratio("dai", *((f"{scheme} memory_length=64", "memory", length) for length in (512, 128)))
         yield source, f"`{scheme}` with memory: at 4 times the trained length, over at that", theirs, ours
