@@ -123,16 +123,9 @@ def export(run: "Run | Workdir", folder: Workdir) -> None:
     run = load_run(run) if isinstance(run, str | os.PathLike) else _a_run(run)
     if not storage.is_local(folder):
         raise RelposError(f"Export to a folder on this machine, and then copy that to {folder}.")
-    ends = {
-        "bos_token_id": run.tokenizer.start_token,
-        "eos_token_id": list(run.stop_tokens) or None,
-        "pad_token_id": None,
-    }
-    files = run.tokenizer.files_for_transformers(run.stop_tokens)
     with _one_job():
-        export.export(
-            run.model.config, run.variables["params"], run.context_length, ends, files, Path(storage.resolve(folder))
-        )
+        model = run.model.config, run.variables["params"], run.context_length
+        export.export(*model, run.tokenizer, run.base_files(), Path(storage.resolve(folder)))
 
 
 def _a_run(run: "Run") -> "Run":

@@ -14,7 +14,7 @@ from relpos_jax import distributed, lab, options, runtime, storage
 from relpos_jax.attention import selftest
 from relpos_jax.attention.cpu import build
 from relpos_jax.config import parse
-from relpos_jax.config.layering import Settings, flatten
+from relpos_jax.config.layering import Settings, flatten, merge
 from relpos_jax.config.schema import Checkpoint
 from relpos_jax.distributed import holding_sigterm
 from relpos_jax.errors import RelposError, printable
@@ -92,15 +92,15 @@ def generate(arguments: Namespace) -> None:
     print(printable(arguments.prompt) + run.generate(arguments.prompt, steps, key=key, **choices))
 
 
-def _load(workdir: str | None, settings: Settings, checkpoint: Checkpoint = "newest") -> "Run":
+def _load(workdir: str | None, settings: Settings, checkpoint: Checkpoint | None = None) -> "Run":
     if workdir is None or ("init_from" in settings and not (storage.resolve(workdir) / "checkpoints").exists()):
         _model_to_start_from(settings)
-        return lab.load_untrained(settings)
+        return lab.load_untrained(merge(settings, {"eval": {"checkpoint": checkpoint}}) if checkpoint else settings)
     if settings:
         raise RelposError(
             f"For a run, this command takes --set only for imports, not for {', '.join(flatten(settings))}."
         )
-    return rp.load_run(workdir, checkpoint=checkpoint)
+    return rp.load_run(workdir, checkpoint=checkpoint or "newest")
 
 
 def export(arguments: Namespace) -> None:

@@ -42,7 +42,7 @@ def make_parser() -> argparse.ArgumentParser:
     train, evaluate = command("train", config=True, cluster=True), command("eval", cluster=True)
     generate, export = command("generate"), command("export")
     export.add_argument("--output", required=True, metavar="DIR", help="a new folder")
-    export.add_argument("--checkpoint", choices=["newest", "best"], default="newest", help="default: %(default)s")
+    export.add_argument("--checkpoint", choices=["newest", "best"], help="default: newest")
     train.add_argument("--workdir", required=True, metavar="DIR", help="the run's folder")
     for sub in (evaluate, generate, export):
         sub.add_argument("--workdir", metavar="DIR", help="the run's folder; optional with --set init_from=MODEL")

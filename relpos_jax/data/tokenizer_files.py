@@ -5,7 +5,6 @@ runs of the first release and some models have. So such a file is turned back in
 """
 
 import json
-from collections.abc import Sequence
 from typing import Any
 
 from relpos_jax import storage
@@ -45,19 +44,13 @@ def byte_level_bpe(vocab: dict[str, int], merges: list[list[str]]) -> str:
     return json.dumps(parts | {"model": {"type": "BPE", "vocab": vocab, "merges": merges}}, sort_keys=True)
 
 
-def for_transformers(definition: str | None, bos: int | None, eos: Sequence[int]) -> dict[str, str]:
-    """The files from which `AutoTokenizer` gives the same ids. With no `definition`, tokens are bytes."""
+def for_transformers(definition: str | None) -> str:
+    """Returns a tokenizer.json that transformers reads. With no `definition`, tokens are bytes."""
     if definition is None:  # A printable byte is spelt as itself, and the others as the characters from 256 up.
         others = [i for i in range(256) if i <= 32 or 127 <= i <= 160 or i == 173]
         definition = byte_level_bpe({chr(256 + others.index(i) if i in others else i): i for i in range(256)}, [])
-    parts = json.loads(definition)
-    parts = in_the_older_form(parts) if parts.get("version") == "2.0" else parts | {"truncation": None, "padding": None}
-    special = {each["id"]: each["content"] for each in parts["added_tokens"] if each["special"]}
-    config = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
-    config |= {
-        name: special[i] for name, i in (("bos_token", bos), ("eos_token", next(iter(eos), None))) if i in special
-    }
-    return {"tokenizer.json": json.dumps(parts), "tokenizer_config.json": json.dumps(config, indent=2)}
+    parts = json.loads(definition) | {"truncation": None, "padding": None}
+    return json.dumps(in_the_older_form(parts) if parts.get("version") == "2.0" else parts)
 
 
 def own_bos(name: str) -> int | None:

@@ -126,12 +126,9 @@ class Tokenizer:
         ids = self.plain_ids(text, add_special_tokens=False)
         return ids if ids[:1] == [self.bos] else self.ends.prompt(ids)
 
-    def plain_text(self, ids: Sequence[int]) -> str:
-        """As transformers decodes, with special tokens left out."""
-        return self.decode(ids)
-
-    def files_for_transformers(self, eos: Sequence[int]) -> dict[str, str]:
-        return tokenizer_files.for_transformers(self.definition, self.bos, eos)
+    def for_transformers(self) -> str | None:
+        """Returns its tokenizer.json, in a form that transformers reads."""
+        return tokenizer_files.for_transformers(self.definition)
 
 
 class HuggingFaceTokenizer(Tokenizer):
@@ -189,9 +186,6 @@ class HuggingFaceTokenizer(Tokenizer):
         if re.search("[\\ud800-\\udfff]", text):
             raise RelposError(f"The tokenizer {self.name} needs text, and these raw bytes are not UTF-8.")
         return list(self._library.encode(text, add_special_tokens=add_special_tokens).ids)
-
-    def plain_text(self, ids: Sequence[int]) -> str:
-        return self._library.decode(list(ids), skip_special_tokens=True)
 
     def _ids(self, text: str) -> list[int]:
         return self.plain_ids(text, add_special_tokens=False)

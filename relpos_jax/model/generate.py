@@ -7,14 +7,16 @@ from typing import Annotated, Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, PyTree
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from relpos_jax import options
 from relpos_jax.arrays import Logits, TokenMask, Tokens, Variables, pad_length
 from relpos_jax.errors import RelposError
 from relpos_jax.model.architectures import LanguageModel, adapted
+from relpos_jax.model.config import ModelConfig
 from relpos_jax.model.input_checks import is_readable
 from relpos_jax.model.memory import scan_segments
+from relpos_jax.model.sampling import Sampling
 
 MOST_STEPS = 2**20
 MOST_LOGITS = 2**30  # Rows x steps x vocabulary: 4 GiB.
@@ -40,6 +42,8 @@ def generate(
     *,
     temperature: float = 0.0,
     top_k: int | None = None,
+    top_p: float = 1.0,
+    repetition_penalty: float = 1.0,
     key: Array | None = None,
     window: int | None = None,
     token_mask: TokenMask | None = None,
@@ -50,10 +54,14 @@ def generate(
 
     A relative scheme decodes through a cache, and its logits are those of one pass over the whole
     text with the same window. An absolute or a random one recomputes the last `window` tokens for each new one.
+    Where a scaling of RoPE follows the length of the text, each token's logits are those of one pass over the text
+    so far. Past its original length, dynamic NTK therefore reads the whole text again for each token.
 
     Args:
         temperature: 0 takes the likeliest token. Any other needs `key`.
         top_k: Draw from only this many of the likeliest tokens.
+        top_p: Of those, draw from only the fewest whose probabilities add up to this.
+        repetition_penalty: For a token that is in the text, it divides a positive logit and multiplies a negative one.
         window: The most keys that a token sees, which sets its cost. The default is the model's
             window or, if it has none, the whole text. A hybrid's local layers are never widened.
         token_mask: False at the padding of a shorter prompt, on either side.
@@ -66,13 +74,12 @@ def generate(
     logits_kept = model.config.vocab_size if keep_logits else 0
     if (count := len(prompt) * steps * logits_kept) > MOST_LOGITS:
         raise RelposError(f"Rows x steps x vocabulary is {count:,} logits, and the limit is {MOST_LOGITS:,}.")
-    temperature = options.convert(temperature, options.NonNegative, "temperature")
-    top_k = options.convert(top_k, options.Count | None, "top_k")
+    sampling = Sampling(temperature, top_k, top_p, repetition_penalty)
     window = options.convert(window, options.Count | None, "window")
     total = prompt.shape[1] + steps - 1
     config = model.config if window is None else model.config.with_widest_window(window)
     window = window or config.widest_window or total
-    if temperature and key is None:
+    if sampling.temperature and key is None:
         raise RelposError("Sampling at a temperature above 0 needs a random key.")
     if token_mask is not None and not config.decodes_through_a_cache:
         raise RelposError(
@@ -81,32 +88,63 @@ def generate(
     if token_mask is not None and is_readable(token_mask) and not np.any(token_mask, axis=1).all():
         raise RelposError("token_mask leaves a prompt with no token to continue from.")
     step_keys = jax.random.split(jax.random.key(0) if key is None else key, steps)
-    choices = _Choices(temperature, top_k, stop_tokens, logits_kept)
+    choices, held = _Choices(sampling, stop_tokens, logits_kept), min(window, total)
+    follows_the_text = config.follows_the_length and model.config.widest_window is None
+    if not (follows_the_text and held > config.unscaled_up_to):
+        reading = _Reading(held, config.decodes_through_a_cache)
+        streaming = _for_reading(model, config, held if follows_the_text else window, reading)
+        return _generate(streaming, reading, choices, variables, prompt, token_mask, step_keys)
 
-    def continued(prompt: Tokens, token_mask: TokenMask | None, step_keys: Array) -> Sample:
-        held = min(window, prompt.shape[1] + steps - 1)
-        memory_length = held - 1 if config.decodes_through_a_cache else 0
-        streaming = config.streaming(held if config.follows_the_length else window, memory_length)
-        return _generate(
-            adapted(model.clone(config=streaming)), held, choices, variables, prompt, token_mask, step_keys
-        )
-
-    if token_mask is None or not config.follows_the_length:
-        return continued(prompt, token_mask, step_keys)
+    continued = functools.partial(_as_the_scaling_grows, model, config, window, choices, variables)
+    if token_mask is None:
+        return continued(prompt, step_keys)
     if not is_readable(token_mask):
         raise RelposError("This scaling follows the length of each text, so under jit the prompts cannot be padded.")
     rows = [
-        continued(row[np.asarray(real)][None], None, jax.vmap(jax.random.fold_in, (0, None))(step_keys, i))
+        continued(row[np.asarray(real)][None], jax.vmap(jax.random.fold_in, (0, None))(step_keys, i))
         for i, (row, real) in enumerate(zip(prompt, token_mask, strict=True))
     ]
     return jax.tree.map(lambda *each: jnp.concatenate(each), *rows)
 
 
 class _Choices(NamedTuple):
-    temperature: float
-    top_k: int | None
+    sampling: Sampling
     stop_tokens: tuple[int, ...]
     logits_kept: int
+
+
+class _Reading(NamedTuple):
+    """How the text is read. `held` is the most tokens that are kept, in a cache or to be read again."""
+
+    held: int
+    through_a_cache: bool
+    tells_its_length: bool = False
+
+
+def _for_reading(model: Any, config: ModelConfig, window: int, reading: _Reading) -> LanguageModel:
+    return adapted(model.clone(config=config.streaming(window, reading.held - 1 if reading.through_a_cache else 0)))
+
+
+def _as_the_scaling_grows(
+    model: Any, config: ModelConfig, window: int, choices: _Choices, variables: Variables, text: Tokens, keys: Array
+) -> Sample:
+    """Generates in stages, because a cache is of use only while the scaling stays as it is."""
+    scalings = [each for scheme in config.schemes if (each := scheme.rope_scaling()) and each.follows_the_length]
+    originals = [each.original_max_position_embeddings or 1 for each in scalings]
+    changes_past = min(
+        (n for n, each in zip(originals, scalings, strict=True) if each.type == "dynamic"), default=window
+    )
+    first, total = text.shape[1], text.shape[1] + len(keys) - 1
+    stages: list[Sample] = []
+    for end in sorted({n for n in (*originals, window, total) if first <= n <= total}):
+        length = text.shape[1]
+        is_steady = config.decodes_through_a_cache and not changes_past < length < window
+        reading = _Reading(min(end, window), is_steady, tells_its_length=True)
+        own_keys = keys[length - first : end - first + 1]
+        streaming = _for_reading(model, config, reading.held, reading)
+        stages.append(_generate(streaming, reading, choices, variables, text, None, own_keys, bool(stages)))
+        text = jnp.concatenate([text, stages[-1].tokens], axis=1)
+    return jax.tree.map(lambda *each: jnp.concatenate(each, axis=1), *stages)
 
 
 class _Progress(NamedTuple):
@@ -114,6 +152,7 @@ class _Progress(NamedTuple):
     state: PyTree
     last_token: Array
     has_stopped: Array
+    is_in_the_text: Bool[Array, "B V"]
     tokens: Int[Array, "T B"]
     logits: Float[Array, "T B V"]
 
@@ -121,34 +160,42 @@ class _Progress(NamedTuple):
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _generate(
     model: LanguageModel,
-    held: int,
+    reading: _Reading,
     choices: _Choices,
     variables: Variables,
     prompt: Tokens,
     token_mask: TokenMask | None,
     step_keys: Array,
+    goes_on: bool = False,
 ) -> Sample:
+    """With `goes_on`, the prompt's last token was drawn by an earlier stage, so a row may have stopped already."""
     if token_mask is not None:
         prompt, token_mask = _pad_on_the_left(prompt, token_mask)
-    if model.config.decodes_through_a_cache:
+    if reading.through_a_cache:
         decoder = _through_cache(model, variables, prompt, token_mask)
     else:
-        decoder = _by_recomputing(model, variables, prompt, held)
-    steps, batch = len(step_keys), len(prompt)
+        decoder = _by_recomputing(model, variables, prompt, reading)
+    steps, batch, rows = len(step_keys), len(prompt), np.arange(len(prompt))
+    in_the_prompt = jnp.zeros((batch, model.config.vocab_size), bool)
+    in_the_prompt = in_the_prompt.at[rows[:, None], prompt].max(True if token_mask is None else token_mask)
+
+    def is_a_stop(token: Array) -> Array:
+        return (token[:, None] == np.array(choices.stop_tokens, np.int32)).any(axis=1)
 
     def advance(now: _Progress) -> _Progress:
         state, logits = decoder.read(now.state, now.last_token)
-        drawn = draw(logits, step_keys[now.step], choices.temperature, choices.top_k)
+        drawn = choices.sampling.draw(logits, step_keys[now.step], now.is_in_the_text)
         token = jnp.where(now.has_stopped, now.last_token, drawn)
-        has_stopped = (token[:, None] == np.array(choices.stop_tokens, np.int32)).any(axis=1)
+        seen, tokens = now.is_in_the_text.at[rows, token].set(True), now.tokens.at[now.step].set(token)
         kept = now.logits.at[now.step].set(logits[:, : choices.logits_kept])
-        return _Progress(now.step + 1, state, token, has_stopped, now.tokens.at[now.step].set(token), kept)
+        return _Progress(now.step + 1, state, token, is_a_stop(token), seen, tokens, kept)
 
     start = _Progress(
         step=jnp.int32(0),
         state=decoder.state,
         last_token=jnp.asarray(prompt[:, -1], jnp.int32),
-        has_stopped=jnp.zeros(batch, bool),
+        has_stopped=is_a_stop(prompt[:, -1]) & goes_on,
+        is_in_the_text=in_the_prompt,
         tokens=jnp.zeros((steps, batch), jnp.int32),
         logits=jnp.zeros((steps, batch, choices.logits_kept), jnp.result_type(float)),
     )
@@ -161,15 +208,6 @@ def _pad_on_the_left(prompt: Tokens, token_mask: TokenMask) -> tuple[Tokens, Tok
     """So that every row ends with its last real token, and no padding stands between that and the new ones."""
     order = jnp.argsort(token_mask, axis=1, stable=True)
     return jnp.take_along_axis(prompt, order, axis=1), jnp.take_along_axis(token_mask, order, axis=1)
-
-
-def draw(logits: Any, key: Array, temperature: float, top_k: int | None) -> Array:
-    if temperature == 0:
-        return logits.argmax(-1).astype(jnp.int32)
-    if top_k is None or top_k >= logits.shape[-1]:
-        return jax.random.categorical(key, logits / temperature).astype(jnp.int32)
-    logits, ids = jax.lax.top_k(logits, top_k)
-    return ids[jnp.arange(len(ids)), jax.random.categorical(key, logits / temperature)]
 
 
 class _Decoder(NamedTuple):
@@ -196,8 +234,9 @@ def _through_cache(
     return _Decoder(cache, read)
 
 
-def _by_recomputing(model: LanguageModel, variables: Variables, prompt: Tokens, window: int) -> _Decoder:
-    """The state is the last `window` tokens, from the left, and how many there are."""
+def _by_recomputing(model: LanguageModel, variables: Variables, prompt: Tokens, reading: _Reading) -> _Decoder:
+    """The state is the last tokens that are held, from the left, and how many there are."""
+    window = reading.held
     apply: Callable[..., PyTree] = functools.partial(model.apply, variables, method="head")
 
     def read(state: tuple[Array, Array], token: Array) -> tuple[tuple[Array, Array], Array]:
@@ -205,7 +244,7 @@ def _by_recomputing(model: LanguageModel, variables: Variables, prompt: Tokens, 
         text = jnp.where(used == window, jnp.roll(text, -1, axis=1), text)
         last = jnp.minimum(used, window - 1)
         text = text.at[:, last].set(token)
-        head, _ = apply(text)
+        head, _ = apply(text, text_length=last + 1 if reading.tells_its_length else None)
         return (text, last + 1), head._replace(x=head.x[:, last, None]).logits()[:, 0]
 
     recent = jnp.asarray(prompt[:, :-1][:, -window:], jnp.int32)

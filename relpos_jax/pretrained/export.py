@@ -18,11 +18,15 @@ from flax.traverse_util import flatten_dict
 
 from relpos_jax import options, scopes
 from relpos_jax.arrays import Params
+from relpos_jax.data.tokenizers import Tokenizer
 from relpos_jax.errors import RelposError, needs_extra
 from relpos_jax.model.config import ModelConfig
 from relpos_jax.model.weights import weight_shapes
+from relpos_jax.pretrained import companions
 from relpos_jax.pretrained.checkpoint import FAMILIES
+from relpos_jax.pretrained.companions import Files
 from relpos_jax.pretrained.family import Json, Link
+from relpos_jax.pretrained.rope import with_its_gain
 from relpos_jax.pretrained.stored import Options
 from relpos_jax.schemes.alibi import paper_slopes
 from relpos_jax.schemes.base import is_built_in
@@ -47,37 +51,51 @@ class _Fit(NamedTuple):
     rewritten: list[str]
 
 
-def export(config: ModelConfig, params: Params, length: int, more: Json, files: dict[str, str], folder: Path) -> None:
-    """`more` goes in config.json, and `files` beside it. The folder appears whole, or not at all."""
+def export(config: ModelConfig, params: Params, length: int, tokenizer: Tokenizer, base: Files, folder: Path) -> None:
+    """Writes the model, with the files that its `base` model came with. The folder appears whole, or not at all."""
     with needs_extra("pretrained", "Exporting a model"):
+        from safetensors import SafetensorError
         from safetensors.numpy import save_file
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise RelposError(f"{folder} is not empty. Export to a new folder.")
-    fit = _best_fit(config, length)
+    files = companions.of_a_run(tokenizer, base, length)
+    fit = _best_fit(config, length, _model_types(base, companions.read(files, "tokenizer.json")))
     weights = _rewritten(config, fit, flatten_dict(params, sep="/"))
     dtype = max((x.dtype for x in weights.values() if x.ndim > 1), key=lambda each: each.itemsize)
     named = {"model_type": fit.model_type, "architectures": [FAMILIES[fit.model_type].architecture]}
-    files = files | {"config.json": json.dumps(named | fit.written | more | {"dtype": str(dtype)}, indent=2)}
+    written = named | fit.written | companions.read(files, "config.json") | {"dtype": str(dtype)}
+    files["config.json"] = json.dumps(written, indent=2)
 
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".export-") as scratch:
         (draft := Path(scratch, "model")).mkdir()
         places: dict[str, str] = {}
         for number, tensors in enumerate(_in_files(_as_theirs(fit, weights)), 1):
-            save_file(tensors, draft / (name := f"model-{number:05d}.safetensors"), {"format": "pt"})
+            try:
+                save_file(tensors, draft / (name := f"model-{number:05d}.safetensors"), {"format": "pt"})
+            except SafetensorError as error:
+                raise RelposError(f"The weights could not be written to {folder}: {error}") from None
             places |= dict.fromkeys(tensors, name)
         if number == 1:
             shutil.move(draft / name, draft / "model.safetensors")
         else:
             files["model.safetensors.index.json"] = json.dumps({"metadata": {}, "weight_map": places}, indent=2)
         for name, text in files.items():
+            (draft / name).parent.mkdir(exist_ok=True)
             (draft / name).write_text(text, "utf-8")
         draft.replace(folder)
 
 
-def _best_fit(config: ModelConfig, length: int) -> _Fit:
+def _model_types(base: Files, tokenizer: Json) -> list[str]:
+    """Returns the families under which transformers would keep this tokenizer, with the base model's first."""
+    own = companions.read(base, "config.json").get("model_type")
+    allowed = [name for name, family in FAMILIES.items() if not tokenizer or family.keeps_tokenizer(tokenizer)]
+    return sorted(allowed, key=lambda name: name != own)
+
+
+def _best_fit(config: ModelConfig, length: int, model_types: list[str]) -> _Fit:
     fits = []
-    for model_type in FAMILIES:
+    for model_type in model_types:
         try:
             fits.append(_fit(config, length, model_type))
         except RelposError:  # It cannot even come near, as with heads that do not divide its width.
@@ -126,6 +144,8 @@ def _facts(config: ModelConfig) -> Json:
 
 def _scheme_facts(config: ModelConfig, scheme: Any) -> Json:
     table = {name: options.to_plain(getattr(scheme, name)) for name in options.schema(type(scheme))}
+    if "scaling" in table and (scaling := scheme.rope_scaling()):
+        table["scaling"] = options.to_plain(with_its_gain(scaling))
     usual = {"rotary_dim": config.head_size, "slopes": paper_slopes(config.num_heads).tolist()}
     table = {name: None if x == usual.get(name) else x for name, x in table.items() if name not in _IDLE_IN_A_SCHEME}
     return {"kind": scheme.kind if is_built_in(scheme) else None, **table}

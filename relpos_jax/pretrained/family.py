@@ -59,6 +59,7 @@ class Family(NamedTuple):
         links: Of all tensors but the head.
         heads: The head's names. Export writes the first.
         ignored: Patterns of tensors that hold no weights, such as a causal mask.
+        keeps_tokenizer: Given a tokenizer.json, whether transformers follows it for a model of this family.
     """
 
     architecture: str
@@ -69,6 +70,7 @@ class Family(NamedTuple):
     links: Callable[[ModelConfig], Iterator[Link]]
     heads: tuple[str, ...] = ("lm_head.weight",)
     ignored: tuple[str, ...] = ()
+    keeps_tokenizer: Callable[[Json], bool] = lambda _: True
 
     def read(self, given: Options) -> tuple[ModelConfig, Positions]:
         fields: Json = {"logit_bias": False, "scale_embeddings": False}

@@ -44,13 +44,13 @@ def read_positions(given: Options, fields: Json) -> Positions:
 
 
 def write_positions(config: ModelConfig, length: int) -> Json:
-    windows, tables = llama.write_windows(config), {}
-    for name in ("full_attention", "sliding_attention"):
-        own = [config.layer(i).scheme for i, each in enumerate(windows["layer_types"]) if each == name]
-        written = write_rope(own[0] if own else config.scheme, length)
-        tables[name] = {"rope_type": "default", "rope_theta": written["rope_theta"], **(written["rope_scaling"] or {})}
+    """Uses the keys that transformers 4 reads too. They have no scaling for the local layers."""
+    windows = llama.write_windows(config)
+    schemes = {name: config.layer(i).scheme for i, name in enumerate(windows["layer_types"])}
+    far, near = (write_rope(schemes.get(f"{name}_attention", config.scheme), length) for name in ("full", "sliding"))
     scalar = round(config.scale**-2) if config.scale else config.head_size
-    more = {"max_position_embeddings": length, "rope_parameters": tables, "query_pre_attn_scalar": max(scalar, 1)}
+    more = far | {"max_position_embeddings": length, "rope_local_base_freq": near["rope_theta"]}
+    more["query_pre_attn_scalar"] = max(scalar, 1)
     return windows | more | {"sliding_window": windows["sliding_window"] or length}
 
 

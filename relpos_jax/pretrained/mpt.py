@@ -9,6 +9,9 @@ from relpos_jax.pretrained.family import Family, Json, Link, Option, Positions, 
 from relpos_jax.pretrained.stored import Options
 from relpos_jax.schemes.alibi import ALiBi, paper_slopes
 
+# transformers holds all of MPT's scores at once, which at this length takes 16 GiB for each head.
+_LONGEST_TEXT = 2**16
+
 TABLE = {
     "vocab_size": Option("vocab_size", 50368),
     "num_layers": Option("n_layers num_hidden_layers", 24),
@@ -44,11 +47,13 @@ def read_positions(given: Options, fields: Json) -> Positions:
         "clip_qkv": attention.get("clip_qkv", Positive | None, None),
     }
     attention.check_all_read()
-    return Positions(own, given.count("max_seq_len", 2048))
+    return Positions(own, given.count("trained_seq_len max_seq_len", 2048))
 
 
 def write_positions(config: ModelConfig, length: int) -> Json:
-    return {"max_seq_len": length, "attn_config": {"softmax_scale": config.scale, "clip_qkv": config.clip_qkv}}
+    """transformers fails past `max_seq_len`, though ALiBi has no limit. So the training length has a key of its own."""
+    lengths = {"max_seq_len": max(length, _LONGEST_TEXT), "trained_seq_len": length}
+    return lengths | {"attn_config": {"softmax_scale": config.scale, "clip_qkv": config.clip_qkv}}
 
 
 def links(config: ModelConfig) -> Iterator[Link]:

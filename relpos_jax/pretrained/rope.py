@@ -3,6 +3,8 @@
 import dataclasses
 from typing import Any
 
+import numpy as np
+
 from relpos_jax import options
 from relpos_jax.errors import RelposError
 from relpos_jax.options import Count
@@ -42,13 +44,26 @@ def _read_scaling(table: dict[str, Any], length: int, original: int | None) -> S
 
 
 def write_rope(scheme: Scheme, length: int) -> dict[str, Any]:
-    """In the spelling that every version of transformers reads. Any other scheme gets a plain RoPE."""
-    scaling, table = scheme.rope_scaling(), None
-    if scaling:
-        given = [field.name for field in dataclasses.fields(scaling) if getattr(scaling, field.name) != field.default]
-        table = {"rope_type" if name == "type" else name: options.to_plain(getattr(scaling, name)) for name in given}
-        if scaling.type == "dynamic":
-            length = table.pop(_ORIGINAL)
-        if scaling.type == "linear":  # For these two, a config has the length before stretching.
-            length = round(length / scaling.factor)
-    return {"max_position_embeddings": length, "rope_theta": getattr(scheme, "base", RoPE.base), "rope_scaling": table}
+    """Spells RoPE so that transformers 4 and 5 read it alike. Any other scheme gets a plain RoPE."""
+    written = {"max_position_embeddings": length, "rope_theta": getattr(scheme, "base", RoPE.base)}
+    if (scaling := scheme.rope_scaling()) is None:
+        return written | {"rope_scaling": None}
+    if scaling.type == "longrope":  # Version 4 looks for its length outside the table, and infers a factor from that.
+        written[_ORIGINAL] = scaling.original_max_position_embeddings
+        if scaling.factor != length / written[_ORIGINAL]:
+            scaling = with_its_gain(scaling)
+    given = [field.name for field in dataclasses.fields(scaling) if getattr(scaling, field.name) != field.default]
+    table = {"rope_type" if name == "type" else name: options.to_plain(getattr(scaling, name)) for name in given}
+    if scaling.type == "dynamic":  # For these two, a config has the length before stretching.
+        written["max_position_embeddings"] = table.pop(_ORIGINAL)
+    if scaling.type == "linear":
+        written["max_position_embeddings"] = round(length / scaling.factor)
+    return written | {"rope_scaling": table}
+
+
+def with_its_gain(scaling: Scaling) -> Scaling:
+    """Returns the same scaling, with LongRoPE's gain on q and k spelt out."""
+    if scaling.type != "longrope":
+        return scaling
+    _, gain = scaling.stretch(np.ones(len(scaling.short_factor or ())), RoPE.base, 1)
+    return dataclasses.replace(scaling, attention_factor=gain)

@@ -124,8 +124,8 @@ class _NoTokenizer(Tokenizer):
     def plain_ids(self, text: str, add_special_tokens: bool) -> NoReturn:
         raise RelposError(self._reason)
 
-    def files_for_transformers(self, eos: Sequence[int]) -> dict[str, str]:
-        return {}
+    def for_transformers(self) -> None:
+        return None
 
     def decode(self, ids: Sequence[int]) -> NoReturn:
         raise RelposError(self._reason)

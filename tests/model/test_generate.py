@@ -22,12 +22,13 @@ def test_an_absolute_scheme_recomputes_its_window():
     np.testing.assert_array_equal(sample.tokens, sample.logits.argmax(-1))
 
 
-@pytest.mark.parametrize("top_k", [None, 3])
-def test_draws_follow_the_tempered_distribution(top_k):
+@pytest.mark.parametrize(("top_k", "top_p"), [(None, 1), (3, 1), (None, 0.7), (5, 0.7)])
+def test_draws_follow_the_tempered_distribution(top_k, top_p):
     (model, variables), prompts = tiny_model(rp.ALiBi(), num_layers=1), np.ones((4000, 1), int)
-    sample = rp.generate(model, variables, prompts, 1, temperature=0.5, top_k=top_k, key=jax.random.key(0))
+    sample = rp.generate(model, variables, prompts, 1, temperature=0.5, top_k=top_k, top_p=top_p, key=jax.random.key(0))
     weights = np.exp(np.array(sample.logits[0, 0]) / 0.5)
     weights[np.argsort(-weights)[top_k or 11 :]] = 0
+    weights[[weights[weights > each].sum() >= top_p * weights.sum() for each in weights]] = 0
     shares = np.bincount(sample.tokens[:, 0], minlength=11) / 4000
     assert_close(shares, weights / weights.sum(), 0.025)
     assert not shares[weights == 0].any()
@@ -68,3 +69,28 @@ def test_each_row_stops_at_its_own_stop_token():
 def test_more_logits_than_the_limit_are_refused_at_once():
     with pytest.raises(rp.RelposError, match="the limit is 1,073,741,824"):
         rp.generate(*tiny_model(rp.RoPE()), random_tokens(200, 1), 2**20)
+
+
+SCALINGS = {"dynamic": {}, "longrope": {"short_factor": [1, 1], "long_factor": [3, 7]}}
+
+
+def scaled_model(kind, **options):
+    scaling = {"type": kind, "factor": 4, "original_max_position_embeddings": 4, **SCALINGS[kind]}
+    return tiny_model(rp.RoPE(scaling=scaling), **options)
+
+
+@pytest.mark.parametrize(("kind", "window"), [("dynamic", None), ("longrope", None), ("dynamic", 6)])
+def test_a_scaling_follows_the_text_so_far_and_not_the_tokens_that_are_asked_for(kind, window):
+    (model, variables), prompt = scaled_model(kind), random_tokens(2, 3)
+    sample = rp.generate(model, variables, prompt, 6, window=window)
+    text = np.hstack([prompt, sample.tokens])
+    for length in (3, 5, 8):
+        own = scaled_model(kind, window=window)[0] if window and length > window else model
+        assert_close(sample.logits[:, length - 3], jax.jit(own.apply)(variables, text[:, :length])[0][:, -1])
+
+
+def test_a_row_that_has_stopped_stays_so_when_the_scaling_changes():
+    (model, variables), prompt = scaled_model("longrope", num_layers=1), random_tokens(1, 4)
+    stop = int(model.apply(variables, prompt)[0][0, -1].argmax())
+    sample = rp.generate(model, variables, prompt, 3, stop_tokens=[stop])
+    assert sample.tokens.tolist() == [[stop] * 3] and not sample.logits[:, 1:].any()

@@ -57,3 +57,18 @@ def write_llama_with_tokenizer(folder, adds=None, **options):
         }
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
     return folder
+
+
+TEMPLATE = (
+    "{% for each in messages %}{% if each.role == 'system' %}{{ raise_exception('No system.') }}{% endif %}"
+    "{{ each.role }}: {{ each.content }}{{ eos_token }}{% endfor %}{% if add_generation_prompt %}bot:{% endif %}"
+)
+
+
+def write_chat_model(folder, adds=None):
+    write_llama_with_tokenizer(folder, adds, pad_token_id=0)
+    names = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "</s>", "pad_token": "<unk>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(names | ({"bos_token": "<s>"} if adds else {})))
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": 2, "do_sample": True, "top_p": 0.9}))
+    (folder / "chat_template.jinja").write_text(TEMPLATE)
+    return folder

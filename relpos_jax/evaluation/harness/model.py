@@ -1,45 +1,49 @@
 """A run as a model of lm-evaluation-harness. It tokenizes, truncates and stops as the transformers backend does."""
 
+import copy
+import dataclasses
 import functools
 import itertools
 import sys
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, Self
 
 import jax
+import jinja2
 import numpy as np
 
+from relpos_jax import storage
 from relpos_jax.errors import RelposError, needs_extra
+from relpos_jax.evaluation.harness.decoding import Decoding, Ending
 from relpos_jax.evaluation.likelihood import Likelihoods, Request, padded_length
-from relpos_jax.model.generate import draw, generate
+from relpos_jax.model.generate import generate
+from relpos_jax.pretrained import companions
 from relpos_jax.runs.loading import Run
 from relpos_jax.runs.progress import progress_bar
 
 with needs_extra("harness", "lm-evaluation-harness"):
     from lm_eval import utils
     from lm_eval.api.model import TemplateLM
-    from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
+    from transformers import PreTrainedTokenizerFast
 
 _REQUESTS_AT_A_TIME = 512
 _CACHED_TOKENS, _MOST_ROWS = 2**14, 16
 
 
-class _Options(NamedTuple):
-    steps: int
-    until: tuple[str, ...]
-    temperature: float
-    top_k: int | None
+def as_a_folder(files: companions.Files) -> str:
+    """Returns a folder in the cache that holds these files, since transformers takes a tokenizer only from one."""
+    folder = storage.resolve(storage.writable_cache_folder("tokenizers") / storage.digest(files)[:20])
+    for name, text in files.items():
+        if not (folder / name).exists():
+            storage.write(folder / name, text)
+    return str(folder)
 
-    @classmethod
-    def of(cls, given: dict[str, Any]) -> "_Options":
-        own = dict(normalize_gen_kwargs(given))
-        temperature = own.pop("temperature", 1.0) * own.pop("do_sample")
-        found = cls(own.pop("max_gen_toks"), tuple(filter(None, own.pop("until"))), temperature, own.pop("top_k", None))
-        if unbuilt := [
-            name for name, value in own.items() if value not in (None, 1) and (temperature or name != "top_p")
-        ]:
-            raise RelposError(f"The task asks for {unbuilt[0]} in generation, which is not built.")
-        return found._replace(top_k=found.top_k or None)
+
+def no_token_error(context: str, continuation: str) -> RelposError:
+    return RelposError(
+        f"The harness cannot score {continuation!r} after {context[-40:]!r}, because it adds no token to that. "
+        "End the task's context at the end of a word, and start its answers with a space."
+    )
 
 
 class HarnessModel(TemplateLM):
@@ -48,29 +52,64 @@ class HarnessModel(TemplateLM):
     def __init__(self, run: Run, max_length: int | None = None, check: Callable[[], None] = lambda: None) -> None:
         super().__init__()
         model, config = run.model, run.model.config
-        self._run, self._check, self._key = run, check, jax.random.key(0)
+        self._run, self._check, self._key, self._window = run, check, jax.random.key(0), None
         self.max_length = max_length or run.context_length
         if max_length is None and config.decodes_through_a_cache and (config.memory_length or config.widest_window):
             # It reads any length, as it was made to: through its window, or one of the length that it trained with.
-            window = config.widest_window or run.context_length
+            self._window = window = config.widest_window or run.context_length
             model, self.max_length = model.clone(config=config.with_widest_window(window)), sys.maxsize
-        self._model, self._likelihoods = model, Likelihoods(model, run.variables, run.most_positions)
+        self._likelihoods = Likelihoods(model, run.variables, run.most_positions)
+        self._base_files = run.base_files()
+
+    def reading_whole_prompts(self) -> Self:
+        """Returns a copy that cuts a prompt only where the model has no more positions."""
+        whole = copy.copy(self)
+        whole.max_length = self._run.most_positions or sys.maxsize
+        return whole
+
+    @functools.cached_property
+    def tokenizer(self) -> Any:
+        """The tokenizer that transformers makes of the run's export. It decodes, and has the chat template."""
+        self._run.tokenizer.plain_ids("", False)  # A model that has none says so here.
+        files = companions.of_a_run(self._run.tokenizer, self._base_files, self._run.context_length)
+        return PreTrainedTokenizerFast.from_pretrained(as_a_folder(files))
+
+    @property
+    def tokenizer_name(self) -> str:
+        return self.tokenizer.name_or_path.replace("/", "__")
 
     @property
     def eot_token_id(self) -> int:
-        return next(iter(self._run.stop_tokens), self.prefix_token_id)
+        return next(
+            each for each in (self.tokenizer.eos_token_id, self._run.ends.end, self._run.ends.start) if each is not None
+        )
 
     @property
     def prefix_token_id(self) -> int:
-        return self._run.tokenizer.start_token
+        if self._run.ends.starts_prompts:
+            return self._run.ends.start
+        return self.eot_token_id if self.tokenizer.bos_token_id is None else self.tokenizer.bos_token_id
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: object) -> list[int]:
-        tokenizer = self._run.tokenizer
-        bare = tokenizer.plain_ids(string, False)
-        has_a_bos = add_special_tokens is None and bare[:1] == [tokenizer.bos]
-        return bare if has_a_bos or add_special_tokens is False else tokenizer.plain_ids(string, True)
+        """Encodes a prompt as the model was trained to read it."""
+        if add_special_tokens is False or not (string or self._run.ends.starts_prompts):
+            return self._run.tokenizer.plain_ids(string, False)
+        return self._run.tokenizer.prompt_ids(string)
 
-    def _loglikelihood_tokens(self, requests: list[Any], **_: object) -> list[tuple[float, bool]]:
+    def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
+        if not self.tokenizer.chat_template:
+            raise RelposError("This model has no chat template, so the harness cannot apply one.")
+        ending = {"add_generation_prompt": add_generation_prompt, "continue_final_message": not add_generation_prompt}
+        apply = functools.partial(self.tokenizer.apply_chat_template, tokenize=False, **ending)
+        try:
+            return apply(chat_history)
+        except jinja2.TemplateError:  # Some templates refuse a system message, and the transformers backend drops it.
+            return apply([each for each in chat_history if each["role"] != "system"])
+
+    def _loglikelihood_tokens(self, requests: list[Any], **options: object) -> list[tuple[float, bool]]:
+        for texts, _, continuation in requests:
+            if not continuation:
+                raise no_token_error(*texts)
         found = self._score([(context, continuation) for _, context, continuation in requests])
         for (texts, *_), result in zip(requests, found, strict=True):
             self.cache_hook.add_partial("loglikelihood", texts, result)
@@ -78,12 +117,20 @@ class HarnessModel(TemplateLM):
 
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
         def windows(text: str) -> list[tuple[list[int], list[int]]]:
-            rolling = utils.get_rolling_token_windows(self.tok_encode(text), self.prefix_token_id, self.max_length, 1)
+            # The transformers backend scores the BOS that a pretrained tokenizer adds, after the prefix. So that the
+            # figures compare, we do too, for that model and all that are tuned from it.
+            ids = self._run.tokenizer.plain_ids(text, False)
+            if self._base_files and ids[:1] != [self.prefix_token_id]:
+                ids = self._run.tokenizer.plain_ids(text, True)
+            rolling = utils.get_rolling_token_windows(ids, self.prefix_token_id, self.max_length, 1)
             return list(map(utils.make_disjoint_window, rolling))
 
         by_text = [windows(*each.args) for each in requests]
         found = iter(self._score([window for own in by_text for window in own]))
-        return [sum(total for total, _ in itertools.islice(found, len(own))) for own in by_text]
+        totals = [sum(total for total, _ in itertools.islice(found, len(own))) for own in by_text]
+        for each, total in zip(requests, totals, strict=True):
+            self.cache_hook.add_partial("loglikelihood_rolling", each.args, total)
+        return totals
 
     def _score(self, pairs: list[tuple[list[int], list[int]]]) -> list[tuple[float, bool]]:
         requests = []
@@ -93,7 +140,7 @@ class HarnessModel(TemplateLM):
                     f"A continuation has {len(continuation):,} tokens, and max_length is {self.max_length:,}."
                 )
             whole = (context or [self.prefix_token_id]) + continuation
-            requests.append(Request(tuple(whole[-self.max_length - 1 : -1] or whole), tuple(continuation)))
+            requests.append(Request(tuple(whole[-self.max_length - 1 : -1]), tuple(continuation)))
         found: list[tuple[float, bool]] = []
         with progress_bar("Scoring requests", len(requests), leave=False) as bar:
             for first in range(0, len(requests), _REQUESTS_AT_A_TIME):
@@ -104,71 +151,70 @@ class HarnessModel(TemplateLM):
         return found
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
-        groups: dict[tuple[_Options, int], dict[int, list[int]]] = {}
-        for i, (context, given) in enumerate(each.args for each in requests):
-            options = _Options.of(given)
-            if (room := self.max_length - options.steps) < 1:
+        of_the_model = companions.read(self._base_files, "generation_config.json")
+        eos = None if self.tokenizer.eos_token_id is None else self.tokenizer.decode(self.tokenizer.eos_token_id)
+        groups: dict[tuple[Decoding, int], dict[int, list[int]]] = {}
+        for i, (context, asked) in enumerate(each.args for each in requests):
+            decoding = Decoding.of(asked, of_the_model, eos)
+            if (room := self.max_length - decoding.steps) < 1:
                 raise RelposError(
-                    f"The task generates {options.steps} tokens, and max_length is only {self.max_length}."
+                    f"The task generates {decoding.steps} tokens, and max_length is only {self.max_length}."
                 )
             prompt = self.tok_encode(context)[-room:] or [self.prefix_token_id]
-            groups.setdefault((options, min(padded_length(len(prompt)), room)), {})[i] = prompt
+            groups.setdefault((decoding, min(padded_length(len(prompt)), room)), {})[i] = prompt
 
         texts = {}
         with progress_bar("Generating", len(requests), leave=False) as bar:
-            for (options, width), prompts in groups.items():
-                rows = int(np.clip(_CACHED_TOKENS // (width + options.steps), 1, min(_MOST_ROWS, len(prompts))))
+            for (decoding, width), prompts in groups.items():
+                ending = Ending(self.tokenizer, self._run.stop_tokens, decoding.until)
+                rows = int(np.clip(_CACHED_TOKENS // (width + decoding.steps), 1, min(_MOST_ROWS, len(prompts))))
                 for first in range(0, len(prompts), rows):
                     self._check()
                     own = dict(itertools.islice(prompts.items(), first, first + rows))
-                    for i, tokens in zip(own, self._continue([*own.values()], options, rows, width), strict=False):
-                        text = self._run.tokenizer.plain_text(tokens)
-                        texts[i] = postprocess_generated_text(text, list(options.until), None)
+                    if self._run.model.config.decodes_through_a_cache:
+                        drawn = self._continue([*own.values()], decoding, rows, width)
+                    else:
+                        drawn = self._continue_by_recomputing([*own.values()], decoding, ending)
+                    for i, tokens in zip(own, drawn, strict=False):
+                        texts[i] = ending.text(tokens)
                         self.cache_hook.add_partial("generate_until", requests[i].args, texts[i])
                     bar.update(len(own))
         return [texts[i] for i in range(len(requests))]
 
-    def _continue(self, prompts: list[list[int]], options: _Options, rows: int, width: int) -> list[list[int]]:
-        if not self._model.config.decodes_through_a_cache:
-            return self._continue_by_recomputing(prompts, options)
-        if not self._model.config.follows_the_length:  # That would generate from each row by itself.
+    def _continue(self, prompts: list[list[int]], decoding: Decoding, rows: int, width: int) -> list[list[int]]:
+        if not self._run.model.config.follows_the_length:  # That would generate from each row by itself.
             prompts = prompts + prompts[-1:] * (rows - len(prompts))
         tokens = np.array([[0] * (width - len(each)) + each for each in prompts], np.int32)
         is_real = np.arange(width) >= np.array([[width - len(each)] for each in prompts])
-        stops = (*self._run.stop_tokens, *self._tokens_that_hold(options.until))
-        choices: Any = {"temperature": options.temperature, "top_k": options.top_k, "key": self._next_key()}
+        stops = (*self._run.stop_tokens, *self._tokens_that_hold(decoding.until))
+        choices = dataclasses.asdict(decoding.sampling) | {"key": self._next_key(), "window": self._window}
         choices |= {"token_mask": is_real, "stop_tokens": stops, "keep_logits": False}
-        sample = generate(self._model, self._run.variables, tokens, options.steps, **choices)
-        return [self._up_to_a_stop(row, stops) for row in np.asarray(sample.tokens).tolist()]
+        drawn = generate(self._run.model, self._run.variables, tokens, decoding.steps, **choices).tokens
+        return np.asarray(drawn).tolist()
 
-    def _continue_by_recomputing(self, prompts: list[list[int]], options: _Options) -> list[list[int]]:
+    def _continue_by_recomputing(self, prompts: list[list[int]], decoding: Decoding, ending: Ending) -> list[list[int]]:
         """Absolute positions allow no padding in front, so each step scores every text again."""
         added: list[list[int]] = [[] for _ in prompts]
         going = list(range(len(prompts)))
-        for _ in range(options.steps):
-            logits = self._likelihoods.next_logits([(*prompts[i], *added[i]) for i in going])
-            drawn = draw(np.stack(logits), self._next_key(), options.temperature, options.top_k)
+        for _ in range(decoding.steps):
+            texts = [(*prompts[i], *added[i]) for i in going]
+            logits: Any = np.stack(self._likelihoods.next_logits(texts))
+            is_in_the_text: Any = np.stack([np.bincount(each, minlength=logits.shape[1]) > 0 for each in texts])
+            drawn = decoding.sampling.draw(logits, self._next_key(), is_in_the_text)
             for i, token in zip(going, drawn.tolist(), strict=True):
                 added[i].append(token)
-            texts = {
-                i: self._run.tokenizer.plain_text(added[i]) for i in going if added[i][-1] not in self._run.stop_tokens
-            }
-            if not (going := [i for i, text in texts.items() if not any(each in text for each in options.until)]):
+            if not (going := [i for i in going if not ending.has_come(added[i])]):
                 break
-        return [self._up_to_a_stop(each, self._run.stop_tokens) for each in added]
-
-    def _up_to_a_stop(self, tokens: list[int], stops: Sequence[int]) -> list[int]:
-        """An EOS is no part of the text, but the token that holds a stop string may start with some."""
-        end = next((i for i, token in enumerate(tokens) if token in stops), None)
-        return tokens if end is None else tokens[: end + (tokens[end] not in self._run.stop_tokens)]
+        return added
 
     def _tokens_that_hold(self, until: tuple[str, ...]) -> list[int]:
         """A row that draws one is done. A stop string of several tokens is only found afterwards."""
-        return [i for i, text in enumerate(self._spellings if until else ()) if any(each in text for each in until)]
+        return [i for i, text in enumerate(self._spellings) if any(each in text for each in until)]
 
     @functools.cached_property
     def _spellings(self) -> list[str]:
-        return [self._run.tokenizer.plain_text([i]) for i in range(self._run.tokenizer.vocab_size)]
+        each_alone = [[i] for i in range(self._run.tokenizer.vocab_size)]
+        return self.tokenizer.backend_tokenizer.decode_batch(each_alone, skip_special_tokens=False)
 
     def _next_key(self) -> jax.Array:
         self._key, key = jax.random.split(self._key)

@@ -1,150 +1,114 @@
-"""Loads the harness's tasks by name, runs them, and gives their scores."""
+"""Runs the harness's tasks, and gives their scores."""
 
-import contextlib
-import difflib
-import functools
-import itertools
-import json
-import random
-import re
-import threading
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 from scipy import stats
 
-from relpos_jax import storage
-from relpos_jax.config.schema import HarnessConfig
-from relpos_jax.data.tokenizers import Tokenizer
-from relpos_jax.errors import RelposError, needs_extra, unknown
+from relpos_jax.errors import needs_extra
+from relpos_jax.evaluation.harness.benchmarks import Benchmark, load_benchmarks
 from relpos_jax.evaluation.harness.model import HarnessModel
 from relpos_jax.evaluation.intervals import MOST_UNITS, ByUnit
 from relpos_jax.evaluation.metrics import Mean, Metric
 
 with needs_extra("harness", "eval.harness"):
     import lm_eval
-    from lm_eval.tasks import TaskManager
 
-# The harness keeps a task's requests in the task, and draws from global generators.
-_ONE_AT_A_TIME = threading.RLock()
+__all__ = ["Benchmark", "Found", "load_benchmarks", "run_benchmark"]
 
 
-class Benchmark(NamedTuple):
-    """A task or a group, loaded. `length` is that of its prompts, if it makes them to order, as RULER's do."""
+@dataclasses.dataclass(frozen=True)
+class Found:
+    """A score. `Mean.tokens` counts the problems that it is of.
 
-    name: str
-    length: int | None
-    loaded: Any
-    digest: str
+    Attributes:
+        mean: It is None if every problem was trained on.
+        by_unit: It is there if the value is a mean over the problems.
+        share_trained_on: The share of the problems that were trained on, and so left out.
+    """
 
-
-class Found(NamedTuple):
-    """`by_unit` is there if the value is a mean over the problems. `Mean.tokens` counts those."""
-
-    mean: Mean
+    mean: Mean | None
     by_unit: ByUnit | None
+    share_trained_on: float = 0.0
+
+    def __iter__(self) -> Any:
+        return iter((self.mean, self.by_unit))
 
 
-def load_benchmarks(config: HarnessConfig, tokenizer: Tokenizer) -> list[Benchmark]:
-    files = tokenizer.files_for_transformers(())
-    folder = storage.resolve(storage.writable_cache_folder("tokenizers") / storage.digest(files)[:20])
-    for name, text in files.items():
-        if not (folder / name).exists():
-            storage.write(folder / name, text)
-    lengths, benchmarks = config.lengths or (4096,), []
-    for name in config.tasks:
-        first = _load(name, lengths[0], str(folder), config)
-        benchmarks += [first, *(_load(name, each, str(folder), config) for each in lengths[1:] if first.length)]
-    if config.lengths and not any(each.length for each in benchmarks):
-        raise RelposError("eval.harness.lengths has no effect, since none of its tasks makes prompts to a length.")
-    return benchmarks
+def run_benchmark(
+    benchmark: Benchmark,
+    model: HarnessModel,
+    limit: int | None,
+    was_trained_on: Callable[[list[str]], Sequence[bool] | np.ndarray] | None = None,
+) -> dict[Metric, Found]:
+    """Returns each metric, named for its task or group, as in lambada_openai/acc.
 
+    Args:
+        was_trained_on: Says which of some texts the model has trained on. A problem with such a text is left out.
+    """
+    tasks, groups = benchmark.loaded["tasks"], benchmark.loaded["groups"]
+    kept = {name: _fresh(problems, was_trained_on) for name, problems in benchmark.texts.items()}
 
-@functools.cache
-def _index() -> Any:
-    return TaskManager()
+    def share_trained_on(name: str) -> float:
+        members = [each.task_name for each in groups[name].get_all_tasks()] if name in groups else [name]
+        return 1 - sum(len(kept[each]) for each in members) / sum(len(benchmark.texts[each]) for each in members)
 
-
-def _load(name: str, length: int, tokenizer: str, config: HarnessConfig) -> Benchmark:
-    is_a_file = name.endswith((".yaml", ".yml"))
-    if is_a_file and not storage.resolve(name).exists():
-        raise RelposError(f"eval.harness.tasks: there is no file {name}.")
-    if not is_a_file and name not in _index().all_tasks:
-        nearest = difflib.get_close_matches(name, _index().all_tasks, 8, 0.3)  # There are thousands.
-        raise RelposError(f"{unknown('harness task', name, nearest)} A task of your own is a .yaml file.")
-    return (_build if is_a_file else _build_once)(name, length, tokenizer, config.limit, config.num_fewshot)
-
-
-def _build(name: str, length: int, tokenizer: str, limit: int | None, num_fewshot: int | None) -> Benchmark:
-    metadata = {"max_seq_lengths": [length], "tokenizer": tokenizer}
-    try:
-        with _seeded():
-            loaded = TaskManager(metadata=metadata, include_defaults=not name.endswith((".yaml", ".yml"))).load([name])
-    except ImportError as error:
-        raise RelposError(f"The harness task {name} needs a package: {error}") from None
-    except Exception as error:  # A task runs code of its own, and several libraries fetch its data.
-        cause = " ".join(str(error).split())[:400].rstrip(".")
-        raise RelposError(
-            f"The harness task {name} could not be loaded: {cause}. If its data set cannot be downloaded "
-            "here, copy it into the cache of `datasets` ($HF_HOME), or name a .yaml file of the task "
-            "that has `dataset_path: json` and your file under `dataset_kwargs.data_files`."
-        ) from None
-
-    described, is_by_length = [], False
-    for task in loaded["tasks"].values():
-        if num_fewshot is not None or task.get_config("num_fewshot") is None:
-            task.set_config("num_fewshot", num_fewshot or 0)
-        is_by_length |= all(map(str.isdecimal, task.higher_is_better() or "-"))
-        own = {key: value for key, value in task.dump_config().items() if key != "metadata"}
-        described.append(
-            [own, storage.digest([json.dumps(x, default=str) for x in itertools.islice(task.eval_docs, limit)])]
-        )
-    digest = storage.digest([lm_eval.__version__, re.sub(" at 0x[0-9a-f]+", "", json.dumps(described, default=str))])
-    return Benchmark(name, length if is_by_length else None, loaded, digest)
-
-
-_build_once = functools.lru_cache(maxsize=32)(_build)
-
-
-@contextlib.contextmanager
-def _seeded() -> Iterator[None]:
-    """With the harness's own default seeds, so that the prompts are those that its command makes."""
-    with _ONE_AT_A_TIME:
-        states = random.getstate(), np.random.get_state()
-        random.seed(0)
-        np.random.seed(1234)
-        try:
-            yield
-        finally:
-            random.setstate(states[0])
-            np.random.set_state(states[1])
-
-
-def run_benchmark(benchmark: Benchmark, model: HarnessModel, limit: int | None) -> dict[Metric, Found]:
-    """Each metric is named for its task, as in lambada_openai/acc."""
-    with _seeded():
-        for task in benchmark.loaded["tasks"].values():
-            task.set_fewshot_seed(seed=1234)
-        results = lm_eval.evaluate(model, benchmark.loaded, limit=limit, bootstrap_iters=0, log_samples=True)
     found = {}
+    for name in (*tasks, *groups):
+        if share_trained_on(name) == 1:
+            found |= dict.fromkeys(_declared_metrics(benchmark, name), Found(None, None, 1.0))
+    if not (left := {name: task for name, task in tasks.items() if kept[name]}):
+        return found
+    chosen = {"samples": kept} if any(map(share_trained_on, tasks)) else {"limit": limit}
+    model = model.reading_whole_prompts() if benchmark.length else model
+    with benchmark.as_loaded():
+        results = lm_eval.evaluate(model, {"tasks": left, "groups": groups}, bootstrap_iters=0, **chosen)
+
     for task, values in results["results"].items():
         for key, value in values.items():
             name, _, answer_filter = key.partition(",")
-            if not answer_filter or name.endswith("_stderr") or not isinstance(value, int | float):
+            if not answer_filter or name.endswith("_stderr") or not isinstance(value, int | float | np.number):
                 continue
-            if name.isdecimal() and int(name) != benchmark.length:  # RULER has a metric for each length.
-                continue
-            label = f"{task}/{'score' if name.isdecimal() else name}" + f",{answer_filter}" * (answer_filter != "none")
-            is_higher_better = results["higher_is_better"].get(task, {}).get(name) is not False
-            samples = [x.get(name) for x in results["samples"].get(task, ()) if x["filter"] == answer_filter]
-            found[Metric(label, is_higher_better)] = _with_an_interval(float(value), samples)
+            if metric := _metric(benchmark, task, name, answer_filter, results["higher_is_better"].get(task, {})):
+                samples = [x.get(name) for x in results["samples"].get(task, ()) if x["filter"] == answer_filter]
+                found[metric] = Found(*_with_an_interval(float(value), samples), share_trained_on(task))
     return found
 
 
-def _with_an_interval(value: float, samples: list[Any]) -> Found:
-    if not (samples and all(isinstance(x, int | float) for x in samples) and np.isclose(np.mean(samples), value)):
-        return Found(Mean(value, len(samples)), None)
+def _fresh(problems: list[list[str]], was_trained_on: Callable[[list[str]], Any] | None) -> list[int]:
+    """Returns the numbers of the problems that have no text that was trained on."""
+    owners = np.repeat(np.arange(len(problems)), [len(each) for each in problems])
+    is_trained = was_trained_on([text for each in problems for text in each]) if was_trained_on else owners < 0
+    return np.setdiff1d(owners, owners[np.asarray(is_trained, bool)]).tolist()
+
+
+def _metric(benchmark: Benchmark, task: str, name: str, answer_filter: str, is_better: dict[str, Any]) -> Metric | None:
+    """RULER has a metric for each length. The benchmark's own is called `score`, and the others are empty."""
+    if name.isdecimal() and benchmark.length:
+        if int(name) != benchmark.length:
+            return None
+        name = "score"
+    return Metric(f"{task}/{name}" + f",{answer_filter}" * (answer_filter != "none"), is_better.get(name) is not False)
+
+
+def _declared_metrics(benchmark: Benchmark, name: str) -> list[Metric]:
+    """Returns the metrics that a task or a group would have had."""
+    group = benchmark.loaded["groups"].get(name)
+    metrics = []
+    for task in group.get_all_tasks() if group else [benchmark.loaded["tasks"][name]]:
+        is_better = task.higher_is_better()
+        names = [str(each.metric) for each in group.aggregate_metric_list or ()] if group else list(is_better)
+        names = [str(benchmark.length) if each.isdecimal() else each for each in names]
+        metrics += [_metric(benchmark, name, each, own.name, is_better) for own in task._filters for each in names]
+    return list(filter(None, metrics))
+
+
+def _with_an_interval(value: float, samples: list[Any]) -> tuple[Mean, ByUnit | None]:
+    are_numbers = all(isinstance(x, int | float | np.number | np.bool_) for x in samples)
+    if not (samples and are_numbers and np.isclose(np.mean(samples), value)):
+        return Mean(value, len(samples)), None
     by_unit = ByUnit.of(
         np.arange(len(samples)) * min(len(samples), MOST_UNITS) // len(samples), np.array(samples, float)
     )
@@ -152,4 +116,4 @@ def _with_an_interval(value: float, samples: list[Any]) -> Found:
     if set(samples) <= {0, 1}:  # Wilson's interval, which does not claim to be certain where none or all are right.
         low, high = stats.binomtest(int(sum(samples)), len(samples)).proportion_ci(method="wilson")
         mean = mean._replace(low=float(low), high=float(high))
-    return Found(mean, by_unit)
+    return mean, by_unit
