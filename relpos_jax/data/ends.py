@@ -39,8 +39,8 @@ class Marks(NamedTuple):
 
     Attributes:
         separators: These stand between documents, wherever they are.
-        edges: These are dropped from the start and the end of a document. They stay within one, where they open
-            or close a turn of a chat.
+        edges: These are dropped from the start and the end of a document. One that is within a document too marks
+            the turns of a chat, and so stays there and after the last turn.
     """
 
     separators: frozenset[int] = frozenset()
@@ -55,18 +55,26 @@ class Marks(NamedTuple):
         It yields the stretches that they are made of: whether one opens a document, its part, and its place in that.
         """
         is_open, marks = False, self.separators | self.edges
-        held: list[tuple[Part, slice]] = []  # Edges, which are within the document only if more of it follows.
+        held: list[tuple[int, Part, slice]] = []  # Edges, which are within the document if more of it follows.
+        within: set[int] = set()
+
+        def last_turns_end() -> list[tuple[bool, Part, slice]]:
+            return [(False, part, place) for token, part, place in held[:1] if token in within]
+
         for part, ids in parts:
             is_a_mark, after = np.zeros(len(ids), bool), 0
             for each in marks:
                 is_a_mark |= ids == each
             for at in [*np.flatnonzero(is_a_mark).tolist(), len(ids)]:
                 if at > after:
-                    yield from ((False, *each) for each in held)
+                    yield from ((False, *each[1:]) for each in held)
                     yield not is_open, part, slice(after, at)
+                    within.update(token for token, *_ in held)
                     is_open, held = True, []
                 if at < len(ids) and int(ids[at]) in self.separators:
-                    is_open, held = False, []
+                    yield from last_turns_end()
+                    is_open, held, within = False, [], set()
                 elif at < len(ids) and is_open:
-                    held.append((part, slice(at, at + 1)))
+                    held.append((int(ids[at]), part, slice(at, at + 1)))
                 after = at + 1
+        yield from last_turns_end()

@@ -134,20 +134,20 @@ def _make(files: dict[str | None, TokenFiles], marks: Marks, tokenizer: Tokenize
 
 def _find_documents(files: TokenFiles, marks: Marks, tokenizer: Tokenizer) -> Documents:
     """A document may run on from one file into the next, unless an .idx file ends it."""
-    starts, lengths, digests = array.array("q"), array.array("q"), array.array("Q")
+    starts, lengths, digests, last_tokens = map(array.array, "qqQI")
     digest = hashlib.sha256()
     for _, parts in itertools.groupby(_parts(files, marks, tokenizer), key=lambda part: part.document):
         for opens, part, own in marks.cut((part, part.stored) for part in parts):
             if opens:
                 digest = hashlib.sha256()
                 starts.append(part.position + own.start)
-                lengths.append(0)
-                digests.append(0)
+                for each in (lengths, digests, last_tokens):
+                    each.append(0)
             digest.update((tokens := part.stored[own].astype(files.dtype, copy=False)).data)
             files.highest_id = max(files.highest_id, int(tokens.max()))
             lengths[-1] += own.stop - own.start
-            digests[-1] = digest_of_hash(digest)
-    return Documents(*map(np.asarray, (starts, lengths, digests)))
+            digests[-1], last_tokens[-1] = digest_of_hash(digest), int(tokens[-1])
+    return Documents(*map(np.asarray, (starts, lengths, digests, last_tokens)))
 
 
 class _Part(NamedTuple):
@@ -189,6 +189,6 @@ def _split(files: TokenFiles, documents: Documents, tokenizer: Tokenizer) -> tup
     cuts, firsts, by_length = [len(whole) * n // 100 for n in (0, 90, 95, 100)], whole.ends - documents.lengths, {}
     for split, low, high in zip(SPLITS, cuts, cuts[1:], strict=False):
         lows, highs = firsts.clip(low, high), whole.ends.clip(low, high)
-        own = Documents(documents.starts + lows - firsts, highs - lows, documents.digests).at(highs > lows)
+        own = documents._replace(starts=documents.starts + lows - firsts, lengths=highs - lows).at(highs > lows)
         by_length[split] = own._replace(digests=ShardSplit.of(files, own, tokenizer).computed_digests())
     return by_length, "by tokens, 90 / 5 / 5"

@@ -11,11 +11,12 @@ from relpos_jax.data.tokenizers import Tokenizer
 
 
 class Documents(NamedTuple):
-    """Where each starts in the files, how many tokens it has, and its digest."""
+    """Where each starts in the files, how many tokens it has, its digest, and its last token."""
 
     starts: np.ndarray
     lengths: np.ndarray
     digests: np.ndarray
+    last_tokens: np.ndarray
 
     def at(self, index: np.ndarray | slice) -> "Documents":
         return Documents(*(each[index] for each in self))
@@ -91,5 +92,4 @@ class ShardSplit(Split):
         return self.documents.digests
 
     def ends_with(self, token: int) -> np.ndarray:
-        """No document keeps the EOS that ends it in the files."""
-        return np.zeros(len(self.ends), bool)
+        return self.documents.last_tokens == token
