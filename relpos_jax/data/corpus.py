@@ -72,7 +72,6 @@ class Corpus:
     random_windows: bool = False
     eos: int | None = None
     history: "Check | None" = None
-    passages: np.ndarray | None = None
 
     @property
     def training_fingerprint(self) -> str:

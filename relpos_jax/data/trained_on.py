@@ -142,7 +142,3 @@ def _sample(split: Split, ceiling: int) -> Iterator[tuple[np.ndarray, np.ndarray
         documents = np.searchsorted(split.ends, first + places, side="right")
         is_inside = first + places + length <= split.ends[documents]
         yield documents[is_inside], hashes[places[is_inside]]
-
-
-def sample_passages(train: Split) -> np.ndarray:
-    return np.zeros(0, np.uint64)

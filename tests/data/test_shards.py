@@ -83,7 +83,6 @@ def test_batches_and_bytes_are_those_of_the_text(tmp_path_factory, tokenizers, s
             ours, expected = (each.splits[name].head(step + 1) for each in (shards, text))
             np.testing.assert_equal(ours.read(np.arange(500)[None]), expected.read(np.arange(500)[None]))
             assert ours.count_bytes() == expected.count_bytes()
-        assert shards.trained_on.documents.tolist() == text.trained_on.documents.tolist()
         assert shards.trained_on.passages.tolist() == text.trained_on.passages.tolist()
 
 

@@ -1,8 +1,7 @@
 """Finds the documents in token files, once, and keeps what it found in the cache.
 
 An index is an .npz file, format 2. It has `manifest`, which is JSON; for each split, the `Documents`' arrays as
-`<split>_starts` and so on; the `checksums` of the files' blocks; and `passages`, the sample of the training split that
-a `TrainedOn` holds.
+`<split>_starts` and so on; and the `checksums` of the files' blocks.
 """
 
 import array
@@ -26,7 +25,6 @@ from relpos_jax.data.shards.files import TokenFiles
 from relpos_jax.data.shards.split import Documents, ShardSplit
 from relpos_jax.data.split import digest_of_hash
 from relpos_jax.data.tokenizers import Tokenizer
-from relpos_jax.data.trained_on import sample_passages
 from relpos_jax.errors import RelposError
 
 log = logging.getLogger(__name__)
@@ -41,7 +39,6 @@ class Index(NamedTuple):
     """`how` says how the documents were split, unless their files' names did. `copies` are left out of training."""
 
     documents: dict[str, Documents]
-    passages: np.ndarray
     checksums: np.ndarray
     how: str | None
     copies: int
@@ -92,14 +89,7 @@ def _read(path: Path) -> Index | None:
         documents = {
             split: Documents(*(arrays[f"{split}_{part}"] for part in Documents._fields)) for split in manifest["splits"]
         }
-        return Index(
-            documents,
-            arrays["passages"],
-            arrays["checksums"],
-            manifest["how"],
-            manifest["copies"],
-            manifest["highest_id"],
-        )
+        return Index(documents, arrays["checksums"], manifest["how"], manifest["copies"], manifest["highest_id"])
     return None
 
 
@@ -112,8 +102,7 @@ def _write(path: Path, index: Index) -> None:
         "highest_id": index.highest_id,
     }
     arrays = {f"{split}_{part}": x for split, own in index.documents.items() for part, x in own._asdict().items()}
-    arrays |= {"passages": index.passages, "checksums": index.checksums}
-    np.savez(path, allow_pickle=False, manifest=json.dumps(manifest), **arrays)
+    np.savez(path, allow_pickle=False, manifest=json.dumps(manifest), checksums=index.checksums, **arrays)
 
 
 def _make(files: dict[str | None, TokenFiles], marks: Marks, tokenizer: Tokenizer) -> Index:
@@ -124,12 +113,11 @@ def _make(files: dict[str | None, TokenFiles], marks: Marks, tokenizer: Tokenize
     if None in files:
         documents, how = _split(files[None], found[None], tokenizer)
     if "train" not in documents:
-        return Index(documents, np.zeros(0, np.uint64), checksums, how, 0, highest_id)
+        return Index(documents, checksums, how, 0, highest_id)
     held_out = np.concatenate([own.digests for split, own in documents.items() if split != "train"])
     is_a_copy = np.isin(documents["train"].digests, held_out)
     documents["train"] = documents["train"].at(~is_a_copy)
-    train = ShardSplit.of(files.get("train") or files[None], documents["train"], tokenizer)
-    return Index(documents, sample_passages(train), checksums, how, int(is_a_copy.sum()), highest_id)
+    return Index(documents, checksums, how, int(is_a_copy.sum()), highest_id)
 
 
 def _find_documents(files: TokenFiles, marks: Marks, tokenizer: Tokenizer) -> Documents:

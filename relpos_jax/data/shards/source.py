@@ -67,5 +67,4 @@ def corpus_of(
         files={each.name: [file.tokens, int(storage.digest(file.stamp)[:8], 16)] for each, file in opened.items()},
         shuffles=config.shuffle and len(next(iter(splits.values())).ends) > 1,
         eos=tokenizer.ends.end,
-        passages=index.passages,
     )
