@@ -136,8 +136,9 @@ class RunFolder:
         return dataset if dataset.fingerprint == self.fingerprint() else None
 
     def with_lengths(self, saved: RunConfig) -> RunConfig:
-        """Format 1 did not record how long the training documents were."""
-        dataset = self.training_data(saved) if saved.train.steps and not saved.recorded_lengths else None
+        """Format 1 did not record how long the training documents were, and rules 3 overstated that of a mixture."""
+        is_unknown = not saved.recorded_lengths or (saved.data.mixture and self.rules() < 4)
+        dataset = self.training_data(saved) if saved.train.steps and is_unknown else None
         return saved.with_lengths_on(dataset) if dataset else saved
 
     def check_continues(self, config: RunConfig, dataset: Dataset) -> None:
