@@ -82,7 +82,7 @@ def test_the_manuals_task_runs(monkeypatch):
     (example,) = re.findall("```python\n(.*?)```", (ROOT / "docs/data.md").read_text("utf-8"), re.DOTALL)
     exec(example, {"rp": rp})
     problems = Task("first_letter", 16).held_out("test", 5, 3)
-    assert len(problems) == 3 and all(each.targets[each.scored] == each.targets[0] for each in problems)
+    assert len(problems) == 3 and all(list(x.targets[x.scored]) == [x.targets[0], ord("\n")] for x in problems)
 
 
 def test_the_readmes_model_runs():

@@ -17,7 +17,7 @@ from relpos_jax.model.architectures import language_model
 from relpos_jax.model.config import ModelConfig
 from relpos_jax.model.linear import Linear, Role
 
-Path = tuple[str, ...]
+Path = tuple[object, ...]
 
 
 def run_keys(seed: int) -> tuple[Array, Array]:
