@@ -39,23 +39,19 @@ def weight_shapes(config: ModelConfig) -> Params:
     return _survey(config)[0]
 
 
+@functools.lru_cache(maxsize=64)
 def weight_roles(config: ModelConfig) -> Params:
     """Each weight's `Role`, as the module that made it declared. Any other has the plain one."""
-    return _roles(config)
+    shapes, declared = _survey(config)
+    if config.is_a_users_model:
+        declared = declared | dict.fromkeys(_vocabulary_kernels(config), Role())
+    return dict(path_aware_map(lambda path, _: declared.get(path, Role()), shapes))
 
 
 def forget_shapes() -> None:
     """Drops what is known of every model, as an edit to the code requires."""
     _survey.cache_clear()
-    _roles.cache_clear()
-
-
-@functools.lru_cache(maxsize=64)
-def _roles(config: ModelConfig) -> Params:
-    shapes, declared = _survey(config)
-    if config.is_a_users_model:
-        declared = declared | dict.fromkeys(_vocabulary_kernels(config), Role())
-    return dict(path_aware_map(lambda path, _: declared.get(path, Role()), shapes))
+    weight_roles.cache_clear()
 
 
 def _vocabulary_kernels(config: ModelConfig) -> list[Path]:

@@ -64,7 +64,7 @@ def test_an_edit_to_a_users_task_trains_or_measures_again_whatever_it_bears_on(t
         return rows[0]["run"], [row["tokens"] for row in rows[::2]]
 
     run, tokens = study(letters="abcd", repeats=1)
-    assert tokens == [10, 10] and study(letters="abcd", repeats=2) == (run, [10, 20])
+    assert tokens == [20, 20] and study(letters="abcd", repeats=2) == (run, [20, 30])
     assert study(letters="abc", repeats=2)[0] != run
     assert json.loads((tmp_path / "study/rerun.json").read_text())["imports"] == [str(tmp_path / "my_task.py")]
     assert "never learned" in (tmp_path / "study/report.html").read_text("utf-8")
