@@ -53,7 +53,7 @@ def _find_header(path: Path, lines: Iterable[str], delimiters: str, field: str) 
     top = list(itertools.islice(lines, _MOST_LINES_ABOVE_THE_HEADER + 1))
     for number, line in enumerate(top):
         for delimiter in sorted(delimiters, key=line.count, reverse=True):
-            is_spaced = delimiter != "\t" and f"{delimiter} " in line
+            is_spaced = delimiter != "\t" and line.count(f"{delimiter} ") == line.count(delimiter) > 0
             dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": is_spaced}
             *above, names = ([cell.strip() for cell in next(csv.reader([x], **dialect), [])] for x in top[: number + 1])
             columns = [i for i, name in enumerate(names) if name == field]

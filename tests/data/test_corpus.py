@@ -142,6 +142,16 @@ def test_a_corpus_is_prepared_once_and_again_when_it_changes(tmp_path, monkeypat
     assert load(write(tmp_path, {"a.txt": TEXT.upper()}) / "a.txt").fingerprint != first.fingerprint
 
 
+def test_a_file_that_is_written_to_while_it_is_read_is_refused(tmp_path, monkeypatch):
+    def read_and_append(path, read=decoding.read_bytes):
+        yield from read(path)
+        path.write_text(TEXT * 2)
+
+    monkeypatch.setattr(decoding, "read_bytes", read_and_append)
+    with pytest.raises(RelposError, match=r"a\.txt changed while it was being read"):
+        load(write(tmp_path, {"a.txt": TEXT}))
+
+
 def test_a_corpus_prepared_in_format_1_still_opens(tmp_path):
     fixture = unpack("1", tmp_path)
     stored, fresh = prepared.open_corpus("old", fixture / "prepared", SPLITS, Tokenizer()), load(fixture / "corpus.txt")

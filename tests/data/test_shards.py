@@ -2,6 +2,7 @@
 
 import io
 import json
+import struct
 
 import numpy as np
 import pytest
@@ -9,9 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import relpos_jax as rp
-from relpos_jax import storage
+from relpos_jax import locks, storage
+from relpos_jax.data.config import DataConfig
 from relpos_jax.data.shards import files
-from tests.data.files import load, write, write_documents
+from relpos_jax.data.shards.write import write_shards
+from tests.data.files import documents, load, write, write_documents
 from tests.data.tokenizer_shapes import SHAPES
 from tests.jobs import losses
 
@@ -32,6 +35,7 @@ def as_llm_c(ids, magic=20240520, version=1):
 
 
 FORMATS = {"npy": as_npy, "wide.npy": lambda ids: as_npy(ids, ">i8"), "bin": as_bare, "llmc.bin": as_llm_c}
+FORMATS["bare.npy"] = as_bare
 
 
 @pytest.fixture(scope="module")
@@ -126,8 +130,8 @@ def test_with_no_test_split_validation_is_scored_and_said_to_be(tmp_path, settin
 
 @pytest.mark.parametrize("count", [1, 400])
 def test_files_with_no_split_in_their_names_are_split_with_no_document_on_two_sides(tmp_path, count):
-    documents = np.random.default_rng(0).integers(1, 256, (count, 4000 // count))
-    ids = np.pad(np.tile(documents, (1 + (count > 1), 1)), ((0, 0), (0, 1))).ravel()
+    rows = np.random.default_rng(0).integers(1, 256, (count, 4000 // count))
+    ids = np.pad(np.tile(rows, (1 + (count > 1), 1)), ((0, 0), (0, 1))).ravel()
     splits = load(write(tmp_path, {"a.npy": as_npy(ids)}), eos=(0,)).splits
     assert sum(map(len, splits.values())) == np.count_nonzero(ids) and len(splits["test"]) / len(ids) < 0.1
     assert not any(splits[name].copies_in(splits["train"]).any() for name in ("validation", "test"))
@@ -165,6 +169,7 @@ GOOD = list(range(200))
         ("train.bin", as_llm_c(GOOD, version=2), "has a wrong header"),
         ("train.bin", as_bare(GOOD)[:-1], "is cut short"),
         ("train.bin", b"", "is empty"),
+        ("train.bin", np.array(GOOD, "<u4").tobytes(), "has no header, and as uint16 every second id is 0"),
         ("train.bin", as_bare([*GOOD, 256]), "holds the id 256 as token 200, but the tokenizer bytes has 256"),
         ("train.npy", as_npy([1, -1], "i4"), "holds the id -1"),
         ("train.npy", as_npy(GOOD)[:-2], "is cut short"),
@@ -181,3 +186,102 @@ def test_a_bad_file_is_refused_by_name(tmp_path, name, content, message):
 def test_a_stray_token_file_among_texts_is_refused(tmp_path):
     with pytest.raises(rp.RelposError, match=r"both token files, such as weights\.npy, and others"):
         load(write(tmp_path, {"a.txt": "text", "weights.npy": as_npy(GOOD)}))
+
+
+def tokens_of(source, **options):
+    return load(source, whole=True, **options).splits["all"].tokens[:].tolist()
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "uint32", "int64"])
+def test_bare_ids_are_of_the_type_that_is_set_and_a_header_may_not_contradict_that(tmp_path, dtype):
+    write(
+        tmp_path,
+        {"dolma/part-0.npy": np.array(GOOD, dtype).tobytes(), "dolma/part-0.csv.gz": "", "a.npy": as_npy(GOOD)},
+    )
+    assert tokens_of(tmp_path / "dolma", dtype=dtype) == GOOD
+    with pytest.raises(rp.RelposError, match=f"data.dtype is {dtype}, but .*a.npy says that the ids are uint16"):
+        tokens_of(tmp_path / "a.npy", dtype=dtype)
+
+
+def test_megatrons_index_gives_the_type_and_the_documents(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "_BLOCK", 3)
+    monkeypatch.setattr(files, "_BLOCKS_AT_A_TIME", 1)
+    sizes, firsts = np.array([2, 1, 4, 1], "<i4"), np.array([0, 2, 3, 4], "<i8")
+    places = 4 * (np.cumsum(sizes, dtype="<i8") - sizes)
+    idx = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, 4, 4, 4) + sizes.tobytes() + places.tobytes() + firsts.tobytes()
+    split = load(write(tmp_path, {"a.bin": np.arange(8, dtype="<i4").tobytes(), "a.idx": idx}), whole=True).splits[
+        "all"
+    ]
+    assert (split.tokens[:].tolist(), split.ends.tolist()) == (list(range(8)), [3, 7, 8])
+    with pytest.raises(rp.RelposError, match=r"a\.idx is not a whole index"):
+        load(write(tmp_path, {"a.idx": idx[:-1]}))
+
+
+@pytest.mark.parametrize("name", ["part_{}.bin", "{}/ids.bin", "part-{}-of-12.npy"])
+def test_numbered_files_are_read_in_the_order_of_their_numbers(tmp_path, name):
+    assert tokens_of(write(tmp_path, {name.format(i): as_bare([i]) for i in range(12)})) == list(range(12))
+
+
+@pytest.mark.parametrize(
+    ("names", "missing"),
+    [
+        (["a_0.bin", "a_1.bin", "a_3.bin"], 2),
+        (["part-000-00000.npy", "part-002-00000.npy"], 1),
+        (["a-1-of-3.bin", "a-2-of-3.bin"], 3),
+        (["books_2012.bin", "books_2019.bin"], None),
+    ],
+)
+def test_a_gap_in_a_series_of_files_is_refused(tmp_path, names, missing):
+    write(tmp_path, dict.fromkeys(names, as_bare([7])))
+    if missing is None:
+        assert tokens_of(tmp_path) == [7, 7]
+    else:
+        with pytest.raises(rp.RelposError, match=f"number {missing} is missing"):
+            tokens_of(tmp_path)
+
+
+def test_a_glob_or_a_list_may_leave_files_out(tmp_path):
+    write(tmp_path, {f"a_{i}.bin": as_bare([i]) for i in (0, 1, 2, 4, 5)})
+    assert tokens_of(tmp_path / "a_[02].bin") == [0, 2]
+    assert tokens_of(tmp_path, splits={"train": ["a_4.bin", "a_0.bin"], "validation": "a_5.bin"}) == [4, 5, 0]
+
+
+def test_no_token_is_read_from_a_file_that_has_changed(tmp_path):
+    corpus = load(write(tmp_path, {"train.bin": as_bare(GOOD), "val.bin": as_bare([7, 8])}))
+    write(tmp_path, {"train.bin": as_bare(GOOD), "val.bin": as_bare([8, 7])})
+    assert corpus.splits["train"].tokens[:].tolist() == GOOD
+    with pytest.raises(rp.RelposError, match=r"val\.bin has changed since this job began"):
+        corpus.splits["validation"].tokens[:1]
+
+
+@pytest.fixture
+def tokenize(tmp_path):
+    config = DataConfig(source=str(write_documents(tmp_path / "text.jsonl")))
+    return lambda: write_shards(config, storage.resolve(tmp_path / "shards"), 999)
+
+
+@pytest.mark.parametrize("lost", ["train_000000.bin", "train_000004.bin", "test_000000.bin"])
+def test_shards_of_ours_are_refused_if_any_is_lost(tmp_path, tokenize, lost):
+    tokenize()
+    (tmp_path / "shards" / lost).unlink()
+    with pytest.raises(rp.RelposError, match=f"{lost}, which relpos tokenize wrote, is missing"):
+        load(tmp_path / "shards")
+
+
+def test_a_manifest_that_lacks_a_key_is_refused_by_name(tmp_path, tokenize):
+    tokenize()
+    whole = json.loads((path := tmp_path / "shards/shards.json").read_text())
+    for lost in whole:
+        path.write_text(json.dumps({key: value for key, value in whole.items() if key != lost}))
+        with pytest.raises(rp.RelposError, match=rf"shards\.json .*{lost}"):
+            load(tmp_path / "shards")
+
+
+def test_tokenize_keeps_a_second_job_out_and_clears_up_after_a_killed_one(tmp_path, tokenize):
+    folder = write(tmp_path / "shards", {f".shards.json.{'0' * 32}": "{"})
+    with locks.lock(folder / ".lock"), pytest.raises(rp.RelposError, match="Another job is already writing"):
+        tokenize()
+    assert len(list(folder.glob(".shards.json.*"))) == 1
+    tokenize()
+    assert not list(folder.glob(".shards.json.*"))
+    assert load(folder).splits["test"].tokens[:].tobytes() == b"".join(documents(load(tmp_path / "text.jsonl"))["test"])

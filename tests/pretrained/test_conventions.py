@@ -32,6 +32,7 @@ def test_a_tuned_model_ends_its_documents_and_generation_stops_there(tmp_path, t
     run = rp.train(tmp_path / "run", tuning | {"train.steps": 150, "train.learning_rate": 0.03})
     prompt = "be not to or be to 0.12"
     drawn = rp.generate(run.model, run.variables, run.encode(prompt)[None], 12, window=16).tokens[0].tolist()
+    assert run.encode_prompt(prompt)[0] == BOS  # It was tuned with one, though its tokenizer adds none.
     assert run.stop_tokens == (EOS,) and EOS in drawn[:2] and set(drawn[2:]) != {EOS}
     assert run.generate(prompt, 12) == run.decode(drawn[: drawn.index(EOS)])
     printed = relpos("generate", "--workdir", tmp_path / "run", "--prompt", prompt, "--temperature=0")
@@ -46,6 +47,15 @@ def test_a_prompt_that_starts_with_bos_gets_no_second(tuning):
 def test_the_start_token_is_the_one_that_the_tokenizer_adds(tmp_path):
     assert rp.load_pretrained(write_llama_with_tokenizer(tmp_path / "a", adds=1, bos_token_id=0)).encode("")[0] == 1
     assert rp.load_pretrained(write_llama_with_tokenizer(tmp_path / "b", bos_token_id=0)).encode("")[0] == 0
+
+
+@pytest.mark.parametrize("adds", [None, BOS])
+def test_a_pretrained_model_gets_a_bos_before_a_prompt_only_if_its_tokenizer_adds_one(tmp_path, adds):
+    run = rp.load_pretrained(write_llama_with_tokenizer(tmp_path / "llama", adds=adds))
+    assert run.encode_prompt("cat").tolist() == run.encode("cat")[adds is None :].tolist()
+    assert (
+        run.encode_prompt("").tolist() == [BOS] and run.encode_prompt("<s>cat").tolist() == run.encode("cat").tolist()
+    )
 
 
 def test_max_sequence_length_is_read_as_vicuna_means_it(tmp_path):
