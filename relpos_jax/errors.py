@@ -14,6 +14,10 @@ class DivergedError(RelposError):
     """Training produced a number that is not finite."""
 
 
+class SeesTargetsError(RelposError):
+    """A model's loss on a token depends on that token or a later one, as an input."""
+
+
 class DamagedError(RelposError):
     """A stored file is not as it was written."""
 

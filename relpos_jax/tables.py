@@ -19,7 +19,7 @@ Row = dict[str, Any]
 
 _FORMULA = re.compile(r"'*\s*[=+\-@\t\r]")
 _INTEGERS = ("seed", "step", "length", "position", "tokens", "longest_distance", "protocol_version", "group")
-_FLOATS = ("value", "share_past_training", "low", "high", "sample_loss", "sum", "weight")
+_FLOATS = ("value", "share_past_training", "low", "high", "sum", "weight")
 _NUMBERS = dict.fromkeys(_INTEGERS, int) | dict.fromkeys(_FLOATS, float)
 
 
@@ -42,20 +42,27 @@ def read(path: epath.Path, required: Sequence[str] = ()) -> list[Row]:
         return []
 
 
-def replace(path: epath.Path, key: Row, rows: Sequence[Row]) -> None:
-    """Puts `rows` in place of those that have the cells of `key`. All others stay, and so does an unreadable file."""
+def replace(path: epath.Path, key: Row, rows: Sequence[Row]) -> list[Row]:
+    """Puts `rows` in place of those that have the cells of `key`, and returns those.
+
+    All others stay, and so does an unreadable file.
+    """
     if not rows and not path.exists():
-        return
+        return []
     with locks.lock(path.parent / f".{path.name}.lock"):
         try:
-            kept = [row for row in _read(path, list(key)) if not key.items() <= row.items()]
+            stored = _read(path, list(key))
         except DamagedError as damage:
-            kept, content = [], path.read_bytes()
+            stored, content = [], path.read_bytes()
             copy = path.with_name(f"{path.stem}.damaged-{zlib.crc32(content):08x}.csv")
             storage.write(copy, content)
             log.warning("%s It starts afresh, and the old one is kept as %s.", damage, copy.name)
-        columns = list(dict.fromkeys(column for row in [*rows[:1], *kept[:1]] for column in row))
-        storage.write(path, to_csv([*kept, *rows], columns or list(key)))
+        kept = [row for row in stored if not key.items() <= row.items()]
+        replaced = [row for row in stored if key.items() <= row.items()]
+        columns = list(dict.fromkeys(column for row in [*rows, *kept[:1]] for column in row)) or list(key)
+        if not stored or to_csv(replaced, columns) != to_csv(rows, columns):
+            storage.write(path, to_csv([*kept, *rows], columns))
+    return replaced
 
 
 def _read(path: epath.Path, required: Sequence[str]) -> list[Row]:

@@ -52,6 +52,17 @@ def _defaults(config: Any, prefix: str = "") -> Settings:
     return defaults
 
 
+def how_it_computes(config: RunConfig) -> Settings:
+    """The settings that change a training step's program, but not what it computes."""
+    return {key: value for key, value in config.select({Scope.SPEED}).items() if key.startswith(("model.", "mesh."))}
+
+
+def how_it_picks_the_best(config: RunConfig) -> Settings:
+    """The settings that decide which checkpoint is kept as the best. There are none if the run keeps no such one."""
+    picks = {"train.validate_every": config.train.validate_every, "train.validate_tokens": config.train.validate_tokens}
+    return picks if config.eval.checkpoint == "best" else {}
+
+
 def differences(begun: RunConfig, wanted: RunConfig, scopes: Collection[Scope]) -> dict[str, str]:
     """For each setting with one of these scopes that differs, a text that gives both values."""
     old, new = begun.select(scopes), wanted.select(scopes)

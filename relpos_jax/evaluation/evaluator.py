@@ -1,14 +1,17 @@
 """The one interface behind which text and tasks are measured."""
 
 import abc
+import copy
+import dataclasses
 import functools
+import hashlib
 import math
 from typing import ClassVar, Self
 
 from relpos_jax.config.layering import Settings
 from relpos_jax.config.schema import RunConfig
 from relpos_jax.data.dataset import Dataset
-from relpos_jax.errors import RelposError
+from relpos_jax.errors import RelposError, SeesTargetsError
 from relpos_jax.evaluation.metrics import Metric, Missing, Score
 from relpos_jax.evaluation.scorer import Scorer
 
@@ -65,10 +68,19 @@ class Evaluator(abc.ABC):
         at_once = self.segment_length if streams else self.tokens_at(length)
         if self.most_positions is not None and at_once > self.most_positions:
             return Missing(f"It needs {at_once} positions, and the scheme has trained {self.most_positions}.")
-        score = self.score(scorer, protocol, length)
+        try:
+            score = self.score(scorer, protocol, length)
+        except SeesTargetsError as error:
+            return Missing(str(error))
         if not math.isfinite(score.loss):
             return Missing("The model's loss is not finite.")
         return score
+
+    def rehearse(self, scorer: Scorer, protocol: str, length: int) -> str:
+        """Goes through a measurement without running the model, and returns a digest of its programs and batches."""
+        digest = hashlib.sha256(self.depends_on(protocol, length).encode())
+        copy.copy(self).measure(dataclasses.replace(scorer, rehearsal=digest.update), protocol, length)
+        return digest.hexdigest()
 
     @property
     def most_positions(self) -> int | None:
@@ -99,7 +111,7 @@ class Evaluator(abc.ABC):
         return {}
 
     def depends_on(self, protocol: str, length: int) -> str:
-        """A digest of whatever affects this measurement and can change under the same settings."""
+        """Identifies what else affects a measurement, beside the weights, the programs and the batches."""
         return ""
 
     def why_unreached(self, length: int) -> str | None:
@@ -113,10 +125,6 @@ class Evaluator(abc.ABC):
     def left_out(self) -> str | None:
         """What is not scored because it was trained on."""
         return None
-
-    @abc.abstractmethod
-    def sample(self, length: int) -> Self:
-        """Measures so little that it is quick, but at this length, to see whether a stored score still holds."""
 
     @abc.abstractmethod
     def score(self, scorer: Scorer, protocol: str, length: int) -> Score: ...

@@ -1,150 +1,152 @@
-"""Makes a run's measurements, or takes those that are stored if today's code would give the same."""
+"""Measures a run's checkpoint. Every result is labelled, saved and cached here, whatever measured it.
 
+The cache is the run's folder measured/. Each file there, of format 1, holds one result and its digest. It is named by
+all that the result belongs to: the checksums of the weights, the scoring program and the data.
+"""
+
+import contextlib
+import dataclasses
 import functools
+import json
 import logging
 import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
+from flax.traverse_util import flatten_dict
+from jax.sharding import Mesh
 
-from relpos_jax import distributed
+from relpos_jax import distributed, options, storage
 from relpos_jax.attention.dispatch import check_platform
 from relpos_jax.config.layering import Settings
+from relpos_jax.config.schema import RunConfig
 from relpos_jax.distributed import Stop, make_mesh
+from relpos_jax.errors import DamagedError
 from relpos_jax.evaluation.evaluator import Evaluator
-from relpos_jax.evaluation.metrics import Missing, Score
+from relpos_jax.evaluation.metrics import Missing
 from relpos_jax.evaluation.results import PROTOCOL_VERSION, Key, Results
 from relpos_jax.evaluation.scorer import Scorer
-from relpos_jax.runs import code, weights
-from relpos_jax.runs.base_models import BaseModel, base_model_of
+from relpos_jax.runs import checkpoints, code, weights
+from relpos_jax.runs.base_models import base_model_of
 from relpos_jax.runs.folder import RunFolder
 from relpos_jax.runs.progress import progress_bar
+from relpos_jax.tables import Row
 
 log = logging.getLogger(__name__)
 
-# Tokens x parameters. After an edit a cheaper measurement is simply made again, and a dearer one first on a sample.
-COSTLY = 1e11
-_ROUNDING = 1e-5
+FORMAT_VERSION = 1
 
 
-def measure_run(
-    folder: RunFolder, evaluator: Evaluator, label: str, stop: Stop, *, reuse: bool, changes: Settings | None = None
-) -> Results:
-    """Makes the evaluator's measurements of the run's checkpoint, and saves each as it is made.
+class Loaded(NamedTuple):
+    """The weights that are measured, or why there are none, and the step that they are from."""
 
-    Args:
-        reuse: Take a measurement from the run's files, if it is there as it was written and still holds.
+    step: int
+    scorer: Scorer | Missing
+    checksums: object = None
+
+
+@dataclasses.dataclass
+class Measurer:
+    """The checkpoint that `config.eval` names. Every host makes the same calls.
+
+    Attributes:
+        name: Names the run in the log.
+        reuse: Whether results go into the cache and come from it.
         changes: What differs from training outside `config.eval`.
+        mesh: The default is that of `config`.
     """
-    measurer = _Measurer(folder, evaluator, label, stop)
-    stored = Results.read(folder).where({"step": measurer.wanted_step})
-    keys = [Key.of(evaluator, protocol, length, changes or {}) for protocol, length in evaluator.measurements]
-    results = {key: stored.where(key._asdict()) for key in keys}
 
-    # The leader decides, so that every host does the same work.
-    in_doubt = distributed.on_leader(
-        lambda: [key for key in keys if not (reuse and measurer.is_current(key, results[key]))]
-    )
-    if in_doubt:
-        with progress_bar(f"{label}: evaluating", len(in_doubt), leave=False) as bar:
-            for key in map(Key._make, in_doubt):
-                results[key] = measurer.measure(key, results[key], reuse)
-                distributed.on_leader(functools.partial(results[key].save, folder))
+    folder: RunFolder
+    config: RunConfig
+    name: str = ""
+    stop: Stop = dataclasses.field(default_factory=Stop)
+    reuse: bool = False
+    changes: Settings = dataclasses.field(default_factory=dict)
+    mesh: Mesh | None = None
+
+    @functools.cached_property
+    def loaded(self) -> Loaded:
+        config, model = self.config, self.config.eval_model
+        check_platform(model.backend, jax.default_backend())
+        mesh = self.mesh or make_mesh(config.mesh, None, model.num_heads)
+        if not config.train.steps and (reason := weights.why_untrained(base_model_of(config), model)):
+            return Loaded(0, Missing(reason))
+        step, params = weights.trained_weights(self.folder, config, model, mesh)
+        checksums = checkpoints.describe(flatten_dict(params, sep="/")) if self.reuse else None
+        return Loaded(step, Scorer(model, params, mesh, before_batch=self.stop.check), checksums)
+
+    def cached(self, work: object, compute: Callable[[], Any]) -> Any:
+        """Returns what `compute` gives, which JSON must be able to hold.
+
+        Args:
+            work: It identifies the scoring program and the data. None means that nothing can, so nothing is kept.
+        """
+        if not self.reuse or work is None or isinstance(self.loaded.scorer, Missing):
+            return compute()
+        settings = options.to_plain([self.config.eval_model, self.config.trained_lengths])
+        name = storage.digest([self.loaded.checksums, code.package(), settings, work])[:20]
+        path = self.folder.path / "measured" / f"{name}.json"
+
+        def read() -> Settings:
+            with contextlib.suppress(FileNotFoundError, DamagedError):
+                stored = storage.read_json(path)
+                return stored if stored.get("digest") == storage.digest([name, stored.get("found")]) else {}
+            return {}
+
+        if stored := distributed.on_leader(read):
+            return stored["found"]
+        found = compute()
+        text = json.dumps({"format_version": FORMAT_VERSION, "found": found, "digest": storage.digest([name, found])})
+        distributed.on_leader(functools.partial(storage.write, path, text))
+        return found
+
+    def results(self, evaluator: Evaluator, protocol: str, length: int) -> Results:
+        """Makes one measurement, and gives its rows with no labels."""
+        scorer = self.loaded.scorer
+        score = scorer if isinstance(scorer, Missing) else evaluator.measure(scorer, protocol, length)
+        return Results.of(evaluator, protocol, score)
+
+    def measure_all(self, evaluator: Evaluator) -> Results:
+        """Makes the evaluator's measurements, and saves each as it is made."""
+        parts = []
+        with progress_bar(f"{self.name}: evaluating", len(evaluator.measurements), leave=False) as bar:
+            for protocol, length in evaluator.measurements:
+                scorer = self.loaded.scorer
+                work = (
+                    evaluator.rehearse(scorer, protocol, length) if self.reuse and isinstance(scorer, Scorer) else None
+                )
+                compute = functools.partial(self.results, evaluator, protocol, length)
+                parts.append(self.measure(Key.of(evaluator, protocol, length, self.changes), work, compute))
                 bar.update()
-    return Results.join(list(results.values()))
+        return Results.join(parts)
 
+    def measure(self, key: Key, work: str | None, compute: Callable[[], Results]) -> Results:
+        """Labels the rows of one measurement, and puts them in the run's files. `work` is as for `cached`."""
+        step, kind, train = self.loaded.step, self.config.eval_model.kind, self.config.train
+        rows, by_position, by_document = self.cached(work and [key, work], lambda: compute().parts)
+        label: Row = {"variant": kind, "scheme": kind, "seed": train.seed, "step": step} | key._asdict()
+        results = Results(rows, by_position, by_document, work=[(step, work)]).labelled(label)
 
-class _Measurer:
-    def __init__(self, folder: RunFolder, evaluator: Evaluator, label: str, stop: Stop) -> None:
-        self._folder, self._evaluator, self._label, self._stop = folder, evaluator, label, stop
-        self._config, self._model = evaluator.config, evaluator.config.eval_model
-        self._is_best = self._config.eval.checkpoint == "best"
-        self._newest_step = self.wanted_step = (
-            distributed.on_leader(folder.newest_step) if self._config.train.steps else 0
-        )
-        if self._config.train.steps and self._is_best:
-            self.wanted_step = distributed.on_leader(folder.best_step)
-        self._weights_version = self._base.record.revision if self._is_best and self._base else ""
+        reached = distributed.on_leader(self.folder.newest_step) if self.config.eval.checkpoint == "best" else step
+        for row in results.rows:
+            row["protocol_version"] = PROTOCOL_VERSION
+            if (reached or 0) < train.steps and row["value"] is not None:
+                row["note"] = f"The run has only reached step {reached:,} of {train.steps:,}. {row['note']}".strip()
+        replaced = distributed.on_leader(functools.partial(results.save, self.folder))
+        results.corrections.extend(self._corrections(key, replaced, results.rows[0]))
+        return results
 
-    @functools.cached_property
-    def _base(self) -> BaseModel | None:
-        """If its weights are the ones that are measured."""
-        return None if self._config.train.steps else base_model_of(self._config)
-
-    @functools.cached_property
-    def _loaded(self) -> tuple[int, Scorer | Missing]:
-        check_platform(self._model.backend, jax.default_backend())
-        mesh = make_mesh(self._config.mesh, None, self._model.num_heads)
-        if self._base is None:
-            step, params = weights.trained_weights(self._folder, self._config, self._model, mesh)
-        elif reason := weights.why_untrained(self._base, self._model):
-            return 0, Missing(reason)
-        else:
-            step, params = 0, weights.weights_to_measure(self._base, self._model, mesh)
-        return step, Scorer(self._model, params, mesh, before_batch=self._stop.check)
-
-    def _depends_on(self, key: Key) -> str:
-        return self._evaluator.depends_on(key.protocol, key.length) + self._weights_version
-
-    def _stamp(self, key: Key) -> str:
-        tokens = self._evaluator.tokens_at(key.length)
-        return code.stamp(self._model, min(tokens, self._evaluator.most_positions or tokens))
-
-    def is_current(self, key: Key, stored: Results) -> bool:
-        return stored.is_as_signed(self._depends_on(key)) and stored.rows[0]["code"] == self._stamp(key)
-
-    def measure(self, key: Key, stored: Results, reuse: bool) -> Results:
-        step, scorer = self._loaded
-        is_whole = stored.is_as_signed(self._depends_on(key))
-        before = distributed.on_leader(lambda: stored.rows[0]["sample_loss"] if reuse and is_whole else None)
-        if before is not None and math.isclose(before, self._sample_loss(key), abs_tol=_ROUNDING):
-            return stored.signed(self._depends_on(key), self._stamp(key), before)
-
-        score = scorer if isinstance(scorer, Missing) else self._evaluator.measure(scorer, key.protocol, key.length)
-        sample_loss = self._sample_loss(key) if reuse and self._is_costly(key, score) else None
-        run = {"variant": self._model.kind, "scheme": self._model.kind, "seed": self._config.train.seed, "step": step}
-        new = Results.of(self._evaluator, score, run | key._asdict(), self._remark(step))
-        new = new.signed(self._depends_on(key), self._stamp(key), sample_loss)
-        if not self.is_current(key, stored):
-            new.corrections.extend(self._corrections(key, stored.where({"step": step}), new, is_whole))
-        return new
-
-    def _is_costly(self, key: Key, score: Score | Missing) -> bool:
-        _, scorer = self._loaded
-        if isinstance(score, Missing) or isinstance(scorer, Missing):
-            return False
-        tokens = max(score.tokens, self._evaluator.tokens_at(key.length))
-        return tokens * sum(x.size for x in jax.tree.leaves(scorer.params)) > COSTLY
-
-    def _sample_loss(self, key: Key) -> float:
-        """The loss plus the headline, so that it moves with either. With no score it is NaN, which equals nothing."""
-        _, scorer = self._loaded
-        score = scorer if isinstance(scorer, Missing) else self._evaluator.sample(key.length).measure(scorer, *key[1:3])
-        if isinstance(score, Missing):
-            return math.nan
-        headline = next(iter(score.means.values()))
-        return score.loss + (0 if isinstance(headline, Missing) else headline.value)
-
-    def _remark(self, step: int) -> str:
-        reached, steps = self._newest_step if self._is_best else step, self._config.train.steps
-        unfinished = f"The run has only reached step {reached:,} of {steps:,}." if (reached or 0) < steps else None
-        return " ".join(filter(None, [unfinished, self._evaluator.left_out()]))
-
-    def _corrections(self, key: Key, old: Results, new: Results, was_whole: bool) -> list[str]:
-        if not old.rows or old.rows[0].get("value") is None:
+    def _corrections(self, key: Key, replaced: list[Row], row: Row) -> list[str]:
+        before = replaced[0].get("value") if replaced else None
+        if before is None or (row["value"] is not None and math.isclose(before, row["value"], abs_tol=1e-4)):
             return []
-        before, row = old.rows[0]["value"], new.rows[0]
-        if row["value"] is not None and math.isclose(before, row["value"], abs_tol=1e-4):
-            return []
-        cause = "had been altered since it was written"
-        if self._depends_on(key):
-            cause = "was for other problems, documents or key tokens, or it had been altered"
-        if was_whole:
-            cause = "came from other code"
-        if old.rows[0].get("protocol_version") != PROTOCOL_VERSION:
+        cause = "came from other code or data, or had been altered"
+        if replaced[0].get("protocol_version") != PROTOCOL_VERSION:
             cause = "came from an earlier version of the protocol"
         now = "missing" if row["value"] is None else f"{row['value']:.4f}"
         correction = (
-            f"Corrected: {self._label}, {key.protocol} at {key.length} is {now}. The stored {before:.4f} {cause}."
+            f"Corrected: {self.name}, {key.protocol} at {key.length} is {now}. The stored {before:.4f} {cause}."
         )
         log.warning("%s", correction)
         return [correction]

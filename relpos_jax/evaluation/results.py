@@ -1,10 +1,12 @@
-"""A run's results: rows of measurements, each kept under a key that holds all that affects it."""
+"""A run's results, as the rows of its three CSV files."""
 
 import dataclasses
 import math
 from typing import NamedTuple, Self
 
-from relpos_jax import options, scopes, storage, tables
+import numpy as np
+
+from relpos_jax import options, scopes, tables
 from relpos_jax.config.layering import Settings, flatten, spell
 from relpos_jax.config.schema import RunConfig
 from relpos_jax.errors import printable
@@ -15,26 +17,14 @@ from relpos_jax.scopes import Scope
 from relpos_jax.tables import Row
 
 # It rises when a protocol's definition changes, so that a reader of results.csv can tell rows apart.
-PROTOCOL_VERSION = 3
-
-_CHECKED: tuple[str, ...] = (
-    "step",
-    "position",
-    "metric",
-    "value",
-    "tokens",
-    "note",
-    "longest_distance",
-    "share_past_training",
-)
-_CHECKED += ("low", "high", "code", "sample_loss", "group", "sum", "weight")
+PROTOCOL_VERSION = 4
 
 # The options under `eval` that a key holds in columns of their own, or under `model.`.
 _SPELT_APART = {"split", "protocols", "lengths", "model", "harness"}
 
 
 class Key(NamedTuple):
-    """What makes two measurements of a run the same one. `changes` is all the rest, as KEY=VALUE texts."""
+    """What makes two measurements of a checkpoint the same one. `changes` is all the rest, as KEY=VALUE texts."""
 
     split: str
     protocol: str
@@ -69,22 +59,22 @@ def _model_changes(config: RunConfig) -> Settings:
 
 @dataclasses.dataclass(frozen=True)
 class Results:
-    """Rows of a run's three files of results, and a sentence on each stored result that proved wrong."""
+    """Rows of a run's three files of results.
+
+    Attributes:
+        corrections: A sentence on each stored result that proved wrong.
+        work: For each measurement, the step of its weights, and a digest of its scoring program and its data.
+    """
 
     rows: list[Row]
     by_position: list[Row] = dataclasses.field(default_factory=list)
     by_document: list[Row] = dataclasses.field(default_factory=list)
     corrections: list[str] = dataclasses.field(default_factory=list)
+    work: list[tuple[int, str | None]] = dataclasses.field(default_factory=list)
 
     @property
-    def _parts(self) -> tuple[list[Row], list[Row], list[Row]]:
+    def parts(self) -> tuple[list[Row], list[Row], list[Row]]:
         return self.rows, self.by_position, self.by_document
-
-    @classmethod
-    def read(cls, folder: RunFolder) -> Self:
-        paths = (folder.results, folder.loss_by_position, folder.loss_by_document)
-        rows, by_position, by_document = (tables.read(path, Key._fields) for path in paths)
-        return cls(rows, by_position, by_document)
 
     @classmethod
     def join(cls, parts: list[Self]) -> Self:
@@ -92,68 +82,54 @@ class Results:
         return cls(*([each for part in parts for each in getattr(part, name)] for name in names))
 
     @classmethod
-    def of(cls, evaluator: Evaluator, score: Score | Missing, label: Row, remark: str = "") -> Self:
-        """`remark` is the note on rows that have a value."""
-        metrics = evaluator.metrics_of(label["protocol"])
+    def of(cls, evaluator: Evaluator, protocol: str, score: Score | Missing) -> Self:
+        """The rows of one measurement, with no labels."""
+        metrics = evaluator.metrics_of(protocol)
         if isinstance(score, Missing):
-            return cls([label | {"metric": metric.name} | _cells(score, {}) for metric in metrics])
-        keys = evaluator.config.trained_lengths.keys
+            return cls([{"metric": metric.name} | cells(score, {}) for metric in metrics])
         more = {
-            "note": remark,
+            "note": evaluator.left_out() or "",
             "longest_distance": score.longest_distance,
-            "share_past_training": score.share_past(keys),
+            "share_past_training": score.share_past(evaluator.config.trained_lengths.keys),
         }
-        rows = [label | {"metric": metric.name} | _cells(score.means[metric], more) for metric in metrics]
-        return cls(rows, _by_position(score, label), _by_document(score, label | {"metric": metrics[0].name}))
+        rows = [{"metric": metric.name} | cells(score.means[metric], more) for metric in metrics]
+        return cls(rows, _by_position(score), by_document(metrics[0].name, score.by_unit))
 
-    def save(self, folder: RunFolder) -> None:
-        key = {column: self.rows[0][column] for column in Key._fields}
+    def save(self, folder: RunFolder) -> list[Row]:
+        """Saves one measurement, and returns the rows that stood in its place. Those of other steps stay."""
+        key = {column: self.rows[0][column] for column in (*Key._fields, "step")}
         tables.replace(folder.loss_by_position, key, self.by_position)
         tables.replace(folder.loss_by_document, key, self.by_document)
-        tables.replace(folder.results, key, self.rows)
+        return tables.replace(folder.results, key, self.rows)
 
     def where(self, wanted: Row) -> "Results":
-        rows, by_position, by_document = ([x for x in part if wanted.items() <= x.items()] for part in self._parts)
+        rows, by_position, by_document = ([x for x in part if wanted.items() <= x.items()] for part in self.parts)
         return Results(rows, by_position, by_document)
 
     def labelled(self, label: Row) -> "Results":
-        rows, by_position, by_document = ([row | label for row in part] for part in self._parts)
-        return Results(rows, by_position, by_document, self.corrections)
-
-    def checksum(self, depends_on: str) -> str:
-        """Of one measurement's rows, and of whatever else they are good for."""
-        rows = [[row.get(column) for column in (*Key._fields, *_CHECKED)] for part in self._parts for row in part]
-        return "sum-" + storage.digest([PROTOCOL_VERSION, depends_on, rows])[:12]  # So that it stays text.
-
-    def signed(self, depends_on: str, code: str, sample_loss: float | None) -> "Results":
-        rows = [
-            row | {"protocol_version": PROTOCOL_VERSION, "code": code, "sample_loss": sample_loss} for row in self.rows
-        ]
-        checksum = dataclasses.replace(self, rows=rows).checksum(depends_on)
-        return dataclasses.replace(self, rows=[row | {"checksum": checksum} for row in rows])
-
-    def is_as_signed(self, depends_on: str) -> bool:
-        return {row.get("checksum") for row in self.rows} == {self.checksum(depends_on)}
+        """The labels become each row's first columns, in place of any that it has."""
+        rows, by_position, by_document = ([label | row | label for row in part] for part in self.parts)
+        return dataclasses.replace(self, rows=rows, by_position=by_position, by_document=by_document)
 
 
-def _cells(mean: Mean | Missing, more: Row) -> Row:
+def cells(mean: Mean | Missing, more: Row) -> Row:
+    """A row's measured columns. `more` counts only if there is a value."""
     empty: Row = {"value": None, "tokens": 0, "note": ""}
     empty |= dict.fromkeys(("longest_distance", "share_past_training", "low", "high"))
     return empty | ({"note": mean.reason} if isinstance(mean, Missing) else mean._asdict() | more)
 
 
-def _by_position(score: Score, label: Row) -> list[Row]:
+def _by_position(score: Score) -> list[Row]:
     if (sums := score.by_position) is None:
         return []
     means = (sums.nats / math.log(2) / sums.counts).tolist()
     return [
-        label | {"position": position, "metric": "bits_per_token", "value": mean, "tokens": count}
+        {"position": position, "metric": "bits_per_token", "value": mean, "tokens": count}
         for position, (mean, count) in enumerate(zip(means, sums.counts.tolist(), strict=True))
     ]
 
 
-def _by_document(score: Score, label: Row) -> list[Row]:
-    pairs = zip(*score.by_unit, strict=True) if score.by_unit else ()
-    return [
-        label | {"group": i, "sum": float(total), "weight": float(weight)} for i, (total, weight) in enumerate(pairs)
-    ]
+def by_document(metric: str, by_unit: tuple[np.ndarray, np.ndarray] | None) -> list[Row]:
+    """The sums and weights by which two models' values of a metric are paired."""
+    pairs = enumerate(zip(*by_unit, strict=True)) if by_unit else ()
+    return [{"metric": metric, "group": i, "sum": float(total), "weight": float(x)} for i, (total, x) in pairs]

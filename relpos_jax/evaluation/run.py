@@ -1,5 +1,6 @@
 """Evaluates one run folder, and picks the dataset and the evaluator for a config."""
 
+import dataclasses
 import logging
 
 from relpos_jax import distributed, options
@@ -10,11 +11,10 @@ from relpos_jax.config.schema import RunConfig
 from relpos_jax.data.dataset import Dataset, announce, open_dataset, parts_of
 from relpos_jax.data.tasks import Task
 from relpos_jax.data.tokenizers import Tokenizer
-from relpos_jax.distributed import Stop
 from relpos_jax.errors import RelposError
 from relpos_jax.evaluation.evaluator import Evaluator
 from relpos_jax.evaluation.harness.measuring import benchmarks_of, measure_benchmarks
-from relpos_jax.evaluation.measuring import measure_run
+from relpos_jax.evaluation.measuring import Measurer
 from relpos_jax.evaluation.tasks import TaskEvaluator
 from relpos_jax.evaluation.text import TextEvaluator
 from relpos_jax.runs import code, history
@@ -27,11 +27,11 @@ log = logging.getLogger(__name__)
 
 def evaluate(folder: RunFolder, settings: Settings) -> list[Row]:
     """Measures the run's checkpoint, with `settings` laid over its own. With `init_from`, it measures that model."""
+    code.look_again()
     is_new = distributed.on_leader(lambda: "init_from" in settings and _has_no_training(folder))
     trained = _of_no_steps(folder, settings) if is_new else folder.with_lengths(folder.read_config())
     config = _for_evaluation(trained, {key: settings[key] for key in settings if not (is_new and key == "train")})
     refuse_idle_options(settings, config.eval.protocols)
-    code.look_again([config])
 
     trained_on, evaluators = history.of_run(folder, trained), []
     for each, dataset in _open(folder, config, is_its_own="data" not in settings):
@@ -51,16 +51,17 @@ def evaluate(folder: RunFolder, settings: Settings) -> list[Row]:
         changes["data.source"] = " + ".join(config.data.sources)
     if folder.has_other_code(config):
         log.warning("The model's code has changed since %s trained. The rows' `changes` say so.", folder.path)
-        changes["code"] = code.stamp_of_training(config)
+        changes["code"] = code.of_model(config.model, config.train.segment_length)
 
-    rows = []
+    rows, measurer = [], Measurer(folder, config, config.eval_model.kind, changes=changes)
     for evaluator in evaluators if config.eval.protocols else ():
         announce(evaluator.dataset)
         log.info("Scoring %s", evaluator.describe())
-        rows += measure_run(folder, evaluator, config.eval_model.kind, Stop(), reuse=False, changes=changes).rows
+        rows += measurer.measure_all(evaluator).rows
     for remark in dict.fromkeys(row["note"] for row in rows if row["note"] and row["value"] is not None):
         log.warning("%s", remark)
-    return rows + measure_benchmarks(folder, config, tokenizer, Stop(), reuse=False, changes=changes).rows
+    measurer = dataclasses.replace(measurer)  # It lets go of the weights, which the harness loads on one device.
+    return rows + measure_benchmarks(measurer, evaluators[0].dataset).rows
 
 
 def _has_no_training(folder: RunFolder) -> bool:

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -15,12 +15,14 @@ from relpos_jax import sharding
 from relpos_jax.arrays import Params, ceil_div
 from relpos_jax.data.batch import Batch
 from relpos_jax.evaluation import shared_program
+from relpos_jax.evaluation.causality import check_causal
 from relpos_jax.model.architectures import LanguageModel, language_model
 from relpos_jax.model.config import ModelConfig
 from relpos_jax.model.kv_cache import RingCache, empty_cache
 from relpos_jax.model.loss import TokenLosses
 from relpos_jax.model.memory import Step, scan
 from relpos_jax.model.weights import weight_shapes
+from relpos_jax.runs import code
 from relpos_jax.runtime import memory_of_a_device
 
 # On a CPU, for all devices together. More only spills out of the cache.
@@ -48,6 +50,7 @@ class Scorer:
     Attributes:
         text_length: That of each row less its padding, for a scaling to follow.
         window: Narrows the model's own, with no new program.
+        rehearsal: If it is given, the model does not run. This gets each program's digest and each batch instead.
     """
 
     config: ModelConfig
@@ -56,6 +59,8 @@ class Scorer:
     before_batch: Callable[[], None] = lambda: None
     text_length: int | None = None
     window: int | None = None
+    rehearsal: Callable[[bytes], object] | None = None
+    _found_causal: set[Hashable] = dataclasses.field(default_factory=set)
 
     def changed(self, **options: Any) -> Self:
         return dataclasses.replace(self, config=dataclasses.replace(self.config, **options))
@@ -113,23 +118,44 @@ class Scorer:
         for batch in batches:
             if segment_length is None and self.can_share_a_program(batch.inputs.shape[1]):
                 pending.append(self._score_as_documents(batch))
+            elif self.rehearsal:
+                self.rehearsal(self._describe(batch, segment_length))
+                pending.append(Scored(batch, np.ones(batch.scored.shape, np.float32), batch.scored))
             else:
+                self._check_causal(batch, segment_length)
                 cache, (nats, correct) = self._dispatch(batch, segment_length, cache)
                 pending.append(Scored(batch, nats, correct))
             if len(pending) > 1:  # The device works on this batch while the host reads the one before.
                 yield jax.device_get(pending.popleft())
         yield from jax.device_get(list(pending))
 
-    def _dispatch(self, batch: Batch, segment_length: int | None, cache: PyTree) -> tuple[PyTree, PyTree]:
+    def _dispatch(self, batch: Batch, segment_length: int | None, cache: PyTree, call: Any = None) -> Any:
         self.before_batch()
         model = language_model(self.config)
         with jax.set_mesh(self.mesh):
             if segment_length is not None and cache is None:
                 cache = self._empty_state(model, len(batch.inputs), segment_length)
             on_devices = Batch._make(sharding.from_host(x, sharding.by_row(self.mesh)) for x in batch)
-            return _score(
+            return (call or _score)(
                 model, self.mesh, segment_length, self.params, cache, on_devices, self.text_length, self.window
             )
+
+    def _program(self, batch: Batch, segment_length: int | None) -> Hashable:
+        """Tells apart the programs that one model's weights are scored with."""
+        return self.config, self.mesh, batch.inputs.shape, segment_length, self.text_length is None, self.window is None
+
+    def _describe(self, batch: Batch, segment_length: int | None) -> bytes:
+        """Returns all that a call would depend on, but the weights and the calls before it."""
+        self.before_batch()
+        trace = functools.partial(self._dispatch, batch, segment_length, None, _score.trace)
+        program = code.of_program(self._program(batch, segment_length), trace)
+        return f"{program} {self.text_length} {self.window}".encode() + b"".join(x.tobytes() for x in batch)
+
+    def _check_causal(self, batch: Batch, segment_length: int | None) -> None:
+        """Tries each program that has a user's code in it on its first batch. The tests vouch for our own."""
+        if not (self.config.is_built_in or (program := self._program(batch, segment_length)) in self._found_causal):
+            check_causal(self.config, lambda x: np.asarray(self._dispatch(x, segment_length, None)[1].nats), batch)
+            self._found_causal.add(program)
 
     def _score_as_documents(self, batch: Batch) -> Scored:
         streamer, calls = self.in_the_shared_program(batch.inputs.shape[1]), shared_program.pack(batch, self.mesh.size)

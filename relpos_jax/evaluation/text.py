@@ -9,7 +9,6 @@ from typing import Self
 import jax
 import numpy as np
 
-from relpos_jax import storage
 from relpos_jax.config.layering import Settings
 from relpos_jax.data.corpus import Corpus
 from relpos_jax.data.split import Split
@@ -104,7 +103,7 @@ class TextEvaluator(Evaluator):
 
     def depends_on(self, protocol: str, length: int) -> str:
         picker = self._selector.record.revision if protocol == "context" and self._selector else ""
-        return picker + (storage.digest(self._whole_split.ends.tolist()) if self.left_out() else "")
+        return picker + (self.left_out() or "")
 
     def shows_learning(self, headline: float) -> bool:
         """It must beat the best model that looks at no context: the frequencies of the scored tokens."""
@@ -119,13 +118,6 @@ class TextEvaluator(Evaluator):
         return (
             f"{every - kept:,} of the {every:,} documents were trained on, and are left out." if kept < every else None
         )
-
-    def sample(self, length: int) -> Self:
-        """From the start of the longest document."""
-        split, name = self._split, self.config.eval.split
-        longest = int(split.document_lengths().argmax())
-        start = split.select(np.arange(len(split.ends)) >= longest).head(length + length // 2)
-        return type(self)(self.config, dataclasses.replace(self.dataset, splits={name: start}, history=()))
 
     def tokens_at(self, length: int) -> int:
         return length

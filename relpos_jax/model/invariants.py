@@ -52,7 +52,8 @@ def check_scheme(scheme: Scheme, *, num_heads: int = 4, head_dim: int = 16, leng
     - Causality: no logit depends on a later token.
     - Segmentation invariance: logits do not depend on how a stream is cut into segments, given memory
       that covers the window, or the whole prefix. `Memory` and `Cache` are both tried at `length`,
-      and `Cache` again at 2,048 keys. A scheme that allows no memory makes no claim to this.
+      and `Cache` again at 2,048 keys, with no window and with one of 1,536.
+      A scheme that allows no memory makes no claim to this.
 
     Parameters are perturbed first, because one that starts at zero would hide a fault.
     """
@@ -83,20 +84,25 @@ def check_scheme(scheme: Scheme, *, num_heads: int = 4, head_dim: int = 16, leng
         invariant = f"segmentation invariance, in segments of {segment_length} with window {window}"
         require(DependsOnSegments, invariant, actual, expected)
 
-    # A scheme may behave until its input is long. The first tokens alone, and segments, meet other lengths of keys.
+    # A scheme may behave until its input is long, or until a long window is full.
     far = scheme.longest_segment(_FAR) or _FAR
     tokens = rng.integers(0, 32, (1, far), dtype=np.int32)
-    model = Transformer(dataclasses.replace(config, memory_length=far - 1))
-    whole = functools.partial(jax.jit(model.apply), variables)
-    expected = np.asarray(whole(tokens)[0])
-    invariant = f"segmentation invariance at {far:,} keys"
-    require(DependsOnSegments, invariant, whole(tokens[:, :length])[0], expected[:, :length])
-    actual, _ = scan_segments(model, variables, tokens, model.init_cache(1), max(far // 4, 1))
-    require(DependsOnSegments, invariant, actual, expected)
+    for window in (None, far * 3 // 4):
+        model = Transformer(dataclasses.replace(config, window=window, memory_length=(window or far) - 1))
+        whole = functools.partial(jax.jit(model.apply), variables)
+        expected = np.asarray(whole(tokens)[0])
+        invariant = f"segmentation invariance at {far:,} keys with window {window}"
+        if window is None:  # The first tokens alone meet another length of keys.
+            require(DependsOnSegments, invariant, whole(tokens[:, :length])[0], expected[:, :length])
+        segment_length = max(far // 8 - 1, 1)  # It is odd, so that no period of a scheme's divides it.
+        actual, _ = scan_segments(
+            model, variables, tokens[:, : 8 * segment_length], model.init_cache(1), segment_length
+        )
+        require(DependsOnSegments, invariant, actual, expected[:, : 8 * segment_length])
 
 
 def check_model(config: ModelConfig) -> Iterator[str]:
-    """What a user's model does that would make its scores wrong, tried at a small size with random weights."""
+    """Says where a user's model reads further back than it should. It is tried at a small size, with random weights."""
     if not config.is_a_users_model:
         return
     window, length, segment_length = config.sinks + 3, 48, 4
@@ -109,15 +115,13 @@ def check_model(config: ModelConfig) -> Iterator[str]:
     # Each row after the first has one token changed. A second document starts within a segment.
     reach = min(config.num_layers * (window + 1), 4096)
     start, length = length // 2 + 1, length + reach
-    changed = [length - 1, start - 1, start]
+    changed = [start - 1, start]
     tokens = (rng.integers(0, 32, length) + (np.arange(length) == np.array([-1, *changed])[:, None])) % 32
     ids = np.tile(np.arange(length) >= start, (len(tokens), 1)).astype(np.int32)
     logits, _ = jax.jit(scan_segments, static_argnums=(0, 4))(model, variables, tokens, None, segment_length, ids)
-    by_the_last, by_another_document, by_the_first = np.abs(logits[1:] - logits[0]).max(-1) > 1e-5
+    by_another_document, by_the_first = np.abs(logits[1:] - logits[0]).max(-1) > 1e-5
 
     name = f"The model {config.architecture}"
-    if by_the_last[:-1].any() or by_another_document[: start - 1].any():
-        yield f"{name} can see the tokens that it predicts, so none of its scores can be trusted."
     if by_another_document[start:].any():
         yield f"{name} reads across document_ids, so under `memory` its scores depend on the other documents."
     if by_the_first[start + reach :].any():

@@ -16,7 +16,7 @@ from relpos_jax.scopes import NAMES_A_RUN
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,32 +25,31 @@ class Stretch:
 
     Attributes:
         settings: Those that affect the weights, by dotted key.
-        code: Its `code.stamp`.
+        code: The digest of this package and its libraries.
         software: The versions, the devices and the backend, unless the run is older than this record.
-        logits: Its `code.sample_logits`, unless it is from format 1.
+        model: The digest of the model's traced program. Formats 1 and 2 have none.
     """
 
     first_step: int
     settings: Settings
     code: str
     software: dict[str, str] | None
-    logits: list[float] | None = None
+    model: str | None = None
 
     @classmethod
     def now(cls, config: RunConfig, first_step: int, backend: str) -> Self:
         software = runtime.describe() | {"backend": backend}
-        logits = code.sample_logits(config) if config.train.steps else None
-        return cls(first_step, config.select(NAMES_A_RUN), code.stamp_of_training(config), software, logits)
+        model = code.of_model(config.model, config.train.segment_length) if config.train.steps else None
+        return cls(first_step, config.select(NAMES_A_RUN), code.package(), software, model)
 
     @classmethod
     def unrecorded(cls, config: RunConfig) -> Self:
         return cls(1, config.select(NAMES_A_RUN), "", None)
 
     def has_other_code(self, config: RunConfig) -> bool:
-        """Whether today's is known to make another model of the same config."""
-        if self.logits is None or self.code == code.stamp_of_training(config):
-            return False
-        return not code.gives_logits(config, self.logits)
+        """Whether the model traces to another program, where no upgrade or other device can be the cause."""
+        is_comparable = self.model and runtime.describe().items() <= (self.software or {}).items()
+        return bool(is_comparable) and self.model != code.of_model(config.model, config.train.segment_length)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,7 +67,8 @@ class Provenance:
         try:
             stored = storage.read_json(path)
             storage.check_version(stored, FORMAT_VERSION, path)
-            return cls([Stretch(**each) for each in stored["stretches"]], stored["data"], stored.get("files", {}))
+            stretches = [Stretch(**{key: each[key] for key in each if key != "logits"}) for each in stored["stretches"]]
+            return cls(stretches, stored["data"], stored.get("files", {}))
         except (DamagedError, KeyError, TypeError):
             log.warning("%s is damaged, so the run counts as having no record.", path)
             return None

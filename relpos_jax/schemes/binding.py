@@ -165,6 +165,11 @@ def _shortest(context: Context) -> Context:
     return dataclasses.replace(context, query_length=1, key_length=1, window=None)
 
 
+def forget_shapes() -> None:
+    """Call it after an edit to a scheme's code."""
+    _shapes.cache_clear()
+
+
 @functools.lru_cache(maxsize=256)
 def _shapes(scheme: Scheme, context: Context) -> _Trial:
     return jax.eval_shape(lambda: _try(scheme, context, jax.random.key(0)))

@@ -13,6 +13,7 @@ from relpos_jax.config import identity
 from relpos_jax.config.layering import Settings, flatten
 from relpos_jax.config.resolve import refuse_idle_options
 from relpos_jax.config.schema import RunConfig
+from relpos_jax.data.config import RULES
 from relpos_jax.data.corpus import Corpus
 from relpos_jax.data.dataset import Dataset
 from relpos_jax.data.mixture import short_names
@@ -26,12 +27,12 @@ from relpos_jax.evaluation.run import make_evaluator
 from relpos_jax.runs import code, history
 from relpos_jax.runs.folder import RunFolder
 from relpos_jax.runs.history import History
-from relpos_jax.scopes import Scope
 from relpos_jax.study.corpora import Corpora
 from relpos_jax.study.variants import Study, in_variant, read_study
+from relpos_jax.training.optimizer import check_schedule
 from relpos_jax.training.state import check_size
 
-_ONE_DEVICE = MeshConfig(data=1)
+ONE_DEVICE = MeshConfig(data=1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,7 +98,7 @@ class StudyPlan:
     def devices(self) -> list[jax.Device]:
         """One for each run that can go on at a time. The profiler traces one run in a process."""
         configs = [variant.config for variant in self.variants]
-        if all(each.mesh == _ONE_DEVICE and not each.train.profile_steps for each in configs):
+        if all(each.mesh == ONE_DEVICE and not each.train.profile_steps for each in configs):
             return jax.local_devices()
         return jax.local_devices()[:1]
 
@@ -108,11 +109,11 @@ def make_plan(settings: Settings, root: epath.Path | None = None) -> StudyPlan:
     Args:
         root: The study's folder, whose runs may have begun on an earlier release's split.
     """
+    code.look_again()
     study, opened, variants = read_study(settings), Corpora(root), []
     for name in study.variants:
         with in_variant(name):
             variants += _make_variants(name, study, opened)
-    code.look_again(each.config for each in variants)
     seeds = study.options.seeds or (variants[0].seed,)
     plan = _without_trained_data(StudyPlan(_told_apart(variants), seeds, study.options.learning_rates, []), root)
 
@@ -145,9 +146,15 @@ def _make_variants(name: str, study: Study, opened: Corpora) -> list[Variant]:
         dataset = opened.open(config.data)
     if config.mesh == MeshConfig() and jax.default_backend() == "cpu" and jax.process_count() == 1:
         # A run on each core is faster than a share of each run: compiling overlaps, and no core waits.
-        config = dataclasses.replace(config, mesh=_ONE_DEVICE)
+        config = dataclasses.replace(config, mesh=ONE_DEVICE)
 
-    fitted = config.fitted_to(dataset)
+    fitted, dataset = config.fitted_to(dataset), config.in_training_order(dataset)
+    check_schedule(fitted.train, 0)
+    if config.train.steps and isinstance(dataset, Task):  # A single run of an earlier release may go on, but no study.
+        train = config.train
+        dataclasses.replace(dataset, rules=RULES).check_segments(
+            config.model, train.segment_length, train.segments_per_step
+        )
     for model in (config.model, config.eval_model):
         check_platform(model.backend, jax.default_backend())
     check_size(fitted, make_mesh(config.mesh, config.train.batch_size, config.model.num_heads))
@@ -206,9 +213,9 @@ def _told_apart(variants: list[Variant]) -> list[Variant]:
     """Variants that differ only in how they compute, as by a backend, would otherwise be one run reported twice."""
     values: dict[tuple[str, str], set[object]] = {}
     for variant in variants:
-        for key, value in variant.config.select({Scope.SPEED}).items():
-            if key.startswith(("model.", "mesh.")):
-                values.setdefault((variant.run_name, key), set()).add(value)
+        config = variant.config
+        for key, value in (identity.how_it_computes(config) | identity.how_it_picks_the_best(config)).items():
+            values.setdefault((variant.run_name, key), set()).add(value)
 
     def compared(variant: Variant) -> tuple[str, ...]:
         return tuple(key for (name, key), found in values.items() if name == variant.run_name and len(found) > 1)

@@ -12,27 +12,27 @@ from typing import TypeVar
 
 import numpy as np
 from etils import epath
+from jax.sharding import Mesh
 
 from relpos_jax import distributed, storage
 from relpos_jax.attention import selftest
 from relpos_jax.config.layering import Settings
-from relpos_jax.distributed import Stop, stop_on_signals
-from relpos_jax.errors import DivergedError, RelposError
+from relpos_jax.distributed import Stop, one_device, stop_on_signals
+from relpos_jax.errors import DivergedError, RelposError, SeesTargetsError
 from relpos_jax.evaluation.harness.measuring import measure_benchmarks
-from relpos_jax.evaluation.measuring import measure_run
+from relpos_jax.evaluation.measuring import Measurer
 from relpos_jax.evaluation.metrics import KEY_TOKEN_GAIN, KEY_TOKEN_PERPLEXITY, Missing
-from relpos_jax.evaluation.results import Results
+from relpos_jax.evaluation.results import Key, Results
 from relpos_jax.model.invariants import DependsOnSegments, NotCausal, check_model, check_scheme
 from relpos_jax.runs.folder import RunFolder
 from relpos_jax.runs.metrics_log import read_metrics
 from relpos_jax.schemes.base import Scheme, is_built_in
 from relpos_jax.study.analysis import Outcome
-from relpos_jax.study.plan import StudyPlan, Variant, make_plan
+from relpos_jax.study.plan import ONE_DEVICE, StudyPlan, Variant, make_plan
 from relpos_jax.study.probes import Probed, probe_run
 from relpos_jax.study.report import make_rerun, write_outputs
-from relpos_jax.study.reuse import set_aside_if_outdated, would_diverge_again
+from relpos_jax.study.reuse import Identity, read_record, why_outdated, write_record
 from relpos_jax.study.workers import side_by_side
-from relpos_jax.tables import Row
 from relpos_jax.training.run import train_run
 
 log = logging.getLogger(__name__)
@@ -64,6 +64,9 @@ def run_study(workdir: epath.PathLike, settings: Settings, shard: str = "0/1") -
             log.info("Shard %s is done. When all are, gather their runs/ and run the study with no shard.", shard)
             return []
         outcomes = runner.run()
+    for warning in runner.same_experiments(outcomes):
+        log.warning("%s", warning)
+        warnings.append(warning)
     distributed.on_leader(lambda: write_outputs(root, outcomes, warnings, make_rerun(settings, outcomes)))
     log.info("Wrote results.csv and report.html in %s", root)
     return outcomes
@@ -81,13 +84,14 @@ class _Runner:
         self._root, self._plan, self._stop = root, plan, stop
         self._runs = plan.all_runs
         self._locks = {run.run_name: threading.Lock() for run in self._runs}  # Variants may share a folder.
-        self._trained: set[str] = set()
-        self._why_diverged: dict[str, str] = {}
+        self._trainers = {run.run_name: run for run in sorted(self._runs, key=_wants_the_best_checkpoint)}
+        self._trained: dict[str, Identity] = {}
+        self._why_failed: dict[str, str] = {}
 
     def run_shard(self, index: int, count: int) -> None:
         own = list(self._locks)[index::count]
         runs = [run for run in self._runs if run.run_name in own]
-        self._train_and(lambda run: self._validate(run) if self._is_swept(run) else self._measure(run), runs)
+        self._train_and(lambda run: self._validate(run) if self._is_swept(run) else self._measure_and_probe(run), runs)
 
     def run(self) -> list[Outcome]:
         sweeps = self._sweep()
@@ -95,13 +99,26 @@ class _Runner:
         measured = iter(self._train_and(self._measure_and_probe, [run for runs in chosen for run in runs]))
         return [self._outcome(runs, [next(measured) for _ in runs], sweeps[runs[0].name]) for runs in chosen]
 
+    def same_experiments(self, outcomes: Sequence[Outcome]) -> Iterator[str]:
+        """Names the variants that trained and scored the very same programs on the very same batches."""
+        groups: dict[str, list[str]] = {}
+        for outcome in (each for each in outcomes if each.measured):
+            run, origin = outcome.variant, outcome.variant.config.origin
+            training = self._trained[run.run_name]._replace(code=""), run.seed, origin and origin.revision
+            groups.setdefault(storage.digest([training, outcome.results.work]), []).append(outcome.name)
+        for names in (each for each in groups.values() if len(each) > 1):
+            yield (
+                f"These variants are one experiment: {'; '.join(names)}. They run the same programs on the same "
+                "batches, so the settings in which they differ have no effect."
+            )
+
     def _train_and(self, then: Callable[[Variant], Result], runs: list[Variant]) -> list[Result]:
         """All the training goes first, so that the last jobs are short ones, and no device idles for long."""
 
         def train(run: Variant) -> None:
             with self._locks[run.run_name]:
                 self._stop.check()
-                self._train_once(run)
+                self._train_once(self._trainers[run.run_name])
 
         def follow(run: Variant) -> Result:
             train(run)  # It may not be done yet.
@@ -137,12 +154,14 @@ class _Runner:
         return by_rate[min(by_rate, key=costs)]
 
     def _outcome(self, runs: list[Variant], measured: list[tuple[Results, Probed]], sweep: Sweep) -> Outcome:
-        failures = {run.seed: self._why_diverged[run.run_name] for run in runs if self._diverged(run)}
-        whole = [(run, *own) for run, own in zip(runs, measured, strict=True) if not self._diverged(run)]
+        failures = {run.seed: self._why_failed[run.run_name] for run in runs if self._failed(run)}
+        whole = [(run, *own) for run, own in zip(runs, measured, strict=True) if not self._failed(run)]
         by_distance = None
         if whole:
             first, results, probed = whole[0]
-            by_distance = probed.by_distance or probe_run(self._folder(first), first, results, True).by_distance
+            if first.seed != self._plan.seeds[0]:
+                probed = probe_run(self._measurer(first, one_device()), first, results, by_distance=True)
+            by_distance = probed.by_distance
         return Outcome(
             variant=runs[0],
             results=Results.join([results for results, _ in measured]),
@@ -163,51 +182,63 @@ class _Runner:
             label += f", rate {run.config.train.learning_rate:g}"
         return label
 
-    def _diverged(self, run: Variant) -> bool:
-        return run.run_name in self._why_diverged
+    def _failed(self, run: Variant) -> bool:
+        return run.run_name in self._why_failed
 
     def _train_once(self, run: Variant) -> None:
-        """Trains a run unless it is done. The folder of one that diverged keeps the reason."""
+        """Trains a run unless it is done. One that failed is tried again only if anything about it has changed."""
         if run.run_name in self._trained:
             return
-        folder = self._folder(run)
-        if moved := set_aside_if_outdated(folder, run):
-            log.warning("%s: %s", self._label(run), moved)
-        note = folder.path / "diverged.txt"
-        reason = distributed.on_leader(lambda: note.read_text() if note.exists() else None)
-        if reason is None or not distributed.on_leader(functools.partial(would_diverge_again, folder, run.config)):
-            reason = None
+        folder, now = self._folder(run), Identity(*distributed.on_leader(functools.partial(Identity.of, run)))
+        note, record = folder.path / "diverged.txt", distributed.on_leader(lambda: read_record(folder))
+        if reason := why_outdated(folder, run, now, record):
+            place, record = distributed.on_leader(lambda: _set_aside(folder)), {}
+            log.warning("%s: %s, so it trains again. The old run is in %s.", self._label(run), reason, place)
+        if run.config.train.steps and not now.is_in(record):
             distributed.on_leader(functools.partial(note.unlink, missing_ok=True))
+            record = write_record(folder, run, now)
+
+        failure = distributed.on_leader(lambda: note.read_text() if note.exists() else None)
+        if failure is None:
             try:
-                train_run(folder, run.config, run.dataset, self._label(run), self._stop)
-            except DivergedError as error:
-                reason = str(error)
-                distributed.on_leader(functools.partial(storage.write, note, reason))
-        if reason is not None:
-            self._why_diverged[run.run_name] = reason
-            log.warning("%s: %s", self._label(run), reason)
-        self._trained.add(run.run_name)
+                state = train_run(folder, run.config, run.dataset, self._label(run), self._stop)
+            except (DivergedError, SeesTargetsError) as error:
+                distributed.on_leader(functools.partial(storage.write, note, failure := str(error)))
+            else:
+                step = state and int(state.step)
+                if step != record.get("from_step"):
+                    write_record(folder, run, now, state)
+                self._stop.check(saved_step=step)
+        if failure is not None:
+            self._why_failed[run.run_name] = failure
+            log.warning("%s: %s", self._label(run), failure)
+        self._trained[run.run_name] = now
+
+    def _measurer(self, run: Variant, mesh: Mesh | None = None) -> Measurer:
+        return Measurer(self._folder(run), run.config, self._label(run), self._stop, reuse=True, mesh=mesh)
 
     def _validate(self, run: Variant) -> list[float]:
         """Each metric on validation, at the training length. A mixture's sources count by their shares."""
         scores = []
         for _, share, validator in run.validators:
-            rows = []
-            if not self._diverged(run):
-                rows = measure_run(self._folder(run), validator, self._label(run), self._stop, reuse=True).rows
+            measurer = dataclasses.replace(self._measurer(run), config=validator.config)
+            rows = [] if self._failed(run) else measurer.measure_all(validator).rows
             values = {row["metric"]: row["value"] for row in rows if row["value"] is not None}
             scores.append([share * values.get(metric.name, math.nan) for metric in validator.metrics])
         return np.sum(scores, axis=0).tolist()
 
-    def _measure(self, run: Variant) -> Results:
-        if self._diverged(run):
-            results = self._without_values(run)
-        else:
-            results = measure_run(self._folder(run), run.evaluator, self._label(run), self._stop, reuse=True)
-            tasks = measure_benchmarks(
-                self._folder(run), run.config, run.dataset.tokenizer, self._stop, reuse=True, changes={}
-            )
-            results = Results.join([results, tasks])
+    def _measure_and_probe(self, run: Variant) -> tuple[Results, Probed]:
+        if self._failed(run):
+            return self._labelled(run, self._without_values(run)), Probed()
+        measurer = self._measurer(run)
+        results = measurer.measure_all(run.evaluator)
+        if run.config.mesh != ONE_DEVICE:
+            measurer = self._measurer(run, one_device())
+        probed = probe_run(measurer, run, results, by_distance=run.seed == self._plan.seeds[0])
+        measurer = self._measurer(run)  # It lets go of the weights.
+        return self._labelled(run, Results.join([results, measure_benchmarks(measurer, run.measured_on)])), probed
+
+    def _labelled(self, run: Variant, results: Results) -> Results:
         label = {
             "variant": run.name,
             "scheme": run.config.model.kind,
@@ -228,15 +259,26 @@ class _Runner:
         return len(pickers) == 1 and None not in pickers
 
     def _without_values(self, run: Variant) -> Results:
-        missing = Missing(self._why_diverged[run.run_name])
-        label: Row = {"split": run.config.eval.split, "corpus": run.measured_on.fingerprint[:12]}
-        label |= {"changes": "", "step": None}
-        labels = [label | {"protocol": protocol, "length": length} for protocol, length in run.evaluator.measurements]
-        return Results.join([Results.of(run.evaluator, missing, each) for each in labels])
+        missing, evaluator = Missing(self._why_failed[run.run_name]), run.evaluator
+        return Results.join(
+            [
+                Results.of(evaluator, protocol, missing).labelled(
+                    Key.of(evaluator, protocol, length, {})._asdict() | {"step": None}
+                )
+                for protocol, length in evaluator.measurements
+            ]
+        )
 
-    def _measure_and_probe(self, run: Variant) -> tuple[Results, Probed]:
-        results = self._measure(run)
-        return results, probe_run(self._folder(run), run, results, by_distance=run.seed == self._plan.seeds[0])
+
+def _wants_the_best_checkpoint(run: Variant) -> bool:
+    """Of the variants that share a run, such a one must train it, so that it keeps that checkpoint."""
+    return run.config.eval.checkpoint == "best"
+
+
+def _set_aside(folder: RunFolder) -> str:
+    with folder.lock():
+        # A move in a bucket can be cut short. While any of the run is left, its records still show it to be outdated.
+        return str(storage.move_aside(folder.path, folder.path.parent.parent / "outdated", last="*.json"))
 
 
 def check_users_code(variants: Sequence[Variant]) -> Iterator[str]:
@@ -252,8 +294,8 @@ def check_users_code(variants: Sequence[Variant]) -> Iterator[str]:
 def _check(scheme: Scheme, num_heads: int, head_dim: int) -> str | None:
     try:
         check_scheme(scheme, num_heads=num_heads, head_dim=head_dim)
-    except NotCausal as failure:
-        return f"{failure} So {scheme.kind} can see the tokens that it predicts, and none of its scores can be trusted."
+    except NotCausal:
+        return None  # Training refuses it, if it can see its targets at the study's own sizes.
     except DependsOnSegments as failure:
         if scheme.is_relative():
             return (

@@ -38,13 +38,14 @@ class Loop:
     profile_folder: epath.Path
     check_lock: Callable[[], None]
 
-    def run(self, state: TrainState, start: int, stop: Stop) -> int:
-        """Trains from step `start` until the end or until asked to stop. Returns the last step, which is saved."""
+    def run(self, state: TrainState, start: int, stop: Stop) -> TrainState:
+        """Trains from step `start` until the end or until asked to stop. Returns the last state, which is saved."""
         train, take_step = self.config.train, step_function(self.config, self.mesh)
         if self.validator.was_cut_short(start):
             scores = self.validator.score(start, state.params)
             distributed.on_leader(functools.partial(self.monitor.amend, start, scores))
-            stop.check(saved_step=start)
+            if stop.is_requested():
+                return state
 
         first_traced, last_traced = train.profile_steps or (0, 0)
         with contextlib.ExitStack() as trace:
@@ -69,7 +70,7 @@ class Loop:
                     self._save(step, state)
                 if is_last:
                     break
-        return step
+        return state
 
     def _save(self, step: int, state: TrainState) -> None:
         self.monitor.catch_up()

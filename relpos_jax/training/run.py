@@ -28,9 +28,11 @@ from relpos_jax.runs.metrics_log import LogRow, MetricsLog, read_metrics
 from relpos_jax.runs.progress import progress_bar
 from relpos_jax.runs.trackers import open_trackers
 from relpos_jax.scopes import Scope
+from relpos_jax.training.causality import check_training_is_causal
 from relpos_jax.training.loop import Loop
 from relpos_jax.training.monitor import Monitor
-from relpos_jax.training.state import TrainState, check_size, initial_state, shapes_of_a_run
+from relpos_jax.training.optimizer import check_schedule
+from relpos_jax.training.state import TrainState, check_size, initial_state, mesh_of_a_run, shapes_of_a_run
 from relpos_jax.training.step import backend_of_a_step
 from relpos_jax.training.usage import Usage
 from relpos_jax.training.validation import Validator
@@ -40,10 +42,10 @@ log = logging.getLogger(__name__)
 
 def train(folder: RunFolder, settings: Settings, *, inherit: bool) -> None:
     """Trains until `train.steps`. With `inherit`, the folder supplies the settings that are not given."""
+    code.look_again()
     config = _config_for(folder, settings, inherit)
-    code.look_again([config])
     with distributed.failing_together():
-        dataset = folder.open_dataset(config)
+        dataset = config.in_training_order(folder.open_dataset(config))
     if len(set(distributed.gather(dataset.fingerprint))) > 1:
         raise RelposError(f"The hosts have different data at {config.data.as_set}.")
     announce(dataset)
@@ -54,7 +56,8 @@ def train(folder: RunFolder, settings: Settings, *, inherit: bool) -> None:
     for warning in check_model(config.model):
         log.warning("%s", warning)
     with stop_on_signals() as stop:
-        train_run(folder, config, dataset, config.model.kind, stop)
+        state = train_run(folder, config, dataset, config.model.kind, stop)
+        stop.check(saved_step=state and int(state.step))
     log.info("%s is at step %d.", folder.path, config.train.steps)
 
 
@@ -108,11 +111,14 @@ def _for_these_devices(saved: RunConfig) -> RunConfig:
     return saved
 
 
-def train_run(folder: RunFolder, config: RunConfig, dataset: Dataset, label: str, stop: Stop) -> None:
-    """Claims the folder, restores or starts the run, and trains it. If asked to stop, it saves and then raises."""
+def train_run(folder: RunFolder, config: RunConfig, dataset: Dataset, label: str, stop: Stop) -> TrainState | None:
+    """Claims the folder, restores or starts the run, and trains it to its end or until asked to stop.
+
+    Returns the state of its last checkpoint. A run of no steps has none.
+    """
     train = config.train
     check_platform(config.model.backend, jax.default_backend())
-    mesh = make_mesh(config.mesh, train.batch_size, config.model.num_heads)
+    mesh = mesh_of_a_run(config)
     check_size(config, mesh)
     with contextlib.ExitStack() as stack:
         check_lock = _claim(folder, config, dataset, stack)
@@ -120,17 +126,20 @@ def train_run(folder: RunFolder, config: RunConfig, dataset: Dataset, label: str
         start, state = checkpoints.restore_newest(folder.checkpoints, shapes, repair=True) or (0, None)
         if start > train.steps:
             raise RelposError(f"train.steps is {train.steps}, but {folder.path} is already at step {start}.")
+        check_schedule(train, start)
         if start and distributed.is_leader():
             _warn_of_changes(folder, config, start)
         if not train.steps:
             distributed.on_leader(lambda: folder.write(config, dataset, 0, config.model.backend))
-            return
+            return None
         with distributed.failing_together():
             trained_on = history.of_run(folder, config, dataset)
         distributed.on_leader(lambda: history.save(folder, config, trained_on))
         if start == train.steps:
-            return
+            return state
 
+        state = state or _first_state(config, mesh)
+        check_training_is_causal(config, dataset, mesh, state)
         backend = backend_of_a_step(config, mesh)
         log.info("%s: attention runs on the backend %s.", label, backend)
         metrics = None
@@ -138,7 +147,7 @@ def train_run(folder: RunFolder, config: RunConfig, dataset: Dataset, label: str
             if distributed.is_leader():
                 folder.write(config, dataset, start, backend)
                 metrics = MetricsLog(folder.metrics, start, open_trackers(folder, config, start, label))
-                stack.callback(metrics.close)
+                stack.push(metrics.close)
 
         writer = stack.enter_context(checkpoints.Writer(folder.checkpoints, train.keep_checkpoints))
         bar = stack.enter_context(progress_bar(label, train.steps, initial=start))
@@ -146,10 +155,9 @@ def train_run(folder: RunFolder, config: RunConfig, dataset: Dataset, label: str
         validated = distributed.on_leader(lambda: _validated_rows(folder))
         validator = Validator(config, trained_on.left_out_of(dataset), mesh, stop, validated)
         loop = Loop(config, dataset, mesh, monitor, validator, writer, folder.path / "profile", check_lock)
-        if state is None:
-            state = _first_state(config, mesh)
-        last_step = loop.run(state, start, stop)
-    stop.check(saved_step=last_step)
+        state = loop.run(state, start, stop)
+    check_training_is_causal(config, dataset, mesh, state)  # A weight that starts at zero can hide a leak until now.
+    return state
 
 
 def _claim(folder: RunFolder, config: RunConfig, dataset: Dataset, stack: contextlib.ExitStack) -> Callable[[], None]:

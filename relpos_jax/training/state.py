@@ -14,6 +14,7 @@ from jaxtyping import Array, PyTree
 from relpos_jax import sharding
 from relpos_jax.arrays import Params
 from relpos_jax.config.schema import RunConfig
+from relpos_jax.distributed import make_mesh
 from relpos_jax.errors import RelposError
 from relpos_jax.model.architectures import language_model
 from relpos_jax.model.config import ModelConfig
@@ -51,6 +52,10 @@ def state_shapes(model: ModelConfig, optimizer: Optimizer, batch_size: int, mesh
     )
 
 
+def mesh_of_a_run(config: RunConfig) -> Mesh:
+    return make_mesh(config.mesh, config.train.batch_size, config.model.num_heads)
+
+
 def shapes_of_a_run(config: RunConfig, mesh: Mesh) -> TrainState:
     return state_shapes(config.model, Optimizer.of(config.train), config.train.batch_size, mesh)
 
@@ -62,6 +67,13 @@ def initial_state(config: RunConfig, mesh: Mesh, base: BaseModel | None = None) 
         params = fitting_weights(base or base_model_of(config), config.model, mesh, train.seed)
     static = config.model, Optimizer.of(train), train.batch_size, mesh
     return _initial_state(*static, params, train.seed, train.learning_rate)
+
+
+def trace_initial_state(config: RunConfig, mesh: Mesh) -> jax.stages.Traced:
+    """The program that draws every first weight, even those that a base model would supply."""
+    train = config.train
+    static = config.model, Optimizer.of(train), train.batch_size, mesh
+    return _initial_state.trace(*static, None, train.seed, train.learning_rate)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3), donate_argnums=4, compiler_options=RUN_ONCE)

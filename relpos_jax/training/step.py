@@ -19,8 +19,16 @@ from relpos_jax.data.batch import Batch
 from relpos_jax.model.architectures import LanguageModel, language_model
 from relpos_jax.model.config import ModelConfig
 from relpos_jax.model.memory import Memory, scan
+from relpos_jax.runs import code
 from relpos_jax.training.optimizer import Optimizer
-from relpos_jax.training.state import TrainState, as_in, shapes_of_a_run, state_shapes
+from relpos_jax.training.state import (
+    TrainState,
+    as_in,
+    mesh_of_a_run,
+    shapes_of_a_run,
+    state_shapes,
+    trace_initial_state,
+)
 
 
 class Totals(NamedTuple):
@@ -36,6 +44,16 @@ class Measured(NamedTuple):
     gradient_norm: Array
 
 
+def losses_in_training(
+    model: LanguageModel, params: Params, memory: Memory, segment: Batch, key: Array
+) -> tuple[Array, Memory]:
+    """Each token's loss in nats, with dropout, and the memory after the segment."""
+    apply: Callable[..., Any] = functools.partial(model.apply, {"params": params}, method="token_losses")
+    arrays = segment.inputs, segment.targets, memory, segment.document_ids
+    losses, memory = apply(*arrays, deterministic=False, rngs={"dropout": key})
+    return losses.nats, memory
+
+
 def loss_and_gradient(
     model: LanguageModel, segment_length: int, params: Params, memory: Memory, batch: Batch, key: Array
 ) -> Totals:
@@ -48,12 +66,8 @@ def loss_and_gradient(
     count = jnp.maximum(batch.scored.sum(), 1)
 
     def segment_loss(params: Params, memory: Memory, index: Array | int, segment: Batch) -> tuple[Array, Memory]:
-        apply: Callable[..., Any] = functools.partial(model.apply, {"params": params}, method="token_losses")
-        rngs = {"dropout": jax.random.fold_in(key, index)}
-        losses, memory = apply(
-            segment.inputs, segment.targets, memory, segment.document_ids, deterministic=False, rngs=rngs
-        )
-        return jnp.where(segment.scored, losses.nats, 0).sum() / count, memory
+        nats, memory = losses_in_training(model, params, memory, segment, jax.random.fold_in(key, index))
+        return jnp.where(segment.scored, nats, 0).sum() / count, memory
 
     def add_segment(totals: Totals, index: Array | int, segment: Batch) -> tuple[Totals, None]:
         (loss, memory), gradient = jax.value_and_grad(segment_loss, has_aux=True)(params, totals.memory, index, segment)
@@ -95,14 +109,25 @@ def step_function(config: RunConfig, mesh: Mesh) -> Callable[[TrainState, Batch,
     return functools.partial(compiled, config.model, Optimizer.of(train), train.segment_length, mesh)
 
 
-def backend_of_a_step(config: RunConfig, mesh: Mesh) -> str:
-    """The attention backend or kernel that is in the program."""
+def _trace_step(config: RunConfig, mesh: Mesh) -> jax.stages.Traced:
     train = config.train
     state, batch = shapes_of_a_run(config, mesh), batch_shapes(train, mesh)
     step = deterministic_step if train.deterministic else train_step
     with jax.set_mesh(mesh):
-        traced = step.trace(config.model, Optimizer.of(train), train.segment_length, mesh, state, batch, 0.0)
-    return kernels_in(traced.jaxpr.jaxpr)
+        return step.trace(config.model, Optimizer.of(train), train.segment_length, mesh, state, batch, 0.0)
+
+
+def backend_of_a_step(config: RunConfig, mesh: Mesh) -> str:
+    """The attention backend or kernel that is in the program."""
+    return kernels_in(_trace_step(config, mesh).jaxpr.jaxpr)
+
+
+def program_of_a_run(config: RunConfig) -> str:
+    """The digests of the real programs that draw the run's first weights and take its steps."""
+    train, mesh = config.train, mesh_of_a_run(config)
+    key = config.model, Optimizer.of(train), train.batch_size, train.segment_length, train.step_length, mesh
+    traces = (trace_initial_state, _trace_step)
+    return " ".join(code.of_program((each, key), functools.partial(each, config, mesh)) for each in traces)
 
 
 def batch_shapes(train: TrainConfig, mesh: Mesh) -> Batch:

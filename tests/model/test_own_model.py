@@ -64,7 +64,7 @@ def test_the_example_streams_and_generates_the_logits_of_one_pass():
 
 @pytest.mark.parametrize(
     ("architecture", "faults"),
-    [("gated", []), ("recurrent", ["further back"]), ("careless", ["tokens that it predicts", "across document_ids"])],
+    [("gated", []), ("recurrent", ["further back"]), ("careless", ["across document_ids"])],
 )
 def test_the_check_says_what_a_model_does_that_would_make_its_scores_wrong(architecture, faults):
     found = list(check_model(small(architecture)))

@@ -3,11 +3,14 @@
 import json
 import shutil
 
+import jax
+import numpy as np
 import pytest
 
 import relpos_jax as rp
+from relpos_jax.runs import code
 from tests.helpers import ROOT
-from tests.jobs import TINY, contents, finish, python, read_csv
+from tests.jobs import TINY, contents, finish, losses, python, read_csv
 
 CELL = {"__name__": __name__, "rp": rp, "SLOPE": 1.0, "UNUSED": 1.0}
 exec(
@@ -15,7 +18,7 @@ exec(
 @rp.register_scheme("in a cell")
 class InACell(rp.Scheme):
     def terms(self, context):
-        return rp.OffsetTerms(bias=SLOPE * context.offsets[None] + 0 * UNUSED, first_offset=context.first_offset)
+        return rp.OffsetTerms(bias=SLOPE * context.offsets[None], first_offset=context.first_offset)
 """,
     CELL,
 )
@@ -35,6 +38,25 @@ def test_a_constant_changed_in_another_cell_is_used_and_warned_of(tmp_path, sett
     assert "with other code for its model" in warned()
 
 
+def test_a_class_of_ours_that_is_patched_in_memory_is_what_runs(tmp_path, settings, monkeypatch):
+    settings |= {"train.steps": 2}
+    rp.train(tmp_path / "before", settings)
+    terms = rp.T5.terms
+    monkeypatch.setattr(rp.T5, "terms", lambda self, context: terms(self, context).map(lambda x: 100 * x))
+    rp.train(tmp_path / "patched", settings)
+    assert losses(tmp_path / "patched") != losses(tmp_path / "before")
+
+
+def test_a_program_is_known_by_its_constants_and_never_if_it_calls_python():
+    def digest(function):
+        return code.of_program(object(), lambda: jax.jit(function).trace(np.ones(4096, np.float32)))
+
+    table = np.arange(4096, dtype=np.float32)
+    edited = np.where(table == 2000, 0, table)
+    assert digest(lambda x: x * table) == digest(lambda x: x * table.copy()) != digest(lambda x: x * edited)
+    assert len({digest(lambda x: jax.pure_callback(np.sin, x, x)) for _ in range(2)}) == 2
+
+
 # In each file, a text and what replaces it.
 NO_EFFECT = [
     ("schemes/t5.py", "import bisect", "import bisect  # A comment."),
@@ -45,6 +67,10 @@ EDITS = {
     "the first weights": ([("model/transformer.py", "or config.d_model**-0.5)", "or 0.3)")], {"t5", "alibi"}),
     "the optimizer": ([("optimizers.py", "adamw(learning_rate, beta1,", "adamw(learning_rate, 0.8,")], {"t5", "alibi"}),
     "the schedule": ([("training/optimizer.py", "math.pi * progress", "3 * progress")], {"t5", "alibi"}),
+    "the optimizer, after the steps that are replayed": (
+        [("training/step.py", "totals.loss, rate)", "totals.loss, rate * (1 + (state.step > 20)))")],
+        {"t5", "alibi"},
+    ),
     "rounding, and the evaluation": ([*NO_EFFECT, ("evaluation/text.py", "/ math.log(2)", "/ math.log(4)")], set()),
 }
 
@@ -70,7 +96,8 @@ rp.run_study({str(folder / "study")!r}, {str(folder / "study.json")!r})
 @pytest.fixture(scope="module")
 def unedited(tmp_path_factory, corpus):
     folder = tmp_path_factory.mktemp("unedited")
-    study = {"data.source": str(corpus), "study.schemes": ["t5", "alibi"], "train.checkpoint_every": 6}
+    study = {"data.source": str(corpus), "study.schemes": ["t5", "alibi"], "train.checkpoint_every": 24}
+    study["train.steps"] = 24
     (folder / "study.json").write_text(json.dumps(TINY | study))
     return folder, run_study(folder, [])
 

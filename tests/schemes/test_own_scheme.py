@@ -33,6 +33,16 @@ class StretchesWhenLong(rp.Scheme):
         return rp.OffsetTerms(bias=jnp.asarray(bias)[None], first_offset=context.first_offset)
 
 
+class GroupsFarKeys(rp.Scheme):
+    """As SelfExtend does, but by positions that count back from `keys_seen`, which stops rising in a full window."""
+
+    distance: int = 16
+
+    def transform_far(self, q, k, context):
+        positions = context.keys_seen[:, -1:] + jnp.arange(-context.key_length, 0)
+        return rp.FarPairs(q, k * jnp.cos(positions // 4)[:, :, None, None], distance=self.distance)
+
+
 @pytest.mark.parametrize(
     ("scheme", "invariant"),
     [
@@ -41,6 +51,8 @@ class StretchesWhenLong(rp.Scheme):
         (StartsHarmless(), "segmentation"),
         (StretchesWhenLong(above=64), "segmentation invariance at 2,048 keys"),
         (StretchesWhenLong(above=2000), "segmentation invariance at 2,048 keys"),
+        (GroupsFarKeys(distance=16), "with window 1536"),
+        (GroupsFarKeys(distance=1024), "with window 1536"),
     ],
 )
 def test_the_check_names_the_broken_invariant(scheme, invariant):

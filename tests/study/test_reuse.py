@@ -14,9 +14,9 @@ import relpos_jax as rp
 from relpos_jax import runtime
 from relpos_jax.config import parse
 from relpos_jax.errors import DivergedError
-from relpos_jax.evaluation import measuring
+from relpos_jax.evaluation.measuring import Measurer
 from relpos_jax.evaluation.results import Key
-from relpos_jax.evaluation.text import TextEvaluator
+from relpos_jax.runs.metrics_log import best_validation, read_metrics
 from relpos_jax.study import report, runner
 from relpos_jax.study.plan import make_plan
 from tests.data.files import write_documents
@@ -111,13 +111,43 @@ def test_an_edit_past_the_trained_distances_measures_again_and_trains_nothing(in
     assert moved == ["64", "64"] and not (study / "outdated").exists()
 
 
-def test_after_an_upgrade_a_costly_result_is_checked_on_a_sample(tmp_path, settings, monkeypatch):
-    monkeypatch.setattr(measuring, "COSTLY", 0)
-    rows, scored, score = rp.run_study(tmp_path, settings), [], TextEvaluator.score
-    monkeypatch.setattr(TextEvaluator, "score", lambda *given: scored.append(found := score(*given)) or found)
+def test_a_study_that_is_run_again_runs_no_model(tmp_path, settings, monkeypatch):
+    rows, before = rp.run_study(tmp_path, settings), contents(tmp_path / "runs")
+    for name in ("relpos_jax.study.reuse.replay", "relpos_jax.study.probes.probe", "relpos_jax.study.probes.copying"):
+        monkeypatch.setattr(name, None)
+    monkeypatch.setattr(Measurer, "results", None)
+    assert rp.run_study(tmp_path, settings) == rows and contents(tmp_path / "runs") == before
+
+
+def test_after_an_upgrade_a_run_is_kept_and_measured_again(tmp_path, settings, monkeypatch):
+    rows = rp.run_study(tmp_path, settings)
+    measured = len(list(tmp_path.glob("runs/*/measured/*")))
     monkeypatch.setattr(runtime, "SOURCES_AT_IMPORT", "another release")
-    assert rp.run_study(tmp_path, settings) == rows and [each.tokens for each in scored] == [24]
+    assert rp.run_study(tmp_path, settings) == rows and len(list(tmp_path.glob("runs/*/measured/*"))) == 2 * measured
     assert not (tmp_path / "outdated").exists() and not (tmp_path / "earlier").exists()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_run_is_kept_where_it_is_only_computed_in_another_way(tmp_path, settings, dtype):
+    settings |= {"model.dtype": dtype, "train.steps": 24, "train.checkpoint_every": 24}
+    rp.run_study(tmp_path, settings)
+    rp.run_study(tmp_path, settings | {"model.backend": "reference", "model.remat": True, "mesh.data": 2})
+    assert not (tmp_path / "outdated").exists() and len(list(tmp_path.glob("runs/*"))) == 1
+
+
+def test_variants_that_share_a_run_keep_its_best_checkpoint_for_any_that_wants_it(tmp_path, settings):
+    settings |= {"train.validate_every": 1, "train.learning_rate": 3.0, "train.keep_checkpoints": 2}
+    newest = rp.run_study(tmp_path, settings)
+    rows = rp.run_study(tmp_path, settings | {"study.grid.eval.checkpoint": ["newest", "best"]})
+    best = best_validation(read_metrics(tmp_path / "runs" / rows[0]["run"] / "metrics.jsonl"))
+    assert [row["step"] for row in rows[::2]] == [6, best["step"]] and rows[0]["value"] == newest[0]["value"]
+
+
+def test_a_row_of_an_earlier_step_stays_when_the_run_goes_on(tmp_path, settings):
+    for steps in (2, 4):
+        rp.train(tmp_path, settings | {"train.steps": steps})
+        rp.evaluate(tmp_path)
+    assert [row["step"] for row in read_csv(tmp_path / "results.csv")] == ["2", "2", "4", "4"]
 
 
 def test_a_run_that_diverged_is_tried_again_only_on_another_backend(tmp_path, settings, monkeypatch):
@@ -128,7 +158,7 @@ def test_a_run_that_diverged_is_tried_again_only_on_another_backend(tmp_path, se
         if config.model.backend == "cpu":
             folder.write(config, dataset, 0, "cpu")
             raise DivergedError("Training diverged.")
-        train_run(folder, config, dataset, *others)
+        return train_run(folder, config, dataset, *others)
 
     monkeypatch.setattr(runner, "train_run", diverge_on_the_kernel)
     values = [rp.run_study(tmp_path, settings | {"model.backend": x})[0]["value"] for x in ("cpu", "cpu", "reference")]
@@ -217,19 +247,21 @@ DAMAGES = {
     "semicolons": ("results.csv", lambda text: text.replace(b",", b";")),
     "zeroed": ("results.csv", lambda text: bytes(len(text))),
     "curve cut short": ("loss_by_position.csv", lambda text: text[: len(text) // 2]),
-    "probe emptied": ("probes/distances*", lambda text: b""),
-    "probe edited": ("probes/copying*", lambda text: text.replace(b".", b".1")),
+    "cache emptied": ("measured/*", lambda text: b""),
+    "cache edited": ("measured/*", lambda text: text.replace(b".", b".1")),
 }
 
 
 @pytest.mark.parametrize("name", DAMAGES)
-def test_damaged_results_are_measured_again(tmp_path, settings, warned, name):
+def test_damaged_results_are_made_again(tmp_path, settings, warned, name):
     rows, (pattern, damage) = rp.run_study(tmp_path, settings), DAMAGES[name]
-    (path,), curves = tmp_path.glob(f"runs/*/{pattern}"), read_csv(tmp_path / "loss_by_position.csv")
-    whole = path.read_bytes()
-    path.write_bytes(damage(whole))
+    whole = {path: path.read_bytes() for path in tmp_path.glob(f"runs/*/{pattern}")}
+    curves = read_csv(tmp_path / "loss_by_position.csv")
+    for path, content in whole.items():
+        path.write_bytes(damage(content))
     assert rp.run_study(tmp_path, settings) == rows and read_csv(tmp_path / "loss_by_position.csv") == curves
-    assert path.read_bytes() == whole and ("had been altered" in warned()) == (name == "rounded")
+    assert whole and whole == {path: path.read_bytes() for path in whole}
+    assert ("had been altered" in warned()) == (name == "rounded")
 
 
 def edits(inputs, rng):
