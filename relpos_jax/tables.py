@@ -19,7 +19,7 @@ Row = dict[str, Any]
 
 _FORMULA = re.compile(r"'*\s*[=+\-@\t\r]")
 _INTEGERS = ("seed", "step", "length", "position", "tokens", "longest_distance", "protocol_version", "group")
-_FLOATS = ("value", "share_past_training", "low", "high", "sum", "weight")
+_FLOATS = ("value", "share_past_training", "share_trained_on", "low", "high", "sum", "weight")
 _NUMBERS = dict.fromkeys(_INTEGERS, int) | dict.fromkeys(_FLOATS, float)
 
 

@@ -10,7 +10,7 @@ from typing import ClassVar, Self
 
 from relpos_jax.config.layering import Settings
 from relpos_jax.config.schema import RunConfig
-from relpos_jax.data.dataset import Dataset
+from relpos_jax.data.dataset import Dataset, check_vocabulary
 from relpos_jax.errors import RelposError, SeesTargetsError
 from relpos_jax.evaluation.metrics import Metric, Missing, Score
 from relpos_jax.evaluation.scorer import Scorer
@@ -56,8 +56,7 @@ class Evaluator(abc.ABC):
             raise RelposError("eval.checkpoint = best picks by validation, but train.validate_every is 0.")
         if "memory" in self.config.eval.protocols and self.tokens_at(shortest) <= self.config.eval_model.sinks:
             raise RelposError(f"eval.lengths: {shortest} leaves no room beside model.sinks.")
-        if (own := self.config.eval_model.vocab_size) < (needed := self.dataset.tokenizer.vocab_size):
-            raise RelposError(f"model.vocab_size is {own}, but the data to score has {needed} ids.")
+        check_vocabulary(self.dataset, self.config.eval_model.vocab_size)
 
     def measure(self, scorer: Scorer, protocol: str, length: int) -> Score | Missing:
         if protocol == "memory" and not scorer.config.allows_memory:
@@ -78,7 +77,8 @@ class Evaluator(abc.ABC):
 
     def rehearse(self, scorer: Scorer, protocol: str, length: int) -> str:
         """Goes through a measurement without running the model, and returns a digest of its programs and batches."""
-        digest = hashlib.sha256(self.depends_on(protocol, length).encode())
+        others = self.depends_on(protocol, length), self.left_out(), self.share_trained_on()
+        digest = hashlib.sha256(repr(others).encode())
         copy.copy(self).measure(dataclasses.replace(scorer, rehearsal=digest.update), protocol, length)
         return digest.hexdigest()
 
@@ -126,6 +126,10 @@ class Evaluator(abc.ABC):
         """What is not scored because it was trained on."""
         return None
 
+    def share_trained_on(self) -> float | None:
+        """Returns the share of the split's text that was trained on, left out or not. None means that it is unknown."""
+        return None
+
     @abc.abstractmethod
     def score(self, scorer: Scorer, protocol: str, length: int) -> Score: ...
 
@@ -140,10 +144,6 @@ class Evaluator(abc.ABC):
     @abc.abstractmethod
     def shows_learning(self, headline: float) -> bool:
         """Whether a model with this score at a trained length has learned."""
-
-    @abc.abstractmethod
-    def extrapolates(self, headline: float, at_trained_length: float, share_past_training: float) -> bool:
-        """Whether a model that learned still works where it has this score."""
 
     @abc.abstractmethod
     def amount(self, protocol: str) -> str:

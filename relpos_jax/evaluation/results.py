@@ -84,15 +84,15 @@ class Results:
     @classmethod
     def of(cls, evaluator: Evaluator, protocol: str, score: Score | Missing) -> Self:
         """The rows of one measurement, with no labels."""
-        metrics = evaluator.metrics_of(protocol)
+        metrics, trained_on = evaluator.metrics_of(protocol), {"share_trained_on": evaluator.share_trained_on()}
         if isinstance(score, Missing):
-            return cls([{"metric": metric.name} | cells(score, {}) for metric in metrics])
+            return cls([{"metric": metric.name} | cells(score, {}) | trained_on for metric in metrics])
         more = {
             "note": evaluator.left_out() or "",
             "longest_distance": score.longest_distance,
             "share_past_training": score.share_past(evaluator.config.trained_lengths.keys),
         }
-        rows = [{"metric": metric.name} | cells(score.means[metric], more) for metric in metrics]
+        rows = [{"metric": metric.name} | cells(score.means[metric], more) | trained_on for metric in metrics]
         return cls(rows, _by_position(score), by_document(metrics[0].name, score.by_unit))
 
     def save(self, folder: RunFolder) -> list[Row]:
@@ -115,7 +115,7 @@ class Results:
 def cells(mean: Mean | Missing, more: Row) -> Row:
     """A row's measured columns. `more` counts only if there is a value."""
     empty: Row = {"value": None, "tokens": 0, "note": ""}
-    empty |= dict.fromkeys(("longest_distance", "share_past_training", "low", "high"))
+    empty |= dict.fromkeys(("longest_distance", "share_past_training", "low", "high", "share_trained_on"))
     return empty | ({"note": mean.reason} if isinstance(mean, Missing) else mean._asdict() | more)
 
 

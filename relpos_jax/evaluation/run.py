@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 
-from relpos_jax import distributed, options
+from relpos_jax import distributed, options, storage
 from relpos_jax.attention import selftest
 from relpos_jax.config.layering import Settings, merge
 from relpos_jax.config.resolve import refuse_idle_options, resolve
@@ -20,6 +20,7 @@ from relpos_jax.evaluation.text import TextEvaluator
 from relpos_jax.runs import code, history
 from relpos_jax.runs.base_models import open_base_model
 from relpos_jax.runs.folder import RunFolder
+from relpos_jax.runs.history import History
 from relpos_jax.tables import Row
 
 log = logging.getLogger(__name__)
@@ -33,10 +34,8 @@ def evaluate(folder: RunFolder, settings: Settings) -> list[Row]:
     config = _for_evaluation(trained, {key: settings[key] for key in settings if not (is_new and key == "train")})
     refuse_idle_options(settings, config.eval.protocols)
 
-    trained_on, evaluators = history.of_run(folder, trained), []
-    for each, dataset in _open(folder, config, is_its_own="data" not in settings):
-        evaluators.append(make_evaluator(each, trained_on.left_out_of(dataset)))
-        evaluators[-1].check()
+    trained_on = history.of_run(folder, trained)
+    evaluators = _checked_evaluators(_open(folder, config, is_its_own="data" not in settings), trained_on)
     tokenizer = evaluators[0].dataset.tokenizer
     benchmarks_of(config, tokenizer)
     if is_new:
@@ -61,7 +60,7 @@ def evaluate(folder: RunFolder, settings: Settings) -> list[Row]:
     for remark in dict.fromkeys(row["note"] for row in rows if row["note"] and row["value"] is not None):
         log.warning("%s", remark)
     measurer = dataclasses.replace(measurer)  # It lets go of the weights, which the harness loads on one device.
-    return rows + measure_benchmarks(measurer, evaluators[0].dataset).rows
+    return rows + measure_benchmarks(measurer, evaluators[0].dataset, trained_on).rows
 
 
 def _has_no_training(folder: RunFolder) -> bool:
@@ -108,10 +107,51 @@ def _open(folder: RunFolder, config: RunConfig, is_its_own: bool) -> list[tuple[
     return [(each, data) for each, (*_, data) in zip(config.by_source(), parts_of(dataset), strict=False)]
 
 
+def _checked_evaluators(scored: list[tuple[RunConfig, Dataset]], trained_on: History) -> list[Evaluator]:
+    datasets = trained_on.left_out_of_each([dataset for _, dataset in scored])
+    evaluators = [make_evaluator(config, dataset) for (config, _), dataset in zip(scored, datasets, strict=True)]
+    with distributed.failing_together():
+        for each in evaluators:
+            each.check()
+    if len(set(distributed.gather(storage.digest([each.left_out() for each in evaluators])))) > 1:
+        raise RelposError("The hosts would leave out different text, since not all of them have the training data.")
+    return evaluators
+
+
+def check_before_training(config: RunConfig, dataset: Dataset, trained_on: History) -> None:
+    """Refuses what could not be measured afterwards, and says what will be left out."""
+    scored = [(x, open_apart(x, dataset.tokenizer) if is_apart(x) else dataset) for x in config.by_source()]
+    for each in _checked_evaluators(scored, trained_on):
+        if note := each.left_out():
+            log.warning("In the %s split of %s: %s", config.eval.split, each.dataset.name, note)
+    for warning in check_validation(config, trained_on.left_out_of(dataset), picks_a_rate=False):
+        log.warning("%s", warning)
+
+
+def check_validation(config: RunConfig, dataset: Dataset, picks_a_rate: bool) -> list[str]:
+    """Returns a warning for each source with nothing to validate on. If a choice would rest on nothing, it raises."""
+    train, picks = config.train, picks_a_rate or config.eval.checkpoint == "best"
+    if not (train.steps and (picks or 0 < train.validate_every <= train.steps)):
+        return []
+    usable = {name for name, *_ in validators(config, dataset)}
+    lacking = [data.name for name, _, data in parts_of(dataset) if name not in usable]
+    warnings = [f"{name} has nothing to validate on that is not also trained on." for name in lacking]
+    if picks and not usable:
+        chooser = "study.learning_rates" if picks_a_rate else "eval.checkpoint = best"
+        raise RelposError(f"{chooser} picks by validation, but {warnings[0]}")
+    return warnings
+
+
 def validators(config: RunConfig, dataset: Dataset) -> list[tuple[str | None, float, Evaluator]]:
-    """For each of `parts_of` the dataset, what scores its validation split the way that the run trains."""
+    """Returns what scores the validation split of each of `parts_of` the dataset, the way that the run trains.
+
+    A part that has nothing left to score is passed over, and the shares of the others add up to 1.
+    """
     as_trained = config.as_trained()
-    return [(name, share, make_evaluator(as_trained, data).within_reach()) for name, share, data in parts_of(dataset)]
+    every = [(name, share, make_evaluator(as_trained, data).within_reach()) for name, share, data in parts_of(dataset)]
+    usable = [(name, share, each) for name, share, each in every if not each.why_unreached(each.lengths[0])]
+    total = sum(share for _, share, _ in usable)
+    return [(name, share / total, each) for name, share, each in usable]
 
 
 def make_evaluator(config: RunConfig, dataset: Dataset) -> Evaluator:

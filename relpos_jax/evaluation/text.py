@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from relpos_jax.config.layering import Settings
-from relpos_jax.data.corpus import Corpus
+from relpos_jax.data.corpus import Corpus, HeldOut
 from relpos_jax.data.split import Split
 from relpos_jax.data.tokenizers import load_tokenizer
 from relpos_jax.errors import RelposError
@@ -31,9 +31,6 @@ from relpos_jax.evaluation.scorer import Scorer, longest_that_fits
 from relpos_jax.runs.base_models import BaseModel, open_base_model
 from relpos_jax.runs.weights import weights_to_measure
 
-# A model extrapolates to a length while the tokens past its training length lose no more than this share.
-_SLACK = 0.02
-
 _SHORTEST_DEFAULT = 16
 
 _Readers = tuple[context_use.Reader, context_use.Reader | None]
@@ -46,8 +43,15 @@ class TextEvaluator(Evaluator):
     _readers: _Readers | None = None
 
     @property
+    def _checked(self) -> HeldOut:
+        checked = self.dataset.checked(name := self.config.eval.split)
+        if self.config.eval.score_trained_text:
+            return HeldOut(self.dataset.splits[name], checked.share_trained_on)
+        return checked
+
+    @property
     def _whole_split(self) -> Split:
-        return self.dataset.held_out(self.config.eval.split)
+        return self._checked.split
 
     @property
     def _split(self) -> Split:
@@ -102,22 +106,18 @@ class TextEvaluator(Evaluator):
         return {"short_length": self._short}
 
     def depends_on(self, protocol: str, length: int) -> str:
-        picker = self._selector.record.revision if protocol == "context" and self._selector else ""
-        return picker + (self.left_out() or "")
+        return self._selector.record.revision if protocol == "context" and self._selector else ""
 
     def shows_learning(self, headline: float) -> bool:
         """It must beat the best model that looks at no context: the frequencies of the scored tokens."""
         counts = self._split.count_tokens()
         return bool(headline < -(counts * np.log2(counts / counts.sum())).sum() / self._split.count_bytes())
 
-    def extrapolates(self, headline: float, at_trained_length: float, share_past_training: float) -> bool:
-        return headline <= (1 + _SLACK * (share_past_training or 1)) * at_trained_length
-
     def left_out(self) -> str | None:
-        every, kept = len(self.dataset.splits[self.config.eval.split].ends), len(self._whole_split.ends)
-        return (
-            f"{every - kept:,} of the {every:,} documents were trained on, and are left out." if kept < every else None
-        )
+        return self._checked.note
+
+    def share_trained_on(self) -> float | None:
+        return self._checked.share_trained_on
 
     def tokens_at(self, length: int) -> int:
         return length
@@ -146,7 +146,9 @@ class TextEvaluator(Evaluator):
         names = "; ".join(split.names)
         if len(split.names) < len(split.ends):
             names += f"; and {len(split.ends) - len(split.names):,} {'more' if names else 'with no names'}"
-        sentences = (f"{amount} tokens of {part}{self.dataset.name}.", self.left_out(), "The documents:")
+        share = self.share_trained_on()
+        overlap = self.left_out() or (f"The training text has {100 * share:.2g}% of it too." if share else None)
+        sentences = (f"{amount} tokens of {part}{self.dataset.name}.", overlap, "The documents:")
         return " ".join([*filter(None, sentences), names.removeprefix("; and ") or "none"])
 
     def score(self, scorer: Scorer, protocol: str, length: int) -> Score:

@@ -24,7 +24,7 @@ from relpos_jax.evaluation import run
 from relpos_jax.evaluation.evaluator import Evaluator
 from relpos_jax.evaluation.harness.measuring import benchmarks_of
 from relpos_jax.evaluation.run import make_evaluator
-from relpos_jax.runs import code, history
+from relpos_jax.runs import history
 from relpos_jax.runs.folder import RunFolder
 from relpos_jax.runs.history import History
 from relpos_jax.study.corpora import Corpora
@@ -76,10 +76,13 @@ class Variant:
 
 @dataclasses.dataclass(frozen=True)
 class StudyPlan:
+    """`trained_on` is what any of its runs trained on, so that all are scored on the same problems of the harness."""
+
     variants: list[Variant]
     seeds: tuple[int, ...]
     learning_rates: tuple[float, ...] | None
     warnings: list[str]
+    trained_on: History = dataclasses.field(default_factory=History)
 
     def runs(self, variant: Variant) -> dict[float, list[Variant]]:
         """For each learning rate, a run for each seed. With no training, neither changes anything."""
@@ -109,7 +112,6 @@ def make_plan(settings: Settings, root: epath.Path | None = None) -> StudyPlan:
     Args:
         root: The study's folder, whose runs may have begun on an earlier release's split.
     """
-    code.look_again()
     study, opened, variants = read_study(settings), Corpora(root), []
     for name in study.variants:
         with in_variant(name):
@@ -171,28 +173,36 @@ def _make_variants(name: str, study: Study, opened: Corpora) -> list[Variant]:
 
 
 def _without_trained_data(plan: StudyPlan, root: epath.Path | None) -> StudyPlan:
-    histories: dict[str, list[History]] = {}
-    unknown = []
+    """Leaves out of each dataset what any variant that is measured on it trained on."""
+    of_runs: dict[str, History] = {}
+    used_by: dict[str, set[str]] = {}
+    datasets = {id(data): data for each in plan.variants for data in (each.measured_on, each.dataset)}
+    warnings = []
     for variant in plan.variants:
-        runs = [run for each in plan.runs(variant).values() for run in each]
-        runs = runs if isinstance(variant.dataset, Task) else runs[:1]  # Every seed has the same documents.
-        own = History.join(history.of_run(run.folder(root) if root else None, run.config, run.dataset) for run in runs)
-        for dataset in (variant.measured_on, variant.dataset):
-            histories.setdefault(dataset.fingerprint, []).append(own)
-        unknown += own.warnings if isinstance(variant.measured_on, Corpus) else []
+        runs = [each for at_a_rate in plan.runs(variant).values() for each in at_a_rate]
+        for each in runs if isinstance(variant.dataset, Task) else runs[:1]:  # Every seed has the same documents.
+            if (name := each.run_name) not in of_runs:
+                of_runs[name] = history.of_run(each.folder(root) if root else None, each.config, each.dataset)
+            for data in (variant.measured_on, variant.dataset):
+                used_by.setdefault(data.fingerprint, set()).add(name)
+            warnings += of_runs[name].warnings if isinstance(variant.measured_on, Corpus) else []
 
-    joined: dict[int, Dataset] = {}
-
-    def held_out(dataset: Dataset) -> Dataset:
-        if id(dataset) not in joined:
-            joined[id(dataset)] = History.join(histories[dataset.fingerprint]).left_out_of(dataset)
-        return joined[id(dataset)]
+    # Datasets that serve the same runs are checked together, in one pass over what those trained on.
+    together: dict[tuple[str, ...], list[int]] = {}
+    for key, data in datasets.items():
+        together.setdefault(tuple(sorted(used_by[data.fingerprint])), []).append(key)
+    for names, keys in together.items():
+        trained_on = History.join(of_runs[name] for name in names)
+        datasets |= zip(keys, trained_on.left_out_of_each([datasets[key] for key in keys]), strict=True)
 
     variants = [
-        dataclasses.replace(each, measured_on=held_out(each.measured_on), validated_on=held_out(each.dataset))
+        dataclasses.replace(each, measured_on=datasets[id(each.measured_on)], validated_on=datasets[id(each.dataset)])
         for each in plan.variants
     ]
-    return dataclasses.replace(plan, variants=variants, warnings=unknown)
+    for variant in {each.run_name: each for each in variants}.values():
+        with in_variant(variant.name):
+            warnings += run.check_validation(variant.config, variant.validated_on, bool(plan.learning_rates))
+    return dataclasses.replace(plan, variants=variants, warnings=warnings, trained_on=History.join(of_runs.values()))
 
 
 def _with_training_lengths(variants: list[Variant]) -> list[Variant]:

@@ -24,6 +24,7 @@ from relpos_jax.evaluation.measuring import Measurer
 from relpos_jax.evaluation.metrics import KEY_TOKEN_GAIN, KEY_TOKEN_PERPLEXITY, Missing
 from relpos_jax.evaluation.results import Key, Results
 from relpos_jax.model.invariants import DependsOnSegments, NotCausal, check_model, check_scheme
+from relpos_jax.runs import code
 from relpos_jax.runs.folder import RunFolder
 from relpos_jax.runs.metrics_log import read_metrics
 from relpos_jax.schemes.base import Scheme, is_built_in
@@ -45,6 +46,7 @@ def run_study(workdir: epath.PathLike, settings: Settings, shard: str = "0/1") -
     """Each variant's outcome. Shard "I/N" of several does every Nth run from the Ith, and returns none."""
     index, count = _parse_shard(shard)
     root = storage.resolve(workdir)
+    code.look_again()
     plan = make_plan(settings, root)
     if RunFolder(root).config.exists():
         raise RelposError(f"{root} is the folder of a single run. Give the study a workdir of its own.")
@@ -236,7 +238,9 @@ class _Runner:
             measurer = self._measurer(run, one_device())
         probed = probe_run(measurer, run, results, by_distance=run.seed == self._plan.seeds[0])
         measurer = self._measurer(run)  # It lets go of the weights.
-        return self._labelled(run, Results.join([results, measure_benchmarks(measurer, run.measured_on)])), probed
+        return self._labelled(
+            run, Results.join([results, measure_benchmarks(measurer, run.measured_on, self._plan.trained_on)])
+        ), probed
 
     def _labelled(self, run: Variant, results: Results) -> Results:
         label = {

@@ -19,7 +19,6 @@ from relpos_jax.data.dataset import Dataset, announce, default_task_length
 from relpos_jax.distributed import MeshConfig, Stop, make_mesh, stop_on_signals
 from relpos_jax.errors import RelposError
 from relpos_jax.evaluation import run
-from relpos_jax.evaluation.run import make_evaluator
 from relpos_jax.model.invariants import check_model
 from relpos_jax.runs import checkpoints, code, history, weights
 from relpos_jax.runs.base_models import base_model_of, open_base_model
@@ -50,8 +49,9 @@ def train(folder: RunFolder, settings: Settings, *, inherit: bool) -> None:
         raise RelposError(f"The hosts have different data at {config.data.as_set}.")
     announce(dataset)
     config = config.fitted_to(dataset)
-    for each in config.by_source():
-        make_evaluator(each, run.open_apart(each, dataset.tokenizer) if run.is_apart(each) else dataset).check()
+    with distributed.failing_together():
+        trained_on = history.of_run(folder, config, dataset)
+    run.check_before_training(config, dataset, trained_on)
     selftest.agree_on_results(run_on_cpu=True)
     for warning in check_model(config.model):
         log.warning("%s", warning)

@@ -60,7 +60,7 @@ class Validator:
             parts = [(source, share, _values(each, scorer)) for source, share, each in validators(config, self.dataset)]
         except _CutShort:
             return {}
-        if all(own for *_, own in parts):  # A mixture's are the means of its sources', by their shares.
+        if parts and all(own for *_, own in parts):  # A mixture's are the means of its sources', by their shares.
             values = {name: sum(share * own[name] for _, share, own in parts) for name in parts[0][2]}
             values["validation_tokens"] = sum(own["validation_tokens"] for *_, own in parts)
             self.history.append({"step": step} | values)

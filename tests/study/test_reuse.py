@@ -25,7 +25,7 @@ from tests.jobs import TINY, contents, read_csv, write_corpus
 pytestmark = pytest.mark.jobs
 
 SCHEME = """
-import jax.numpy as jnp
+import numpy as np
 import relpos_jax as rp
 
 def penalty(offsets):
@@ -36,7 +36,7 @@ class Mine(rp.Scheme):
     slope: float = {slope}
 
     def terms(self, context):
-        bias = self.slope * penalty(jnp.asarray(context.offsets))
+        bias = self.slope * penalty(context.offsets)
         return rp.OffsetTerms(bias=bias[None], first_offset=context.first_offset)
 """
 NUMBERS = itertools.count()
@@ -83,7 +83,7 @@ def test_runs_whose_code_or_default_changed_train_again_and_the_others_are_reuse
 
 
 def test_a_mended_scheme_no_longer_counts_as_diverged(inputs, tmp_path):
-    inputs.scheme["sign"] = "jnp.nan"
+    inputs.scheme["sign"] = "np.nan"
     assert inputs.run(tmp_path / "study")[inputs.kind, 0] is None
     inputs.scheme["sign"] = -1.0
     assert inputs.run(tmp_path / "study")[inputs.kind, 0] > 0
@@ -105,7 +105,7 @@ def test_an_edit_past_the_trained_distances_measures_again_and_trains_nothing(in
     inputs.settings["eval.lengths"] = [64]
     inputs.run(study := tmp_path / "study")
     before = read_csv(study / "results.csv")
-    inputs.scheme["sign"] = "jnp.where(offsets < -20, 1.0, -1.0)"
+    inputs.scheme["sign"] = "np.where(offsets < -20, 1.0, -1.0)"
     inputs.run(study)
     moved = [new["length"] for old, new in zip(before, read_csv(study / "results.csv"), strict=True) if old != new]
     assert moved == ["64", "64"] and not (study / "outdated").exists()
@@ -114,8 +114,8 @@ def test_an_edit_past_the_trained_distances_measures_again_and_trains_nothing(in
 def test_a_study_that_is_run_again_runs_no_model(tmp_path, settings, monkeypatch):
     rows, before = rp.run_study(tmp_path, settings), contents(tmp_path / "runs")
     for name in ("relpos_jax.study.reuse.replay", "relpos_jax.study.probes.probe", "relpos_jax.study.probes.copying"):
-        monkeypatch.setattr(name, None)
-    monkeypatch.setattr(Measurer, "results", None)
+        monkeypatch.setattr(name, pytest.fail)
+    monkeypatch.setattr(Measurer, "results", pytest.fail)
     assert rp.run_study(tmp_path, settings) == rows and contents(tmp_path / "runs") == before
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from typing import TYPE_CHECKING
 
@@ -11,16 +12,17 @@ from relpos_jax import storage
 from relpos_jax.config.schema import RunConfig
 from relpos_jax.data.dataset import Dataset, parts_of
 from relpos_jax.data.tokenizers import Tokenizer
-from relpos_jax.distributed import Stop, one_device
+from relpos_jax.distributed import one_device
 from relpos_jax.errors import RelposError, SeesTargetsError
 from relpos_jax.evaluation.measuring import Measurer
-from relpos_jax.evaluation.metrics import Missing
+from relpos_jax.evaluation.metrics import Metric, Missing
 from relpos_jax.evaluation.results import Key, Results, by_document, cells, spell_changes
-from relpos_jax.model.config import ModelConfig
-from relpos_jax.runs import code, loading
+from relpos_jax.runs import base_files, code, loading
+from relpos_jax.runs.history import History
+from relpos_jax.tables import Row
 
 if TYPE_CHECKING:
-    from relpos_jax.evaluation.harness.tasks import Benchmark
+    from relpos_jax.evaluation.harness.tasks import Benchmark, Found
 
 PROTOCOL = "harness"
 
@@ -36,64 +38,98 @@ def benchmarks_of(config: RunConfig, tokenizer: Tokenizer) -> list["Benchmark"]:
     return tasks.load_benchmarks(config.eval.harness, tokenizer)
 
 
-def measure_benchmarks(measurer: Measurer, dataset: Dataset) -> Results:
-    """Scores the tasks of `eval.harness`, on one device. `dataset` supplies the tokenizer."""
-    config, model = measurer.config, measurer.config.eval_model
-    if not (options := config.eval.harness):
-        return Results([])
-    measurer = dataclasses.replace(measurer, mesh=one_device())
-    is_best = config.eval.checkpoint == "best"
-    own = {"harness.limit": options.limit, "harness.num_fewshot": options.num_fewshot, "checkpoint": "best" * is_best}
-    changes = measurer.changes | {f"eval.{name}": x for name, x in own.items() if x not in (None, "")}
-    limit = model.longest_segment(config.trained_lengths.positions)
+def measure_benchmarks(measurer: Measurer, dataset: Dataset, trained_on: History) -> Results:
+    """Scores the tasks of `eval.harness` on one device, less any problems that were trained on.
 
-    @functools.cache
-    def run() -> loading.Run | Missing:
-        step, scorer, _ = measurer.loaded
+    Args:
+        dataset: It supplies the tokenizer.
+    """
+    if measurer.config.eval.harness is None:
+        return Results([])
+    harness = _Harness(dataclasses.replace(measurer, mesh=one_device()), dataset, trained_on)
+    return Results.join([harness.measure(each) for each in benchmarks_of(measurer.config, dataset.tokenizer)])
+
+
+class _Harness:
+    def __init__(self, measurer: Measurer, dataset: Dataset, trained_on: History) -> None:
+        assert measurer.config.eval.harness
+        self._measurer, self._dataset, self._trained_on = measurer, dataset, trained_on
+        self._config, self._model = measurer.config, measurer.config.eval_model
+        self._options = measurer.config.eval.harness
+        self._most_positions = self._model.longest_segment(self._config.trained_lengths.positions)
+
+    def measure(self, benchmark: "Benchmark") -> Results:
+        length = benchmark.length or self._config.trained_lengths.context_length(self._model)
+        trained = None
+        if self._trained_on.records and not self._config.eval.score_trained_text:
+            texts = tuple(text for problems in benchmark.texts.values() for each in problems for text in each)
+            trained = _trained_texts(self._trained_on, texts)
+        work = self._work(benchmark, length, trained) if self._measurer.reuse and benchmark.digest else None
+        key = Key("test", PROTOCOL, length, self._changes(), benchmark.name)
+        return self._measurer.measure(key, work, lambda: self._score(benchmark, length, trained))
+
+    def _changes(self) -> str:
+        given = {
+            "eval.harness.limit": self._options.limit,
+            "eval.harness.num_fewshot": self._options.num_fewshot,
+            "eval.checkpoint": "best" if self._config.eval.checkpoint == "best" else None,
+            "eval.score_trained_text": self._config.eval.score_trained_text or None,
+        }
+        return spell_changes(self._config, self._measurer.changes | {k: x for k, x in given.items() if x is not None})
+
+    def _work(self, benchmark: "Benchmark", length: int, trained: tuple[str, ...] | None) -> str:
+        """What the harness runs depends on what the model writes, so its longest pass and a last step stand for it."""
+        config, model, length = self._config, self._model, min(length, self._most_positions or length)
+        programs = [code.of_model(model, length)]
+        if model.decodes_through_a_cache:
+            programs.append(code.of_model(model.streaming(length, length), 1))
+        files = base_files.read(config.origin, self._measurer.folder.path)
+        prompting = config.data.prime, config.data.eos, self._dataset.tokenizer.definition, files
+        return storage.digest([programs, benchmark.digest, prompting, trained])
+
+    @functools.cached_property
+    def _run(self) -> loading.Run | Missing:
+        config, (step, scorer, _) = self._config, self._measurer.loaded
         if isinstance(scorer, Missing):
             return scorer
-        if not model.is_built_in:  # The harness does not go through the scorer, which finds out if a model peeks.
+        if not self._model.is_built_in:  # The harness does not use the scorer, which finds out if a model peeks.
             try:
-                list(scorer.score([parts_of(dataset)[0][2].sample(2, config.train.segment_length)]))
+                list(scorer.score([parts_of(self._dataset)[0][2].sample(scorer.rows(2), config.train.segment_length)]))
             except SeesTargetsError as error:
                 return Missing(str(error))
-        return loading.as_run(config, model, step, scorer.params, dataset.tokenizer)
+        return loading.as_run(config, self._model, step, scorer.params, self._dataset.tokenizer, self._measurer.folder)
 
-    def compute(benchmark: "Benchmark", length: int) -> Results:
-        too_long = limit and length > limit
-        found = Missing(f"It needs {length} positions, and the scheme has trained {limit}.") if too_long else run()
-        if isinstance(found, Missing):
-            return Results([{"metric": f"{benchmark.name}/score"} | cells(found, {})])
-        return _measure(benchmark, found, options.limit, measurer.stop)
+    def _score(self, benchmark: "Benchmark", length: int, trained: tuple[str, ...] | None) -> Results:
+        """`trained` are the texts that were trained on, or None if they have not been looked for."""
+        from relpos_jax.evaluation.harness import model, tasks
 
-    parts = []
-    for benchmark in benchmarks_of(config, dataset.tokenizer):
-        length = benchmark.length or config.trained_lengths.context_length(model)
-        work = None
-        if measurer.reuse and benchmark.digest:
-            programs = _programs(model, min(length, limit or length))
-            work = storage.digest([programs, benchmark.digest, config.data.prime, config.data.eos])
-        key = Key("test", PROTOCOL, length, spell_changes(config, changes), benchmark.name)
-        parts.append(measurer.measure(key, work, functools.partial(compute, benchmark, length)))
-    return Results.join(parts)
+        limit, left_out = self._most_positions or length, set(trained or ())
+        too_long = Missing(f"It needs {length} positions, and the scheme has trained {limit}.")
+        if isinstance(run := too_long if length > limit else self._run, Missing):
+            return Results([{"metric": f"{benchmark.name}/score"} | cells(run, {})])
 
-
-def _programs(model: ModelConfig, length: int) -> list[str]:
-    """What the harness runs depends on what the model writes. So these are its longest pass and its last step."""
-    decoding = [code.of_model(model.streaming(length, length), 1)] if model.decodes_through_a_cache else []
-    return [code.of_model(model, length), *decoding]
+        harness_model = model.HarnessModel(run, benchmark.length, self._measurer.stop.check)
+        scores = tasks.run_benchmark(
+            benchmark, harness_model, self._options.limit, lambda texts: [text in left_out for text in texts]
+        )
+        if not scores:
+            raise RelposError(f"The harness task {benchmark.name} gave no number.")
+        rows = [_row(metric, found, is_checked=trained is not None) for metric, found in scores.items()]
+        return Results(rows, [], [x for metric, each in scores.items() for x in by_document(metric.name, each.by_unit)])
 
 
-def _measure(benchmark: "Benchmark", run: loading.Run, limit: int | None, stop: Stop) -> Results:
-    from relpos_jax.evaluation.harness import model, tasks
+@functools.lru_cache(maxsize=16)  # A study asks the same for each of its runs.
+def _trained_texts(trained_on: History, texts: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(itertools.compress(texts, trained_on.has_texts(texts)))
 
-    results = Results([])
-    found = tasks.run_benchmark(benchmark, model.HarnessModel(run, benchmark.length, stop.check), limit)
-    for metric, (mean, by_unit) in found.items():
-        value = mean if math.isfinite(mean.value) else Missing("It is not finite.")
-        row = {"metric": metric.name} | cells(value, {"note": f"{mean.tokens:,} problems." * bool(mean.tokens)})
-        results.rows.append(row | {"tokens": None, "better": "higher" if metric.higher_is_better else "lower"})
-        results.by_document.extend(by_document(metric.name, by_unit))
-    if not results.rows:
-        raise RelposError(f"The harness task {benchmark.name} gave no number.")
-    return results
+
+def _row(metric: Metric, found: "Found", is_checked: bool) -> Row:
+    mean, share = found.mean, found.share_trained_on
+    if mean is None or not math.isfinite(mean.value):
+        measured = cells(Missing("It is not finite." if mean else "Every problem was trained on."), {})
+    else:
+        count = f"{mean.tokens:,} problems." if mean.tokens else ""
+        aside = f"{100 * share:.2g}% of the task's problems were trained on, and are left out." if share else ""
+        measured = cells(mean, {"note": f"{count} {aside}".strip()})
+    measured |= {"tokens": None, "share_trained_on": share if is_checked else None}
+    return {"metric": metric.name, **measured, "better": "higher" if metric.higher_is_better else "lower"}
