@@ -76,8 +76,14 @@ def test_it_has_no_value_at_the_lengths_where_it_peeks(tmp_path, settings):
     assert short["value"] > 0 and long["value"] is None and "can see the tokens" in long["note"]
 
 
+@rp.register_scheme("peeks")
+class Peeks(rp.Scheme):
+    def transform(self, q, k, context):
+        return q, k + k[:, -1:] * k
+
+
 @pytest.mark.jobs
 def test_a_study_goes_on_without_it(tmp_path, settings):
-    variants = {"ours": {"model.architecture": "transformer"}, "peeks": {}}
-    ours, peeks = rp.run_study(tmp_path, settings | {"study.variants": variants})[::2]
+    given = {"model.architecture": "transformer", "model.scheme": {}, "study.schemes": ["t5", "peeks"]}
+    ours, peeks = rp.run_study(tmp_path, settings | given)[::2]
     assert ours["value"] > 0 and peeks["value"] is None and "can see the tokens" in peeks["note"]

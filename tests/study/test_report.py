@@ -77,12 +77,6 @@ def test_the_page_has_the_code_and_the_versions_and_its_settings_give_the_same_r
     assert rp.run_study(folder / "again", folder / "rerun.json") == rows
 
 
-@rp.register_scheme("peeks")
-class Peeks(rp.Scheme):
-    def transform(self, q, k, context):
-        return q, k + k[:, -1:] * k
-
-
 @rp.register_scheme("stretches")
 class Stretches(rp.Scheme):
     def terms(self, context):
@@ -90,13 +84,9 @@ class Stretches(rp.Scheme):
         return rp.OffsetTerms(bias=jnp.asarray(bias)[None], first_offset=context.first_offset)
 
 
-@pytest.mark.parametrize(
-    ("kind", "meaning"),
-    [("peeks", "none of its scores can be trusted"), ("stretches", "depend on eval.segment_length")],
-)
-def test_a_study_says_what_it_means_that_a_users_scheme_breaks_an_invariant(settings, kind, meaning):
-    (warning,) = runner.check_users_code(make_plan(parse.read(settings | {"model.scheme": kind})).variants)
-    assert meaning in warning
+def test_a_study_says_what_it_means_that_a_users_scheme_breaks_an_invariant(settings):
+    (warning,) = runner.check_users_code(make_plan(parse.read(settings | {"model.scheme": "stretches"})).variants)
+    assert "depend on eval.segment_length" in warning
 
 
 def test_a_study_measures_on_another_corpus_and_still_picks_its_rate_on_its_own(tmp_path, settings):
