@@ -1,5 +1,6 @@
 """A study's first step: each variant with its data, and the runs that it needs."""
 
+import contextlib
 import dataclasses
 import functools
 from typing import Self
@@ -18,7 +19,7 @@ from relpos_jax.data.corpus import Corpus
 from relpos_jax.data.dataset import Dataset
 from relpos_jax.data.mixture import short_names
 from relpos_jax.data.tasks import Task
-from relpos_jax.distributed import MeshConfig, make_mesh
+from relpos_jax.distributed import MeshConfig
 from relpos_jax.errors import RelposError, printable
 from relpos_jax.evaluation import run
 from relpos_jax.evaluation.evaluator import Evaluator
@@ -30,7 +31,7 @@ from relpos_jax.runs.history import History
 from relpos_jax.study.corpora import Corpora
 from relpos_jax.study.variants import Study, in_variant, read_study
 from relpos_jax.training.optimizer import check_schedule
-from relpos_jax.training.state import check_size
+from relpos_jax.training.state import check_size, mesh_of_a_run
 
 ONE_DEVICE = MeshConfig(data=1)
 
@@ -112,12 +113,15 @@ def make_plan(settings: Settings, root: epath.Path | None = None) -> StudyPlan:
     Args:
         root: The study's folder, whose runs may have begun on an earlier release's split.
     """
-    study, opened, variants = read_study(settings), Corpora(root), []
-    for name in study.variants:
-        with in_variant(name):
-            variants += _make_variants(name, study, opened)
-    seeds = study.options.seeds or (variants[0].seed,)
-    plan = _without_trained_data(StudyPlan(_told_apart(variants), seeds, study.options.learning_rates, []), root)
+    study = read_study(settings)
+    plan = _first_plan(study, Corpora(root))
+    if root and any(each.dataset.rules < RULES for each in plan.variants):
+        with contextlib.suppress(RelposError):  # Today's rules may refuse a source that earlier ones read.
+            by_todays_rules = _first_plan(study, Corpora(None))
+            stored = {each.run_name for each in plan.all_runs if each.folder(root).config.exists()}
+            if stored <= {each.run_name for each in by_todays_rules.all_runs}:  # No stored run needs the earlier rules.
+                plan = by_todays_rules
+    plan = _without_trained_data(plan, root)
 
     # Variants may train at different lengths, and must still be measured at the same ones.
     shortest, variants = min(each.config.training_length for each in plan.variants), []
@@ -127,14 +131,22 @@ def make_plan(settings: Settings, root: epath.Path | None = None) -> StudyPlan:
             variants.append(variant.replaced(eval={"lengths": lengths}))
             variants[-1].evaluator.check()
             benchmarks_of(variant.config, variant.dataset.tokenizer)
+    protocols = {protocol for each in variants for protocol in each.config.eval.protocols}
     for name in study.variants:
-        refuse_idle_options(
-            study.given(name), {protocol for each in variants for protocol in each.config.eval.protocols}
-        )
+        refuse_idle_options(study.given(name), protocols)
 
     of_the_data = [warning for each in variants for warning in (*each.dataset.warnings, *each.measured_on.warnings)]
-    warnings = list(dict.fromkeys([*opened.warnings, *of_the_data, *plan.warnings]))
+    warnings = list(dict.fromkeys([*plan.warnings, *of_the_data]))
     return dataclasses.replace(plan, variants=_with_training_lengths(variants), warnings=warnings)
+
+
+def _first_plan(study: Study, opened: Corpora) -> StudyPlan:
+    variants = []
+    for name in study.variants:
+        with in_variant(name):
+            variants += _make_variants(name, study, opened)
+    seeds = study.options.seeds or (variants[0].seed,)
+    return StudyPlan(_told_apart(variants), seeds, study.options.learning_rates, opened.warnings)
 
 
 def _make_variants(name: str, study: Study, opened: Corpora) -> list[Variant]:
@@ -153,13 +165,11 @@ def _make_variants(name: str, study: Study, opened: Corpora) -> list[Variant]:
     fitted, dataset = config.fitted_to(dataset), config.in_training_order(dataset)
     check_schedule(fitted.train, 0)
     if config.train.steps and isinstance(dataset, Task):  # A single run of an earlier release may go on, but no study.
-        train = config.train
-        dataclasses.replace(dataset, rules=RULES).check_segments(
-            config.model, train.segment_length, train.segments_per_step
-        )
+        cut = config.train.segment_length, config.train.segments_per_step
+        dataclasses.replace(dataset, rules=RULES).check_segments(config.model, *cut)
     for model in (config.model, config.eval_model):
         check_platform(model.backend, jax.default_backend())
-    check_size(fitted, make_mesh(config.mesh, config.train.batch_size, config.model.num_heads))
+    check_size(fitted, mesh_of_a_run(config))
     if not config.measured_task and "eval.protocols" not in flatten(study.given(name)):
         # The report says from this protocol who gains from length.
         fitted = fitted.replaced(eval={"protocols": (*config.eval.protocols, "context")})
@@ -177,7 +187,7 @@ def _without_trained_data(plan: StudyPlan, root: epath.Path | None) -> StudyPlan
     of_runs: dict[str, History] = {}
     used_by: dict[str, set[str]] = {}
     datasets = {id(data): data for each in plan.variants for data in (each.measured_on, each.dataset)}
-    warnings = []
+    warnings = list(plan.warnings)
     for variant in plan.variants:
         runs = [each for at_a_rate in plan.runs(variant).values() for each in at_a_rate]
         for each in runs if isinstance(variant.dataset, Task) else runs[:1]:  # Every seed has the same documents.

@@ -1,44 +1,32 @@
 """Decides whether a run in a study's folder is the one that today's code and settings would train.
 
-checked.json, format 2, holds the run's `Identity`, and in `steps` what `replay` gave from the checkpoint `from_step`.
-Format 1 has no `program`, and its `steps` start from the first weights.
+checked.json, format 2, holds the run's `Identity` and what `steps_past` gave. Format 1 has no `program`.
 """
 
 import contextlib
 import functools
 import hashlib
 import json
-import re
 from typing import NamedTuple, Self
 
 import numpy as np
 
-from relpos_jax import distributed, runtime, storage, tables
+from relpos_jax import distributed, runtime, storage
 from relpos_jax.attention.kernels import results_in_force
 from relpos_jax.config import identity
 from relpos_jax.config.layering import Settings
-from relpos_jax.config.schema import EvalConfig, RunConfig
+from relpos_jax.config.schema import RunConfig
 from relpos_jax.errors import DamagedError, RelposError
-from relpos_jax.evaluation.measuring import Measurer
-from relpos_jax.evaluation.results import Key
-from relpos_jax.evaluation.run import make_evaluator
-from relpos_jax.runs import checkpoints, code
+from relpos_jax.runs import code
 from relpos_jax.runs.folder import RunFolder
-from relpos_jax.runs.metrics_log import read_metrics
 from relpos_jax.scopes import NAMES_A_RUN
 from relpos_jax.study.plan import Variant
 from relpos_jax.training.optimizer import learning_rate
-from relpos_jax.training.replay import agree, replay
-from relpos_jax.training.state import TrainState, initial_state, mesh_of_a_run, shapes_of_a_run
+from relpos_jax.training.replay import repeats, steps_past
+from relpos_jax.training.state import TrainState
 from relpos_jax.training.step import program_of_a_run
 
 FORMAT_VERSION = 2
-
-# The log is replayed this far, or to its first row if that comes later.
-_FIRST_STEPS = 20
-
-# The second step shows what the optimizer did in the first.
-_STEPS_PAST_A_CHECKPOINT = 2
 
 
 class Identity(NamedTuple):
@@ -91,8 +79,7 @@ def write_record(folder: RunFolder, run: Variant, now: Identity, state: TrainSta
     """Records that today's code trains this run. Given the last checkpoint's `state`, it adds the steps past that."""
     record = {"format_version": FORMAT_VERSION, **now._asdict()}
     if state is not None:
-        rates = [run.config.train.learning_rate] * _STEPS_PAST_A_CHECKPOINT  # A schedule may end at 0.
-        record |= {"from_step": int(state.step), "steps": replay(run.config, run.dataset, state, rates)}
+        record |= steps_past(run.config, run.dataset, state)
     distributed.on_leader(functools.partial(storage.write, folder.path / "checked.json", json.dumps(record)))
     return record
 
@@ -101,16 +88,14 @@ def why_outdated(folder: RunFolder, run: Variant, now: Identity, record: Setting
     """Says why the run in the folder must train again, if it must. It changes nothing, and every host calls it."""
     if reason := distributed.on_leader(functools.partial(_other_settings, folder, run.config)):
         return reason
-    newest = distributed.on_leader(folder.newest_step)
-    if newest is None or now.is_in(record):
+    if distributed.on_leader(folder.newest_step) is None or now.is_in(record):
         return None
     if record and (record["batches"] != now.batches or not np.allclose(record["rates"], now.rates, 1e-6, 0)):
         return "its batches or its schedule have changed"
     if record.get("code") == now.code:
         return "your code has changed what it computes"
-    if not _replays(folder, run, now, record, newest):
-        return "today's code does not repeat its steps"
-    return None
+    is_kept = repeats(folder, run.config, run.dataset, record, is_same_program=record.get("program") == now.program)
+    return None if is_kept else "today's code does not repeat its steps"
 
 
 def _other_settings(folder: RunFolder, config: RunConfig) -> str | None:
@@ -130,55 +115,3 @@ def _other_settings(folder: RunFolder, config: RunConfig) -> str | None:
     if config.train.steps and identity.how_it_picks_the_best(config) not in ({}, identity.how_it_picks_the_best(saved)):
         return "it did not keep the checkpoint that is best by this validation"
     return None
-
-
-def _replays(folder: RunFolder, run: Variant, now: Identity, record: Settings, newest: int) -> bool:
-    """Whether today's code repeats the run's first steps, and what is known of the steps past its last checkpoint."""
-    config, mesh = run.config, mesh_of_a_run(run.config)
-    log = distributed.on_leader(lambda: read_metrics(folder.metrics))
-
-    def from_checkpoint(step: int, rates: list[float]) -> list[float]:
-        shapes = shapes_of_a_run(config, mesh)
-        try:
-            state = checkpoints.restore(folder.checkpoints, step, shapes) if step else initial_state(config, mesh)
-        except RelposError:
-            return [np.inf] * (2 * len(rates) + 1)
-        return replay(config, run.dataset, state, rates)
-
-    def repeats_the_log(start: int, steps: int) -> bool:
-        later = [row for row in log if row["step"] > start]
-        rows = [row for row in later if row["step"] <= start + steps] or later[:1]
-        if not rows:
-            return False
-        numbers = from_checkpoint(start, [learning_rate(config.train, i) for i in range(start, int(rows[-1]["step"]))])
-        by_step = dict(enumerate(zip(numbers[::2], numbers[1::2], strict=False), start + 1))
-        return all(agree(config, by_step[int(row["step"])], (row["loss"], row["gradient_norm"])) for row in rows)
-
-    if not repeats_the_log(0, _FIRST_STEPS):
-        return False
-    start, stored = record.get("from_step", 0), record.get("steps")
-    if stored and start in (0, newest):
-        rates = [config.train.learning_rate] * (len(stored) // 2)
-        if not agree(config, from_checkpoint(start, rates), stored):
-            return False
-    if "program" not in record:
-        return _repeats_a_score(folder, run, newest)
-    # A job that was killed took no steps past its checkpoint for the record, but may have logged some.
-    return start == newest or record["program"] == now.program or repeats_the_log(newest, 1)
-
-
-def _repeats_a_score(folder: RunFolder, run: Variant, newest: int) -> bool:
-    """An earlier release stored no steps past the last checkpoint, so one of its scores stands in for those."""
-    wanted = {"corpus": run.dataset.fingerprint[:12], "step": newest}
-    rows = distributed.on_leader(lambda: tables.read(folder.results, Key._fields))
-    for row in () if run.config.model.follows_the_length else reversed(rows):
-        is_plain = wanted.items() <= row.items() and re.fullmatch(r"(eval\.(max_tokens|problems)=\d+)?", row["changes"])
-        is_as_today = row["protocol"] == "chunked" or row.get("protocol_version") == 3
-        if is_plain and is_as_today and row["metric"] in ("bits_per_byte", "token_accuracy") and row["value"]:
-            options: Settings = {name: int(count) for name, count in re.findall(r"eval\.(\w+)=(\d+)", row["changes"])}
-            config = run.config.replaced(eval=vars(EvalConfig(split=row["split"], **options)))
-            evaluator = make_evaluator(config, run.dataset)
-            found = Measurer(folder, config).results(evaluator, row["protocol"], row["length"])
-            (now,) = found.where({"metric": row["metric"]}).rows
-            return now["tokens"] != row["tokens"] or agree(config, [now["value"]], [row["value"]])
-    return True

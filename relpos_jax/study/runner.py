@@ -238,9 +238,8 @@ class _Runner:
             measurer = self._measurer(run, one_device())
         probed = probe_run(measurer, run, results, by_distance=run.seed == self._plan.seeds[0])
         measurer = self._measurer(run)  # It lets go of the weights.
-        return self._labelled(
-            run, Results.join([results, measure_benchmarks(measurer, run.measured_on, self._plan.trained_on)])
-        ), probed
+        tasks = measure_benchmarks(measurer, run.measured_on, self._plan.trained_on)
+        return self._labelled(run, Results.join([results, tasks])), probed
 
     def _labelled(self, run: Variant, results: Results) -> Results:
         label = {
@@ -264,14 +263,8 @@ class _Runner:
 
     def _without_values(self, run: Variant) -> Results:
         missing, evaluator = Missing(self._why_failed[run.run_name]), run.evaluator
-        return Results.join(
-            [
-                Results.of(evaluator, protocol, missing).labelled(
-                    Key.of(evaluator, protocol, length, {})._asdict() | {"step": None}
-                )
-                for protocol, length in evaluator.measurements
-            ]
-        )
+        labels = [Key.of(evaluator, *each, {})._asdict() | {"step": None} for each in evaluator.measurements]
+        return Results.join([Results.of(evaluator, each["protocol"], missing).labelled(each) for each in labels])
 
 
 def _wants_the_best_checkpoint(run: Variant) -> bool:

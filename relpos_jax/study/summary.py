@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from relpos_jax.config.layering import flatten
+from relpos_jax.data.held_out import corpora_in
 from relpos_jax.study.analysis import LEVEL, MOST_NAMES, Estimate, Outcome, ScoreTable, corrected, grouped
 from relpos_jax.study.findings import Findings, ranks
 
@@ -39,9 +40,14 @@ def _pairs(outcomes: Sequence[Outcome]) -> tuple[list[Pair], list[Pair]]:
         settings = flatten(outcome.variant.config.to_settings())
         return outcome.trained_tokens, {key: value for key, value in settings.items() if not key.startswith(free)}
 
+    def is_a_control(outcome: Outcome) -> bool:
+        """It is handicapped if it reads on through the text, as only a model with memory needs to."""
+        corpora = corpora_in([outcome.variant.dataset])
+        return not outcome.memory and all(each.shuffles_windows or each.random_windows for each in corpora)
+
     trained = [(each, the_rest(each)) for each in outcomes if each.trained_tokens]
     alike = [(a, b) for (a, of_a), (b, of_b) in itertools.permutations(trained, 2) if of_a == of_b]
-    controlled = [(a, b) for a, b in alike if a.trained_keys == b.trained_keys and a.memory and not b.memory]
+    controlled = [(a, b) for a, b in alike if a.trained_keys == b.trained_keys and a.memory and is_a_control(b)]
     return controlled, [(a, b) for a, b in alike if a.trained_keys > b.trained_keys]
 
 
@@ -151,7 +157,7 @@ def limits(outcomes: Sequence[Outcome]) -> Iterator[str]:
     if len({bool(each.memory) for each in outcomes}) > 1 and not _pairs(outcomes)[0]:
         yield (
             "This study does not show what memory is worth. That takes a control with no memory, and with the same "
-            "scheme, steps, tokens and keys in view: longer segments in a smaller batch."
+            "scheme, steps, tokens and keys in view: longer segments in a smaller batch, in shuffled windows."
         )
     if shifted := [each.name for each in outcomes if each.variant.config.model.key_shift]:
         yield (
