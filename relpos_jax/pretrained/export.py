@@ -39,6 +39,7 @@ _IDLE_IN_A_SCHEME = {"shared", "per_document", "max_length", "built_in"}
 _BIASES = ("qkv_bias", "out_bias", "ff_bias", "norm_bias")
 _OF_Q_AND_K = ("scale", "scheme.interleaved")
 _BYTES_IN_A_FILE = 4 << 30
+_LONGEST, _THROUGH_A_WINDOW = "max_position_embeddings", 2**16
 
 
 class _Fit(NamedTuple):
@@ -58,12 +59,15 @@ def export(config: ModelConfig, params: Params, length: int, tokenizer: Tokenize
         from safetensors.numpy import save_file
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise RelposError(f"{folder} is not empty. Export to a new folder.")
-    files = companions.of_a_run(tokenizer, base, length)
+    longest = _longest_text(config, length, base)
+    files = companions.of_a_run(tokenizer, base, longest)
     fit = _best_fit(config, length, _model_types(base, companions.read(files, "tokenizer.json")))
     weights = _rewritten(config, fit, flatten_dict(params, sep="/"))
     dtype = max((x.dtype for x in weights.values() if x.ndim > 1), key=lambda each: each.itemsize)
     named = {"model_type": fit.model_type, "architectures": [FAMILIES[fit.model_type].architecture]}
     written = named | fit.written | companions.read(files, "config.json") | {"dtype": str(dtype)}
+    if written.get(_LONGEST) == length:
+        written[_LONGEST] = longest
     files["config.json"] = json.dumps(written, indent=2)
 
     folder.parent.mkdir(parents=True, exist_ok=True)
@@ -84,6 +88,13 @@ def export(config: ModelConfig, params: Params, length: int, tokenizer: Tokenize
             (draft / name).parent.mkdir(exist_ok=True)
             (draft / name).write_text(text, "utf-8")
         draft.replace(folder)
+
+
+def _longest_text(config: ModelConfig, length: int, base: Files) -> int:
+    """Returns the length at which other programs should cut a text. A model that has filled its window reads on."""
+    if length != config.widest_window:
+        return length
+    return max(length, companions.read(base, "config.json").get(_LONGEST, _THROUGH_A_WINDOW))
 
 
 def _model_types(base: Files, tokenizer: Json) -> list[str]:

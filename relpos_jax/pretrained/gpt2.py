@@ -29,7 +29,8 @@ def read_positions(given: Options, _: Json) -> Positions:
 
 
 def write_positions(config: ModelConfig, length: int) -> Json:
-    return {"n_positions": length, "scale_attn_weights": config.scale != 1}
+    """Another scale goes into the weights, since transformers 4 ignores `scale_attn_weights` by default."""
+    return {"n_positions": length}
 
 
 def links(config: ModelConfig) -> Iterator[Link]:

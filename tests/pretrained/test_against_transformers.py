@@ -2,7 +2,10 @@
 
 import json
 import math
+import os
 import runpy
+import subprocess
+import sys
 
 import jax
 import numpy as np
@@ -10,6 +13,7 @@ import pytest
 
 import relpos_jax as rp
 from tests.helpers import ROOT, assert_close
+from tests.pretrained.folders import write_chat_model
 
 pytestmark = pytest.mark.peers
 
@@ -82,6 +86,7 @@ MODELS = {
     ),
     "llama3": scaled(rope_type="llama3", factor=4.0, low_freq_factor=0.3, high_freq_factor=2.0, **ORIGINAL),
     "longrope, within": scaled(128, **LONGROPE, original_max_position_embeddings=LENGTH),
+    "longrope, own factor": scaled(**LONGROPE, **ORIGINAL, factor=2.7),
     "longrope, past": scaled(**LONGROPE, **ORIGINAL),
 }
 TOKENS = np.random.default_rng(0).integers(0, 50, (2, LENGTH))
@@ -135,6 +140,32 @@ def test_what_was_loaded_is_exported_as_it_came(name, tmp_path):
     assert json.loads((tmp_path / "ours/config.json").read_text())["model_type"] == MODELS[name][0]
 
 
+IN_TRANSFORMERS_4 = """
+import sys, numpy, torch, transformers
+assert transformers.__version__.startswith("4.57")
+for folder in sys.argv[2:]:
+    inputs = transformers.AutoTokenizer.from_pretrained(folder)(sys.argv[1], return_tensors="pt")
+    with torch.no_grad():
+        numpy.save(f"{folder}/logits", transformers.AutoModelForCausalLM.from_pretrained(folder)(**inputs).logits)
+"""
+
+
+@pytest.mark.skipif("TRANSFORMERS_4" not in os.environ, reason="`make test-peers` installs that version apart.")
+def test_every_export_gives_the_same_logits_in_transformers_4(tmp_path, monkeypatch):
+    expected, text = {}, "A cat sat at the inn, and at a hat.\nSo it was."
+    monkeypatch.setitem(SIZES, "vocab_size", 261)
+    ids = rp.load_pretrained(write_chat_model(tmp_path / "tokenizer", adds=1)).encode(text)
+    monkeypatch.setitem(globals(), "TOKENS", np.int64(ids[None]))
+    for number, name in enumerate(MODELS):
+        expected[name] = make(name, write_chat_model(tmp_path / name, adds=1))
+        rp.export(rp.load_pretrained(tmp_path / name), tmp_path / f"ours_{number}")
+    folders = [tmp_path / f"ours_{number}" for number in range(len(MODELS))]
+    older = os.environ | {"PYTHONPATH": os.environ["TRANSFORMERS_4"]}
+    subprocess.run([sys.executable, "-c", IN_TRANSFORMERS_4, text, *folders], env=older, check=True)
+    found = {name: np.load(folder / "logits.npy") for name, folder in zip(MODELS, folders, strict=True)}
+    assert [name for name in MODELS if not abs(found[name] - expected[name]).max() < 1e-4] == []
+
+
 FAMILIES = ["gpt2", "neox", "bloom", "llama", "mistral", "qwen2", "qwen3", "smollm3", "olmo2", "gemma3", "mpt"]
 
 
@@ -158,6 +189,7 @@ def test_a_tuned_model_is_exported_with_its_scaling(name, tmp_path, corpus, monk
         {"scheme": rp.Learned(max_length=99), "memory_length": 0, "norm_bias": False},
         {"scheme": "alibi", "activation": "exact_gelu", "ff_bias": False, "norm_bias": False},
         {"scheme": "rope", "norm_type": "rms", "gated": True, "num_kv_heads": 2},
+        {"scheme": "rope", "norm_type": "rms", "gated": True, "qkv_bias": True, "ff_bias": False},
     ],
     ids=str,
 )
@@ -165,10 +197,11 @@ def test_a_model_that_was_trained_here_is_exported_with_its_tokenizer(tmp_path, 
     import transformers
 
     settings |= {f"model.{key}": value for key, value in (options | {"logit_bias": False, "d_model": 16}).items()}
-    settings |= {"data.tokenizer": "bpe:260" if "gated" in options else "bytes", "train.segment_length": LENGTH}
+    length = 16 if options["scheme"] == "alibi" else LENGTH  # Its export must run past that.
+    settings |= {"data.tokenizer": "bpe:260" if "gated" in options else "bytes", "train.segment_length": length}
     run = rp.train(tmp_path / "run", settings)
     assert_close(exported_logits(run, tmp_path / "ours"), logits_of(run))
-    tokenizer, text = transformers.AutoTokenizer.from_pretrained(tmp_path / "ours"), "to be\n café \x00 東"
+    tokenizer, text = transformers.AutoTokenizer.from_pretrained(tmp_path / "ours"), "to be\n café cafe\u0301 \x00 東"
     assert tokenizer(text).input_ids == run.encode(text)[1:].tolist() and tokenizer.decode(run.encode(text)[1:]) == text
 
 

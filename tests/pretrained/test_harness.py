@@ -235,7 +235,7 @@ def test_babilong_is_asked_for_its_own_lengths(monkeypatch):
 
     monkeypatch.setattr(datasets, "load_dataset", stand_in)
     benchmarks = load("babilong_qa1") + load("babilong_qa1", lengths=(1024, 4096))
-    found = [(each.length, each.texts["babilong_qa1"][0][0][:2]) for each in benchmarks]
+    found = [(each.length, each.texts["babilong_qa1"][0][:2]) for each in benchmarks]
     assert found == [(None, "0k"), (1024, "1k"), (4096, "4k")]
     assert all(each.digest for each in benchmarks)
     with pytest.raises(rp.RelposError, match="multiples of 1,024"):

@@ -5,6 +5,7 @@ import dataclasses
 import difflib
 import functools
 import importlib.metadata
+import itertools
 import json
 import random
 import threading
@@ -44,7 +45,7 @@ class Benchmark(NamedTuple):
     Attributes:
         length: Of its prompts, if it makes them to order, as RULER's do.
         digest: Of its requests and of all the code that scores the answers. It is None if some of that is the user's.
-        texts: For each task, and each of its problems, the question with each answer that is scored.
+        texts: For each task, the text of each problem.
         random_states: Those in which the harness makes the requests.
     """
 
@@ -52,7 +53,7 @@ class Benchmark(NamedTuple):
     length: int | None
     loaded: Any
     digest: str | None
-    texts: dict[str, list[list[str]]]
+    texts: dict[str, list[str]]
     random_states: tuple[Any, Any]
 
     @contextlib.contextmanager
@@ -226,17 +227,24 @@ def _lengths_of(loaded: Any) -> list[int]:
     return sorted({length for task in loaded["tasks"].values() for length in by_length.lengths_of(task)})
 
 
-def _texts(task: Any) -> list[list[str]]:
-    """Leaves out the examples and the description, which a problem shares with others."""
-    texts: dict[int, list[str]] = {}
-    for request in task.instances:
-        text, question = request.args[0], task.doc_to_text(request.doc)
-        if request.request_type == "loglikelihood":
-            text = (question if isinstance(question, str) else text) + request.args[1]
-        elif request.request_type == "generate_until":
-            text = f"{question}{task.config.target_delimiter}{task.doc_to_target(request.doc)}"
-        texts.setdefault(request.doc_id, []).append(text)
-    return list(texts.values())
+def _texts(task: Any) -> list[str]:
+    return [_text(task, list(own)) for _, own in itertools.groupby(task.instances, lambda each: each.doc_id)]
+
+
+def _text(task: Any, requests: list[Any]) -> str:
+    """Returns a problem's question and right answer, without the examples and the description that it shares."""
+    first = requests[0]
+    if first.request_type == "loglikelihood_rolling":
+        return first.args[0]
+    question, target = task.doc_to_text(first.doc), task.doc_to_target(first.doc)
+    if isinstance(question, int):  # The choice is among contexts, as in WinoGrande.
+        return "".join(requests[question].args)
+    target = next(iter(target), "") if isinstance(target, list) else target
+    if first.request_type == "loglikelihood" and len(requests) == 1:
+        return f"{question}{first.args[1]}"
+    if isinstance(target, int) and first.request_type == "loglikelihood" and 0 <= target < len(requests):
+        return f"{question}{requests[target].args[1]}"
+    return f"{question}{task.config.target_delimiter}{target}"
 
 
 def _digest(loaded: Any) -> str | None:

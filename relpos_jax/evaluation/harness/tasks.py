@@ -46,10 +46,12 @@ def run_benchmark(
     """Returns each metric, named for its task or group, as in lambada_openai/acc.
 
     Args:
-        was_trained_on: Says which of some texts the model has trained on. A problem with such a text is left out.
+        was_trained_on: Says which of the problems' texts the model has trained on. Those problems are left out.
     """
     tasks, groups = benchmark.loaded["tasks"], benchmark.loaded["groups"]
-    kept = {name: _fresh(problems, was_trained_on) for name, problems in benchmark.texts.items()}
+    texts = [text for each in benchmark.texts.values() for text in each]
+    is_trained = iter(was_trained_on(texts) if was_trained_on else [False] * len(texts))
+    kept = {name: [i for i in range(len(own)) if not next(is_trained)] for name, own in benchmark.texts.items()}
 
     def share_trained_on(name: str) -> float:
         members = [each.task_name for each in groups[name].get_all_tasks()] if name in groups else [name]
@@ -75,13 +77,6 @@ def run_benchmark(
                 samples = [x.get(name) for x in results["samples"].get(task, ()) if x["filter"] == answer_filter]
                 found[metric] = Found(*_with_an_interval(float(value), samples), share_trained_on(task))
     return found
-
-
-def _fresh(problems: list[list[str]], was_trained_on: Callable[[list[str]], Any] | None) -> list[int]:
-    """Returns the numbers of the problems that have no text that was trained on."""
-    owners = np.repeat(np.arange(len(problems)), [len(each) for each in problems])
-    is_trained = was_trained_on([text for each in problems for text in each]) if was_trained_on else owners < 0
-    return np.setdiff1d(owners, owners[np.asarray(is_trained, bool)]).tolist()
 
 
 def _metric(benchmark: Benchmark, task: str, name: str, answer_filter: str, is_better: dict[str, Any]) -> Metric | None:
