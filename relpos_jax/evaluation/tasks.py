@@ -6,7 +6,6 @@ them are, which is so exactly when greedy decoding would produce its answers and
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Self
 
 import numpy as np
 
@@ -62,9 +61,6 @@ class TaskEvaluator(Evaluator):
         is_limited = protocol == "memory" and self._has_own_memory
         return {"model.memory_length": str(self.config.eval_model.memory_length)} if is_limited else {}
 
-    def depends_on(self, protocol: str, length: int) -> str:
-        return self._task.digest(self.config.eval.split, length, self.config.eval.problems)
-
     @property
     def _task(self) -> Task:
         return self.dataset if self.config.trained_lengths.task_sizes else self.dataset.for_a_model_of_text
@@ -78,17 +74,11 @@ class TaskEvaluator(Evaluator):
     def why_unreached(self, length: int) -> str | None:
         return None if self._problems(length) else "This size has too few problems to keep some out of training."
 
-    def sample(self, length: int) -> Self:
-        return type(self)(self.config.replaced(eval={"problems": min(self.config.eval.problems, 5)}), self.dataset)
-
     def trained_size(self) -> int:
         """0 if the weights did not train on this task, as when a model of text is asked for passkeys."""
         return self.config.trained_lengths.task_sizes.get(self.dataset.kind, 0)
 
     def shows_learning(self, headline: float) -> bool:
-        return headline >= _SOLVED
-
-    def extrapolates(self, headline: float, at_trained_length: float, share_past_training: float) -> bool:
         return headline >= _SOLVED
 
     def amount(self, protocol: str) -> str:

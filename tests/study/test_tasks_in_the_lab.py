@@ -31,7 +31,7 @@ def test_a_model_with_a_tasks_own_vocabulary_scores_nothing_outside_it(tmp_path)
     run = rp.train(tmp_path, settings | {"eval.lengths": [3]})
     assert run.model.config.vocab_size == 153
     for source in ("task:copy", "stdlib"):
-        with pytest.raises(rp.RelposError, match="vocab_size is 153, but the data to score has 256 ids"):
+        with pytest.raises(rp.RelposError, match="vocab_size is 153, but the tokenizer has 256 ids"):
             rp.evaluate(tmp_path, {"eval.source": source})
     with pytest.raises(rp.RelposError, match="id 195, but vocab_size is 153"):
         rp.token_losses(run, "abé")

@@ -198,10 +198,6 @@ class Task:
             raise RelposError(f"{self.name} gives other problems each time. Take all its randomness from `rng`.")
         return version
 
-    def digest(self, split: str, size: int, count: int) -> str:
-        """Identifies these held-out problems, and which of their tokens are scored."""
-        return _digest(self.held_out(split, size, count))
-
     def longest(self, size: int, count: int = 1) -> int:
         """The most tokens in so many problems of this size. It refuses a size that the task cannot draw."""
         return max(problem.length for problem in self.examples(size, count))
