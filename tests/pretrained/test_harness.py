@@ -201,7 +201,7 @@ def test_a_tasks_own_python_is_loaded_afresh_after_an_edit_to_its_helper(tmp_pat
     for n in (1, 2):
         (tmp_path / "cat_helper.py").write_text(f"BONUS = {n}\ndef mark(doc): return {{'mark': {n}0}}\n")
         (benchmark,) = load(task)
-        assert score(benchmark)["cats/acc"].mean.value == 11 * n
+        assert score(benchmark)["cats/acc"].mean.value == 11 * n and benchmark.digest is None
 
 
 @pytest.mark.parametrize(("task", "length"), [("ruler_vt", 4096), ("ruler_cwe", 300), ("ruler_fwe", 250)])
@@ -235,7 +235,7 @@ def test_babilong_is_asked_for_its_own_lengths(monkeypatch):
 
     monkeypatch.setattr(datasets, "load_dataset", stand_in)
     benchmarks = load("babilong_qa1") + load("babilong_qa1", lengths=(1024, 4096))
-    found = [(each.length, each.texts["babilong_qa1"][0][:2]) for each in benchmarks]
+    found = [(each.length, each.problems["babilong_qa1"][0][:2]) for each in benchmarks]
     assert found == [(None, "0k"), (1024, "1k"), (4096, "4k")]
     assert all(each.digest for each in benchmarks)
     with pytest.raises(rp.RelposError, match="multiples of 1,024"):
@@ -251,6 +251,30 @@ def test_eval_takes_a_task_beside_our_protocols_and_gives_the_harnesss_number(tm
     assert rows["cats/acc"]["value"] == pytest.approx(expected["acc,none"]) and "bits_per_byte" in rows
     assert rows["cats/acc"]["low"] < rows["cats/acc"]["value"] and rows["cats/acc"]["note"] == "12 problems."
     assert "cats/acc" in relpos("eval", "--workdir", tmp_path / "run", f"--set=eval.harness.tasks=[{own_task}]").out
+
+
+def test_a_row_leaves_out_the_problems_that_were_trained_on_and_names_the_step_that_was_scored(tmp_path, settings):
+    rng = np.random.default_rng(0)
+    texts = ["".join(rng.choice(list("abcdefgh "), 80)) + "." for _ in range(8)]
+    files = {"corpus/train": texts[:3], "corpus/validation": texts[3:4], "corpus/test": texts[4:5], "asked": texts[2:6]}
+    (tmp_path / "corpus").mkdir()
+    for name, own in files.items():
+        (tmp_path / f"{name}.jsonl").write_text("\n".join(json.dumps({"text": each}) for each in own))
+    settings |= {"data.source": tmp_path / "corpus", "train.steps": 2, "train.checkpoint_every": 1}
+    rp.train(tmp_path / "run", settings | {"train.keep_checkpoints": 2})
+    for path in (tmp_path / "run/checkpoints/2/manifest").iterdir():
+        path.write_text("")
+
+    options = {"doc_to_text": "{{text[:-5]}}", "doc_to_target": "{{text[-5:]}}", "doc_to_choice": None}
+    options |= {"output_type": "loglikelihood"}
+    tasks = [
+        write_task(tmp_path, name, dataset_kwargs={"data_files": str(tmp_path / f"{file}.jsonl")}, **options)
+        for name, file in (("some", "asked"), ("all", "corpus/train"))
+    ]
+    rows = {x["metric"]: x for x in rp.evaluate(tmp_path / "run", {"eval.protocols": [], "eval.harness.tasks": tasks})}
+    some, every = rows["some/perplexity"], rows["all/perplexity"]
+    assert some["value"] > 1 and some["note"].startswith("3 problems. 25%") and some["share_trained_on"] == 0.25
+    assert (every["value"], every["share_trained_on"]) == (None, 1) and {x["step"] for x in rows.values()} == {1}
 
 
 @pytest.mark.parametrize("protocols", [["chunked"], []])

@@ -9,7 +9,6 @@ import itertools
 import json
 import random
 import threading
-import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
@@ -45,7 +44,7 @@ class Benchmark(NamedTuple):
     Attributes:
         length: Of its prompts, if it makes them to order, as RULER's do.
         digest: Of its requests and of all the code that scores the answers. It is None if some of that is the user's.
-        texts: For each task, the text of each problem.
+        problems: For each task, the text of each problem.
         random_states: Those in which the harness makes the requests.
     """
 
@@ -53,8 +52,12 @@ class Benchmark(NamedTuple):
     length: int | None
     loaded: Any
     digest: str | None
-    texts: dict[str, list[str]]
+    problems: dict[str, list[str]]
     random_states: tuple[Any, Any]
+
+    @property
+    def texts(self) -> dict[str, list[list[str]]]:
+        return {name: [own] for name, own in self.problems.items()}
 
     @contextlib.contextmanager
     def as_loaded(self) -> Iterator[None]:
@@ -257,7 +260,7 @@ def _digest(loaded: Any) -> str | None:
         scoring = [task._metric_fn_list, task._aggregation_list, task._filters, type(getattr(task, "sampler", task))]
         requests = [storage.digest(json.dumps([each.args, each.doc], default=str)) for each in task.instances]
         described.append([name, type(task), vars(task.config) | {"metadata": metadata}, scoring, requests])
-    return own_code.digest(described) or uuid.uuid4().hex
+    return own_code.digest(described)
 
 
 @functools.cache

@@ -1,8 +1,7 @@
 """Runs the harness's tasks, and gives their scores."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import stats
@@ -19,8 +18,7 @@ with needs_extra("harness", "eval.harness"):
 __all__ = ["Benchmark", "Found", "load_benchmarks", "run_benchmark"]
 
 
-@dataclasses.dataclass(frozen=True)
-class Found:
+class Found(NamedTuple):
     """A score. `Mean.tokens` counts the problems that it is of.
 
     Attributes:
@@ -32,9 +30,6 @@ class Found:
     mean: Mean | None
     by_unit: ByUnit | None
     share_trained_on: float = 0.0
-
-    def __iter__(self) -> Any:
-        return iter((self.mean, self.by_unit))
 
 
 def run_benchmark(
@@ -49,13 +44,13 @@ def run_benchmark(
         was_trained_on: Says which of the problems' texts the model has trained on. Those problems are left out.
     """
     tasks, groups = benchmark.loaded["tasks"], benchmark.loaded["groups"]
-    texts = [text for each in benchmark.texts.values() for text in each]
+    texts = [text for each in benchmark.problems.values() for text in each]
     is_trained = iter(was_trained_on(texts) if was_trained_on else [False] * len(texts))
-    kept = {name: [i for i in range(len(own)) if not next(is_trained)] for name, own in benchmark.texts.items()}
+    kept = {name: [i for i in range(len(own)) if not next(is_trained)] for name, own in benchmark.problems.items()}
 
     def share_trained_on(name: str) -> float:
         members = [each.task_name for each in groups[name].get_all_tasks()] if name in groups else [name]
-        return 1 - sum(len(kept[each]) for each in members) / sum(len(benchmark.texts[each]) for each in members)
+        return 1 - sum(len(kept[each]) for each in members) / sum(len(benchmark.problems[each]) for each in members)
 
     found = {}
     for name in (*tasks, *groups):
