@@ -37,11 +37,11 @@ check-device:
 
 # Random shapes, masks and extreme values on the backends, and random edits to a study. CI runs the first few of each.
 sweep: $(VENV)/has-dev
-	SWEEP_CASES=$(CASES) SWEEP_STUDIES=6 $(PYTEST) tests/attention/test_sweep.py tests/study/test_reuse.py $(ARGS)
+	SWEEP_CASES=$(CASES) SWEEP_STUDIES=6 $(PYTEST) tests/attention/test_sweep.py tests/study/test_reuse.py tests/study/test_edits.py $(ARGS)
 
 # What needs PyTorch or the Hugging Face hub: baselines, and pretrained models against transformers.
-test-peers: $(VENV)/has-dev $(VENV)/has-peers
-	$(VENV)/bin/pytest -m peers tests/bench tests/pretrained $(ARGS)
+test-peers: $(VENV)/has-dev $(VENV)/has-peers $(VENV)/transformers-4/ready
+	TRANSFORMERS_4=$(abspath $(VENV)/transformers-4) $(VENV)/bin/pytest -m peers tests/bench tests/pretrained $(ARGS)
 
 lint: $(VENV)/has-dev
 	$(VENV)/bin/ruff check .
@@ -72,6 +72,11 @@ $(VENV)/has-base: setup.cfg
 
 $(VENV)/has-%: $(VENV)/has-base
 	$(VENV)/bin/pip $(INSTALL) ".[$*]"
+	touch $@
+
+# Exports must also open in the older transformers, which shares the environment's PyTorch.
+$(VENV)/transformers-4/ready: $(VENV)/has-base
+	$(VENV)/bin/pip install --quiet --no-compile --no-deps --upgrade --target $(@D) transformers==4.57.6 huggingface-hub==0.36.2 tokenizers==0.22.2
 	touch $@
 
 # libtpu gets a venv of its own: wherever it is installed, JAX loads it, and it queries a cloud metadata address.

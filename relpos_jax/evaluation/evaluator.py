@@ -77,7 +77,7 @@ class Evaluator(abc.ABC):
 
     def rehearse(self, scorer: Scorer, protocol: str, length: int) -> str:
         """Goes through a measurement without running the model, and returns a digest of its programs and batches."""
-        others = self.depends_on(protocol, length), self.left_out(), self.share_trained_on()
+        others = self.depends_on(protocol), self.left_out(), self.share_trained_on()
         digest = hashlib.sha256(repr(others).encode())
         copy.copy(self).measure(dataclasses.replace(scorer, rehearsal=digest.update), protocol, length)
         return digest.hexdigest()
@@ -110,7 +110,7 @@ class Evaluator(abc.ABC):
         """Those under `eval` that affect a score in a way that their values alone do not show, as they come out."""
         return {}
 
-    def depends_on(self, protocol: str, length: int) -> str:
+    def depends_on(self, protocol: str) -> str:
         """Identifies what else affects a measurement, beside the weights, the programs and the batches."""
         return ""
 

@@ -61,6 +61,14 @@ def mean_over(units: np.ndarray, values: np.ndarray) -> Mean:
     return ByUnit.of(units, values).mean(len(values))
 
 
+def share_of(are_right: np.ndarray, tokens: int) -> Mean:
+    """The share of problems that are right. Its interval is Wilson's, which is not certain where none or all are."""
+    from scipy import stats  # It takes most of a second to import, and text does not need it.
+
+    low, high = stats.binomtest(int(are_right.sum()), len(are_right)).proportion_ci(method="wilson")
+    return Mean(float(are_right.mean()), tokens, float(low), float(high))
+
+
 class Sums(NamedTuple):
     """Of a split: for each unit that has any tokens, and for each position in a window."""
 

@@ -8,6 +8,7 @@ from relpos_jax.attention import selftest
 from relpos_jax.config.layering import Settings, merge
 from relpos_jax.config.resolve import refuse_idle_options, resolve
 from relpos_jax.config.schema import RunConfig
+from relpos_jax.data.config import RULES
 from relpos_jax.data.dataset import Dataset, announce, open_dataset, parts_of
 from relpos_jax.data.tasks import Task
 from relpos_jax.data.tokenizers import Tokenizer
@@ -100,7 +101,8 @@ def _for_evaluation(trained: RunConfig, settings: Settings) -> RunConfig:
 def _open(folder: RunFolder, config: RunConfig, is_its_own: bool) -> list[tuple[RunConfig, Dataset]]:
     """What to score, each with its own config."""
     if is_apart(config):
-        return [(each, open_apart(each, folder.tokenizer(config.data.tokenizer))) for each in config.by_source()]
+        tokenizer, rules = folder.tokenizer(config.data.tokenizer), folder.rules() if config.train.steps else RULES
+        return [(each, open_apart(each, tokenizer, rules)) for each in config.by_source()]
     dataset = folder.open_dataset(config)
     if is_its_own and config.train.steps:
         folder.check_corpus(config, dataset, advice="To score the run on that, set data.source yourself.")
@@ -163,6 +165,8 @@ def is_apart(config: RunConfig) -> bool:
     return config.eval.source is not None or config.eval.split == "all"
 
 
-def open_apart(config: RunConfig, tokenizer: Tokenizer | None) -> Dataset:
+def open_apart(config: RunConfig, tokenizer: Tokenizer | None, trained_by: int = RULES) -> Dataset:
+    """`trained_by` is the version of the rules that the weights trained under, which decides how a problem ends."""
     data = config.data if config.eval.source is None else config.data.of_source(config.eval.source)
-    return open_dataset(data, tokenizer, whole=config.eval.split == "all")
+    dataset = open_dataset(data, tokenizer, whole=config.eval.split == "all")
+    return dataclasses.replace(dataset, rules=max(trained_by, 3)) if isinstance(dataset, Task) else dataset

@@ -15,7 +15,7 @@ from relpos_jax.data.tasks import Task
 from relpos_jax.data.tasks.problems import Problem, to_batch
 from relpos_jax.errors import RelposError
 from relpos_jax.evaluation.evaluator import Evaluator
-from relpos_jax.evaluation.intervals import ByUnit, independent_units
+from relpos_jax.evaluation.intervals import ByUnit, independent_units, share_of
 from relpos_jax.evaluation.metrics import EXACT_MATCH, TOKEN_ACCURACY, Mean, Metric, Missing, Score, at_depth
 from relpos_jax.evaluation.scorer import Scored, Scorer
 
@@ -103,10 +103,14 @@ class TaskEvaluator(Evaluator):
             by_reach += np.bincount(reach[scored], minlength=len(by_reach))
 
         units, tokens = independent_units(np.arange(len(problems))), int(answers.sum())
-        matches = ByUnit.of(units, right == answers)
-        means = {EXACT_MATCH: matches.mean(tokens), TOKEN_ACCURACY: ByUnit.of(units, right, answers).mean(tokens)}
-        shares = {metric: mean.mapped(lambda x: min(max(x, 0.0), 1.0)) for metric, mean in means.items()}
-        return Score(shares | self._by_depth(right == answers, answers), nats / tokens, by_reach, by_unit=matches)
+        matches, accuracy = right == answers, ByUnit.of(units, right, answers).mean(tokens)
+        means = {
+            EXACT_MATCH: share_of(matches, tokens),
+            TOKEN_ACCURACY: accuracy.mapped(lambda x: min(max(x, 0.0), 1.0)),
+        }
+        return Score(
+            means | self._by_depth(matches, answers), nats / tokens, by_reach, by_unit=ByUnit.of(units, matches)
+        )
 
     def _run(
         self, scorer: Scorer, protocol: str, problems: list[Problem]
@@ -141,7 +145,7 @@ class TaskEvaluator(Evaluator):
         for turn, depth in enumerate(self.dataset.depths):
             own = slice(turn, None, len(self.dataset.depths))
             if turn < len(matches):
-                means[at_depth(depth)] = Mean(float(matches[own].mean()), int(answers[own].sum()))
+                means[at_depth(depth)] = share_of(matches[own], int(answers[own].sum()))
             else:
                 means[at_depth(depth)] = Missing("eval.problems is too few to reach this depth.")
         return means

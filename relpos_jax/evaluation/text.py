@@ -105,7 +105,7 @@ class TextEvaluator(Evaluator):
     def implied_options(self, protocol: str) -> Settings:
         return {"short_length": self._short}
 
-    def depends_on(self, protocol: str, length: int) -> str:
+    def depends_on(self, protocol: str) -> str:
         return self._selector.record.revision if protocol == "context" and self._selector else ""
 
     def shows_learning(self, headline: float) -> bool:

@@ -62,7 +62,7 @@ class _Harness:
         length = benchmark.length or self._config.trained_lengths.context_length(self._model)
         trained = None
         if self._trained_on.records and not self._config.eval.score_trained_text:
-            texts = tuple(text for problems in benchmark.texts.values() for each in problems for text in each)
+            texts = tuple(text for own in benchmark.problems.values() for text in own)
             trained = _trained_texts(self._trained_on, texts)
         work = self._work(benchmark, length, trained) if self._measurer.reuse and benchmark.digest else None
         key = Key("test", PROTOCOL, length, self._changes(), benchmark.name)
