@@ -94,7 +94,8 @@ class Corpus:
 
     @property
     def is_named(self) -> bool:
-        return self.name in NAMED
+        """Whether it has the standard split of a corpus that we know by name."""
+        return self.name in NAMED and not self.fault
 
     @property
     def training_text(self) -> Text:
@@ -109,9 +110,6 @@ class Corpus:
         if name not in self.splits:
             raise RelposError(f"{self.name} has no {name} split. Set eval.split to validation.")
         return self.history.held_out(self, name) if self.history else HeldOut(self.splits[name])
-
-    def held_out(self, name: str) -> Split:
-        return self.checked(name).split
 
     def check_batches(self, batch_size: int, length: int) -> None:
         if (size := len(self.splits["train"])) < batch_size * length:

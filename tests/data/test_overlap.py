@@ -49,7 +49,7 @@ def texts_of(split):
 def scored(train, test, at_hand=True):
     """Returns the documents that are left of `test`. The two are different corpora, so either may be gone."""
     history = history_of(corpus(train=train), at_hand=at_hand)
-    return [text.strip() for text in texts_of(history.left_out_of(corpus(test=test)).held_out("test"))]
+    return [text.strip() for text in texts_of(history.left_out_of(corpus(test=test)).checked("test").split)]
 
 
 LONG, SHORT, FRESH = words(300, 0), words(10, 1), words(40, 2)
@@ -146,7 +146,7 @@ def test_a_named_corpus_keeps_its_split_beside_its_own_training_text_alone():
     checked = history_of(named).left_out_of(named).checked("test")
     assert checked.split is named.splits["test"] and checked.note is None
     assert checked.share_trained_on == len(LONG) / len(checked.split)
-    assert texts_of(history_of(named, other).left_out_of(named).held_out("test")) == [LONG, words(50, 3)]
+    assert texts_of(history_of(named, other).left_out_of(named).checked("test").split) == [LONG, words(50, 3)]
 
 
 def test_the_share_is_unknown_for_a_model_whose_training_text_is():
@@ -162,7 +162,7 @@ def test_a_mixture_reads_each_training_text_once_and_a_second_job_reads_none(mon
     monkeypatch.setattr(overlap._Sightings, "add", lambda self, text: read.append(add(self, text)))
     for _ in range(2):
         checked = history.left_out_of(mixture)
-        assert [texts_of(part.corpus.held_out("test")) for part in checked.parts] == [[FRESH]] * 5
+        assert [texts_of(part.corpus.checked("test").split) for part in checked.parts] == [[FRESH]] * 5
     assert len(read) == 5 and checked.training_fingerprint == mixture.training_fingerprint
 
 
@@ -171,3 +171,8 @@ def test_a_problem_was_trained_on_if_most_of_its_own_text_was():
     history = history_of(corpus([*problems[:4], SHORT, "2 + 2 = 4"]))
     asked = [*problems[3:], SHORT[:-6], "2+2=4", "2+2=5", ""]
     assert history.has_texts(asked) == [True, False, False, False, False, True, True, False, False]
+
+
+def test_the_hashes_in_stored_records_stay_the_same():
+    record = corpus(["A short one.", "0123456789" * 12 + "abcdefgh"]).trained_on
+    assert record.passages.tolist() == [4453305977482242529, 14957945061878194163]

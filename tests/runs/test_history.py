@@ -7,8 +7,13 @@ import numpy as np
 import pytest
 
 import relpos_jax as rp
+from relpos_jax.data import trained_on
+from relpos_jax.runs import history
+from relpos_jax.runs.folder import RunFolder
 from relpos_jax.runs.metrics_log import read_metrics
-from tests.data.files import write, write_documents
+from tests.data.files import documents, load, write, write_documents
+from tests.data.test_overlap import words
+from tests.helpers import unpack
 from tests.jobs import TINY, write_corpus
 
 MEASURED = {key: TINY[key] for key in ("eval.lengths", "eval.protocols", "mesh.data", "train.batch_size")}
@@ -71,3 +76,68 @@ def test_a_damaged_record_is_made_again_from_the_data(tmp_path, settings):
     rp.train(tmp_path, settings)
     (tmp_path / "trained_on.npz").write_bytes(b"PK\3\4 cut short")
     assert rp.evaluate(tmp_path, {"eval.split": "all"})[0]["value"] is None
+
+
+def test_a_record_of_a_newer_format_is_refused_and_kept(tmp_path, settings, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(trained_on, "FORMAT_VERSION", 99)
+        rp.train(tmp_path, settings)
+    before = (tmp_path / "trained_on.npz").read_bytes()
+    with pytest.raises(rp.RelposError, match="has format 99"):
+        rp.train(tmp_path, {"train.steps": 8})
+    assert (tmp_path / "trained_on.npz").read_bytes() == before
+
+
+def test_a_record_of_format_1_serves_once_its_corpus_is_gone(tmp_path, monkeypatch, warned):
+    monkeypatch.chdir(unpack("3-data", tmp_path))
+    trained = documents(load("text.jsonl"))["train"]
+    write(tmp_path / "other", {"copy": trained[0], "new": "abc def"})
+    other = load("other", whole=True, tokenizer="tokenizer.json")
+    (tmp_path / "text.jsonl").unlink()
+    folder = RunFolder("runs/text")
+    checked = history.of_run(folder, folder.read_config()).left_out_of(other).checked("all")
+    assert checked.split.names == ("new",) and "changed or gone" in warned()
+
+
+def test_a_passage_is_cut_from_token_files_before_training_and_the_rest_scores_as_it_does_alone(
+    tmp_path, settings, warned
+):
+    trained, before, after = words(100, 0), words(40, 1) + " 1 ", "2 " + words(30, 2)
+    parts = {"train.bin": trained, "val.bin": before + trained[120:360] + after}
+    as_ids = {name: np.frombuffer(text.encode(), np.uint8).astype("<u2").tobytes() for name, text in parts.items()}
+    settings |= {"data.source": write(tmp_path / "shards", as_ids), "eval.protocols": ["chunked", "sliding", "memory"]}
+    rp.train(tmp_path / "run", settings)
+    assert "Passages of 1 of the 1 documents were trained on" in warned()
+
+    rows = rp.evaluate(tmp_path / "run")
+    alone = rp.evaluate(tmp_path / "run", {"eval.source": write(tmp_path / "rest", {"a": before, "b": after})})
+    assert [row["value"] for row in rows] == pytest.approx([row["value"] for row in alone])
+    assert rows[0]["share_trained_on"] == 240 / len(parts["val.bin"]) and alone[0]["share_trained_on"] == 0
+    whole = rp.evaluate(tmp_path / "run", {"eval.score_trained_text": True, "eval.protocols": ["chunked"]})[0]
+    assert (whole["tokens"], whole["share_trained_on"]) == (len(parts["val.bin"]), rows[0]["share_trained_on"])
+
+
+def test_a_short_excerpt_is_found_in_the_corpus_of_an_earlier_run_with_another_tokenizer(tmp_path, settings, corpus):
+    rp.train(tmp_path / "first", settings | {"data.tokenizer": "bpe:270"})
+    folder = RunFolder(tmp_path / "first")
+    excerpt = corpus.read_text()[500:600]
+    assert history.of_run(folder, folder.read_config()).has_texts([excerpt, words(20, 0)]) == [True, False]
+
+
+def test_a_source_with_nothing_to_validate_on_is_passed_over_and_a_choice_on_nothing_is_refused(
+    tmp_path, settings, warned
+):
+    texts = {"a/train": 0, "a/valid": 1, "a/test": 2, "b/train": 3, "b/valid": 0, "b/test": 4}
+    write(tmp_path, {name: words(40, seed) for name, seed in texts.items()})
+    del settings["data.source"]
+    settings |= {"data.mixture": {tmp_path / "a": 1, tmp_path / "b": 1}, "train.validate_every": 3}
+    rp.train(tmp_path / "run", settings | {"eval.checkpoint": "best"})
+    last = read_metrics(tmp_path / "run/metrics.jsonl")[-1]
+    assert "b has nothing to validate on" in warned() and last["validation_loss"] == last["validation_loss/a"]
+
+    write(tmp_path, {"a/valid": words(40, 3)})
+    with pytest.raises(rp.RelposError, match="best picks by validation, but"):
+        rp.train(tmp_path / "refused", settings | {"eval.checkpoint": "best"})
+    with pytest.raises(rp.RelposError, match="learning_rates picks by validation, but"):
+        rp.run_study(tmp_path / "refused", settings | {"study.learning_rates": [0.1, 0.01]})
+    assert not list(tmp_path.glob("refused/**/checkpoints"))
