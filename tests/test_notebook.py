@@ -30,8 +30,9 @@ assert rp.load_run("runs/sqrt").step > 610 and not logging.root.handlers
 """
 
 HOLDS = """
-own = table["sqrt memory_length=96"]
-assert own[512] + 0.1 < min(own[32], table["sqrt memory_length=0"][512], table["rope memory_length=96"][512])
+own = table["sqrt with memory"]
+assert own[512] + 0.1 < min(own[32], table["rope with memory"][512])
+assert abs(own[128] - table["sqrt long segments"][128]) < own[32] - own[128]
 """
 
 

@@ -47,9 +47,11 @@ class Stretch:
         return cls(1, config.select(NAMES_A_RUN), "", None)
 
     def has_other_code(self, config: RunConfig) -> bool:
-        """Whether the model traces to another program, where no upgrade or other device can be the cause."""
-        is_comparable = self.model and runtime.describe().items() <= (self.software or {}).items()
-        return bool(is_comparable) and self.model != code.of_model(config.model, config.train.segment_length)
+        """Whether the model traces to another program, where no upgrade or other kind of device can be the cause."""
+        then, now = self.software or {}, runtime.describe()
+        is_same_device = then.get("devices", "").partition(" x ")[2] == now.pop("devices").partition(" x ")[2]
+        is_comparable = self.model is not None and is_same_device and now.items() <= then.items()
+        return is_comparable and self.model != code.of_model(config.model, config.train.segment_length)
 
 
 @dataclasses.dataclass(frozen=True)
