@@ -27,7 +27,7 @@ from relpos_jax.data.shards.manifest import manifests_beside
 from relpos_jax.data.shards.source import corpus_of
 from relpos_jax.data.sources import NAMED, File, Source, find_source, list_source
 from relpos_jax.data.splitter import BY_BYTES, is_lopsided
-from relpos_jax.data.tokenizers import Encoded, Tokenizer, without_bos
+from relpos_jax.data.tokenizers import Encoded, Tokenizer
 from relpos_jax.errors import RelposError
 from relpos_jax.schemes import registry
 
@@ -139,7 +139,9 @@ class _ThirdRules(Rules):
 
     def cut(self, parts: Iterable[Encoded], tokenizer: Tokenizer, is_file: bool) -> Iterator[tuple[bool, Encoded]]:
         """A text kept all its special tokens, but for a BOS at its start. Before version 3 it kept that too."""
-        return ((False, part) for part in without_bos(parts, tokenizer.bos if self.version == 3 else None))
+        for number, (ids, widths, _) in enumerate(parts):
+            first = int(self.version == 3 and number == 0 and ids[:1].tolist() == [tokenizer.bos])
+            yield False, Encoded(ids[first:], None if widths is None else widths[first:])
 
 
 _BOUNDARY = re.compile(r"\W*(s|bos|eos|(begin|start|end)\W?of\W?(text|sentence))\W*", re.IGNORECASE)

@@ -1,6 +1,6 @@
 """How a run's documents start and end, and how tokens are cut into documents."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -28,10 +28,6 @@ class Ends(NamedTuple):
     def end(self) -> int | None:
         """The token that training predicts after each document, if there is one."""
         return next(iter(self.stops), None)
-
-    def prompt(self, ids: Sequence[int]) -> list[int]:
-        """What the model reads for a text with these tokens. An empty text always gets `start`."""
-        return [self.start, *ids] if self.starts_prompts or not ids else list(ids)
 
 
 class Marks(NamedTuple):

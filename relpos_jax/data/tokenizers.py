@@ -70,7 +70,7 @@ class Tokenizer:
         self.vocab_size = self.ordinary_size = vocab_size  # A task may use only the lowest bytes.
 
     def with_ends(self, prime: int | None, eos: Sequence[int] | None = None, starts_prompts: bool = True) -> Self:
-        """A copy with a run's `data.prime` and `data.eos`. None keeps what the tokenizer has."""
+        """Returns a copy with a run's `data.prime` and `data.eos`. None keeps what the tokenizer has."""
         if prime is not None and prime >= self.vocab_size:
             raise RelposError(f"data.prime is {prime}, but the tokenizer has {self.vocab_size} ids.")
         own = copy.copy(self)
@@ -122,9 +122,14 @@ class Tokenizer:
         return list(text.encode(errors="surrogateescape"))
 
     def prompt_ids(self, text: str) -> list[int]:
-        """What the model reads for a prompt, as `ends` says. A text that spells the BOS gets no second one."""
+        """Returns what the model reads for a prompt, as `ends` says. An empty one always gets the start token."""
         ids = self.plain_ids(text, add_special_tokens=False)
-        return ids if ids[:1] == [self.bos] else self.ends.prompt(ids)
+        return self.after_start(ids) if self.ends.starts_prompts or not ids else ids
+
+    def after_start(self, ids: list[int]) -> list[int]:
+        """Puts the start token first. As in training, it takes the place of a BOS that the text spells."""
+        is_spelt = bool(ids) and (ids[0] == self.bos or ids[0] in self._separators)
+        return [self.ends.start, *ids[is_spelt:]]
 
     def for_transformers(self) -> str | None:
         """Returns its tokenizer.json, in a form that transformers reads."""
@@ -158,7 +163,8 @@ class HuggingFaceTokenizer(Tokenizer):
         self.start_token = self._newline[-1]
         is_sole = len(self.special) == 1 and not self.named(_NO_END)
         self.named_eos = tuple(self.special) if is_sole else self.named(_EOS)
-        self.ends = Ends(self.start_token, self.named_eos[:1])
+        # With no EOS, the next document's BOS is what follows a document.
+        self.ends = Ends(self.start_token, (self.named_eos or self.named(_BOS))[:1])
 
     def widths_of(self, ids: np.ndarray, opens_a_document: np.ndarray) -> np.ndarray:
         adds_a_space = self._widths[self._ids("a")].sum() > 1
@@ -233,14 +239,6 @@ class HuggingFaceTokenizer(Tokenizer):
             pairs = zip(text.lstrip(" "), self._text(ids).lstrip(" "), strict=False)
             changed = [(next((given for given, back in pairs if given != back), text[-1]), 1)]
         return Change(sum(len(part.encode()) * count for part, count in changed), changed[0][0][0])
-
-
-def without_bos(parts: Iterable[Encoded], bos: int | None) -> Iterator[Encoded]:
-    """A document is given its start token. One that its text has already would make two."""
-    for number, part in enumerate(parts):
-        if number == 0 and part.widths is not None and part.ids[:1].tolist() == [bos]:
-            part = Encoded(part.ids[1:], part.widths[1:], part.change)
-        yield part
 
 
 def _stretched(widths: np.ndarray, total: int) -> np.ndarray:

@@ -17,7 +17,7 @@ from relpos_jax.config.lengths import TrainedLengths
 from relpos_jax.config.schema import Checkpoint, RunConfig
 from relpos_jax.data.ends import NEWLINE, Ends
 from relpos_jax.data.tasks.registry import is_in_haystack
-from relpos_jax.data.tokenizers import Tokenizer, load_tokenizer, without_bos
+from relpos_jax.data.tokenizers import Tokenizer, load_tokenizer
 from relpos_jax.distributed import one_device
 from relpos_jax.errors import RelposError
 from relpos_jax.model.architectures import build
@@ -81,8 +81,8 @@ class Run:
 
     def encode(self, text: str) -> np.ndarray:
         """The tokens of a document that starts with `text`, after one start token, even if `text` has its own."""
-        parts = without_bos(self.tokenizer.encode([text.encode(errors="surrogateescape")]), self.tokenizer.bos)
-        return np.concatenate([[self.ends.start], *(part.ids for part in parts)]).astype(np.int32)
+        parts = self.tokenizer.encode([text.encode(errors="surrogateescape")])
+        return np.array(self.tokenizer.after_start([i for part in parts for i in part.ids.tolist()]), np.int32)
 
     def encode_prompt(self, text: str) -> np.ndarray:
         """The tokens that the model reads as a prompt. They have a start token only if it was trained with one."""

@@ -98,12 +98,17 @@ def test_token_files_with_one_bos_are_cut_at_each_eos(tmp_path):
 
 @pytest.mark.parametrize(
     ("names", "eos", "stops"),
-    [(QWEN, None, (0,)), (LLAMA, None, (2,)), (LLAMA, (), ()), (("<unk>", "<s>", "<pad>"), None, ())],
+    [(QWEN, None, (0,)), (LLAMA, None, (2,)), (LLAMA, (), ()), (("<unk>", "<s>", "<pad>"), None, (1,))],
 )
 def test_training_predicts_the_tokenizers_eos_unless_another_is_set(tmp_path, names, eos, stops):
     corpus = load(write_documents(tmp_path / "a.jsonl"), tokenizer=write_tokenizer(tmp_path, names), eos=eos)
     targets = corpus.training_batch(0, 0, np.arange(2), 2, 99).targets
     assert corpus.tokenizer.ends.stops == stops == tuple(set(targets[targets < 3].tolist()))
+
+
+def test_a_prompt_has_the_start_token_of_training_in_place_of_a_bos_that_it_spells(tmp_path):
+    tokenizer = load_tokenizer(write_tokenizer(tmp_path))
+    assert tokenizer.decode(tokenizer.prompt_ids("<s>cat")) == tokenizer.decode(tokenizer.prompt_ids("cat")) == "\ncat"
 
 
 @pytest.mark.parametrize("source", ["a.txt", "a.npy"])

@@ -145,7 +145,7 @@ class TokenFiles:
     Attributes:
         checksums: Those of each file's blocks, end to end, from when the files were indexed. Every later read is
             checked against them, so a job never sees a file's new tokens.
-        highest_id: The highest that the index found in their documents.
+        highest_id: The highest that the index found in them.
     """
 
     def __init__(self, files: Sequence[TokenFile], dtype: np.dtype) -> None:

@@ -132,7 +132,6 @@ def _find_documents(files: TokenFiles, marks: Marks, tokenizer: Tokenizer) -> Do
                 for each in (lengths, digests, last_tokens):
                     each.append(0)
             digest.update((tokens := part.stored[own].astype(files.dtype, copy=False)).data)
-            files.highest_id = max(files.highest_id, int(tokens.max()))
             lengths[-1] += own.stop - own.start
             digests[-1], last_tokens[-1] = digest_of_hash(digest), int(tokens[-1])
     return Documents(*map(np.asarray, (starts, lengths, digests, last_tokens)))
@@ -149,7 +148,9 @@ class _Part(NamedTuple):
 def _parts(files: TokenFiles, marks: Marks, tokenizer: Tokenizer) -> Iterator[_Part]:
     document, position, ends = 0, 0, np.zeros(0, np.int64)
     for file, at, stored in files.in_chunks():
-        outside = np.flatnonzero((stored < 0) | (stored >= tokenizer.vocab_size))
+        is_known = (stored >= 0) & (stored < tokenizer.vocab_size)
+        files.highest_id = max(files.highest_id, int(stored.max(where=is_known, initial=0)))
+        outside = np.flatnonzero(~is_known)
         for place in outside[~np.isin(stored[outside], list(marks.separators))][:1]:
             advice = "" if file.offset or file.idx else f" If its ids are not {file.dtype.name}, set data.dtype."
             raise RelposError(

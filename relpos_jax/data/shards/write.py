@@ -29,10 +29,8 @@ log = logging.getLogger(__name__)
 
 _BYTES_FOR_A_WORKER = 1 << 20
 
-# The files that a call writes, and their drafts. One that is killed at once leaves only a draft of its manifest.
+# The files that a call writes, and their drafts, which are hidden.
 _OURS = re.compile(rf"\.?(({'|'.join(SPLITS)})_\d{{6,}}\.bin|tokenizer\.json|shards\.json)(\.[0-9a-f]{{32}})?")
-_FIRST_DRAFT = re.compile(r"\.shards\.json\.[0-9a-f]{32}")
-_LOCK = re.compile(r"\.lock|\.+lease-.*")
 
 
 class _Document(NamedTuple):
@@ -63,13 +61,12 @@ def write_shards(config: DataConfig, folder: epath.Path, shard_tokens: int) -> d
 
 
 def _unfinished_files(folder: epath.Path) -> list[epath.Path]:
-    """Returns what an unfinished call left, but for its manifest and its lock. Any other content is refused."""
-    paths = [path for path in folder.iterdir() if not _LOCK.fullmatch(path.name)] if folder.exists() else []
-    manifest = read_manifest(str(folder / MANIFEST))
-    ours = _OURS if manifest and not manifest.is_whole else _FIRST_DRAFT
-    if not all(ours.fullmatch(path.name) for path in paths):
+    """Returns what an unfinished call left, but for its manifest. It refuses a folder with other visible files."""
+    paths, manifest = list(folder.iterdir()) if folder.exists() else [], read_manifest(str(folder / MANIFEST))
+    visible = [path.name for path in paths if not path.name.startswith(".")]
+    if visible and not (manifest and not manifest.is_whole and all(map(_OURS.fullmatch, visible))):
         raise RelposError(f"{folder} is not empty. Give relpos tokenize a new folder.")
-    return [path for path in paths if path.name != MANIFEST]
+    return [path for path in paths if _OURS.fullmatch(path.name) and path.name != MANIFEST]
 
 
 def _write(
