@@ -132,8 +132,8 @@ class _NoTokenizer(Tokenizer):
 
 
 def load(folder: RunFolder, checkpoint: Checkpoint) -> Run:
+    code.look_again()
     config = folder.read_config().replaced(eval={"checkpoint": checkpoint})
-    code.look_again([config])
     if folder.has_other_code(config):
         log.warning("The model's code has changed since %s trained. Its weights are used with the new.", folder.path)
     tokenizer = folder.tokenizer(config.data.tokenizer)
@@ -145,7 +145,7 @@ def load(folder: RunFolder, checkpoint: Checkpoint) -> Run:
 
 def load_untrained(config: RunConfig) -> Run:
     """The base model of `config` as it is, under that config's model."""
-    code.look_again([config])
+    code.look_again()
     return _untrained(config, config.eval_model, load_tokenizer(config.data.tokenizer))
 
 

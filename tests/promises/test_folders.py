@@ -3,12 +3,10 @@
 import json
 import re
 
-import jax
 import numpy as np
 import pytest
 
 import relpos_jax as rp
-from relpos_jax.runs import code
 from tests.helpers import assert_close, unpack
 from tests.jobs import contents, losses, read_csv
 from tests.promises import recorded
@@ -143,10 +141,5 @@ def test_a_study_from_before_shuffling_retrains_nothing_and_keeps_its_scores(doc
 def test_such_a_study_retrains_what_an_edit_has_changed_even_if_its_losses_would_be_the_same(documents, monkeypatch):
     terms = rp.T5.terms  # With its sign flipped, T5 learns the opposite table at the very same losses.
     monkeypatch.setattr(rp.T5, "terms", lambda self, context: terms(self, context).map(lambda x: -x))
-    jax.clear_caches()
-    try:
-        rp.run_study("study", "study.toml")
-    finally:
-        jax.clear_caches()
-        code._sample_logits.cache_clear()
+    rp.run_study("study", "study.toml")
     assert [path.name[:3] for path in (documents / "study/outdated").iterdir()] == ["t5-"]

@@ -19,10 +19,10 @@ from relpos_jax.errors import RelposError, printable
 
 def open_shards(config: DataConfig, shards: list[Shard], tokenizer: Tokenizer) -> Corpus:
     manifests = manifests_beside([each.path for each in shards], tokenizer)
+    opened = {each: open_file(each.path, tokenizer.vocab_size, config.dtype) for each in in_order(shards)}
     for folder, manifest in manifests.items():
         check_all_there(folder, manifest)
     check_no_gaps(shards)
-    opened = {each: open_file(each.path, tokenizer.vocab_size, config.dtype) for each in in_order(shards)}
 
     stops = set(tokenizer.ends.stops)
     marks = tokenizer.marks.also_cutting_at(stops - tokenizer.special.keys())
