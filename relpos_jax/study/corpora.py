@@ -31,8 +31,8 @@ class Corpora:
             return self.open(config.data)
         key = (config.data, config.eval.source, config.eval.split)
         if key not in self._apart:
-            tokenizer = self.open(config.data).tokenizer if config.train.steps else None
-            self._apart[key] = run.open_apart(config, tokenizer)
+            own = self.open(config.data) if config.train.steps else None
+            self._apart[key] = run.open_apart(config, own.tokenizer if own else None, own.rules if own else RULES)
         return self._apart[key]
 
     @functools.cached_property

@@ -122,7 +122,7 @@ def _make(files: dict[str | None, TokenFiles], marks: Marks, tokenizer: Tokenize
 
 def _find_documents(files: TokenFiles, marks: Marks, tokenizer: Tokenizer) -> Documents:
     """A document may run on from one file into the next, unless an .idx file ends it."""
-    starts, lengths, digests, last_tokens = map(array.array, "qqQI")
+    starts, lengths, digests, last_tokens = array.array("q"), array.array("q"), array.array("Q"), array.array("I")
     digest = hashlib.sha256()
     for _, parts in itertools.groupby(_parts(files, marks, tokenizer), key=lambda part: part.document):
         for opens, part, own in marks.cut((part, part.stored) for part in parts):
