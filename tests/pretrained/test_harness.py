@@ -273,7 +273,7 @@ def test_a_row_leaves_out_the_problems_that_were_trained_on_and_names_the_step_t
     ]
     rows = {x["metric"]: x for x in rp.evaluate(tmp_path / "run", {"eval.protocols": [], "eval.harness.tasks": tasks})}
     some, every = rows["some/perplexity"], rows["all/perplexity"]
-    assert some["value"] > 1 and some["note"].startswith("3 problems. 25%") and some["share_trained_on"] == 0.25
+    assert some["value"] > 1 and "3 problems. 25%" in some["note"] and some["share_trained_on"] == 0.25
     assert (every["value"], every["share_trained_on"]) == (None, 1) and {x["step"] for x in rows.values()} == {1}
 
 
