@@ -132,6 +132,10 @@ class _ThirdRules(Rules):
         cuts |= {tokenizer.start_token} & tokenizer.special.keys()
         return corpus_of(config, {each: _as_uint16(each.path) for each in shards}, tokenizer, Marks(frozenset(cuts)))
 
+    def find(self, config: DataConfig, whole: bool, only: Collection[str] | None) -> Source:
+        """A folder could lack some of its numbered files."""
+        return find_source(config, whole, only)
+
     def read(self, file: File, config: DataConfig) -> Iterator[Document]:
         """A CSV or a TSV was plain text."""
         is_a_table = documents.suffix_of(file.name) in tables.DELIMITERS

@@ -2,12 +2,12 @@
 
 from collections.abc import Collection, Iterable, Iterator
 
-from relpos_jax.data.config import RULES, DataConfig
+from relpos_jax.data.config import RULES, DataConfig, SplitFiles
 from relpos_jax.data.corpus import Corpus
 from relpos_jax.data.documents import Document, read_documents
 from relpos_jax.data.shards.listing import find_shards
 from relpos_jax.data.shards.source import open_shards
-from relpos_jax.data.sources import File, Source, find_source
+from relpos_jax.data.sources import File, Source, check_all_parts, find_source
 from relpos_jax.data.tokenizers import Encoded, Tokenizer
 
 
@@ -26,7 +26,10 @@ class Rules:
         return open_shards(config, shards, tokenizer) if shards else None
 
     def find(self, config: DataConfig, whole: bool, only: Collection[str] | None) -> Source:
-        return find_source(config, whole, only)
+        source = find_source(config, whole, only)
+        if only is None and not isinstance(config.splits, SplitFiles):  # Otherwise the files have been picked.
+            check_all_parts(config.source, source.files)
+        return source
 
     def read(self, file: File, config: DataConfig) -> Iterator[Document]:
         return read_documents(file, config)

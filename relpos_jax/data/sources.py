@@ -1,6 +1,8 @@
 """Finds the files that `data.source` names, and any split that they come with."""
 
+import collections
 import glob
+import re
 import sysconfig
 from collections.abc import Collection
 from pathlib import Path
@@ -40,6 +42,20 @@ def find_source(config: DataConfig, whole: bool = False, only: Collection[str] |
     if whole:
         return Source([file._replace(split="all") for file in source.files], "not at all", source.notes)
     return source
+
+
+def check_all_parts(source: str, files: list[File]) -> None:
+    """Refuses a folder that lacks some of the files whose names give their count, as train-00001-of-00004 does."""
+    if not Path(source).expanduser().is_dir():
+        return
+    parts = filter(None, (re.match("(.*?)([0-9]+)[-_]of[-_]([0-9]+)", file.name) for file in files))
+    counts = collections.Counter((each[1], int(each[3])) for each in parts if len(each[2]) == len(each[3]))
+    for (prefix, total), count in counts.items():
+        if count < total:
+            raise RelposError(
+                f"data.source: {source} has {count:,} of the {total:,} files {prefix}*. Copy the others, or take "
+                f"only these with a glob, such as {Path(source, '**')}."
+            )
 
 
 def _found(source: str, by_name: bool, only: Collection[str] | None = None) -> Source:

@@ -152,6 +152,14 @@ def test_a_file_that_is_written_to_while_it_is_read_is_refused(tmp_path, monkeyp
         load(write(tmp_path, {"a.txt": TEXT}))
 
 
+def test_a_folder_that_lacks_one_of_its_counted_files_is_refused_and_a_glob_is_not(tmp_path):
+    write(tmp_path, {f"data/part-{i}-of-3-{i}a.txt": TEXT + str(i) for i in (0, 2)})
+    with pytest.raises(RelposError, match=r"has 2 of the 3 files data/part-\*"):
+        load(tmp_path)
+    assert len(load(tmp_path / "**").files) == 2
+    assert len(load(write(tmp_path, {"data/part-1-of-3.txt": TEXT})).files) == 3
+
+
 def test_a_corpus_prepared_in_format_1_still_opens(tmp_path):
     fixture = unpack("1", tmp_path)
     stored, fresh = prepared.open_corpus("old", fixture / "prepared", SPLITS, Tokenizer()), load(fixture / "corpus.txt")

@@ -136,7 +136,7 @@ def check_no_gaps(shards: list[Shard]) -> None:
 
 
 def _series(names: list[str]) -> dict[tuple[str, int], set[int]]:
-    """Returns the numbers that follow each start of a name, and any total, as in part-1-of-8. None gives 0."""
+    """Returns the numbers that follow each start of a name, and their total as in part-1-of-8, or else 0."""
     series: dict[tuple[str, int], set[int]] = {}
     for name in names:
         for found in re.finditer(r"(?<![^\W_])[a-zA-Z]*?([0-9]+)(?:[-_]of[-_]([0-9]+))?(?![^\W_])", name):

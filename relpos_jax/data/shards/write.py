@@ -20,7 +20,7 @@ from relpos_jax.data.rules import TODAYS_RULES
 from relpos_jax.data.shards.files import llm_c_header
 from relpos_jax.data.shards.listing import find_shards
 from relpos_jax.data.shards.manifest import MANIFEST, Manifest, read_manifest, shard_name
-from relpos_jax.data.sources import Source, find_source
+from relpos_jax.data.sources import Source
 from relpos_jax.data.splitter import Assigned, split_documents
 from relpos_jax.data.tokenizers import Encoded, Tokenizer, load_tokenizer, pieces
 from relpos_jax.errors import RelposError
@@ -51,7 +51,8 @@ def write_shards(config: DataConfig, folder: epath.Path, shard_tokens: int) -> d
     if config.task or config.mixture or find_shards(config):
         raise RelposError("relpos tokenize takes one corpus of text, in data.source.")
     refuse_idle_settings(config)
-    source, tokenizer = find_source(config), TODAYS_RULES.tokenizer(config, tokenizer_for(config))
+    source = TODAYS_RULES.find(config, whole=False, only=None)
+    tokenizer = TODAYS_RULES.tokenizer(config, tokenizer_for(config))
     _unfinished_files(folder)  # A folder of other files is refused before it gets a lock.
     folder.mkdir(parents=True, exist_ok=True)
     with locks.lock(folder / ".lock", f"Another job is already writing shards in {folder}.") as check_lock:
