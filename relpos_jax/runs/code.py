@@ -26,7 +26,7 @@ _CALLS_INTO_PYTHON = {"pure_callback", "io_callback"}
 _digests: dict[Hashable, str] = {}
 
 
-def look_again(configs: object = None) -> None:
+def look_again() -> None:
     """Forgets all that was traced. JAX knows a program by its config, and would go on with one from before an edit."""
     package.cache_clear()
     _digests.clear()

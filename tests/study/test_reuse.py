@@ -37,7 +37,7 @@ class Mine(rp.Scheme):
 
     def terms(self, context):
         bias = self.slope * penalty(context.offsets)
-        return rp.OffsetTerms(bias=bias[None], first_offset=context.first_offset)
+        return rp.OffsetTerms(bias=np.float32(bias[None]), first_offset=context.first_offset)
 """
 NUMBERS = itertools.count()
 
