@@ -64,6 +64,8 @@ def _tokenizer_for(parts: Json, ends: Ends, base: Files) -> tuple[str, Json]:
     special = {i: each.content for i, each in library.get_added_tokens_decoder().items() if each.special}
     _put_before_each_text(library, special.get(ends.start) if ends.starts_prompts else None)
     config |= {"tokenizer_class": _CLASS, "model_input_names": ["input_ids", "attention_mask"]}
+    # Without this table, transformers adds each named token again as a special one, and so drops newlines in decoding.
+    config.setdefault("added_tokens_decoder", {})
     # transformers 4 overwrites the pre-tokenizer's own option with this one.
     config["add_prefix_space"] = (parts.get("pre_tokenizer") or {}).get("add_prefix_space", False)
     return library.to_str(), config

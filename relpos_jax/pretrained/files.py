@@ -129,9 +129,10 @@ class Hub(Folder):
         import huggingface_hub as hub
 
         self.find("tokenizer_config.json")
-        with contextlib.suppress(RelposError, OSError):
-            for name in _COMPANIONS:
+        for name in _COMPANIONS:
+            with contextlib.suppress(RelposError):
                 self.find(name)
+        with contextlib.suppress(Exception):  # Its errors are of several libraries.
             hub.snapshot_download(self._repository, revision=self._revision, allow_patterns=_MORE_TEMPLATES)
         return super().companions()
 

@@ -202,7 +202,8 @@ def test_a_model_that_was_trained_here_is_exported_with_its_tokenizer(tmp_path, 
     run = rp.train(tmp_path / "run", settings)
     assert_close(exported_logits(run, tmp_path / "ours"), logits_of(run))
     tokenizer, text = transformers.AutoTokenizer.from_pretrained(tmp_path / "ours"), "to be\n café cafe\u0301 \x00 東"
-    assert tokenizer(text).input_ids == run.encode(text)[1:].tolist() and tokenizer.decode(run.encode(text)[1:]) == text
+    assert tokenizer(text).input_ids == run.encode(text)[1:].tolist() and tokenizer.eos_token_id is not None
+    assert tokenizer.decode(run.encode(text)[1:], skip_special_tokens=True) == text
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])

@@ -55,10 +55,6 @@ class Benchmark(NamedTuple):
     problems: dict[str, list[str]]
     random_states: tuple[Any, Any]
 
-    @property
-    def texts(self) -> dict[str, list[list[str]]]:
-        return {name: [own] for name, own in self.problems.items()}
-
     @contextlib.contextmanager
     def as_loaded(self) -> Iterator[None]:
         """Within it, the harness makes the same requests again."""

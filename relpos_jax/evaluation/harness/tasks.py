@@ -4,12 +4,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import stats
 
 from relpos_jax.errors import needs_extra
 from relpos_jax.evaluation.harness.benchmarks import Benchmark, load_benchmarks
 from relpos_jax.evaluation.harness.model import HarnessModel
-from relpos_jax.evaluation.intervals import MOST_UNITS, ByUnit
+from relpos_jax.evaluation.intervals import MOST_UNITS, ByUnit, share_of
 from relpos_jax.evaluation.metrics import Mean, Metric
 
 with needs_extra("harness", "eval.harness"):
@@ -102,8 +101,6 @@ def _with_an_interval(value: float, samples: list[Any]) -> tuple[Mean, ByUnit | 
     by_unit = ByUnit.of(
         np.arange(len(samples)) * min(len(samples), MOST_UNITS) // len(samples), np.array(samples, float)
     )
-    mean = by_unit.mean(len(samples))
-    if set(samples) <= {0, 1}:  # Wilson's interval, which does not claim to be certain where none or all are right.
-        low, high = stats.binomtest(int(sum(samples)), len(samples)).proportion_ci(method="wilson")
-        mean = mean._replace(low=float(low), high=float(high))
+    is_a_share = set(samples) <= {0, 1}
+    mean = share_of(np.array(samples), len(samples)) if is_a_share else by_unit.mean(len(samples))
     return mean, by_unit
