@@ -108,7 +108,10 @@ class Mixture:
         return list(itertools.pairwise(edges))
 
     def training_batch(self, seed: int, step: int, rows: np.ndarray, batch_size: int, length: int) -> Batch:
-        """Each row has a stretch of each of its sources, in proportion to how fast it reads, and goes on through it."""
+        """Each row has a stretch of each of its sources, in proportion to how fast it reads, and goes on through it.
+
+        In shuffled windows, each source's part of a row is a window of its own in every step.
+        """
         cycle = length * STEPS_IN_A_CYCLE
         cycles, turn = divmod(step, STEPS_IN_A_CYCLE)
         places = rows.astype(np.int64)[:, None] * cycle + turn * length + np.arange(length)
