@@ -40,10 +40,6 @@ class Split:
         widths = None if self.widths is None else self.widths[:count]
         return Split(self.tokens[:count], ends, self.start_token, widths, self.names[: len(ends)])
 
-    def select(self, wanted: np.ndarray) -> "Split":
-        """The documents at which `wanted` is true."""
-        return self.keep((self.ends - self.document_lengths())[wanted], self.ends[wanted])
-
     def keep(self, starts: np.ndarray, stops: np.ndarray) -> "Split":
         """Returns these ranges of tokens, each as a document of its own. They are in order, and nothing is copied."""
         ends = np.cumsum(stops - starts)

@@ -205,7 +205,8 @@ def test_the_work_follows_the_tokens_when_one_document_is_far_longer_than_the_re
     monkeypatch.setattr(Scorer, "score", count_pairs)
     together = nats(measure(model, variables, corpus_of(split), protocol, 1024))
     assert sum(pairs) < 3 * (500 * 30**2 + 1024**2)
-    short, long = (corpus_of(split.select((np.arange(501) == 500) == is_long)) for is_long in (False, True))
+    starts = split.ends - split.document_lengths()
+    short, long = (corpus_of(split.keep(starts[part], split.ends[part])) for part in (slice(500), slice(500, None)))
     apart = nats(measure(model, variables, short, "chunked", 29)) + nats(
         measure(model, variables, long, "chunked", 1024)
     )

@@ -84,9 +84,6 @@ class ShardSplit(Split):
         first = self.documents.at(slice(len(ends)))._replace(lengths=np.diff(ends, prepend=0))
         return self.of(self.files, first, self.tokenizer)
 
-    def select(self, wanted: np.ndarray) -> Split:
-        return self if wanted.all() else self.of(self.files, self.documents.at(wanted), self.tokenizer)
-
     def digests(self) -> np.ndarray:
         """After `head`, the last is still that of the whole document."""
         return self.documents.digests
