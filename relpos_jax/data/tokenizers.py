@@ -14,7 +14,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from relpos_jax.data import tokenizer_files
-from relpos_jax.data.ends import NEWLINE, Ends, Marks
+from relpos_jax.data.ends import Ends, Marks
 from relpos_jax.errors import RelposError
 
 _PIECE = 1 << 16
@@ -49,7 +49,6 @@ class Tokenizer:
 
     Attributes:
         ends: How documents start and end. `with_ends` lays a run's settings over the tokenizer's own.
-        start_token: The same as `ends.start`.
         special: The name of each special token, by its id.
         named_eos: The special tokens whose names say that they end a text, or else a sole special token.
         ordinary_size: The ids that it has without those that were added to it. A model may lack rows for those.
@@ -60,7 +59,6 @@ class Tokenizer:
     name: str = "bytes"
     vocab_size: int = 256
     ends: Ends = Ends()
-    start_token: int = NEWLINE
     special: Mapping[int, str] = types.MappingProxyType({})
     named_eos: tuple[int, ...] = ()
     definition: str | None = None
@@ -74,11 +72,14 @@ class Tokenizer:
         if prime is not None and prime >= self.vocab_size:
             raise RelposError(f"data.prime is {prime}, but the tokenizer has {self.vocab_size} ids.")
         own = copy.copy(self)
-        own.start_token = self.ends.start if prime is None else prime
-        own.ends = Ends(own.start_token, self.ends.stops if eos is None else tuple(eos), starts_prompts)
+        own.ends = Ends(
+            self.ends.start if prime is None else prime, self.ends.stops if eos is None else tuple(eos), starts_prompts
+        )
         return own
 
-    with_start_token = with_ends
+    @property
+    def start_token(self) -> int:
+        return self.ends.start
 
     @property
     def bos(self) -> int | None:
@@ -160,11 +161,10 @@ class HuggingFaceTokenizer(Tokenizer):
                 f"The tokenizer {name} cannot spell a newline, so its bits per byte would be too low. "
                 "Use one that can spell any text, such as openai-community/gpt2."
             )
-        self.start_token = self._newline[-1]
         is_sole = len(self.special) == 1 and not self.named(_NO_END)
         self.named_eos = tuple(self.special) if is_sole else self.named(_EOS)
         # With no EOS, the next document's BOS is what follows a document.
-        self.ends = Ends(self.start_token, (self.named_eos or self.named(_BOS))[:1])
+        self.ends = Ends(self._newline[-1], (self.named_eos or self.named(_BOS))[:1])
 
     def widths_of(self, ids: np.ndarray, opens_a_document: np.ndarray) -> np.ndarray:
         adds_a_space = self._widths[self._ids("a")].sum() > 1

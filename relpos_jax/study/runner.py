@@ -263,8 +263,9 @@ class _Runner:
 
     def _without_values(self, run: Variant) -> Results:
         missing, evaluator = Missing(self._why_failed[run.run_name]), run.evaluator
-        labels = [Key.of(evaluator, *each, {})._asdict() | {"step": None} for each in evaluator.measurements]
-        return Results.join([Results.of(evaluator, each["protocol"], missing).labelled(each) for each in labels])
+        keys = [Key.of(evaluator, protocol, length, {}) for protocol, length in evaluator.measurements]
+        parts = [Results.of(evaluator, key.protocol, missing).labelled(key._asdict()) for key in keys]
+        return Results.join(parts).labelled({"step": None})
 
 
 def _wants_the_best_checkpoint(run: Variant) -> bool:

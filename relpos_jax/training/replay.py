@@ -46,7 +46,7 @@ def repeats(folder: RunFolder, config: RunConfig, dataset: Dataset, record: Sett
         record: It has what `steps_past` gave, unless the job was killed. An earlier release's has no `program`, and
             any `steps` in it start from the first weights.
     """
-    newest, log = distributed.on_leader(lambda: (folder.newest_step(), read_metrics(folder.metrics)))
+    newest, log = distributed.on_leader(lambda: (folder.newest_step() or 0, read_metrics(folder.metrics)))
 
     def replay(start: int, rates: list[float]) -> list[float]:
         mesh = mesh_of_a_run(config)

@@ -6,9 +6,9 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from relpos_jax.data.batch import Batch
+from relpos_jax.data.ends import NEWLINE
 from relpos_jax.data.split import digest_of
 from relpos_jax.data.tasks.registry import Pair
-from relpos_jax.data.tokenizers import Tokenizer
 from relpos_jax.errors import RelposError
 
 
@@ -74,7 +74,7 @@ def from_text(drawn: object, shows_answers: bool, scores_end: bool) -> Problem:
     text, is_answer = join(ended(pairs) if scores_end else pairs)
     if not text.endswith(b"\n"):
         text, is_answer = text + b"\n", np.append(is_answer, False)
-    return Problem.of_tokens(np.frombuffer(text, np.uint8), is_answer, Tokenizer.start_token)
+    return Problem.of_tokens(np.frombuffer(text, np.uint8), is_answer, NEWLINE)
 
 
 def _without_answers(pairs: list[Exchange]) -> Problem:
@@ -82,7 +82,7 @@ def _without_answers(pairs: list[Exchange]) -> Problem:
     if any(len(answer) > 1 or not prompt for prompt, answer in pairs):
         raise RelposError("With shows_answers=False, no prompt may be empty, and no answer longer than one byte.")
     text = np.frombuffer(b"".join(prompt for prompt, _ in pairs) + b"\n", np.uint8)
-    problem = Problem.of_tokens(text.copy(), np.zeros(len(text), bool), Tokenizer.start_token)
+    problem = Problem.of_tokens(text.copy(), np.zeros(len(text), bool), NEWLINE)
     ends = np.cumsum([len(prompt) for prompt, _ in pairs])[[bool(answer) for _, answer in pairs]]
     problem.targets[ends], problem.scored[ends] = list(b"".join(answer for _, answer in pairs)), True
     return problem

@@ -7,6 +7,7 @@ from typing import TypeVar
 import numpy as np
 
 from relpos_jax import options
+from relpos_jax.data.ends import NEWLINE
 from relpos_jax.data.tokenizers import Tokenizer
 from relpos_jax.errors import RelposError
 
@@ -75,8 +76,8 @@ def register_task(
     if in_haystack and not shows_answers:
         raise RelposError("in_haystack needs shows_answers=True.")
     vocab_size = options.convert(vocab_size, options.Count, "vocab_size")
-    if not Tokenizer.start_token < vocab_size <= BYTES:
-        raise RelposError(f"vocab_size must be from {Tokenizer.start_token + 1}, for the newline, to {BYTES}.")
+    if not NEWLINE < vocab_size <= BYTES:
+        raise RelposError(f"vocab_size must be from {NEWLINE + 1}, for the newline, to {BYTES}.")
     if in_haystack and vocab_size != BYTES:
         raise RelposError("in_haystack takes its vocabulary from data.tokenizer, so it has no vocab_size.")
 

@@ -96,7 +96,7 @@ class Task:
 
     @property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer(self.recipe.vocab_size).with_start_token(self.prime)
+        return Tokenizer(self.recipe.vocab_size).with_ends(self.prime)
 
     @property
     def warnings(self) -> tuple[str, ...]:
