@@ -9,7 +9,7 @@ import re
 import types
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple, Self
+from typing import NamedTuple, NoReturn, Self
 
 import numpy as np
 
@@ -135,6 +135,26 @@ class Tokenizer:
     def for_transformers(self) -> str | None:
         """Returns its tokenizer.json, in a form that transformers reads."""
         return tokenizer_files.for_transformers(self.definition)
+
+
+class NoTokenizer(Tokenizer):
+    """Stands in where a model has no tokenizer that loads, and says why when it is first needed."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(vocab_size=2**31)
+        self._reason = reason
+
+    def encode(self, chunks: Iterable[bytes]) -> NoReturn:
+        raise RelposError(self._reason)
+
+    def plain_ids(self, text: str, add_special_tokens: bool) -> NoReturn:
+        raise RelposError(self._reason)
+
+    def for_transformers(self) -> None:
+        return None
+
+    def decode(self, ids: Sequence[int]) -> NoReturn:
+        raise RelposError(self._reason)
 
 
 class HuggingFaceTokenizer(Tokenizer):

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import jax
@@ -16,7 +16,7 @@ from relpos_jax.model.kv_cache import State
 from relpos_jax.model.memory import scan_segments
 from relpos_jax.model.transformer import Transformer
 from relpos_jax.model.weights import initial_weights
-from relpos_jax.schemes.base import Scheme
+from relpos_jax.schemes.base import Scheme, is_built_in
 
 _FAR = 2048
 
@@ -126,3 +126,23 @@ def check_model(config: ModelConfig) -> Iterator[str]:
         yield f"{name} reads across document_ids, so under `memory` its scores depend on the other documents."
     if by_the_first[start + reach :].any():
         yield f"{name} reads further back than config.window allows, so under `memory` it sees more than `length` keys."
+
+
+def check_users_code(models: Iterable[ModelConfig]) -> Iterator[str]:
+    """Gives a warning for each of a user's models and schemes that fails its check, and says what that means."""
+    models = list(dict.fromkeys(models))
+    yield from dict.fromkeys(warning for model in models for warning in check_model(model))
+    distinct = dict.fromkeys((each, model.num_heads, model.head_size) for model in models for each in model.schemes)
+    for scheme, num_heads, head_dim in (each for each in distinct if not is_built_in(each[0])):
+        try:
+            check_scheme(scheme, num_heads=num_heads, head_dim=head_dim)
+        except NotCausal:
+            pass  # Training refuses it, if it can see its targets at its real size.
+        except DependsOnSegments as failure:
+            if scheme.is_relative():  # An absolute scheme makes no claim to this.
+                yield (
+                    f"{failure} So the scores of {scheme.kind} under `memory` depend on eval.segment_length, and a "
+                    "token's loss under any protocol may depend on how long its chunk is."
+                )
+        except Exception as error:  # The scheme may still suit its real size.
+            yield f"The scheme {scheme.kind} could not be checked: {error}"

@@ -4,8 +4,8 @@ import dataclasses
 import functools
 import itertools
 import logging
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NoReturn, cast
+from collections.abc import Callable, Sequence
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,7 @@ from relpos_jax.config.lengths import TrainedLengths
 from relpos_jax.config.schema import Checkpoint, RunConfig
 from relpos_jax.data.ends import NEWLINE, Ends
 from relpos_jax.data.tasks.registry import is_in_haystack
-from relpos_jax.data.tokenizers import Tokenizer, load_tokenizer
+from relpos_jax.data.tokenizers import NoTokenizer, Tokenizer, load_tokenizer
 from relpos_jax.distributed import one_device
 from relpos_jax.errors import RelposError
 from relpos_jax.model.architectures import build
@@ -111,26 +111,6 @@ class Run:
         return self.decode(list(itertools.takewhile(lambda token: token not in self.stop_tokens, drawn)))
 
 
-class _NoTokenizer(Tokenizer):
-    """Stands in where a model has no tokenizer that loads, and says why when it is first needed."""
-
-    def __init__(self, reason: str) -> None:
-        super().__init__(vocab_size=2**31)
-        self._reason = reason
-
-    def encode(self, chunks: Iterable[bytes]) -> NoReturn:
-        raise RelposError(self._reason)
-
-    def plain_ids(self, text: str, add_special_tokens: bool) -> NoReturn:
-        raise RelposError(self._reason)
-
-    def for_transformers(self) -> None:
-        return None
-
-    def decode(self, ids: Sequence[int]) -> NoReturn:
-        raise RelposError(self._reason)
-
-
 def load(folder: RunFolder, checkpoint: Checkpoint) -> Run:
     code.look_again()
     config = folder.read_config().replaced(eval={"checkpoint": checkpoint})
@@ -164,7 +144,7 @@ def load_base_model(name: str, dtype: str) -> Run:
             raise RelposError(f"{name} has no tokenizer.json, so it takes and gives only token ids.")
         tokenizer = load_tokenizer(base.tokenizer).with_ends(base.ends["prime"])
     except RelposError as error:
-        tokenizer = _NoTokenizer(str(error))
+        tokenizer = NoTokenizer(str(error))
     tokenizer = tokenizer.with_ends(**base.ends, starts_prompts=base.starts_prompts(base.ends["prime"]))
     variables, record = _free_of_our_mesh(weights.weights_to_measure(base, model, _here())), base.record
     files = functools.partial(base_files.read, record)

@@ -23,11 +23,10 @@ from relpos_jax.evaluation.harness.measuring import measure_benchmarks
 from relpos_jax.evaluation.measuring import Measurer
 from relpos_jax.evaluation.metrics import KEY_TOKEN_GAIN, KEY_TOKEN_PERPLEXITY, Missing
 from relpos_jax.evaluation.results import Key, Results
-from relpos_jax.model.invariants import DependsOnSegments, NotCausal, check_model, check_scheme
+from relpos_jax.model.invariants import check_users_code
 from relpos_jax.runs import code
 from relpos_jax.runs.folder import RunFolder
 from relpos_jax.runs.metrics_log import read_metrics
-from relpos_jax.schemes.base import Scheme, is_built_in
 from relpos_jax.study.analysis import Outcome
 from relpos_jax.study.plan import ONE_DEVICE, StudyPlan, Variant, make_plan
 from relpos_jax.study.probes import Probed, probe_run
@@ -55,7 +54,7 @@ def run_study(workdir: epath.PathLike, settings: Settings, shard: str = "0/1") -
     for left_out in filter(None, dict.fromkeys(variant.evaluator.left_out() for variant in plan.variants)):
         log.warning("%s", left_out)
     selftest.agree_on_results(run_on_cpu=True)
-    warnings = [*plan.warnings, *check_users_code(plan.variants)]
+    warnings = [*plan.warnings, *check_users_code(each.config.eval_model for each in plan.variants)]
     for warning in warnings:
         log.warning("%s", warning)
 
@@ -277,29 +276,3 @@ def _set_aside(folder: RunFolder) -> str:
     with folder.lock():
         # A move in a bucket can be cut short. While any of the run is left, its records still show it to be outdated.
         return str(storage.move_aside(folder.path, folder.path.parent.parent / "outdated", last="*.json"))
-
-
-def check_users_code(variants: Sequence[Variant]) -> Iterator[str]:
-    """A warning for each that fails. An absolute scheme makes no claim to segmentation invariance."""
-    models = [variant.config.eval_model for variant in variants]
-    yield from dict.fromkeys(warning for model in dict.fromkeys(models) for warning in check_model(model))
-    distinct = dict.fromkeys((each, model.num_heads, model.head_size) for model in models for each in model.schemes)
-    for scheme, num_heads, head_dim in distinct:
-        if not is_built_in(scheme) and (warning := _check(scheme, num_heads, head_dim)):
-            yield warning
-
-
-def _check(scheme: Scheme, num_heads: int, head_dim: int) -> str | None:
-    try:
-        check_scheme(scheme, num_heads=num_heads, head_dim=head_dim)
-    except NotCausal:
-        return None  # Training refuses it, if it can see its targets at the study's own sizes.
-    except DependsOnSegments as failure:
-        if scheme.is_relative():
-            return (
-                f"{failure} So the scores of {scheme.kind} under `memory` depend on eval.segment_length, and a token's "
-                "loss under any protocol may depend on how long its chunk is."
-            )
-    except Exception as error:  # The scheme may still suit the study's own sizes.
-        return f"The scheme {scheme.kind} could not be checked: {error}"
-    return None

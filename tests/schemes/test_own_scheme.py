@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import pytest
 
 import relpos_jax as rp
+from relpos_jax.model.invariants import check_users_code
 from tests.helpers import tiny_model
 
 
@@ -58,6 +59,11 @@ class GroupsFarKeys(rp.Scheme):
 def test_the_check_names_the_broken_invariant(scheme, invariant):
     with pytest.raises(AssertionError, match=invariant):
         rp.check_scheme(scheme, length=8)
+
+
+def test_a_study_is_told_what_it_means_that_a_scheme_breaks_an_invariant():
+    (warning,) = check_users_code([rp.ModelConfig(scheme=StretchesWhenLong(), d_model=8, num_heads=2)] * 2)
+    assert "depend on eval.segment_length" in warning
 
 
 def test_a_misshapen_table_is_refused_with_its_scheme():

@@ -7,14 +7,10 @@ import re
 from xml.etree import ElementTree
 
 import jax
-import jax.numpy as jnp
 import pytest
 from scipy import stats
 
 import relpos_jax as rp
-from relpos_jax.config import parse
-from relpos_jax.study import runner
-from relpos_jax.study.plan import make_plan
 from tests.jobs import TINY, read_csv, write_corpus
 
 pytestmark = pytest.mark.jobs
@@ -75,18 +71,6 @@ def test_the_page_has_the_code_and_the_versions_and_its_settings_give_the_same_r
     assert "class Gaussian(rp.Scheme)" in page(folder) and f"jax {jax.__version__}" in page(folder)
     assert "devices 4 x cpu, backend cpu" in page(folder) and '"examples.hooks"' in (folder / "rerun.json").read_text()
     assert rp.run_study(folder / "again", folder / "rerun.json") == rows
-
-
-@rp.register_scheme("stretches")
-class Stretches(rp.Scheme):
-    def terms(self, context):
-        bias = 0.1 * context.offsets / max(context.key_length / 64, 1)
-        return rp.OffsetTerms(bias=jnp.asarray(bias)[None], first_offset=context.first_offset)
-
-
-def test_a_study_says_what_it_means_that_a_users_scheme_breaks_an_invariant(settings):
-    (warning,) = runner.check_users_code(make_plan(parse.read(settings | {"model.scheme": "stretches"})).variants)
-    assert "depend on eval.segment_length" in warning
 
 
 def test_a_study_measures_on_another_corpus_and_still_picks_its_rate_on_its_own(tmp_path, settings):

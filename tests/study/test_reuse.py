@@ -46,7 +46,7 @@ NUMBERS = itertools.count()
 def only_the_results(monkeypatch):
     """The figures and the check of the invariants take most of a tiny study's time, and have tests of their own."""
     monkeypatch.setattr(report, "_write_figures", lambda *_: {"length": "", "training": ""})
-    monkeypatch.setattr(runner, "check_scheme", lambda *_, **__: None)
+    monkeypatch.setattr(runner, "check_users_code", lambda _: [])
 
 
 class Inputs:
