@@ -12,6 +12,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from relpos_jax import distributed, runtime, storage
+from relpos_jax.arrays import chosen_precision
 from relpos_jax.attention.kernels import results_in_force
 from relpos_jax.config import identity
 from relpos_jax.config.layering import Settings
@@ -23,7 +24,7 @@ from relpos_jax.scopes import NAMES_A_RUN
 from relpos_jax.study.plan import Variant
 from relpos_jax.training.optimizer import learning_rate
 from relpos_jax.training.replay import repeats, steps_past
-from relpos_jax.training.state import TrainState
+from relpos_jax.training.state import TrainState, mesh_of_a_run
 from relpos_jax.training.step import program_of_a_run
 
 FORMAT_VERSION = 2
@@ -52,7 +53,9 @@ class Identity(NamedTuple):
             return cls("", "", [], "")
         kernels = {name: result and (result.fault, result.cases) for name, result in results_in_force().items()}
         where = runtime.__file__  # An accelerator's compiled kernel holds the path of its source.
-        surroundings = [code.package(), where, runtime.describe(), kernels, identity.how_it_computes(config)]
+        mesh = mesh_of_a_run(config)
+        devices = mesh.devices.shape, mesh.devices.flat[0].device_kind, chosen_precision()
+        surroundings = [code.package(), where, devices, kernels, identity.how_it_computes(config)]
         steps, batches = np.unique(np.linspace(0, train.steps - 1, 32).astype(int)).tolist(), hashlib.sha256()
         for step in (steps[len(steps) // 2], steps[-1]):
             rows = np.arange(train.batch_size)

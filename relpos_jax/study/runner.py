@@ -103,7 +103,7 @@ class _Runner:
     def same_experiments(self, outcomes: Sequence[Outcome]) -> Iterator[str]:
         """Names the variants that trained and scored the very same programs on the very same batches."""
         groups: dict[str, list[str]] = {}
-        for outcome in (each for each in outcomes if each.measured):
+        for outcome in (each for each in outcomes if each.measured and all(work for _, work in each.results.work)):
             run, origin = outcome.variant, outcome.variant.config.origin
             training = self._trained[run.run_name]._replace(code=""), run.seed, origin and origin.revision
             groups.setdefault(storage.digest([training, outcome.results.work]), []).append(outcome.name)
