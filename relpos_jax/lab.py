@@ -124,8 +124,8 @@ def export(run: "Run | Workdir", folder: Workdir) -> None:
     if not storage.is_local(folder):
         raise RelposError(f"Export to a folder on this machine, and then copy that to {folder}.")
     with _one_job():
-        model = run.model.config, run.variables["params"], run.context_length
-        export.export(*model, run.tokenizer, run.base_files(), Path(storage.resolve(folder)))
+        params, path = run.variables["params"], Path(storage.resolve(folder))
+        export.export(run.model.config, params, run.context_length, run.tokenizer, run.base_files(), path)
 
 
 def _a_run(run: "Run") -> "Run":

@@ -179,8 +179,8 @@ def _generate(
     in_the_prompt = jnp.zeros((batch, model.config.vocab_size), bool)
     in_the_prompt = in_the_prompt.at[rows[:, None], prompt].max(True if token_mask is None else token_mask)
 
-    def is_a_stop(token: Array) -> Array:
-        return (token[:, None] == np.array(choices.stop_tokens, np.int32)).any(axis=1)
+    def is_a_stop(token: Array | np.ndarray) -> Array:
+        return jnp.any(token[:, None] == np.array(choices.stop_tokens, np.int32), axis=1)
 
     def advance(now: _Progress) -> _Progress:
         state, logits = decoder.read(now.state, now.last_token)

@@ -87,7 +87,7 @@ def _content(token: Any) -> Any:
     return token["content"] if isinstance(token, dict) else token
 
 
-def _stops_of(base: Files) -> list[int]:
+def _stops_of(base: Files) -> list[int | None]:
     found = (read(base, name).get("eos_token_id") for name in ("config.json", "generation_config.json"))
     return [i for each in found for i in (each if isinstance(each, list) else [each])]
 

@@ -187,7 +187,7 @@ class HarnessModel(TemplateLM):
         tokens = np.array([[0] * (width - len(each)) + each for each in prompts], np.int32)
         is_real = np.arange(width) >= np.array([[width - len(each)] for each in prompts])
         stops = (*self._run.stop_tokens, *self._tokens_that_hold(decoding.until))
-        choices = dataclasses.asdict(decoding.sampling) | {"key": self._next_key(), "window": self._window}
+        choices: Any = dataclasses.asdict(decoding.sampling) | {"key": self._next_key(), "window": self._window}
         choices |= {"token_mask": is_real, "stop_tokens": stops, "keep_logits": False}
         drawn = generate(self._run.model, self._run.variables, tokens, decoding.steps, **choices).tokens
         return np.asarray(drawn).tolist()

@@ -48,7 +48,7 @@ def forget_if_edited() -> None:
 
 
 class _NotTheHarnessError(Exception):
-    pass
+    """Ends a digest at the first code that is not the harness's."""
 
 
 def digest(value: object) -> str | None:

@@ -51,7 +51,7 @@ def run_benchmark(
         members = [each.task_name for each in groups[name].get_all_tasks()] if name in groups else [name]
         return 1 - sum(len(kept[each]) for each in members) / sum(len(benchmark.problems[each]) for each in members)
 
-    found = {}
+    found: dict[Metric, Found] = {}
     for name in (*tasks, *groups):
         if share_trained_on(name) == 1:
             found |= dict.fromkeys(_declared_metrics(benchmark, name), Found(None, None, 1.0))
