@@ -33,7 +33,7 @@ def test_a_tuned_model_ends_its_documents_and_generation_stops_there(tmp_path, t
     prompt = "be not to or be to 0.12"
     drawn = rp.generate(run.model, run.variables, run.encode(prompt)[None], 12, window=16).tokens[0].tolist()
     assert run.encode_prompt(prompt)[0] == BOS  # It was tuned with one, though its tokenizer adds none.
-    assert run.stop_tokens == (EOS,) and EOS in drawn[:2] and set(drawn[2:]) != {EOS}
+    assert run.stop_tokens == (EOS,) and EOS in drawn[:2] and set(drawn[drawn.index(EOS) :]) != {EOS}
     assert run.generate(prompt, 12) == run.decode(drawn[: drawn.index(EOS)])
     printed = relpos("generate", "--workdir", tmp_path / "run", "--prompt", prompt, "--temperature=0")
     assert printed.out == prompt + run.generate(prompt, 12) + "\n"
