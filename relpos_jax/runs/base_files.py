@@ -13,14 +13,15 @@ from relpos_jax.pretrained import files
 
 log = logging.getLogger(__name__)
 
-_COPY = "base_files.json"
+FORMAT_VERSION = 1
 
 
 def keep(run: epath.Path, origin: BaseModelRecord | None) -> None:
     """Copies the base model's files into a run's folder, if they are in reach."""
     with contextlib.suppress(RelposError):
         if origin and (found := _find(origin, run)):
-            storage.write(run / _COPY, json.dumps({"revision": origin.revision, "files": found}))
+            copy = {"format_version": FORMAT_VERSION, "revision": origin.revision, "files": found}
+            storage.write(run / "base_files.json", json.dumps(copy))
 
 
 def read(origin: BaseModelRecord | None, run: epath.Path | None = None) -> dict[str, str]:
@@ -35,8 +36,10 @@ def read(origin: BaseModelRecord | None, run: epath.Path | None = None) -> dict[
 def _find(origin: BaseModelRecord | None, run: epath.Path | None) -> dict[str, str]:
     if origin is None:
         return {}
-    if run and (run / _COPY).exists() and (copy := storage.read_json(run / _COPY)).get("revision") == origin.revision:
-        return copy["files"]
+    if run and (path := run / "base_files.json").exists():
+        storage.check_version(copy := storage.read_json(path), FORMAT_VERSION, path)
+        if copy.get("revision") == origin.revision and "files" in copy:
+            return copy["files"]
     if origin.is_a_run:
         if not (config := storage.resolve(origin.source) / "config.json").exists():
             raise RelposError(f"The run {origin.source} is no longer there.")

@@ -3,9 +3,7 @@
 import dataclasses
 import functools
 import hashlib
-import inspect
 import secrets
-import sys
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
@@ -72,11 +70,3 @@ def of_model(config: ModelConfig, length: int) -> str:
         return forward.trace(weight_shapes(config), tokens)
 
     return of_program((config, length), trace)
-
-
-def source(module: str) -> str | None:
-    """The text of a module as it is now, if it is in a file."""
-    try:
-        return inspect.getsource(sys.modules[module])
-    except (OSError, TypeError, KeyError):
-        return None

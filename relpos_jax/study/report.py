@@ -1,7 +1,9 @@
 """Writes a study's results: CSV, Markdown and LaTeX tables, PDF figures, and one offline HTML page."""
 
 import base64
+import contextlib
 import functools
+import inspect
 import itertools
 import json
 import logging
@@ -24,7 +26,6 @@ from relpos_jax.data.dataset import parts_of
 from relpos_jax.data.tasks import TASKS
 from relpos_jax.errors import printable
 from relpos_jax.model.architectures import build
-from relpos_jax.runs import code
 from relpos_jax.schemes.base import is_built_in
 from relpos_jax.study import analysis, figures, findings, text_tables
 from relpos_jax.study.analysis import Outcome
@@ -57,7 +58,7 @@ class Rerun(NamedTuple):
 
 def make_rerun(settings: Settings, outcomes: Sequence[Outcome]) -> Rerun:
     used = dict.fromkeys(each for outcome in outcomes for each in _own_code(outcome.variant.config))
-    own = [OwnCode(noun, kind, _to_import(module), code.source(module)) for noun, kind, module in used]
+    own = [OwnCode(noun, kind, _to_import(module), _source(module)) for noun, kind, module in used]
     imports = list(dict.fromkeys(each.file for each in own if each.file))
     stored = {"format_version": FORMAT_VERSION, **({"imports": imports} if imports else {}), **settings}
     return Rerun(json.dumps(stored, indent=2, default=str) + "\n", printable(os.getcwd()), own)
@@ -75,6 +76,13 @@ def _own_code(config: RunConfig) -> Iterator[tuple[str, str, str]]:
     for name in map(task_in, (config.data.source, config.eval.source)):
         if name in TASKS and not TASKS[name].is_built_in:
             yield "task", name, TASKS[name].module
+
+
+def _source(module: str) -> str | None:
+    """Returns the text of a module as it is now, if it is in a file."""
+    with contextlib.suppress(OSError, TypeError, KeyError):
+        return inspect.getsource(sys.modules[module])
+    return None
 
 
 def _to_import(name: str) -> str | None:
