@@ -211,7 +211,7 @@ def test_two_variants_share_a_result_only_if_they_compute_the_same(documents, ba
         (variant,) = make_plan(parse.read(given | base | {key: value})).variants
         evaluator, (protocol,) = variant.evaluator, variant.config.eval.protocols
         trained = variant.dataset.training_batch(0, 0, np.arange(4), 4, 32)
-        scored = variant.measured_on.held_out(variant.config.eval.split).head(variant.config.eval.max_tokens)
+        scored = variant.measured_on.checked(variant.config.eval.split).split.head(variant.config.eval.max_tokens)
         arrays = [x.tobytes() for x in (*trained, *scored.read(np.arange(len(scored))))]
         return (variant.run_name, Key.of(evaluator, protocol, 16, {})), (variant.config.eval_model, protocol, arrays)
 

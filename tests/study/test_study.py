@@ -1,3 +1,4 @@
+import dataclasses
 import html
 import re
 
@@ -49,7 +50,9 @@ def test_the_quick_study_has_a_fair_control_for_each_scheme(corpus):
 def test_a_runs_name_never_changes(corpus):
     # Studies on users' disks find their finished runs by this name.
     (variant,) = plan("study.schemes=[t5]", f"data.source={corpus}", "train.log_every=3").variants
-    assert variant.run_name == "t5-seed0-1f8f600899"
+    that_read_on = dataclasses.replace(variant.dataset, shuffles_windows=False)  # As under the rules before 4.
+    assert dataclasses.replace(variant, dataset=that_read_on).run_name == "t5-seed0-1f8f600899"
+    assert variant.run_name == "t5-seed0-b5ee0fe27e"
 
 
 @pytest.mark.parametrize(
@@ -132,4 +135,4 @@ def test_a_gap_is_shown_with_its_reason_and_never_as_a_number():
 def test_a_model_that_is_only_measured_needs_no_training_split(tmp_path):
     source = write(tmp_path / "texts", {"test.txt": "Only a test. " * 9, "other.txt": "Some more."})
     given = [f"init_from={write_llama(tmp_path / 'llama')}", f"data.source={source}", "train.steps=0", "eval.split=all"]
-    assert len(plan(*given).variants[0].measured_on.held_out("all")) == 127
+    assert len(plan(*given).variants[0].measured_on.checked("all").split) == 127
