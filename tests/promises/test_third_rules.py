@@ -4,9 +4,13 @@ import json
 
 import numpy as np
 import pytest
+from etils import epath
 
 import relpos_jax as rp
+from relpos_jax.config import parse
+from relpos_jax.data.config import RULES
 from relpos_jax.runs.folder import RunFolder
+from relpos_jax.study.plan import make_plan
 from tests.helpers import unpack
 from tests.jobs import contents, losses, read_csv
 
@@ -36,6 +40,14 @@ def test_a_study_trains_again_only_on_what_was_misread(stored, study, wrong):
     new = {row["variant"]: row["run"] for row in rp.run_study(study, f"{study}.json")}
     assert {name for name in old if old[name] != new[name]} == wrong and trained.items() <= checkpoints().items()
     assert not (stored / study / "outdated").exists()
+
+
+def test_another_study_in_that_folder_has_todays_rules(stored):
+    def rules(changes):
+        settings = json.loads((stored / "study.json").read_text()) | changes
+        return make_plan(parse.read(settings), epath.Path(stored / "study")).variants[0].dataset.rules
+
+    assert rules({}) == rules({"study.seeds": [0, 1]}) == 3 and rules({"model.memory_length": 0}) == RULES
 
 
 def test_shards_that_list_no_files_are_refused_if_one_is_lost(stored, settings):

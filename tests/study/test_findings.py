@@ -189,6 +189,11 @@ def test_memory_gets_no_credit_without_a_fair_control(settings, cuts, changes, w
     assert ("different numbers of keys" in printed) == ("keys" in what_differs)
 
 
+def test_a_variant_that_reads_on_through_the_text_is_no_control(settings):
+    _, text = memory_study(settings | {"data.shuffle": False}, ["memory", "long"])
+    assert "training with memory" not in text and "does not show what memory is worth" in text
+
+
 def test_one_seed_does_not_settle_what_memory_is_worth(settings):
     _, text = memory_study(settings, ["memory", "long"], seeds=1)
     assert "memory changes bits per byte by -0.04 for xl and t5, which one seed does not settle." in text
