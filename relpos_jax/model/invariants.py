@@ -141,8 +141,8 @@ def check_users_code(models: Iterable[ModelConfig]) -> Iterator[str]:
         except DependsOnSegments as failure:
             if scheme.is_relative():  # An absolute scheme makes no claim to this.
                 yield (
-                    f"{failure} So the scores of {scheme.kind} under `memory` depend on eval.segment_length, and a "
+                    f"{failure} So the scores of this scheme under `memory` depend on eval.segment_length, and a "
                     "token's loss under any protocol may depend on how long its chunk is."
                 )
         except Exception as error:  # The scheme may still suit its real size.
-            yield f"The scheme {scheme.kind} could not be checked: {error}"
+            yield f"The scheme {type(scheme).__name__} could not be checked: {error}"
