@@ -172,22 +172,18 @@ def _load(workdir: Workdir, checkpoint: Literal["newest", "best"] = "newest") ->
 def train_folder(workdir: Workdir, settings: "Source", *, inherit: bool) -> None:
     """`train`, without loading the result onto one device, where a sharded model may not fit."""
     with _as_a_guest(), _one_job():
-        from relpos_jax.attention import selftest
         from relpos_jax.runs.folder import RunFolder
         from relpos_jax.training import run
 
-        selftest.run_on_accelerator()
         run.train(RunFolder(workdir), _for_one_run(settings, is_a_file=not inherit), inherit=inherit)
 
 
 def study_outcomes(workdir: Workdir, settings: "Source", shard: str) -> list["Outcome"]:
     """`run_study`, with all that was found out about each variant."""
     with _as_a_guest(), _one_job():
-        from relpos_jax.attention import selftest
         from relpos_jax.config import parse
         from relpos_jax.study import runner
 
-        selftest.run_on_accelerator()
         return runner.run_study(workdir, parse.read(settings), shard)
 
 

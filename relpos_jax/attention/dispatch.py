@@ -11,7 +11,6 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 from jax.extend import core
-from jaxtyping import Array
 
 from relpos_jax.arrays import Keys, Queries
 from relpos_jax.attention import reference, sharding
@@ -47,7 +46,7 @@ def choose_kernel(operands: Operands, backend: str, platform: str, tested: SelfT
     """
     if backend in ("reference", "blockwise"):
         return backend
-    if operands.rewrite is not None and "cpu" not in (backend, platform):
+    if operands.needs_whole_rows and "cpu" not in (backend, platform):
         return "blockwise"
     faults = {name: fault for name, result in tested.items() if result and (fault := result.fault_on(operands))}
     passed = {name for name, result in tested.items() if result and name not in faults}
@@ -64,7 +63,7 @@ def choose_kernel(operands: Operands, backend: str, platform: str, tested: SelfT
             return usable[0]
         raise RelposError(f"The kernel {fitting[-1]!r} failed its self-test here: {faults[fitting[-1]]}. Try 'auto'.")
 
-    if platform == "cpu" and KERNELS["cpu"].takes(operands) and has_cpu_kernel(tested):
+    if platform == "cpu" and KERNELS["cpu"].takes(operands) and has_cpu_kernel():
         return "cpu"
     # With no mesh in sight, `jit` may yet split the program over several chips, which a TPU kernel cannot survive.
     may_be_split = platform == "tpu" and jax.device_count() > 1 and sharding.mesh_of(operands).empty
@@ -73,7 +72,7 @@ def choose_kernel(operands: Operands, backend: str, platform: str, tested: SelfT
         for kernel in kernels_of(platform):
             if kernel.name in passed and kernel.takes(operands):
                 return kernel.name
-    if operands.rewrite is not None:
+    if operands.needs_whole_rows:
         return "blockwise"
     most_dense = _MOST_DENSE_SCORES_ON_AN_ACCELERATOR
     if platform not in ("gpu", "tpu"):  # Where each core is a device, none has a cache to spare.
@@ -81,10 +80,15 @@ def choose_kernel(operands: Operands, backend: str, platform: str, tested: SelfT
     return "reference" if math.prod(operands.q.shape[:3]) * operands.key_length <= most_dense else "blockwise"
 
 
-def has_cpu_kernel(tested: SelfTestResults) -> bool:
+def has_cpu_kernel() -> bool:
     """The project's own tests execute this kernel, so only a failed self-test rules it out."""
-    result = tested.get("cpu")
+    result = results_in_force().get("cpu")
     return not (result and result.fault) and can_build_cpu_kernel()
+
+
+def ruled_out() -> list[str]:
+    """Returns the kernels of this platform that are not installed, or that have failed a self-test."""
+    return sorted(name for name, result in results_in_force().items() if result and result.fault)
 
 
 @functools.cache
@@ -103,10 +107,8 @@ def attend(operands: Operands, backend: str | OwnBackend) -> Queries:
     """The formula, on each device's own share of the operands."""
     operands.assert_shapes()
     with jax.named_scope("attention"):
-        terms = prepare(operands.terms, operands.mask, operands.q)
-        may_use_a_kernel = backend not in ("reference", "blockwise") and operands.rewrite is None
-        operands = dataclasses.replace(operands, terms=terms)
-        return sharding.on_each_device(as_function(backend), operands, may_use_a_kernel)
+        may_use_a_kernel = backend not in ("reference", "blockwise") and not operands.needs_whole_rows
+        return sharding.on_each_device(as_function(backend), operands.prepared(), may_use_a_kernel)
 
 
 def as_function(backend: str | OwnBackend) -> Backend:
@@ -170,16 +172,6 @@ class Unnamed:
 
     def __call__(self, *fields: Any) -> Queries:
         return self.attend(Operands(*fields))
-
-
-def prepare(terms: OffsetTerms, mask: Mask, q: Queries) -> OffsetTerms:
-    """The terms as backends expect them: only visible rows, a float32 bias, and tables in `q`'s dtype."""
-
-    def cast(table: Array) -> Array:
-        is_bias = table.ndim == 2
-        return table.astype(jnp.promote_types(q.dtype, jnp.float32) if is_bias else q.dtype)
-
-    return terms.within(mask.offsets).map(cast)
 
 
 def kernels_in(program: core.Jaxpr) -> str:

@@ -19,6 +19,8 @@ class Mask:
     Attributes:
         offsets: A static range that holds the offset of every visible key.
         by_offset_alone: Whether every key in that range is known, statically, to be visible.
+        is_self_attention: Whether each query is of the same document as the key at its own place. If not, the
+            intervals may be any, and may be empty.
     """
 
     first: Int[Array, "B T"]
@@ -26,13 +28,14 @@ class Mask:
     key_mask: Bool[Array, "B S"]
     offsets: range = dataclasses.field(metadata={"static": True})
     by_offset_alone: bool = dataclasses.field(metadata={"static": True})
+    is_self_attention: bool = dataclasses.field(default=True, metadata={"static": True})
 
     @property
     def key_length(self) -> int:
         return self.key_mask.shape[1]
 
     def within(self, offsets: range) -> "Mask":
-        """The mask that also hides every key whose offset is outside `offsets`."""
+        """Returns the mask that also hides every key whose offset is outside `offsets`."""
         offsets = range(max(offsets.start, self.offsets.start), min(offsets.stop, self.offsets.stop))
         position = query_positions(self.first.shape[1], self.key_length)
         first = jnp.maximum(self.first, position + offsets.start)
@@ -40,31 +43,36 @@ class Mask:
         return dataclasses.replace(self, first=first, last=last, offsets=offsets)
 
     def narrowed(self, window: Int[Array, ""]) -> "Mask":
-        """To a window that is not known when tracing."""
+        """Returns the mask under a window that is not known when tracing."""
         first = jnp.maximum(self.first, query_positions(self.first.shape[1], self.key_length) + 1 - window)
         return dataclasses.replace(self, first=first, by_offset_alone=False)
 
     def up_to(self, queries: slice) -> "Mask":
-        """Of a causal mask: these queries, and the keys up to the last of them."""
+        """Cuts a causal mask down to these queries, and the keys up to the last of them."""
         key_length = self.key_length - self.first.shape[1] + queries.stop
         offsets = range(max(self.offsets.start, 1 - key_length), 1)
-        key_mask = self.key_mask[:, :key_length]
-        return Mask(self.first[:, queries], self.last[:, queries], key_mask, offsets, self.by_offset_alone)
+        first, last, key_mask = self.first[:, queries], self.last[:, queries], self.key_mask[:, :key_length]
+        return dataclasses.replace(self, first=first, last=last, key_mask=key_mask, offsets=offsets)
+
+    def for_queries(self, first: Int[Array, "B T"], last: Int[Array, "B T"]) -> "Mask":
+        """Returns the mask that also keeps each query between these keys."""
+        first, last = jnp.maximum(self.first, first), jnp.minimum(self.last, last)
+        return dataclasses.replace(self, first=first, last=last, by_offset_alone=False, is_self_attention=False)
 
     def first_real_key(self) -> Int[Array, "B T"]:
-        """From `first` on, the first key that is not padding, or S if there is none."""
+        """Finds the first key from `first` on that is not padding. It is S if there is none."""
         j = jnp.arange(self.key_length, dtype=jnp.int32)
         from_each = jax.lax.cummin(jnp.where(self.key_mask, j, self.key_length), axis=1, reverse=True)
         return jnp.take_along_axis(from_each, self.first, axis=1)
 
     def count(self) -> Int[Array, "B T"]:
-        """How many keys each query sees."""
+        """Counts the keys that each query sees."""
         before = jnp.pad(jnp.cumsum(self.key_mask, axis=1, dtype=jnp.int32), ((0, 0), (1, 0)))
         start, stop = (jnp.clip(end, 0, self.key_length) for end in (self.first, self.last + 1))
         return jnp.maximum(jnp.take_along_axis(before, stop, axis=1) - jnp.take_along_axis(before, start, axis=1), 0)
 
     def hides_by_offset_alone(self) -> Bool[Array, ""]:
-        """What `by_offset_alone` would say, if the documents and the padding were known when tracing."""
+        """Returns what `by_offset_alone` would say, if the documents and the padding were known when tracing."""
         position = query_positions(self.first.shape[1], self.key_length)
         first, last = (
             jnp.clip(position + each, 0, self.key_length - 1) for each in (self.offsets[0], self.offsets[-1])
@@ -81,7 +89,9 @@ def query_positions(query_length: int, key_length: int) -> Int[Array, "T"]:
 
 
 def visible_offsets(query_length: int, key_length: int, causal: bool, window: int | None) -> range:
-    return range(1 - min(key_length, window or key_length), 1 if causal else query_length)
+    """A window admits the offsets with abs(offset) < window."""
+    reach = window or max(query_length, key_length)
+    return range(1 - min(key_length, reach), 1 if causal else min(query_length, reach))
 
 
 def make_mask(
@@ -110,3 +120,28 @@ def make_mask(
         key_mask = jnp.ones((batch, key_length), bool)
     offsets = visible_offsets(query_length, key_length, causal, window)
     return Mask(first, last, jnp.asarray(key_mask), offsets, by_offset_alone).within(offsets)
+
+
+def same_document(
+    query_ids: Int[Array, "B T"], key_ids: Int[Array, "B S"]
+) -> tuple[Int[Array, "B T"], Int[Array, "B T"]]:
+    """Finds the first and the last key of each query's document, where queries and keys have ids of their own.
+
+    The nth run of an id among the queries belongs with its nth run among the keys. If there is none, first > last.
+    """
+
+    def sorted_runs(ids: Int[Array, "n"]) -> tuple[Array, Array, Array]:
+        """Returns each token's run, and then the runs' ids and numbers, sorted by id. Unused numbers come last."""
+        run = jnp.cumsum(ids != jnp.concatenate([ids[:1], ids[:-1]]))
+        id_of_run = jnp.full(len(ids), jnp.iinfo(ids.dtype).max, ids.dtype).at[run].set(ids)
+        return run, jnp.sort(id_of_run), jnp.argsort(id_of_run)
+
+    def of_a_row(query_ids: Int[Array, "T"], key_ids: Int[Array, "S"]) -> tuple[Array, Array]:
+        query_run, sorted_query_ids, query_order = sorted_runs(query_ids)
+        key_run, sorted_key_ids, key_order = sorted_runs(key_ids)
+        nth = jnp.argsort(query_order)[query_run] - jnp.searchsorted(sorted_query_ids, query_ids)
+        place = jnp.searchsorted(sorted_key_ids, query_ids) + nth
+        run = jnp.where(place < jnp.searchsorted(sorted_key_ids, query_ids, side="right"), key_order[place], -1)
+        return jnp.searchsorted(key_run, run), jnp.searchsorted(key_run, run, side="right") - 1
+
+    return jax.vmap(of_a_row)(jnp.asarray(query_ids), jnp.asarray(key_ids))

@@ -8,7 +8,7 @@ them twice as fast that way.
 
 import dataclasses
 from collections.abc import Callable
-from typing import Self
+from typing import NamedTuple, Self
 
 import chex
 import jax
@@ -29,6 +29,13 @@ PackedKeys = GroupedKeys | RingOfKeys
 Slot = Int[Array, ""]
 
 
+class Positions(NamedTuple):
+    """Where the queries and the keys stand. For M-RoPE, each has a last axis of coordinates."""
+
+    queries: Int[Array, "B T *axes"]
+    keys: Int[Array, "B S *axes"]
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class FarPairs:
@@ -40,7 +47,7 @@ class FarPairs:
 
 
 def unpack(x: PackedKeys, oldest: Slot | None, key_length: int, heads: int) -> Keys:
-    """A row for each key in turn, and for each head. With no `oldest`, `x` is no ring buffer."""
+    """Returns a row for each key in turn, and for each head. With no `oldest`, `x` is no ring buffer."""
     if oldest is not None:
         slots = (oldest + jnp.arange(key_length)) % x.shape[2]
         x = x.at[:, :, slots].get(mode="promise_in_bounds", unique_indices=True).swapaxes(1, 2)
@@ -54,11 +61,13 @@ class Operands:
     """Everything on the right-hand side of the formula.
 
     `k` and `v` may be packed, and padding may hold anything. The CPU kernel reads them so.
-    Every other backend is given them `plain`.
+    Every other backend is given them `plain`. `v` may be narrower than `q` and `k`, and the output is as wide as `v`.
 
     Attributes:
         elsewhere: Attention over keys that are outside the mask, such as sinks. They share the softmax.
         oldest: The slot of the first key, if `k` and `v` are ring buffers.
+        positions: If they are given, an offset is a difference of these, and not of indices. The mask goes by index.
+        keys_after: How many keys come after the last query. Only a strip of a longer call has any.
     """
 
     q: Queries
@@ -73,6 +82,18 @@ class Operands:
     rewrite: Rewrite | None = None
     oldest: Slot | None = None
     far: FarPairs | None = None
+    positions: Positions | None = None
+    keys_after: int = dataclasses.field(default=0, metadata={"static": True})
+
+    @property
+    def needs_whole_rows(self) -> bool:
+        """No kernel can make such scores, so JAX makes them, one strip of queries at a time."""
+        return self.rewrite is not None or self.positions is not None
+
+    @property
+    def terms_by_index(self) -> OffsetTerms:
+        """Returns the terms for code that takes the last query to stand at the last key."""
+        return dataclasses.replace(self.terms, first_offset=self.terms.first_offset - self.keys_after)
 
     @property
     def query_length(self) -> int:
@@ -87,15 +108,29 @@ class Operands:
         return self.q.shape[3]
 
     @property
+    def value_dim(self) -> int:
+        return self.v.shape[3]
+
+    @property
     def dropout_rate(self) -> float:
         return self.dropout.rate if self.dropout else 0.0
+
+    def prepared(self) -> Self:
+        """Gives the terms the form that backends expect: only visible rows, a float32 bias, and tables like `q`."""
+
+        def cast(table: Array) -> Array:
+            is_bias = table.ndim == 2
+            return table.astype(jnp.promote_types(self.q.dtype, jnp.float32) if is_bias else self.q.dtype)
+
+        visible = self.terms.within(self.mask.offsets) if self.positions is None else self.terms
+        return dataclasses.replace(self, terms=visible.map(cast))
 
     def unpacked(self) -> Self:
         k, v = (unpack(x, self.oldest, self.key_length, self.q.shape[2]) for x in (self.k, self.v))
         return dataclasses.replace(self, k=k, v=v, oldest=None)
 
     def plain(self) -> Self:
-        """Unpacked, and with zeros at the padding, because a zero weight does not hide a NaN."""
+        """Unpacks the keys, and puts zeros at the padding, because a zero weight does not hide a NaN."""
         unpacked, real = self.unpacked(), self.mask.key_mask[:, :, None, None]
         far = self.far and dataclasses.replace(self.far, k=jnp.where(real, self.far.k, 0))
         return dataclasses.replace(
@@ -106,7 +141,7 @@ class Operands:
         return dataclasses.replace(self, mask=self.mask.within(offsets))
 
     def passes(self) -> list[Self]:
-        """With no `far`, and one softmax over them all: the near keys, and then the far ones if any are in sight."""
+        """Returns a call for the near keys and, if any are in sight, one for the far. They share a softmax."""
         near, visible = dataclasses.replace(self, far=None), self.mask.offsets
         if self.far is None or visible.start > -self.far.distance:
             return [near]
@@ -116,7 +151,7 @@ class Operands:
         return [dataclasses.replace(each, terms=self.terms.within(each.mask.offsets)) for each in both]
 
     def cut(self, queries: Callable[[Array], Array], keys: Callable[[Array], Array]) -> Self:
-        """With one function applied to all that has an entry for each query, and one to all that has for each key."""
+        """Applies one function to all that has an entry for each query, and one to all that has one for each key."""
         mask, bias, rewrite = self.mask, self.key_bias, self.rewrite
         q, first, last, dropout, elsewhere = jax.tree.map(
             queries, (self.q, mask.first, mask.last, self.dropout, self.elsewhere)
@@ -126,12 +161,16 @@ class Operands:
             q=q,
             k=keys(self.k),
             v=keys(self.v),
-            mask=Mask(first, last, keys(mask.key_mask), mask.offsets, by_offset_alone=False),
+            mask=dataclasses.replace(mask, first=first, last=last, key_mask=keys(mask.key_mask), by_offset_alone=False),
             dropout=dropout,
             elsewhere=elsewhere,
             far=self.far and FarPairs(queries(self.far.q), keys(self.far.k), self.far.distance),
             key_bias=bias and KeyBias(keys(bias.key), queries(bias.query), keys(bias.rest)),
-            rewrite=rewrite and dataclasses.replace(rewrite, features=jax.tree.map(keys, rewrite.features)),
+            rewrite=rewrite
+            and dataclasses.replace(
+                rewrite, by_query=jax.tree.map(queries, rewrite.by_query), by_key=jax.tree.map(keys, rewrite.by_key)
+            ),
+            positions=self.positions and Positions(queries(self.positions.queries), keys(self.positions.keys)),
         )
 
     def assert_shapes(self) -> None:
@@ -139,10 +178,11 @@ class Operands:
         batch, query_length, heads, head_dim = self.q.shape
         if self.oldest is None:
             groups = self.k.shape[2]
-            chex.assert_shape([self.k, self.v], (batch, self.key_length, groups, head_dim))
+            chex.assert_shape(self.k, (batch, self.key_length, groups, head_dim))
         else:
             groups, slots = self.k.shape[1:3]
-            chex.assert_shape([self.k, self.v], (batch, groups, max(slots, self.key_length), head_dim))
+            chex.assert_shape(self.k, (batch, groups, max(slots, self.key_length), head_dim))
+        chex.assert_shape(self.v, (*self.k.shape[:3], min(self.value_dim, head_dim)))
         chex.assert_is_divisible(heads, groups)
         chex.assert_shape([self.mask.first, self.mask.last], (batch, query_length))
         chex.assert_shape(self.mask.key_mask, (batch, self.key_length))

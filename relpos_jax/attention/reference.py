@@ -1,12 +1,13 @@
 """The formula, written densely. This is the backend to read. It holds [B, H, T, T + S] arrays."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, PyTree
 
 from relpos_jax.arrays import Queries, dot
 from relpos_jax.attention.dropout import multiplier
@@ -56,7 +57,7 @@ def skew(x: Float[Array, "... T T+S"]) -> Float[Array, "... T S"]:
 
 
 def unskew(x: Float[Array, "... T S"]) -> Float[Array, "... T T+S"]:
-    """The transpose of `skew`: puts each entry in its offset's column, and zeros elsewhere."""
+    """Puts each entry in its offset's column, and zeros elsewhere. This is the transpose of `skew`."""
     *batch, rows, columns = x.shape
     leading = [(0, 0)] * len(batch)
     flat = jnp.pad(x, [*leading, (0, 0), (0, rows - 1)]).reshape(*batch, -1)
@@ -64,7 +65,7 @@ def unskew(x: Float[Array, "... T S"]) -> Float[Array, "... T T+S"]:
 
 
 def scores(operands: Operands, u: Queries | None = None) -> Scores:
-    """The attention weights and the separate score terms. What the weights lack of 1 has gone to `elsewhere`.
+    """Returns the attention weights and the separate score terms. What the weights lack of 1 has gone to `elsewhere`.
 
     Args:
         u: The part of `q` that a scheme added to every query, if its terms are wanted apart.
@@ -88,13 +89,14 @@ def attend(operands: Operands) -> Queries:
         weights *= multiplier(dropout.seeds.swapaxes(1, 2)[..., None], jnp.arange(operands.key_length), dropout.rate)
     weights = weights.astype(v.dtype)
     out = dot("bhts,bshd->bhtd", weights, v).swapaxes(1, 2)  # Asked for "bthd", XLA would transpose the weights.
-    if (values := _at_every_offset(operands).values) is not None:
-        out += dot("bhtn,hnd->bthd", unskew(weights), values)
+    tables = _tables(operands)
+    if tables.values is not None:
+        out += dot("bhtn,hnd->bthd", _by_row(operands, weights), tables.values)
     return merge(Part(out, peak, total), operands.elsewhere).out.astype(v.dtype)
 
 
 def final_scores(operands: Operands, einsum: Einsum = dot) -> Pairs:
-    """What the softmax gets, but for the mask. `einsum` multiplies the queries by the keys."""
+    """Returns what the softmax gets, but for the mask. `einsum` multiplies the queries by the keys."""
     a, b, c, d = _score_terms(operands, einsum=einsum)
     return _rewritten(operands, a + b + c + d)
 
@@ -102,48 +104,88 @@ def final_scores(operands: Operands, einsum: Einsum = dot) -> Pairs:
 def _score_terms(
     operands: Operands, u: Queries | None = None, einsum: Einsum = dot
 ) -> tuple[Pairs, Pairs, Pairs, Pairs]:
-    operands, *far = operands.passes()
-    if far:
-        is_far = far[0].mask.dense()[:, None]
-        return jax.tree.map(functools.partial(jnp.where, is_far), _score_terms(far[0], u), _score_terms(operands, u))
-    q, k, scale, terms = operands.q, operands.k, operands.scale, _at_every_offset(operands)
+    if (far := operands.far) is not None:
+        near = dataclasses.replace(operands, far=None)
+        of_far = _score_terms(dataclasses.replace(near, q=far.q, k=far.k), u)
+        is_far = _offsets(operands)[:, None] <= -far.distance
+        return jax.tree.map(functools.partial(jnp.where, is_far), of_far, _score_terms(near, u))
+    q, k, scale, tables = operands.q, operands.k, operands.scale, _tables(operands)
 
     def against_keys_and_offsets(x: Queries) -> tuple[Pairs, Pairs]:
         by_key = scale * einsum("bthd,bshd->bhts", x, k)
-        if terms.keys is None:
+        if tables.keys is None:
             return by_key, jnp.zeros_like(by_key)
-        return by_key, scale * skew(dot("bthd,hnd->bhtn", x, terms.keys))
+        return by_key, scale * _by_key(operands, dot("bthd,hnd->bhtn", x, tables.keys))
 
     a, b = against_keys_and_offsets(q if u is None else q - u)
     c, d = (jnp.zeros_like(a),) * 2 if u is None else against_keys_and_offsets(u)
-    if terms.bias is not None:
-        d += skew(jnp.repeat(terms.bias[:, None], operands.query_length, axis=1))
+    if tables.bias is not None and operands.positions is None:
+        d += skew(jnp.repeat(tables.bias[:, None], operands.query_length, axis=1))
+    elif tables.bias is not None:
+        d += tables.bias[:, _rows(operands)].swapaxes(0, 1)
     if (table := operands.terms.queries) is not None:  # By indexing: for a few queries, its skew would hold S x S.
-        rows = jnp.clip(_offsets(operands) - operands.terms.first_offset, 0, table.shape[1] - 1)
-        c += scale * jnp.take_along_axis(dot("hnd,bshd->bhns", table, k), rows[None, None], axis=2)
+        c += scale * jnp.take_along_axis(dot("hnd,bshd->bhns", table, k), _rows(operands)[:, None], axis=2)
     if operands.key_bias is not None:
         d += operands.key_bias.dense()
     return a, b, c, d
 
 
 def _rewritten(operands: Operands, s: Pairs) -> Pairs:
-    rewrite, mask = operands.rewrite, operands.mask
+    rewrite, mask, offsets = operands.rewrite, operands.mask, _offsets(operands)
     if rewrite is None:
         return s
-    offsets = _offsets(operands) + rewrite.keys_after
-    return rewrite.function(Strip(s, operands.q, operands.k, offsets, mask.dense()), mask, rewrite.features)
+
+    def of_rows(offsets: Int[Array, "T S"], rows: PyTree) -> Pairs:
+        s, q, k, mask, by_query, by_key = rows
+        return rewrite.function(Strip(s, q, k, offsets, mask.dense()), mask, by_query, by_key)
+
+    rows = s, operands.q, operands.k, mask, rewrite.by_query, rewrite.by_key
+    if operands.positions is None:
+        return of_rows(offsets[0], rows)
+    # All the rows of a strip have the same offsets, so each row with positions of its own is a strip by itself.
+    return jax.vmap(of_rows)(offsets, jax.tree.map(lambda x: x[:, None], rows))[:, 0]
 
 
-def _offsets(operands: Operands) -> Int[Array, "T S"]:
-    positions = query_positions(operands.query_length, operands.key_length)
-    return jnp.arange(operands.key_length, dtype=jnp.int32) - positions[:, None]
+def _offsets(operands: Operands) -> Int[Array, "#B T S"]:
+    """Returns key position - query position."""
+    length = operands.key_length
+    by_index = query_positions(operands.query_length, length) - operands.keys_after, jnp.arange(length, dtype=jnp.int32)
+    queries, keys = operands.positions or (x[None] for x in by_index)
+    return keys[:, None, :] - queries[:, :, None]
+
+
+def _rows(operands: Operands) -> Int[Array, "#B T S"]:
+    """Returns the formula's n."""
+    return jnp.clip(_offsets(operands) - operands.terms.first_offset, 0, len(operands.terms.offsets) - 1)
+
+
+# Where a position is an index, a table with a row for each offset can be skewed into place. Others are looked up.
+
+
+def _tables(operands: Operands) -> OffsetTerms:
+    if operands.positions is not None:
+        return operands.terms
+    return operands.terms_by_index.over(range(-operands.key_length, operands.query_length))
+
+
+def _by_key(operands: Operands, by_row: Float[Array, "B H T N"]) -> Pairs:
+    if operands.positions is None:
+        return skew(by_row)
+    return jnp.take_along_axis(by_row, _rows(operands)[:, None], axis=3)
+
+
+def _by_row(operands: Operands, by_key: Pairs) -> Float[Array, "B H T N"]:
+    """Adds up the entries that share a row of the tables. This is the transpose of `_by_key`."""
+    if operands.positions is None:
+        return unskew(by_key)
+    batch, head, query, _ = jnp.indices(by_key.shape, sparse=True)
+    sums = jnp.zeros_like(
+        by_key, jnp.promote_types(by_key.dtype, jnp.float32), (*by_key.shape[:3], len(operands.terms.offsets))
+    )
+    return sums.at[batch, head, query, _rows(operands)[:, None]].add(by_key).astype(by_key.dtype)
 
 
 def _softmax(s: Pairs, mask: Mask) -> tuple[Pairs, Array, Array]:
-    """The weights, and each row's peak and total as [B, T, H]."""
+    """Returns the weights, and each row's peak and total as [B, T, H]."""
     weights, peak, total = softmax(jnp.where(mask.dense()[:, None], s, -jnp.inf))
     return weights, peak.mT, total.mT
-
-
-def _at_every_offset(operands: Operands) -> OffsetTerms:
-    return operands.terms.over(range(-operands.key_length, operands.query_length))

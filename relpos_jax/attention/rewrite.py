@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PyTree, Shaped
 
 from relpos_jax.attention.masks import Mask
 
@@ -13,13 +13,13 @@ Features = Float[Array, "B S F"]
 
 
 class Strip(NamedTuple):
-    """t consecutive queries, and s consecutive keys among which are all that they see.
+    """A strip is t consecutive queries, and s consecutive keys among which are all that they see.
 
     A pair that is not `seen` may be padding. Its score is ignored, but must have a finite gradient.
 
     Attributes:
-        scores: By the formula, in float32.
-        q, k: After the scheme's transform. Grouped keys are repeated for each head.
+        scores: They follow the formula, in float32.
+        q, k: They have been through the scheme's transform. Grouped keys are repeated for each head.
         offsets: Key position - query position.
     """
 
@@ -33,13 +33,13 @@ class Strip(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Rewrite:
-    """
+    """A scheme's `rewrite_scores`, with what it knows of the tokens.
+
     Attributes:
-        function: The new scores of a strip, given its mask and features. It is a tree, with the scheme's parameters.
-        features: Of the keys, if the scheme has any.
-        keys_after: How many keys come after the last query. Only a strip of a longer call has any.
+        function: It is given a strip, its mask, `by_query` and `by_key`. It is a tree, with the scheme's parameters.
+        by_query, by_key: Trees of arrays that are cut to each strip.
     """
 
-    function: Callable[[Strip, Mask, Features | None], Array]
-    features: Features | None
-    keys_after: int = dataclasses.field(default=0, metadata={"static": True})
+    function: Callable[[Strip, Mask, PyTree, PyTree], Array]
+    by_query: PyTree[Shaped[Array, "B T ..."]]
+    by_key: PyTree[Shaped[Array, "B S ..."]]

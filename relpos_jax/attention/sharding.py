@@ -82,8 +82,9 @@ def _partition_specs(operands: Operands, batch: MeshAxes, heads: MeshAxes) -> Py
 
     by_batch_and_head: PyTree = PartitionSpec(batch, None, heads)
     rewrite = jax.tree.map(lambda _: PartitionSpec(), operands.rewrite)
-    if rewrite is not None and rewrite.features is not None:
-        rewrite = dataclasses.replace(rewrite, features=PartitionSpec(batch))
+    if rewrite is not None:
+        by_query, by_key = jax.tree.map(lambda _: PartitionSpec(batch), (rewrite.by_query, rewrite.by_key))
+        rewrite = dataclasses.replace(rewrite, by_query=by_query, by_key=by_key)
     return Operands(
         q=by_batch_and_head,
         k=by_batch_and_head,
@@ -96,6 +97,7 @@ def _partition_specs(operands: Operands, batch: MeshAxes, heads: MeshAxes) -> Py
         key_bias=jax.tree.map(lambda _: by_batch_and_head, operands.key_bias),
         rewrite=rewrite,
         far=jax.tree.map(lambda _: by_batch_and_head, operands.far),
+        positions=jax.tree.map(lambda _: PartitionSpec(batch), operands.positions),
         oldest=jax.tree.map(lambda _: PartitionSpec(), operands.oldest),
     )
 

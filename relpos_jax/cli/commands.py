@@ -11,7 +11,6 @@ import jax
 
 import relpos_jax as rp
 from relpos_jax import distributed, lab, options, runtime, storage
-from relpos_jax.attention import selftest
 from relpos_jax.attention.cpu import build
 from relpos_jax.config import parse
 from relpos_jax.config.layering import Settings, flatten, merge
@@ -37,8 +36,6 @@ def _start(arguments: Namespace) -> Settings:
             side_by_side=arguments.run is study,
             shared_folder=arguments.workdir if is_distributed else None,
         )
-        if arguments.run in (train, study, bench):
-            selftest.run_on_accelerator()
         distributed.join(*cluster, arguments.detect_cluster)
     return parse.read(arguments.config, arguments.set)
 

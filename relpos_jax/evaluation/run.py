@@ -4,7 +4,6 @@ import dataclasses
 import logging
 
 from relpos_jax import distributed, options, storage
-from relpos_jax.attention import selftest
 from relpos_jax.config.layering import Settings, merge
 from relpos_jax.config.resolve import refuse_idle_options, resolve
 from relpos_jax.config.schema import RunConfig
@@ -43,7 +42,6 @@ def evaluate(folder: RunFolder, settings: Settings) -> list[Row]:
         first = evaluators[0].dataset
         distributed.on_leader(lambda: folder.write(trained.fitted_to(first), first, 0, config.eval_model.backend))
 
-    selftest.agree_on_results(run_on_cpu=False)
     for warning in [] if config.measured_task or not config.eval.protocols else trained_on.warnings:
         log.warning("%s", warning)
     changes = {}

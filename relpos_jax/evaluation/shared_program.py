@@ -9,7 +9,6 @@ import numpy as np
 
 from relpos_jax.arrays import ceil_div
 from relpos_jax.attention.dispatch import has_cpu_kernel
-from relpos_jax.attention.kernels import results_in_force
 from relpos_jax.data.batch import Batch
 from relpos_jax.model.config import ModelConfig
 from relpos_jax.model.weights import weight_shapes
@@ -25,7 +24,7 @@ def suits(model: ModelConfig) -> bool:
     is_invariant = model.is_built_in and model.is_relative and model.allows_memory
     follows_the_window = model.follows_the_length or model.sinks
     is_fused = model.backend in ("auto", "cpu") and not any(each.overrides("rewrite_scores") for each in model.schemes)
-    if follows_the_window or not (is_invariant and is_fused and has_cpu_kernel(results_in_force())):
+    if follows_the_window or not (is_invariant and is_fused and has_cpu_kernel()):
         return False
     return sum(x.size for x in jax.tree.leaves(weight_shapes(model))) <= _MOST_PARAMETERS
 

@@ -294,5 +294,4 @@ class Call:
         operands = self._operands().unpacked()
         # What a scheme makes of a zero query is what it adds to every query: Transformer-XL's u.
         u, _ = self._scheme.transform(jnp.zeros_like(operands.q), operands.k)
-        terms = dispatch.prepare(operands.terms, operands.mask, operands.q)
-        return reference.scores(dataclasses.replace(operands, terms=terms), u)
+        return reference.scores(operands.prepared(), u)

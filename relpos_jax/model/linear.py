@@ -13,7 +13,6 @@ from relpos_jax.arrays import dot
 from relpos_jax.attention.cpu import product
 from relpos_jax.attention.cpu.einsum import einsum
 from relpos_jax.attention.dispatch import OwnBackend, has_cpu_kernel
-from relpos_jax.attention.kernels import results_in_force
 from relpos_jax.attention.sharding import platform
 
 
@@ -68,7 +67,7 @@ def _is_one_token_on_a_cpu(x: Array) -> bool:
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
 def matmul(x: Float[Array, "B T in"], w: Float[Array, "in out"], may_use_cpp: bool = False) -> Float[Array, "B T out"]:
     """x @ w with w rounded to the dtype of x. The result, and the gradient of w, are float32."""
-    if may_use_cpp and _is_one_token_on_a_cpu(x) and product.takes(x) and has_cpu_kernel(results_in_force()):
+    if may_use_cpp and _is_one_token_on_a_cpu(x) and product.takes(x) and has_cpu_kernel():
         # A trace on a CPU may yet be lowered for another platform.
         return jax.lax.platform_dependent(x, w, cpu=product.multiply, default=matmul)
     return dot("bti,io->bto", x, w.astype(x.dtype))
@@ -77,7 +76,7 @@ def matmul(x: Float[Array, "B T in"], w: Float[Array, "in out"], may_use_cpp: bo
 def _backward(may_use_cpp: bool, saved: tuple[Array, Array], g: Array) -> tuple[Array, Array]:
     x, w = saved
     g = g.astype(x.dtype)
-    if may_use_cpp and _is_split_by_rows_on_a_cpu(x) and has_cpu_kernel(results_in_force()):
+    if may_use_cpp and _is_split_by_rows_on_a_cpu(x) and has_cpu_kernel():
         d_w = jax.lax.platform_dependent(x, g, cpu=_weight_gradient_in_cpp, default=_weight_gradient)
     else:
         d_w = _weight_gradient(x, g)

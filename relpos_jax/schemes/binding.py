@@ -101,9 +101,9 @@ class BoundScheme:
         if not self.scheme.overrides("rewrite_scores"):
             return None
         function = jax.tree_util.Partial(BoundScheme._rewrite_scores, self.given(mask=None, features=None))
-        return Rewrite(function, self.facts.features)
+        return Rewrite(function, None, self.facts.features)
 
-    def _rewrite_scores(self, strip: Strip, mask: Mask, features: Features | None) -> Array:
+    def _rewrite_scores(self, strip: Strip, mask: Mask, _: None, features: Features | None) -> Array:
         scores = self.given(mask=mask, features=features)._call("rewrite_scores", strip)
         axes = dict(zip(("batch", "heads", "queries", "keys"), strip.scores.shape, strict=True))
         check_array(f"{self._name}.rewrite_scores", scores, "floating-point", **axes)

@@ -13,7 +13,7 @@ import numpy as np
 
 from relpos_jax import distributed, runtime, storage
 from relpos_jax.arrays import chosen_precision
-from relpos_jax.attention.kernels import results_in_force
+from relpos_jax.attention.dispatch import ruled_out
 from relpos_jax.config import identity
 from relpos_jax.config.layering import Settings
 from relpos_jax.config.schema import RunConfig
@@ -51,11 +51,11 @@ class Identity(NamedTuple):
         config, train = run.config, run.config.train
         if not train.steps:
             return cls("", "", [], "")
-        kernels = {name: result and (result.fault, result.cases) for name, result in results_in_force().items()}
+        program = program_of_a_run(config)  # Tracing it runs the self-tests that `ruled_out` reports.
         where = runtime.__file__  # An accelerator's compiled kernel holds the path of its source.
         mesh = mesh_of_a_run(config)
         devices = mesh.devices.shape, mesh.devices.flat[0].device_kind, chosen_precision()
-        surroundings = [code.package(), where, devices, kernels, identity.how_it_computes(config)]
+        surroundings = [code.package(), where, devices, ruled_out(), identity.how_it_computes(config)]
         steps, batches = np.unique(np.linspace(0, train.steps - 1, 32).astype(int)).tolist(), hashlib.sha256()
         for step in (steps[len(steps) // 2], steps[-1]):
             rows = np.arange(train.batch_size)
@@ -63,7 +63,7 @@ class Identity(NamedTuple):
             for x in (batch.inputs, batch.targets, batch.scored, np.diff(batch.document_ids, axis=1) != 0):
                 batches.update(x.astype("<i4").tobytes())
         rates = [learning_rate(train, step) for step in steps]
-        return cls(storage.digest(surroundings)[:20], program_of_a_run(config), rates, batches.hexdigest())
+        return cls(storage.digest(surroundings)[:20], program, rates, batches.hexdigest())
 
     def is_in(self, record: Settings) -> bool:
         return self._asdict().items() <= record.items()

@@ -15,7 +15,6 @@ from etils import epath
 from jax.sharding import Mesh
 
 from relpos_jax import distributed, storage
-from relpos_jax.attention import selftest
 from relpos_jax.config.layering import Settings
 from relpos_jax.distributed import Stop, one_device, stop_on_signals
 from relpos_jax.errors import DivergedError, RelposError, SeesTargetsError
@@ -53,7 +52,6 @@ def run_study(workdir: epath.PathLike, settings: Settings, shard: str = "0/1") -
         log.info("%s", description)
     for left_out in filter(None, dict.fromkeys(variant.evaluator.left_out() for variant in plan.variants)):
         log.warning("%s", left_out)
-    selftest.agree_on_results(run_on_cpu=True)
     warnings = [*plan.warnings, *check_users_code(each.config.eval_model for each in plan.variants)]
     for warning in warnings:
         log.warning("%s", warning)

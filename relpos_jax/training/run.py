@@ -9,7 +9,6 @@ import jax
 from jax.sharding import Mesh
 
 from relpos_jax import distributed, legacy
-from relpos_jax.attention import selftest
 from relpos_jax.attention.dispatch import check_platform
 from relpos_jax.config import identity, layering
 from relpos_jax.config.layering import Settings, flatten, nest
@@ -52,7 +51,6 @@ def train(folder: RunFolder, settings: Settings, *, inherit: bool) -> None:
     with distributed.failing_together():
         trained_on = history.of_run(folder, config, dataset)
     run.check_before_training(config, dataset, trained_on)
-    selftest.agree_on_results(run_on_cpu=True)
     for warning in check_model(config.model):
         log.warning("%s", warning)
     with stop_on_signals() as stop:

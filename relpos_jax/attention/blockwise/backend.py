@@ -20,7 +20,7 @@ from relpos_jax.attention.tiled.split import attend_in_parts
 def attend(operands: Operands, tiling: Tiling | None = None, platform: str | None = None) -> Queries:
     """The formula. By default the tiling is chosen from the shapes, for `platform` or the devices at hand."""
     platform = platform or sharding.platform()
-    if operands.rewrite is not None:
+    if operands.needs_whole_rows:
         return whole_rows.attend(operands, tiling.rows if tiling else whole_rows_at_once(platform))
     sweep = functools.partial(_sweep, tiling=tiling, platform=platform)
     return attend_in_parts(sweep, operands, min_keys=tiling.columns if tiling else 512)

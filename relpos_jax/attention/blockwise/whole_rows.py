@@ -1,4 +1,4 @@
-"""Attention whose scores are rewritten a whole row at a time, on one strip of queries after another.
+"""Attention whose scores JAX makes a whole row at a time, on one strip of queries after another.
 
 The backward pass makes each strip's scores again, so memory is linear in the length. A loop needs strips of one
 shape, so each takes the keys that lie within one reach of it, with padding past the ends. Early queries need less
@@ -39,8 +39,8 @@ class _Reach(NamedTuple):
 
 
 def attend(operands: Operands, rows: int, attend_strip: AttendStrip = reference.attend) -> Queries:
-    """In strips of `rows` queries."""
-    batch, query_length, heads, head_dim = operands.q.shape
+    """Attends in strips of `rows` queries."""
+    batch, query_length, heads, _ = operands.q.shape
     if query_length <= rows:
         return attend_strip(operands)
 
@@ -50,11 +50,11 @@ def attend(operands: Operands, rows: int, attend_strip: AttendStrip = reference.
     runs = itertools.groupby(np.array_split(starts, loops), functools.partial(_reach, operands, rows))
     loop = functools.partial(_loop, attend_strip, operands, rows)
     strips = jnp.concatenate([loop(np.concatenate(list(alike)), reach) for reach, alike in runs])
-    return strips.swapaxes(0, 1).reshape(batch, -1, heads, head_dim)[:, :query_length]
+    return strips.swapaxes(0, 1).reshape(batch, -1, heads, operands.value_dim)[:, :query_length]
 
 
 def _reach(operands: Operands, rows: int, starts: np.ndarray) -> _Reach:
-    """The least that serves the strips at all of `starts`."""
+    """Returns the least reach that serves the strips at all of `starts`."""
     offsets, past = operands.mask.offsets, operands.key_length - operands.query_length
     later_queries = max(operands.query_length - int(starts[0]) - rows, 0)
     return _Reach(before=min(-offsets[0], past + int(starts[-1])), after=min(offsets[-1], later_queries))
@@ -79,19 +79,17 @@ def _loop(
 
 
 def _take(x: Array, first: int, count: int) -> Array:
-    """Along the length. Zeros stand for what is past an end, and so hide those keys."""
+    """Slices along the length. Zeros stand for what is past an end, and so hide those keys."""
     ends = [(0, 0, 0), (-first, first + count - x.shape[1], 0)] + [(0, 0, 0)] * (x.ndim - 2)
     return lax.pad(x, jnp.zeros((), x.dtype), ends)
 
 
 def _as_a_call(strip: Operands, first_key: Array, keys_after: int) -> Operands:
-    """With positions that count from its own first key."""
+    """Renumbers a strip's keys from its own first one."""
     mask = strip.mask
-    assert strip.rewrite is not None
     return dataclasses.replace(
         strip,
         mask=dataclasses.replace(mask, first=mask.first - first_key, last=mask.last - first_key),
-        terms=dataclasses.replace(strip.terms, first_offset=strip.terms.first_offset - keys_after),
         dropout=strip.dropout and strip.dropout.from_key(first_key),
-        rewrite=dataclasses.replace(strip.rewrite, keys_after=keys_after),
+        keys_after=keys_after,
     )

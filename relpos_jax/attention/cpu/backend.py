@@ -74,14 +74,16 @@ def takes(operands: Operands) -> bool:
 
 def attend(operands: Operands) -> Queries:
     """The formula, computed in float32."""
-    if operands.rewrite is not None:
+    if operands.needs_whole_rows:
         return whole_rows.attend(operands.plain(), whole_rows_at_once("cpu"), _attend_to_rewritten_scores)
     return merge(*map(_sweep, operands.passes()), operands.elsewhere).out.astype(operands.v.dtype)
 
 
 def _attend_to_rewritten_scores(strip: Operands) -> Queries:
     """JAX makes the scores, and the kernel does the rest."""
-    terms = dataclasses.replace(strip.terms, bias=None, keys=None, queries=None)
+    if strip.positions is not None and strip.terms.values is not None:  # The kernel finds a table's rows by index.
+        return reference.attend(strip)
+    terms = dataclasses.replace(strip.terms_by_index, bias=None, keys=None, queries=None)
     rest = dataclasses.replace(strip, k=strip.v[..., :0], terms=terms, key_bias=None)
     return merge(_sweep(rest, reference.final_scores(strip, einsum)), strip.elsewhere).out.astype(strip.v.dtype)
 

@@ -26,7 +26,7 @@ def attend_in_parts(sweep: Sweep, operands: Operands, min_keys: int) -> Queries:
     Args:
         min_keys: How many offsets must lie past an end of the table to be worth a sweep of their own.
     """
-    assert operands.rewrite is None  # A tile is only part of a row.
+    assert not operands.needs_whole_rows  # A tile is only part of a row.
     parts = [part for each in operands.passes() for part in _parts(sweep, each, min_keys)]
     return merge(*parts, operands.elsewhere).out.astype(operands.v.dtype)
 
