@@ -28,11 +28,16 @@ from relpos_jax.pretrained.companions import Files
 from relpos_jax.pretrained.family import Json, Link
 from relpos_jax.pretrained.rope import with_its_gain
 from relpos_jax.pretrained.stored import Options
-from relpos_jax.schemes.alibi import paper_slopes
-from relpos_jax.schemes.base import is_built_in
+from relpos_jax.schemes.alibi import ALiBi, paper_slopes
+from relpos_jax.schemes.learned import Learned
+from relpos_jax.schemes.none import NoPositions
+from relpos_jax.schemes.rope import RoPE
 from relpos_jax.scopes import Scope
 
-# They change no logit of one pass over one document.
+# A subclass of one of these may compute anything, so only the exact classes can be exported.
+_SCHEMES = (RoPE, ALiBi, Learned, NoPositions)
+
+# These settings change no logit of one pass over one document.
 _IDLE = {"memory_length", "dropout", "attention_dropout", "init_std", "dtype"}
 _IDLE_IN_A_SCHEME = {"shared", "per_document", "max_length", "built_in"}
 
@@ -159,7 +164,7 @@ def _scheme_facts(config: ModelConfig, scheme: Any) -> Json:
         table["scaling"] = options.to_plain(with_its_gain(scaling))
     usual = {"rotary_dim": config.head_size, "slopes": paper_slopes(config.num_heads).tolist()}
     table = {name: None if x == usual.get(name) else x for name, x in table.items() if name not in _IDLE_IN_A_SCHEME}
-    return {"kind": scheme.kind if is_built_in(scheme) else None, **table}
+    return {"kind": scheme.kind if type(scheme) in _SCHEMES else None, **table}
 
 
 def _once(values: list[object]) -> object:

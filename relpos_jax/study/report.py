@@ -12,7 +12,7 @@ import os
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jinja2
 import matplotlib
@@ -26,7 +26,7 @@ from relpos_jax.data.dataset import parts_of
 from relpos_jax.data.tasks import TASKS
 from relpos_jax.errors import printable
 from relpos_jax.model.architectures import build
-from relpos_jax.schemes.base import is_built_in
+from relpos_jax.schemes.registry import is_built_in
 from relpos_jax.study import analysis, figures, findings, text_tables
 from relpos_jax.study.analysis import Outcome
 from relpos_jax.study.caveats import caveats
@@ -65,14 +65,12 @@ def make_rerun(settings: Settings, outcomes: Sequence[Outcome]) -> Rerun:
 
 
 def _own_code(config: RunConfig) -> Iterator[tuple[str, str, str]]:
-    """What each is, its kind, and its module."""
-    for scheme in config.model.schemes:
-        if not is_built_in(scheme):
-            yield "scheme", scheme.kind, type(scheme).__module__
-    if config.model.is_a_users_model:
-        yield "model", config.model.architecture, type(build(config.model)).__module__
-    if config.train.steps and not config.train.optimizer.is_built_in:
-        yield "optimizer", config.train.optimizer.kind, config.train.optimizer.factory.__module__
+    """Yields the noun, the kind and the module of each part of a run that the user wrote."""
+    used: list[tuple[str, str, Any]] = [("scheme", each.kind, type(each)) for each in config.model.schemes]
+    used.append(("model", config.model.architecture, type(build(config.model))))
+    if config.train.steps:
+        used.append(("optimizer", config.train.optimizer.kind, config.train.optimizer.factory))
+    yield from ((noun, kind, code.__module__) for noun, kind, code in used if not is_built_in(code))
     for name in map(task_in, (config.data.source, config.eval.source)):
         if name in TASKS and not TASKS[name].is_built_in:
             yield "task", name, TASKS[name].module
