@@ -3,49 +3,39 @@
 import json
 import logging
 from collections.abc import Iterator, Sequence
-from typing import Any
 
-from relpos_jax import storage
+import numpy as np
+
+from relpos_jax.data import cached
 from relpos_jax.data.corpus import Corpus
 from relpos_jax.data.decoding import CHUNK
 from relpos_jax.data.split import Split
 from relpos_jax.data.tokenizer_files import byte_level_bpe
 from relpos_jax.data.tokenizers import pieces
-from relpos_jax.errors import DamagedError
 
 log = logging.getLogger(__name__)
 
 
 def train_bpe(corpora: Sequence[Corpus], size: int) -> str:
-    """The JSON of a tokenizer that has seen only the training splits. It is trained once, and kept in the cache."""
+    """Returns the JSON of a tokenizer that has seen only the training splits. It is trained once, and cached."""
     import tokenizers
 
     corpora, source = sorted(corpora, key=lambda each: each.fingerprint), " + ".join(each.name for each in corpora)
-    name = storage.digest([[each.fingerprint for each in corpora], size, tokenizers.__version__])[:20] + ".json"
-    try:
-        model = storage.read_json(storage.resolve(storage.cache_folder("tokenizers") / name))
-    except (OSError, DamagedError):
-        model = {}
-    if model.pop("digest", None) != storage.digest(model):
+
+    def train() -> list[np.ndarray]:
         log.info("Training a BPE of %s tokens on the training split of %s", f"{size:,}", source)
-        model = _vocabulary_and_merges([each.splits["train"] for each in corpora], size)
-        signed = json.dumps(model | {"digest": storage.digest(model)})
-        storage.write(storage.resolve(storage.writable_cache_folder("tokenizers") / name), signed)
+        tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
+        tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+        every_byte = tokenizers.pre_tokenizers.ByteLevel.alphabet()
+        trainer = tokenizers.trainers.BpeTrainer(vocab_size=size, initial_alphabet=every_byte, show_progress=False)
+        tokenizer.train_from_iterator((text for each in corpora for text in _texts(each.splits["train"])), trainer)
+        return [np.array(tokenizer.to_str().encode())]
+
+    key = [[each.fingerprint for each in corpora], size, tokenizers.__version__]
+    model = json.loads(cached.read_or_make("tokenizers", key, train)[0].item())["model"]
     if len(model["vocab"]) < size:
         log.warning("%s has so few different words that its BPE has only %d tokens.", source, len(model["vocab"]))
-    return byte_level_bpe(**model)
-
-
-def _vocabulary_and_merges(splits: list[Split], size: int) -> dict[str, Any]:
-    from tokenizers import Tokenizer, models, pre_tokenizers, trainers
-
-    tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    every_byte = pre_tokenizers.ByteLevel.alphabet()
-    trainer = trainers.BpeTrainer(vocab_size=size, initial_alphabet=every_byte, show_progress=False)
-    tokenizer.train_from_iterator((text for split in splits for text in _texts(split)), trainer)
-    model = json.loads(tokenizer.to_str())["model"]
-    return {"vocab": model["vocab"], "merges": model["merges"]}
+    return byte_level_bpe(model["vocab"], model["merges"])
 
 
 def _texts(split: Split) -> Iterator[str]:

@@ -22,7 +22,7 @@ Shares = tuple[tuple[Any, ...], ...]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SplitFiles(Checked):
-    """For each split, a file, folder or glob within `data.source`, or a list. Token files need no test."""
+    """Names each split's file, folder or glob within `data.source`, or a list of them. Token files need no test."""
 
     train: str | tuple[str, ...]
     validation: str | tuple[str, ...]
@@ -40,8 +40,8 @@ class DataConfig(Checked):
     Attributes:
         source: A file, folder or glob; "stdlib", "enwik8", "text8" or "tinyshakespeare"; or "task:" and
             a task's name.
-        mixture: In place of `source`, several with their shares of the training tokens.
-        encoding: Of files with no byte-order mark. "raw" takes their bytes as they are.
+        mixture: Several sources with their shares of the training tokens, in place of `source`.
+        encoding: The encoding of files that have no byte-order mark. "raw" takes their bytes as they are.
         text_field: The key that holds the text in JSON Lines, or the column in CSV, TSV or Parquet.
         dtype: The type of the ids in token files that have no header. The default is uint16, or uint32 for a
             tokenizer with more ids than that holds.
@@ -104,7 +104,7 @@ class DataConfig(Checked):
         return tuple(sorted(shares.items()))
 
     def of_source(self, source: str) -> Self:
-        """The same options for reading another source."""
+        """Returns the same options for reading another source."""
         return dataclasses.replace(self, source=source, mixture=None, splits="hash" if self.splits == "hash" else None)
 
     @property
@@ -112,12 +112,17 @@ class DataConfig(Checked):
         return f"data.mixture = {dict(self.mixture)}" if self.mixture else f"data.source = {self.source}"
 
     @property
+    def by_source(self) -> list[Self]:
+        """Holds the options for reading each source by itself."""
+        return [self.of_source(name) for name, _ in self.mixture] if self.mixture else [self]
+
+    @property
     def sources(self) -> list[str]:
         return [name for name, _ in self.mixture] if self.mixture else [self.source]
 
     @property
     def bpe_size(self) -> int | None:
-        """If the tokenizer is one to train."""
+        """This is N if the tokenizer is "bpe:N", and otherwise None."""
         match = re.fullmatch("bpe:([0-9]{1,9})", self.tokenizer)
         return int(match[1]) if match else None
 
@@ -127,5 +132,5 @@ class DataConfig(Checked):
 
 
 def task_in(source: object) -> str | None:
-    """The name of the task that a source names, if it names one."""
+    """Returns the name of the task that a source names, if it names one."""
     return source.removeprefix("task:") if isinstance(source, str) and source.startswith("task:") else None

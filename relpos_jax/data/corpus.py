@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -13,13 +13,10 @@ from relpos_jax.data.config import RULES
 from relpos_jax.data.passages import Text
 from relpos_jax.data.permutation import keyed_number, permuted
 from relpos_jax.data.sources import NAMED
-from relpos_jax.data.split import Split
+from relpos_jax.data.split import Order, Split
 from relpos_jax.data.tokenizers import Tokenizer
 from relpos_jax.data.trained_on import TrainedOn
 from relpos_jax.errors import RelposError
-
-if TYPE_CHECKING:
-    from relpos_jax.data.held_out import Check
 
 
 class HeldOut(NamedTuple):
@@ -35,27 +32,19 @@ class HeldOut(NamedTuple):
     note: str | None = None
 
 
-class _Order(NamedTuple):
-    """The training documents by number as one epoch has them, and where each then ends, with any EOS."""
-
-    documents: np.ndarray
-    ends: np.ndarray
-
-
 @dataclasses.dataclass(frozen=True)
 class Corpus:
     """The splits of one source, and how training reads them.
 
     Attributes:
-        fingerprint: Of the tokens of every split.
+        fingerprint: A digest of the tokens of every split.
         how: How the source was split.
-        files: Each one's size and time of change, by its name in the source.
-        rules: The version of those by which it was split.
-        fault: What was wrong with those, if they are earlier ones.
+        files: Each file's size and time of change, by its name in the source.
+        rules: The version of the rules by which the source was read.
+        fault: What was wrong with that reading, if an earlier release's rules made it.
         shuffles: Whether each epoch has the documents in a new order.
         shuffles_windows: Whether each epoch has its windows in a new order instead, so that no row reads on.
-        eos: The token that training predicts after each document. It is never scored.
-        history: The check against what the weights that are scored on it were trained on.
+        without_trained: Given a split's name, returns it without the text that the scored weights were trained on.
     """
 
     name: str
@@ -70,19 +59,16 @@ class Corpus:
     shuffles: bool = False
     shuffles_windows: bool = False
     random_windows: bool = False
-    eos: int | None = None
-    history: "Check | None" = None
+    without_trained: Callable[[str], HeldOut] | None = None
 
     @property
     def training_fingerprint(self) -> str:
-        """Of the batches that a seed gives."""
-        if self.random_windows:
-            return storage.digest([self.fingerprint, "random windows", self.eos])
-        if self.shuffles_windows:
-            return storage.digest([self.fingerprint, "shuffled windows", self.eos])
-        if not self.shuffles and self.eos is None:
-            return self.fingerprint
-        return storage.digest([self.fingerprint, self.shuffles, self.eos])
+        """Identifies the batches that a seed gives."""
+        order = (
+            "random windows" if self.random_windows else "shuffled windows" if self.shuffles_windows else self.shuffles
+        )
+        eos = self.tokenizer.ends.end
+        return storage.digest([self.fingerprint, order, eos]) if order or eos is not None else self.fingerprint
 
     def in_shuffled_windows(self) -> Self:
         """Returns the corpus as a model with no memory reads it. Earlier rules read on, whatever the model."""
@@ -94,7 +80,7 @@ class Corpus:
 
     @property
     def is_named(self) -> bool:
-        """Whether it has the standard split of a corpus that we know by name."""
+        """Says whether this is the standard split of a corpus that we know by name."""
         return self.name in NAMED and not self.fault
 
     @property
@@ -106,10 +92,10 @@ class Corpus:
         return TrainedOn.of_text(self.training_text, self.fingerprint, self.name if self.is_named else "")
 
     def checked(self, name: str) -> HeldOut:
-        """Returns a split less the text that is in `history`, and how much that is."""
+        """Returns a split less the text that was trained on, and says how much that is."""
         if name not in self.splits:
             raise RelposError(f"{self.name} has no {name} split. Set eval.split to validation.")
-        return self.history.held_out(self, name) if self.history else HeldOut(self.splits[name])
+        return self.without_trained(name) if self.without_trained else HeldOut(self.splits[name])
 
     def check_batches(self, batch_size: int, length: int) -> None:
         if (size := len(self.splits["train"])) < batch_size * length:
@@ -136,24 +122,22 @@ class Corpus:
     def _random_windows(self, seed: int, step: int, rows: np.ndarray, batch_size: int, length: int) -> Batch:
         """Every token is as likely. A window that passes the last document goes on into the first."""
         starts = np.random.PCG64([seed, step]).random_raw(batch_size)[rows] % np.uint64(self.epoch_tokens)
-        laps, places = np.divmod(starts.astype(np.int64)[:, None] + np.arange(length), self.epoch_tokens)
-        return self._read(self._as_stored, places, laps)
+        return self.splits["train"].read(starts.astype(np.int64)[:, None] + np.arange(length), self._as_stored)
 
     @property
     def epoch_tokens(self) -> int:
         return int(self._as_stored.ends[-1])
 
     def read_on(self, seed: int, starts: np.ndarray, shares: np.ndarray, read: np.ndarray) -> Batch:
-        """For each token: where its row starts, how many tokens that has in an epoch, and how many it has read."""
-        total = self.epoch_tokens
+        """Reads tokens, given for each its row's start, that row's tokens in an epoch, and how many it has read."""
+        train, total = self.splits["train"], self.epoch_tokens
         starts = starts + int(np.random.SeedSequence(seed).generate_state(1, np.uint64)[0]) % total
         if not self.shuffles:
-            laps, places = np.divmod(starts + read, total)
-            return self._read(self._as_stored, places, laps)
+            return train.read(starts + read, self._as_stored)
         (epochs, along), batch = np.divmod(read, shares), Batch.empty(read.shape)
         for epoch in np.unique(epochs).tolist():
             now = epochs == epoch
-            batch.fill(now, self._read(self._shuffled(seed, epoch), (starts + along)[now] % total, epoch))
+            batch.fill(now, train.read((starts + along)[now] % total + epoch * total, self._shuffled(seed, epoch)))
         return batch
 
     def read_windows(
@@ -173,42 +157,31 @@ class Corpus:
         turns = -(-total // tokens_in_a_turn)
         epoch, index = divmod(turn, turns)
         starts = keyed_number(seed, epoch) % total + before * turns + permuted(index, turns, seed, epoch) * sizes
-        laps, places = np.divmod(starts + at, total)
-        return self._read(self._as_stored, places, laps)
-
-    def _read(self, order: _Order, places: np.ndarray, epoch: np.ndarray | int) -> Batch:
-        train = self.splits["train"]
-        turn = np.searchsorted(order.ends, places, side="right")
-        offset = places - np.where(turn > 0, order.ends[turn - 1], 0)
-        document = order.documents[turn]
-        at = np.where(document > 0, train.ends[document - 1], 0) + offset
-        is_first, is_eos = offset == 0, at == train.ends[document]
-        before, here = train.tokens[np.stack([at - 1 + is_first, at - is_eos])].astype(np.int32)
-        inputs, targets = np.where(is_first, train.start_token, before), np.where(is_eos, self.eos or 0, here)
-        ids = (turn + epoch * len(train.ends)) % 2**31
-        return Batch(inputs, targets, ids.astype(np.int32), np.ones(at.shape, bool))
+        return self.splits["train"].read(starts + at, self._as_stored)
 
     @functools.cached_property
-    def _as_stored(self) -> _Order:
-        train = self.splits["train"]
-        lacks_eos = 0 if self.eos is None else ~train.ends_with(self.eos)
-        return _Order(np.arange(len(train.ends)), np.cumsum(train.document_lengths() + lacks_eos))
+    def _as_stored(self) -> Order:
+        """Training predicts an EOS after each document that does not end with one. That is never scored."""
+        train, eos = self.splits["train"], self.tokenizer.ends.end
+        if eos is None:
+            return train.as_stored
+        return Order(train.as_stored.documents, train.ends + np.cumsum(train.last_tokens() != eos), eos)
 
     @functools.cached_property
-    def _shuffled(self) -> Callable[[int, int], _Order]:
+    def _shuffled(self) -> Callable[[int, int], Order]:
         lengths = np.diff(self._as_stored.ends, prepend=0)
 
         # A study trains several seeds at once, but the orders of a large corpus are large.
         @functools.lru_cache(maxsize=8 if len(lengths) < 2**20 else 2)
-        def order(seed: int, epoch: int) -> _Order:
+        def order(seed: int, epoch: int) -> Order:
             # NumPy promises the same raw bits in every version, but not the same permutations.
             documents = np.argsort(np.random.PCG64([seed, epoch]).random_raw(len(lengths)), kind="stable")
-            return _Order(documents, np.cumsum(lengths[documents]))
+            return Order(documents, np.cumsum(lengths[documents]), self._as_stored.eos)
 
         return order
 
     def sample(self, rows: int, length: int) -> Batch:
-        """Held-out text, to look at a trained model with."""
+        """Returns some held-out text, to look at a trained model with."""
         split = self.splits.get("validation") or self.splits["all"]
         return split.read(np.arange(rows)[:, None] * (len(split) // rows) + np.arange(length))
 

@@ -8,17 +8,17 @@ from relpos_jax.data.bpe import train_bpe
 from relpos_jax.data.config import SPLITS, DataConfig, SplitFiles, task_in
 from relpos_jax.data.corpus import Corpus
 from relpos_jax.data.documents import settings_read
-from relpos_jax.data.mixture import Mixture, Part
+from relpos_jax.data.mixture import Ingredient, Mixture
 from relpos_jax.data.prepare import prepare
 from relpos_jax.data.rules import TODAYS_RULES, Rules
 from relpos_jax.data.shards.listing import find_shards
-from relpos_jax.data.shards.split import ShardSplit
 from relpos_jax.data.sources import NAMED, find_source
 from relpos_jax.data.tasks import TASKS, Task
 from relpos_jax.data.tasks.haystack import InHaystack
 from relpos_jax.data.tasks.registry import is_in_haystack
+from relpos_jax.data.text_source import TextSource
 from relpos_jax.data.tokenizers import Tokenizer, load_tokenizer
-from relpos_jax.errors import RelposError, unknown
+from relpos_jax.errors import RelposError, printable, unknown
 
 log = logging.getLogger(__name__)
 
@@ -38,20 +38,35 @@ def open_dataset(
     whole: bool = False,
     only: Collection[str] | None = None,
 ) -> Dataset:
-    """`tokenizer` stands in for the one that `config` names, as a run's own copy does. The rest are `prepare`'s."""
+    """Opens a corpus, a mixture or a task.
+
+    Args:
+        tokenizer: It stands in for the one that `config` names, as a run's own copy does.
+        whole: Whether to make the one split "all" of the source.
+        only: The names of the files to read, where a source has others too.
+    """
 
     def open_corpus(config: DataConfig, tokenizer: Tokenizer | None, only: Collection[str] | None) -> Corpus:
         tokenizer = rules.tokenizer(config, tokenizer or tokenizer_for(config))
         if outside := [each for each in tokenizer.ends.stops if each >= tokenizer.vocab_size]:
             raise RelposError(f"data.eos has {outside[0]}, but the tokenizer has {tokenizer.vocab_size} ids.")
-        corpus = rules.open_shards(config, tokenizer, whole, only) or prepare(config, tokenizer, rules, whole, only)
-        return dataclasses.replace(corpus, rules=rules.version, random_windows=config.random_windows)
+        corpus = rules.open_shards(config, tokenizer, whole, only)
+        corpus = corpus or prepare(TextSource(config, tokenizer, rules, whole, only))
+        return dataclasses.replace(
+            corpus,
+            warnings=tuple(printable(f"{corpus.name}: {each}") for each in corpus.warnings),
+            rules=rules.version,
+            shuffles=config.shuffle and len(next(iter(corpus.splits.values())).ends) > 1,
+            random_windows=config.random_windows,
+        )
 
     if config.mixture:
         shared, total, parts = tokenizer or tokenizer_for(config), sum(share for _, share in config.mixture), []
         for i, (source, share) in enumerate(config.mixture):
             own = only and [name.partition("/")[2] for name in only if name.startswith(f"{i}/")]
-            parts.append(Part(source, round(share / total, 12), open_corpus(config.of_source(source), shared, own)))
+            parts.append(
+                Ingredient(source, round(share / total, 12), open_corpus(config.of_source(source), shared, own))
+            )
         return Mixture(tuple(parts))
     if config.task is None:
         return open_corpus(config, tokenizer, only)
@@ -75,10 +90,9 @@ def open_dataset(
 def tokenizer_for(config: DataConfig) -> Tokenizer:
     if config.bpe_size is None:
         return load_tokenizer(config.tokenizer)
-    sources = [config.of_source(each) for each in config.sources] if config.mixture else [config]
-    if any(map(find_shards, sources)):
+    if any(map(find_shards, config.by_source)):
         raise RelposError(f"{config.tokenizer} trains on text. For token files, name the tokenizer that made them.")
-    in_bytes = [prepare(dataclasses.replace(x, tokenizer="bytes", prime=None), Tokenizer()) for x in sources]
+    in_bytes = [prepare(TextSource(dataclasses.replace(each, prime=None), Tokenizer())) for each in config.by_source]
     return load_tokenizer(config.tokenizer, train_bpe(in_bytes, config.bpe_size))
 
 
@@ -87,8 +101,7 @@ def refuse_idle_settings(config: DataConfig, also: str | None = None) -> None:
     idle = [name for name in _FILES_OF_A_SETTING if getattr(config, name) != getattr(DataConfig, name)]
     if isinstance(config.splits, SplitFiles) and config.task and not is_in_haystack(config.task):
         raise RelposError(f"data.splits has no effect on {config.source}, which has no files.")
-    sources = [config.of_source(each) for each in config.sources] if config.mixture else [config]
-    for each in [*sources, *([config.of_source(also)] if also else [])]:
+    for each in [*config.by_source, *([config.of_source(also)] if also else [])]:
         if each.task and is_in_haystack(each.task):
             each = dataclasses.replace(each, source=each.haystack)
         if not idle or each.task:
@@ -116,8 +129,7 @@ def check_vocabulary(dataset: Dataset, vocab_size: int) -> None:
     for *_, part in parts_of(dataset):
         corpus = part.haystack if isinstance(part, InHaystack) else part
         for split in corpus.splits.values() if isinstance(corpus, Corpus) else ():
-            highest = split.files.highest_id if isinstance(split, ShardSplit) else int(split.tokens.max())
-            if highest >= vocab_size:
+            if (highest := split.highest_id()) >= vocab_size:
                 raise RelposError(
                     f"{corpus.name} has the token {tokenizer.decode([highest])!r}, whose id is {highest}, but "
                     f"model.vocab_size is {vocab_size}. Remove that token from the data."
@@ -125,7 +137,7 @@ def check_vocabulary(dataset: Dataset, vocab_size: int) -> None:
 
 
 def given_splits(config: DataConfig) -> set[str]:
-    """Those that the source comes with, as a task, a corpus that we know by name, or by its files' names."""
+    """Returns the splits that the source comes with: as a task, as a corpus that we know, or by its files' names."""
     if config.source in NAMED or config.task:
         return set(SPLITS)
     try:
@@ -135,12 +147,12 @@ def given_splits(config: DataConfig) -> set[str]:
 
 
 def parts_of(dataset: Dataset) -> list[tuple[str | None, float, Corpus | Task]]:
-    """What is validated and scored on its own: the source in `data.mixture`, its share, and its data."""
+    """Returns each part that is validated and scored on its own, as its name in `data.mixture`, its share and data."""
     return list(dataset.parts) if isinstance(dataset, Mixture) else [(None, 1.0, dataset)]
 
 
 def fault_of(dataset: Dataset) -> str | None:
-    """Says what was wrong with the earlier rules by which it was opened, if anything was."""
+    """Says what was wrong with the earlier rules by which the data was opened, if anything was."""
     return next((part.fault for *_, part in parts_of(dataset) if part.fault), None)
 
 
@@ -150,7 +162,7 @@ def default_task_length(source: object) -> int:
 
 
 def announce(dataset: Dataset) -> None:
-    """Says how it was split, and what to beware of."""
+    """Logs how the data was split, and what to beware of."""
     log.info("%s", dataset.describe())
     if fault := fault_of(dataset):
         log.warning("The run keeps the batches that it began with, in which %s.", fault)

@@ -5,7 +5,7 @@ import functools
 import itertools
 import logging
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,64 +30,43 @@ class _Scored(NamedTuple):
     text: Text
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Check:
-    """Checks several corpora against what some weights were trained on, in one pass over that for each split's name.
+def leave_out(datasets: Sequence[Dataset], records: Sequence[TrainedOn], is_complete: bool) -> list[Dataset]:
+    """Returns the datasets with held-out splits that lack what the records have. Their batches stay the same.
 
-    Attributes:
+    All the corpora are checked together, in one pass over the training text for each split that is asked for.
+
+    Args:
         is_complete: Whether the records hold all that the weights were trained on.
     """
+    of_tasks = tuple(each for each in records if each.is_of_a_task)
+    of_text = with_texts((each for each in records if not each.is_of_a_task), lambda: datasets)
+    corpora = {each.fingerprint: each for each in corpora_in(datasets)}
 
-    records: Sequence[TrainedOn]
-    corpora: Sequence[Corpus]
-    is_complete: bool
+    @functools.cache
+    def overlaps(name: str) -> dict[str, Overlap]:
+        scored = {key: _scored(each, name) for key, each in sorted(corpora.items()) if name in each.splits}
+        return dict(zip(scored, _overlaps(list(scored.values()), of_text), strict=True))
 
-    def held_out(self, corpus: Corpus, name: str) -> HeldOut:
-        if (corpus.fingerprint, name) not in self._held_out:
-            self._held_out[corpus.fingerprint, name] = self._leave_out(corpus, name)
-        return self._held_out[corpus.fingerprint, name]
-
-    def _leave_out(self, corpus: Corpus, name: str) -> HeldOut:
-        whole = corpus.splits[name]
-        if name == "train" and any(each.fingerprint == corpus.fingerprint for each in self.records):
+    @functools.cache
+    def held_out(fingerprint: str, name: str) -> HeldOut:
+        whole = (corpus := corpora[fingerprint]).splits[name]
+        if name == "train" and any(each.fingerprint == fingerprint for each in of_text):
             return HeldOut(whole, 1.0)
-        if name not in self._overlaps:
-            corpora = sorted(self.corpora, key=lambda each: each.fingerprint)
-            scored = {each.fingerprint: _scored(each, name) for each in corpora if name in each.splits}
-            self._overlaps[name] = dict(zip(scored, _overlaps(list(scored.values()), self.records), strict=True))
-        overlap = self._overlaps[name][corpus.fingerprint]
+        overlap = overlaps(name)[fingerprint]
         share = (len(whole) - int((overlap.ends - overlap.starts).sum())) / len(whole)
         if not share or name == "train":  # To ask for that split is to ask for trained text.
-            return HeldOut(whole, share if share or self.is_complete else None)
-
-        others = [each for each in self.records if not _is_published_with(each, corpus, name)]
-        if len(others) < len(self.records):
+            return HeldOut(whole, share if share or is_complete else None)
+        others = [each for each in of_text if not _is_published_with(each, corpus, name)]
+        if len(others) < len(of_text):
             (overlap,) = _overlaps([_scored(corpus, name)], others)
         return HeldOut(whole.keep(overlap.starts, overlap.ends), share, _describe(whole, overlap))
 
-    @functools.cached_property
-    def _held_out(self) -> dict[tuple[str, str], HeldOut]:
-        return {}
-
-    @functools.cached_property
-    def _overlaps(self) -> dict[str, dict[str, Overlap]]:
-        return {}
-
-
-def leave_out(datasets: Sequence[Dataset], records: Sequence[TrainedOn], is_complete: bool) -> list[Dataset]:
-    """Returns the datasets with held-out splits that lack what the records have. Their batches stay the same."""
-    of_tasks, of_text = (tuple(each for each in records if each.is_of_a_task == kind) for kind in (True, False))
-    corpora = corpora_in(datasets)
-    check = Check(with_texts(of_text, lambda: corpora), corpora, is_complete)
-
-    def checked(dataset: Dataset) -> Dataset:
+    def checked(dataset: Any) -> Any:
+        if isinstance(dataset, Mixture):
+            return dataset.map(checked)
         if isinstance(dataset, Task):
             return dataclasses.replace(dataset, history=of_tasks) if of_tasks else dataset
-        if isinstance(dataset, Mixture):
-            return Mixture(
-                tuple(x._replace(corpus=dataclasses.replace(x.corpus, history=check)) for x in dataset.parts)
-            )
-        return dataclasses.replace(dataset, history=check)
+        return dataclasses.replace(dataset, without_trained=functools.partial(held_out, dataset.fingerprint))
 
     return [checked(each) for each in datasets]
 
@@ -130,13 +109,13 @@ def _is_published_with(record: TrainedOn, corpus: Corpus, name: str) -> bool:
 
 
 def _overlaps(scored: Sequence[_Scored], records: Sequence[TrainedOn]) -> list[Overlap]:
-    """Takes them from the cache if it can, so that no training text need be opened."""
+    """Returns each text's overlap, from the cache if it can, so that no training text need be opened."""
     if not records:
         ends = [each.text.split.ends for each in scored]
         return [Overlap(np.append(0, each[:-1]), each, np.zeros(len(each), bool)) for each in ends]
     records = sorted(records, key=lambda each: each.digest)
     key = [[each.identity for each in scored], [each.digest for each in records]]
-    arrays: Sequence[np.ndarray] | None = cached.read([*key, []])
+    arrays: Sequence[np.ndarray] | None = cached.read("overlaps", [*key, []])
     if arrays is None:
         texts = [each.open() for each in records]
         at_hand, gone = [x for x in texts if x], [each for each, x in zip(records, texts, strict=True) if not x]
@@ -147,7 +126,7 @@ def _overlaps(scored: Sequence[_Scored], records: Sequence[TrainedOn]) -> list[O
             log.info("Looking for trained text in %s tokens.", f"{sum(len(each.text.split) for each in scored):,}")
             return list(itertools.chain(*find_overlaps([each.text for each in scored], at_hand, gone)))
 
-        arrays = cached.read_or_make([*key, [each.digest for each in gone]], find)
+        arrays = cached.read_or_make("overlaps", [*key, [each.digest for each in gone]], find)
     return [Overlap(*arrays[at : at + len(Overlap._fields)]) for at in range(0, len(arrays), len(Overlap._fields))]
 
 

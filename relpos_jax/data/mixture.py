@@ -12,6 +12,7 @@ of 4, the first source has two rows and half of the third:
 import dataclasses
 import functools
 import itertools
+from collections.abc import Callable
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -25,8 +26,8 @@ from relpos_jax.errors import RelposError
 STEPS_IN_A_CYCLE = 8
 
 
-class Part(NamedTuple):
-    """`source` is as `data.mixture` names it. The shares add up to 1."""
+class Ingredient(NamedTuple):
+    """One corpus of a mixture. `source` is as `data.mixture` names it, and the shares add up to 1."""
 
     source: str
     share: float
@@ -35,7 +36,7 @@ class Part(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Mixture:
-    parts: tuple[Part, ...]
+    parts: tuple[Ingredient, ...]
 
     fault = None
 
@@ -43,12 +44,15 @@ class Mixture:
     def rules(self) -> int:
         return self.parts[0].corpus.rules
 
+    def map(self, change: Callable[[Corpus], Corpus]) -> Self:
+        return type(self)(tuple(part._replace(corpus=change(part.corpus)) for part in self.parts))
+
     def in_shuffled_windows(self) -> Self:
-        return type(self)(tuple(part._replace(corpus=part.corpus.in_shuffled_windows()) for part in self.parts))
+        return self.map(lambda corpus: corpus.in_shuffled_windows())
 
     @functools.cached_property
-    def _ordered(self) -> list[Part]:
-        """By what they hold, so that moving a source changes no batch."""
+    def _ordered(self) -> list[Ingredient]:
+        """The parts are ordered by what they hold, so that moving a source changes no batch."""
         return sorted(self.parts, key=lambda part: (part.corpus.fingerprint, part.share))
 
     @property
@@ -102,7 +106,7 @@ class Mixture:
             part.corpus.check_batches(max(round(part.share * batch_size), 1), length)
 
     def _spans(self, batch_size: int, length: int) -> list[tuple[int, int]]:
-        """Each source's tokens in a cycle, counted through one row after another."""
+        """Returns the range of each source's tokens in a cycle, counted through one row after another."""
         shares = np.cumsum([0, *(part.share for part in self._ordered)])
         edges = np.round(shares / shares[-1] * batch_size * length * STEPS_IN_A_CYCLE).astype(np.int64).tolist()
         return list(itertools.pairwise(edges))
@@ -134,7 +138,7 @@ class Mixture:
 
 
 def short_names(sources: list[str]) -> dict[str, str]:
-    """For a column or a variant: each one's last part, or as many parts as tell it from the others."""
+    """Names each source by the last part of its path, or by as many parts as tell it from the others."""
     parts = {source: source.rstrip("/").split("/") for source in sources}
     for count in range(1, max(map(len, parts.values()), default=0) + 1):
         names = {source: "/".join(own[-count - ("*" in own[-1]) :]) for source, own in parts.items()}

@@ -19,6 +19,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from relpos_jax.data import old_records
 from relpos_jax.data.passages import LONG, SHORT, Block, Cells, HashSet, Text, in_blocks
 from relpos_jax.data.trained_on import TrainedOn
 
@@ -33,12 +34,12 @@ _APART = 1 << 32
 
 
 class Overlap(NamedTuple):
-    """What is left of a text.
+    """What is left of a text once its trained parts are cut out.
 
     Attributes:
         starts: The first token of each range that was not trained on. Each lies within one document.
         ends: The token after each such range.
-        is_mostly_trained: For each document, whether over half of it is left out, not counting boilerplate.
+        is_mostly_trained: Whether over half of each document is left out, not counting boilerplate.
     """
 
     starts: np.ndarray
@@ -73,13 +74,13 @@ def find_overlaps(scored: Sequence[Text], trained: Sequence[Text], gone: Sequenc
             marks.cut_around(_cells_in_sample(text, size, samples), slack=stride + size - 2)
         for each in gone:
             if each.ceiling:
-                marks.is_cut |= each.has_documents(text.split)[own.documents]
+                marks.is_cut |= old_records.has_documents(each, text.split)[own.documents]
         overlaps.append(marks.settle(sightings, text.split.ends))
     return overlaps
 
 
 class _Sightings:
-    """Which of the scored passages the training text has. For a short one: how often, and where first and last."""
+    """Notes which scored passages the training text has and, for a short one, how often and where first and last."""
 
     def __init__(self, cells: Sequence[Cells]) -> None:
         self.short = HashSet(np.concatenate([each.short for each in cells]))

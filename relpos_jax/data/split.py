@@ -2,9 +2,10 @@
 
 import collections
 import dataclasses
+import functools
 import hashlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,14 +14,26 @@ from relpos_jax.data.batch import Batch
 _TOKENS_AT_A_TIME = 1 << 22
 
 
+class Order(NamedTuple):
+    """An order in which to read a split: the documents' numbers, and where each then ends.
+
+    A document that is one token longer here than in the split has `eos` as its last target.
+    """
+
+    documents: np.ndarray
+    ends: np.ndarray
+    eos: int = 0
+
+
 @dataclasses.dataclass(frozen=True)
 class Split:
-    """
+    """One split of a corpus. `tokens` and `widths` may be anything that is indexed as an array is.
+
     Attributes:
         ends: Where each document ends.
         start_token: The input from which a document's first token is predicted.
-        widths: The bytes that each token stands for, unless tokens are bytes.
-        names: Of the first few documents.
+        widths: The number of bytes that each token stands for, unless tokens are bytes.
+        names: The names of the first few documents.
     """
 
     tokens: np.ndarray
@@ -33,20 +46,19 @@ class Split:
         return len(self.tokens)
 
     def head(self, count: int | None) -> "Split":
-        """The first `count` tokens."""
+        """Returns the first `count` tokens."""
         if count is None or count >= len(self):
             return self
-        ends = np.append(self.ends[: np.searchsorted(self.ends, count)], count)
-        widths = None if self.widths is None else self.widths[:count]
-        return Split(self.tokens[:count], ends, self.start_token, widths, self.names[: len(ends)])
+        ends = self.ends[: np.searchsorted(self.ends, count)]
+        return self.keep(np.append(0, ends), np.append(ends, count))
 
     def keep(self, starts: np.ndarray, stops: np.ndarray) -> "Split":
         """Returns these ranges of tokens, each as a document of its own. They are in order, and nothing is copied."""
         ends = np.cumsum(stops - starts)
         if ends[-1:].tolist() == [len(self)]:
             return self
-        tokens: Any = _Ranges(self.tokens, starts, ends)
-        widths: Any = None if self.widths is None else _Ranges(self.widths, starts, ends)
+        tokens: Any = Ranges(self.tokens, starts, ends)
+        widths: Any = None if self.widths is None else Ranges(self.widths, starts, ends)
         documents = np.searchsorted(self.ends, starts, side="right")
         names = tuple(self.names[i] for i in documents[documents < len(self.names)])
         return Split(tokens, ends, self.start_token, widths, names)
@@ -57,11 +69,15 @@ class Split:
     def longest_document(self) -> int:
         return int(self.document_lengths().max(initial=0))
 
-    def digests(self) -> np.ndarray:
-        """Of each document."""
-        return self.computed_digests()
+    def highest_id(self) -> int:
+        return int(self.tokens.max())
 
-    def computed_digests(self) -> np.ndarray:
+    def last_tokens(self) -> np.ndarray:
+        return self.tokens[self.ends - 1]
+
+    def digests(self) -> np.ndarray:
+        """Returns a digest of each document's tokens."""
+
         def digest(start: int, end: int) -> int:
             running = hashlib.sha256()
             for part in _parts(start, end):
@@ -70,12 +86,8 @@ class Split:
 
         return np.fromiter(map(digest, self.ends - self.document_lengths(), self.ends), np.uint64)
 
-    def ends_with(self, token: int) -> np.ndarray:
-        """For each document."""
-        return self.tokens[self.ends - 1] == token
-
     def copies_in(self, other: "Split") -> np.ndarray:
-        """For each document, whether `other` has it too."""
+        """Returns, for each document, whether `other` has it too."""
         return np.isin(self.digests(), other.digests())
 
     def count_bytes(self) -> int:
@@ -83,29 +95,34 @@ class Split:
         return len(self) if widths is None else sum(int(widths[part].sum()) for part in _parts(0, len(self)))
 
     def count_tokens(self) -> np.ndarray:
-        """How often each token occurs that does."""
+        """Returns how often each id occurs, and leaves out the ids that never do."""
         counts: collections.Counter[int] = collections.Counter()
         for part in _parts(0, len(self)):
             counts.update(dict(enumerate(np.bincount(self.tokens[part]).tolist())))
         return np.array(list((+counts).values()))
 
-    def read(self, positions: np.ndarray) -> Batch:
-        """The tokens at `positions` as targets. Past the end the split starts again, as new documents."""
-        lap, at = np.divmod(positions, len(self))
-        document = np.searchsorted(self.ends, at, side="right")
-        opens = at == np.where(document > 0, self.ends[document - 1], 0)
-        before, here = self.tokens[np.stack([at - 1 + opens, at])]
-        inputs = np.where(opens, self.start_token, before)
-        ids = (document + lap * len(self.ends)) % 2**31
-        inputs, targets, ids = (x.astype(np.int32) for x in (inputs, here, ids))
-        return Batch(inputs, targets, ids, np.ones(at.shape, bool))
+    @functools.cached_property
+    def as_stored(self) -> Order:
+        return Order(np.arange(len(self.ends)), self.ends)
+
+    def read(self, positions: np.ndarray, order: Order | None = None) -> Batch:
+        """Returns the tokens at `positions` as targets. Past the end the split starts again, as new documents."""
+        documents, ends, eos = order or self.as_stored
+        laps, places = np.divmod(positions, ends[-1])
+        turns, offsets = locate(ends, places)
+        at = _starts(self.ends, documents[turns]) + offsets
+        is_first, is_eos = offsets == 0, at == self.ends[documents[turns]]
+        before, here = self.tokens[np.stack([at - 1 + is_first, at - is_eos])].astype(np.int32)
+        inputs, targets = np.where(is_first, np.int32(self.start_token), before), np.where(is_eos, np.int32(eos), here)
+        ids = (turns + laps * len(ends)) % 2**31
+        return Batch(inputs, targets, ids.astype(np.int32), np.ones(at.shape, bool))
 
 
 @dataclasses.dataclass(frozen=True)
-class _Ranges:
-    """Ranges of an array, end to end. It is indexed as an array is. `starts` count in `whole`, and `ends` in this."""
+class Ranges:
+    """Ranges of `whole`, end to end, which are indexed as an array is. `starts` count in `whole`, and `ends` here."""
 
-    whole: np.ndarray
+    whole: Any
     starts: np.ndarray
     ends: np.ndarray
 
@@ -113,11 +130,25 @@ class _Ranges:
         return int(self.ends[-1]) if len(self.ends) else 0
 
     def __getitem__(self, index: slice | np.ndarray) -> np.ndarray:
-        positions = np.arange(*index.indices(len(self))) if isinstance(index, slice) else index
-        if not positions.size:
-            return self.whole[:0].reshape(positions.shape)
-        numbers = np.searchsorted(self.ends, positions, side="right")
-        return self.whole[self.starts[numbers] + positions - np.where(numbers > 0, self.ends[numbers - 1], 0)]
+        return self.whole[self.places_of(self.positions(index))]
+
+    def positions(self, index: slice | np.ndarray) -> np.ndarray:
+        return np.arange(*index.indices(len(self))) if isinstance(index, slice) else index
+
+    def places_of(self, positions: np.ndarray) -> np.ndarray:
+        """Returns where these positions lie in `whole`."""
+        numbers, offsets = locate(self.ends, positions)
+        return self.starts[numbers] + offsets
+
+
+def locate(ends: np.ndarray, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the number of the document that holds each position, and the position's offset in that document."""
+    numbers = np.searchsorted(ends, positions, side="right")
+    return numbers, positions - _starts(ends, numbers)
+
+
+def _starts(ends: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+    return np.where(numbers > 0, ends[numbers - 1], 0)
 
 
 def digest_of(tokens: np.ndarray) -> int:
@@ -129,5 +160,5 @@ def digest_of_hash(running: "hashlib._Hash") -> int:
 
 
 def _parts(start: int, end: int) -> Iterator[slice]:
-    """So that memory does not grow with a split."""
+    """Cuts a range into slices of bounded size, so that memory does not grow with a split."""
     return (slice(at, min(at + _TOKENS_AT_A_TIME, end)) for at in range(start, end, _TOKENS_AT_A_TIME))

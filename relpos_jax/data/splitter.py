@@ -1,25 +1,22 @@
 """Gathers a source's documents in one scratch file, and splits them into train, validation and test."""
 
 import collections
-import contextlib
 import hashlib
 import json
 import struct
-import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
 from typing import IO, NamedTuple
 
 from relpos_jax.data.config import SPLITS
 from relpos_jax.data.decoding import CHUNK
 from relpos_jax.data.documents import Document
-from relpos_jax.data.tokenizers import Tokenizer, character_start
+from relpos_jax.data.tokenizers import character_start
 from relpos_jax.errors import RelposError
 
 BY_HASH = "by a hash of each document, about 90 / 5 / 5"
 BY_BYTES = "by bytes, 90 / 5 / 5"
 
-# A document's end in the text, its rank in [0, 1), the digest of its text, and the size of the JSON that follows.
+# A record has a document's end, its rank in [0, 1), the digest of its text, and the size of the JSON that follows.
 _RECORD = struct.Struct("<qd16si")
 
 # Test takes the lowest ranks, then validation.
@@ -45,31 +42,33 @@ class _Entry(NamedTuple):
 class Assigned(NamedTuple):
     split: str
     name: str
-    chunks: Iterator[bytes]
+    chunks: Iterable[bytes]
     is_file: bool
 
 
-class Assignment(NamedTuple):
-    """Read each document before asking for the next. `how` says how they were split, unless they came so."""
-
-    documents: Iterator[Assigned]
-    how: str | None = None
+def check_sizes(name: str, sizes: dict[str, int], copies: int) -> list[str]:
+    """Refuses a corpus that has an empty split. Returns a warning if any `copies` were left out of it."""
+    if empty := [split for split, size in sizes.items() if not size]:
+        aside = f", once {copies:,} copies of other documents are left out" if copies else ""
+        raise RelposError(f"data.source: {name} is too short: its {empty[0]} split is empty{aside}.")
+    return [f"{copies:,} documents are copies of others, and are left out of training."] if copies else []
 
 
 def is_lopsided(count: int, sizes: dict[str, int]) -> bool:
-    """Whether so many documents, with these bytes in each split, leave some split next to nothing."""
+    """Returns whether so many documents, with these bytes in each split, leave some split next to nothing."""
     return count < _FEW and any(sizes[split] < least * sum(sizes.values()) for split, least in _LEAST_SHARES.items())
 
 
 class Splitter:
-    """Documents on disk, with their index on disk too. Memory holds only the digests of files and held-out documents.
+    """Keeps documents and their index on disk. Memory holds only the digests of files and held-out documents.
 
-    Attributes:
-        copies: How many documents the assignment leaves out, because they are copies of others.
+    With `leaves_out_copies`, no document is in two splits, and lopsided splits are cut by bytes instead.
     """
 
-    def __init__(self, text: IO[bytes], index: IO[bytes], documents: Iterable[Document]) -> None:
-        self._text, self._index = text, index
+    def __init__(
+        self, text: IO[bytes], index: IO[bytes], documents: Iterable[Document], leaves_out_copies: bool
+    ) -> None:
+        self._text, self._index, self._leaves_out_copies = text, index, leaves_out_copies
         self.size, self._count, self._ready = 0, 0, False
         self._left_out: set[int] = set()
         for name, identity, split, chunks, is_file in documents:
@@ -87,18 +86,15 @@ class Splitter:
     def copies(self) -> int:
         return len(self._left_out)
 
-    def assign(self, whole_characters: bool, leave_out_copies: bool = True) -> Assignment:
-        """Documents go 90 / 5 / 5 by the hash of their identity, and test and validation get at least one each.
+    def assign(self, whole_characters: bool) -> tuple[Iterator[Assigned], str | None]:
+        """Returns the documents, each to be read before the next, and how they were split unless they came so.
 
+        They go 90 / 5 / 5 by the hash of their identity, and test and validation get at least one each.
         If that leaves none to train on, as with a single file, the bytes are cut 90 / 5 / 5.
-
-        Args:
-            leave_out_copies: Of those that would be in two splits. It also cuts lopsided splits by bytes.
         """
         if self._ready:
-            return Assignment(self._whole(lambda each: str(each.split), leave_out_copies))
-        if leave_out_copies:
-            self._keep_one_copy(of=lambda each: each.is_file)
+            return self._whole(lambda each: str(each.split)), None
+        self._keep_one_copy(of=lambda each: each.is_file)
 
         test = max(TEST_RANK, min(each.rank for each in self._entries()))
         validation = max(VALIDATION_RANK, min((each.rank for each in self._entries() if each.rank > test), default=1))
@@ -109,28 +105,27 @@ class Splitter:
         sizes: collections.Counter[str] = collections.Counter()
         for each in self._entries():
             sizes[split_of(each)] += each.end - each.start
-        if sizes["train"] and not (leave_out_copies and is_lopsided(self._count - self.copies, sizes)):
+        if sizes["train"] and not (self._leaves_out_copies and is_lopsided(self._count - self.copies, sizes)):
             how = BY_HASH
             if test > TEST_RANK or validation > VALIDATION_RANK:
                 how += ". A held-out split that got none was given the nearest, which may move if others are added"
-            return Assignment(self._whole(split_of, leave_out_copies), how)
+            return self._whole(split_of), how
 
-        if leave_out_copies:
-            self._keep_one_copy(of=lambda each: True)
-        return Assignment(self._by_bytes(whole_characters), BY_BYTES)
+        self._keep_one_copy(of=lambda each: True)
+        return self._by_bytes(whole_characters), BY_BYTES
 
     def _keep_one_copy(self, of: Callable[[_Entry], bool]) -> None:
-        """The one that is fewest folders down, so that a backup inside a source changes nothing."""
+        """Keeps the copy that is fewest folders down, so that a backup inside a source changes nothing."""
         kept: dict[bytes, _Entry] = {}
-        for each in filter(of, self._entries()):
+        for each in filter(of, self._entries()) if self._leaves_out_copies else ():
             first = kept.setdefault(each.digest, each)
             if first is not each:
                 kept[each.digest], copy = sorted((first, each), key=lambda entry: entry.name.count("/"))
                 self._left_out.add(copy.start)
 
-    def _whole(self, split_of: Callable[[_Entry], str], leave_out_copies: bool) -> Iterator[Assigned]:
+    def _whole(self, split_of: Callable[[_Entry], str]) -> Iterator[Assigned]:
         """A copy is left out of training, so that the held-out splits stay as they were given."""
-        if leave_out_copies:
+        if self._leaves_out_copies:
             held_out = {each.digest for each in self._entries() if split_of(each) in SPLITS[1:]}
             trained = (each for each in self._entries() if split_of(each) == "train")
             self._left_out |= {each.start for each in trained if each.digest in held_out}
@@ -152,7 +147,7 @@ class Splitter:
                     yield Assigned(split, name, self._read(start, end), each.is_file)
 
     def _place_of(self, bytes_before: int) -> int:
-        """In the scratch file, which also holds the documents that are left out."""
+        """Returns a place in the scratch file, which also holds the documents that are left out."""
         for each in self._entries():
             if bytes_before < each.end - each.start:
                 return each.start + bytes_before
@@ -172,14 +167,3 @@ class Splitter:
     def _read(self, start: int, end: int) -> Iterator[bytes]:
         self._text.seek(start)
         return (self._text.read(min(CHUNK, end - at)) for at in range(start, end, CHUNK))
-
-
-@contextlib.contextmanager
-def split_documents(
-    documents: Iterable[Document], name: str, scratch: Path, tokenizer: Tokenizer, leave_out_copies: bool = True
-) -> Iterator[tuple[Splitter, Assignment]]:
-    with tempfile.TemporaryFile(dir=scratch) as text, tempfile.TemporaryFile(dir=scratch) as index:
-        splitter = Splitter(text, index, documents)
-        if splitter.size == 0:
-            raise RelposError(f"data.source: {name} is empty.")
-        yield splitter, splitter.assign(tokenizer.definition is not None, leave_out_copies)

@@ -78,6 +78,11 @@ class Tokenizer:
         return own
 
     @property
+    def dtype(self) -> np.dtype:
+        """Ids are stored in the smallest little-endian type that holds them all."""
+        return np.min_scalar_type(self.vocab_size - 1).newbyteorder("<")
+
+    @property
     def start_token(self) -> int:
         return self.ends.start
 

@@ -38,8 +38,10 @@ def test_one_file_gives_it_only_its_first_nine_tenths(tmp_path):
 
 def test_it_is_the_same_when_trained_again_even_if_the_cached_one_was_altered(tmp_path):
     first = load(named(tmp_path, words(2)), tokenizer="bpe:333")
-    for path in storage.cache_folder("tokenizers").iterdir():
-        path.write_text(path.read_text().replace('"!": 0', '"!": 1'))
+    for path in storage.cache_folder("tokenizers").glob("*.npz"):
+        stored = path.read_bytes()
+        assert b'"!":0' in stored
+        path.write_bytes(stored.replace(b'"!":0', b'"!":1'))
     assert load(tmp_path, tokenizer="bpe:333").fingerprint == first.fingerprint
     shutil.rmtree(storage.cache_folder("tokenizers"))
     assert load(tmp_path, tokenizer="bpe:333").fingerprint == first.fingerprint

@@ -12,7 +12,7 @@ import relpos_jax as rp
 from relpos_jax.config import parse
 from relpos_jax.config.resolve import resolve
 from relpos_jax.data.corpus import Corpus
-from relpos_jax.data.mixture import STEPS_IN_A_CYCLE, Mixture, Part
+from relpos_jax.data.mixture import STEPS_IN_A_CYCLE, Ingredient, Mixture
 from relpos_jax.data.split import Split
 from relpos_jax.data.tokenizers import Tokenizer
 from relpos_jax.runs.metrics_log import read_metrics
@@ -37,7 +37,9 @@ def counting(number, size, shuffles):
 def test_each_source_has_its_share_and_is_read_once_through_in_order(shares, batch_size, length, shuffles, seed):
     steps, rows = 5 * STEPS_IN_A_CYCLE, np.arange(batch_size)
     sizes = [round(steps * batch_size * length * share / sum(shares)) for share in shares]
-    mixture = Mixture(tuple(Part("", x / sum(shares), counting(i, sizes[i], shuffles)) for i, x in enumerate(shares)))
+    mixture = Mixture(
+        tuple(Ingredient("", x / sum(shares), counting(i, sizes[i], shuffles)) for i, x in enumerate(shares))
+    )
     batches = [mixture.training_batch(seed, step, rows, batch_size, length) for step in range(steps)]
     inputs, targets, ids, _ = (np.hstack(each) for each in zip(*batches, strict=True))
 
@@ -61,7 +63,7 @@ def test_shuffled_windows_hold_each_token_of_each_source_once_an_epoch(shares, b
     steps, rows = 5 * STEPS_IN_A_CYCLE, np.arange(batch_size)
     edges = np.round(np.cumsum([0, *shares]) / sum(shares) * batch_size * length * STEPS_IN_A_CYCLE)
     sizes = 5 * np.diff(edges).astype(int)
-    parts = tuple(Part("", x / sum(shares), counting(i, sizes[i], True)) for i, x in enumerate(shares))
+    parts = tuple(Ingredient("", x / sum(shares), counting(i, sizes[i], True)) for i, x in enumerate(shares))
     dataset = (Mixture(parts) if len(parts) > 1 else parts[0].corpus).in_shuffled_windows()
     for first in (0, steps):
         batches = [dataset.training_batch(seed, first + step, rows, batch_size, length) for step in range(steps)]
@@ -86,7 +88,7 @@ def test_the_most_keys_are_those_that_a_query_has_in_the_real_batches(shares, st
     ends = [np.array([10**6]), *[np.arange(1, 1001)] * (len(shares) - 1)]
     splits = [Split(np.zeros(each[-1], np.uint8), each, 0) for each in ends]
     corpora = [Corpus(str(i), str(i), Tokenizer(), {"train": split}) for i, split in enumerate(splits)]
-    mixture = Mixture(tuple(Part("", x / sum(shares), each) for x, each in zip(shares, corpora, strict=True)))
+    mixture = Mixture(tuple(Ingredient("", x / sum(shares), each) for x, each in zip(shares, corpora, strict=True)))
     mixture, length, rows = mixture if memory else mixture.in_shuffled_windows(), 8 * segments, np.arange(batch_size)
     ids = np.hstack([mixture.training_batch(0, step, rows, batch_size, length).document_ids for step in range(steps)])
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from relpos_jax import storage
 from relpos_jax.data import overlap, passages, trained_on
 from relpos_jax.data.corpus import Corpus
-from relpos_jax.data.mixture import Mixture, Part
+from relpos_jax.data.mixture import Ingredient, Mixture
 from relpos_jax.data.split import Split
 from relpos_jax.data.tokenizers import Tokenizer, load_tokenizer
 from relpos_jax.runs.history import History
@@ -157,7 +157,7 @@ def test_the_share_is_unknown_for_a_model_whose_training_text_is():
 
 def test_a_mixture_reads_each_training_text_once_and_a_second_job_reads_none(monkeypatch):
     sources = [corpus([words(50, [7, i])], [words(50, [7, (i + 1) % 5]), FRESH]) for i in range(5)]
-    mixture, history, read = Mixture(tuple(Part("", 0.2, each) for each in sources)), history_of(*sources), []
+    mixture, history, read = Mixture(tuple(Ingredient("", 0.2, each) for each in sources)), history_of(*sources), []
     add = overlap._Sightings.add
     monkeypatch.setattr(overlap._Sightings, "add", lambda self, text: read.append(add(self, text)))
     for _ in range(2):

@@ -30,7 +30,7 @@ _NEAR = 4096
 _BLOCK = 1024
 _BLOCKS_AT_A_TIME = 8192
 
-# A file's number, and where a range starts and stops in it.
+# A range is a file's number, and where it starts and stops in that file.
 _Range = tuple[int, int, int]
 
 
@@ -45,7 +45,7 @@ class TokenFile(NamedTuple):
     idx: str | None = None
 
     def document_ends(self) -> np.ndarray:
-        """Returns those that its .idx file gives, if it has one."""
+        """Returns where its .idx file says that documents end, if it has one."""
         if self.idx is None:
             return np.zeros(0, np.int64)
         return parse_idx(self.idx, file_system(self.idx).cat_file(self.idx)).document_ends
@@ -70,7 +70,7 @@ def llm_c_header(dtype: np.dtype, tokens: int) -> bytes:
 
 
 def open_file(path: str, vocab_size: int, dtype: str | None) -> TokenFile:
-    """Reads its header, and checks its size against that. `dtype` is `data.dtype`."""
+    """Reads a file's header, and checks the file's size against that. `dtype` is `data.dtype`."""
     system, idx = file_system(path), posixpath.splitext(path)[0] + ".idx"
     if not (size := system.size(path)):
         raise RelposError(f"{path} is empty.")
@@ -140,12 +140,12 @@ def _read_bare(path: str, head: bytes, size: int, vocab_size: int, given: np.dty
 
 
 class TokenFiles:
-    """Several files, as one sequence of tokens of `dtype`.
+    """Reads several files as one sequence of tokens of `dtype`.
 
     Attributes:
-        checksums: Those of each file's blocks, end to end, from when the files were indexed. Every later read is
+        checksums: One for each block of each file, from when the files were indexed. Every later read is
             checked against them, so a job never sees a file's new tokens.
-        highest_id: The highest that the index found in them.
+        highest_id: The highest id that the index found in the files.
     """
 
     def __init__(self, files: Sequence[TokenFile], dtype: np.dtype) -> None:
@@ -165,8 +165,11 @@ class TokenFiles:
                 self._checksums_of(i, at, len(tokens))[:] = _checksums(tokens)
                 yield file, at, tokens
 
-    def read(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
-        """These ranges, end to end. They are in order, and do not overlap."""
+    def read(self, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+        """Returns these ranges of tokens, end to end. They must be in order, and must not overlap."""
+        if not len(starts):
+            return np.zeros(0, self.dtype)
+        stops = starts + lengths
         opens = np.append(True, starts[1:] - stops[:-1] > _NEAR)
         lows, highs = starts[opens], stops[np.roll(opens, -1)]
         ranges = [part for low, high in zip(lows, highs, strict=True) for part in self._by_file(low, high)]
@@ -196,7 +199,7 @@ class TokenFiles:
         return found
 
     def _fetch(self, ranges: list[_Range]) -> list[np.ndarray]:
-        """In a bucket, all are requested at once."""
+        """Reads the ranges. In a bucket, all are requested at once."""
         files = [self.files[i] for i, *_ in ranges]
         firsts = [file.offset + low * file.dtype.itemsize for file, (_, low, _) in zip(files, ranges, strict=True)]
         lasts = [file.offset + high * file.dtype.itemsize for file, (*_, high) in zip(files, ranges, strict=True)]

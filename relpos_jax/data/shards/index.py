@@ -1,24 +1,17 @@
-"""Finds the documents in token files, once, and keeps what it found in the cache.
-
-An index is an .npz file, format 2. It has `manifest`, which is JSON; for each split, the `Documents`' arrays as
-`<split>_starts` and so on; and the `checksums` of the files' blocks.
-"""
+"""Finds the documents in token files, once, and keeps what it found in the cache."""
 
 import array
-import contextlib
 import hashlib
 import itertools
 import json
 import logging
-import zipfile
 from collections.abc import Collection, Iterator
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from relpos_jax import locks, storage
-from relpos_jax.data import splitter
+from relpos_jax import storage
+from relpos_jax.data import cached, splitter
 from relpos_jax.data.config import SPLITS
 from relpos_jax.data.ends import Marks
 from relpos_jax.data.shards.files import TokenFiles
@@ -29,8 +22,6 @@ from relpos_jax.errors import RelposError
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 2
-
 # A chat has fewer turns than this on average. Separators that are rarer still are accidents, such as <s> in HTML.
 _MOST_TURNS = 100
 
@@ -39,10 +30,8 @@ class Index(NamedTuple):
     """`how` says how the documents were split, unless their files' names did. `copies` are left out of training."""
 
     documents: dict[str, Documents]
-    checksums: np.ndarray
     how: str | None
     copies: int
-    highest_id: int
 
 
 def find_index(
@@ -51,29 +40,28 @@ def find_index(
     """Returns the index, and gives the files their checksums.
 
     Args:
-        files: Those of each split or, under None, those that are still to be split.
+        files: The files of each split or, under None, those that are still to be split.
         fallback: The ids that end documents in files that do not use the separators of `marks`. In others they
             end the turns of a chat.
     """
+
+    def make() -> list[np.ndarray]:
+        log.info("Indexing %s in %s", name, storage.cache_folder("shards"))
+        documents, how, copies = _make(files, _marks_in_use(files.values(), marks, fallback), tokenizer)
+        facts = json.dumps([list(documents), how, copies, max(own.highest_id for own in files.values())])
+        return [np.array(facts), *(own.checksums for own in files.values()), *itertools.chain(*documents.values())]
+
     stamps = [(split, file.path, file.dtype.str, file.stamp) for split, own in files.items() for file in own.files]
-    code = storage.digest_of_files([*Path(__file__).parent.glob("*.py"), *Path(__file__).parents[1].glob("*.py")])
-    ids = [sorted(each) for each in (*marks, fallback)]
-    recipe = [FORMAT_VERSION, stamps, ids, storage.digest(tokenizer.definition), code]
-    file_name = storage.digest(recipe)[:20] + ".npz"
-    if not (index := _read(storage.cache_folder("shards") / file_name)):
-        path = storage.writable_cache_folder("shards") / file_name
-        with locks.lock(f"{path}.lock"):
-            if not (index := _read(path)):
-                log.info("Indexing %s in %s", name, path)
-                _write(path, index := _make(files, _marks_in_use(files.values(), marks, fallback), tokenizer))
-    cuts = np.cumsum([len(own.checksums) for own in files.values()])
-    for own, checksums in zip(files.values(), np.split(index.checksums, cuts), strict=False):
-        own.checksums, own.highest_id = checksums, index.highest_id
-    return index
+    key = [stamps, [sorted(each) for each in (*marks, fallback)], tokenizer.definition]
+    arrays = iter(cached.read_or_make("shards", key, make))
+    splits, how, copies, highest_id = json.loads(next(arrays).item())
+    for own in files.values():
+        own.checksums, own.highest_id = next(arrays), highest_id
+    return Index({split: Documents._make(next(arrays) for _ in Documents._fields) for split in splits}, how, copies)
 
 
 def _marks_in_use(files: Collection[TokenFiles], marks: Marks, fallback: Collection[int]) -> Marks:
-    """Goes by the first chunk of each split. One separator alone may only open the files, as a BOS does."""
+    """Picks the marks by the first chunk of each split. A lone separator may only open the files, as a BOS does."""
     heads = [tokens for own in files for *_, tokens in itertools.islice(own.in_chunks(), 1)] if fallback else []
     separators, others = (
         sum(int(np.isin(tokens[1:], list(ids)).sum()) for tokens in heads)
@@ -82,49 +70,24 @@ def _marks_in_use(files: Collection[TokenFiles], marks: Marks, fallback: Collect
     return marks if separators * _MOST_TURNS > others else marks.also_cutting_at(fallback)
 
 
-def _read(path: Path) -> Index | None:
-    """A zip file has a checksum for each array, so a damaged index is made again."""
-    with contextlib.suppress(OSError, zipfile.BadZipFile, ValueError, KeyError, EOFError), np.load(path) as arrays:
-        manifest = json.loads(str(arrays["manifest"]))
-        documents = {
-            split: Documents(*(arrays[f"{split}_{part}"] for part in Documents._fields)) for split in manifest["splits"]
-        }
-        return Index(documents, arrays["checksums"], manifest["how"], manifest["copies"], manifest["highest_id"])
-    return None
-
-
-def _write(path: Path, index: Index) -> None:
-    manifest = {
-        "format_version": FORMAT_VERSION,
-        "splits": [*index.documents],
-        "how": index.how,
-        "copies": index.copies,
-        "highest_id": index.highest_id,
-    }
-    arrays = {f"{split}_{part}": x for split, own in index.documents.items() for part, x in own._asdict().items()}
-    np.savez(path, allow_pickle=False, manifest=json.dumps(manifest), checksums=index.checksums, **arrays)
-
-
 def _make(files: dict[str | None, TokenFiles], marks: Marks, tokenizer: Tokenizer) -> Index:
     found = {split: _find_documents(own, marks, tokenizer) for split, own in files.items()}
-    checksums = np.concatenate([own.checksums for own in files.values()])
-    highest_id = max(own.highest_id for own in files.values())
     documents, how = {split: own for split, own in found.items() if split}, None
     if None in files:
         documents, how = _split(files[None], found[None], tokenizer)
     if "train" not in documents:
-        return Index(documents, checksums, how, 0, highest_id)
+        return Index(documents, how, 0)
     held_out = np.concatenate([own.digests for split, own in documents.items() if split != "train"])
     is_a_copy = np.isin(documents["train"].digests, held_out)
     documents["train"] = documents["train"].at(~is_a_copy)
-    return Index(documents, checksums, how, int(is_a_copy.sum()), highest_id)
+    return Index(documents, how, int(is_a_copy.sum()))
 
 
 def _find_documents(files: TokenFiles, marks: Marks, tokenizer: Tokenizer) -> Documents:
     """A document may run on from one file into the next, unless an .idx file ends it."""
     starts, lengths, digests, last_tokens = array.array("q"), array.array("q"), array.array("Q"), array.array("I")
     digest = hashlib.sha256()
-    for _, parts in itertools.groupby(_parts(files, marks, tokenizer), key=lambda part: part.document):
+    for _, parts in itertools.groupby(_chunks(files, marks, tokenizer), key=lambda part: part.document):
         for opens, part, own in marks.cut((part, part.stored) for part in parts):
             if opens:
                 digest = hashlib.sha256()
@@ -137,15 +100,15 @@ def _find_documents(files: TokenFiles, marks: Marks, tokenizer: Tokenizer) -> Do
     return Documents(*map(np.asarray, (starts, lengths, digests, last_tokens)))
 
 
-class _Part(NamedTuple):
-    """Tokens as they are stored. `document` counts the ends that .idx files have given so far."""
+class _Chunk(NamedTuple):
+    """Holds tokens as they are stored. `document` counts the ends that .idx files have given so far."""
 
     document: int
     position: int
     stored: np.ndarray
 
 
-def _parts(files: TokenFiles, marks: Marks, tokenizer: Tokenizer) -> Iterator[_Part]:
+def _chunks(files: TokenFiles, marks: Marks, tokenizer: Tokenizer) -> Iterator[_Chunk]:
     document, position, ends = 0, 0, np.zeros(0, np.int64)
     for file, at, stored in files.in_chunks():
         is_known = (stored >= 0) & (stored < tokenizer.vocab_size)
@@ -161,12 +124,12 @@ def _parts(files: TokenFiles, marks: Marks, tokenizer: Tokenizer) -> Iterator[_P
         ends = ends if at else file.document_ends()
         for number, tokens in enumerate(np.split(stored, ends[(at < ends) & (ends <= at + len(stored))] - at)):
             document += number > 0
-            yield _Part(document, position, tokens)
+            yield _Chunk(document, position, tokens)
             position += len(tokens)
 
 
 def _split(files: TokenFiles, documents: Documents, tokenizer: Tokenizer) -> tuple[dict[str, Documents], str]:
-    """As text is: by a hash of each document or, where that would leave a split next to nothing, by length."""
+    """Splits as text is split: by a hash of each document or, if that leaves a split next to nothing, by length."""
     ranks = documents.digests / 2**64
     numbers = (ranks <= splitter.TEST_RANK).astype(int) + (ranks <= splitter.VALIDATION_RANK)
     by_hash = {split: documents.at(numbers == i) for i, split in enumerate(SPLITS)}
@@ -179,5 +142,5 @@ def _split(files: TokenFiles, documents: Documents, tokenizer: Tokenizer) -> tup
     for split, low, high in zip(SPLITS, cuts, cuts[1:], strict=False):
         lows, highs = firsts.clip(low, high), whole.ends.clip(low, high)
         own = documents._replace(starts=documents.starts + lows - firsts, lengths=highs - lows).at(highs > lows)
-        by_length[split] = own._replace(digests=ShardSplit.of(files, own, tokenizer).computed_digests())
+        by_length[split] = own._replace(digests=ShardSplit.of(files, own, tokenizer).digests())
     return by_length, "by tokens, 90 / 5 / 5"

@@ -7,14 +7,14 @@ from relpos_jax import storage
 from relpos_jax.data.config import SPLITS, DataConfig
 from relpos_jax.data.corpus import Corpus
 from relpos_jax.data.ends import Marks
-from relpos_jax.data.prepared import token_dtype
 from relpos_jax.data.shards.files import TokenFile, TokenFiles, open_file
 from relpos_jax.data.shards.index import find_index
 from relpos_jax.data.shards.listing import Shard, check_no_gaps, in_order
 from relpos_jax.data.shards.manifest import check_all_there, manifests_beside
 from relpos_jax.data.shards.split import ShardSplit
+from relpos_jax.data.splitter import check_sizes
 from relpos_jax.data.tokenizers import Tokenizer
-from relpos_jax.errors import RelposError, printable
+from relpos_jax.errors import printable
 
 
 def open_shards(config: DataConfig, shards: list[Shard], tokenizer: Tokenizer) -> Corpus:
@@ -42,7 +42,7 @@ def corpus_of(
     """Joins the files in the order given. `marks` and `fallback` are as `find_index` takes them."""
     name = printable(config.source)
     files = {
-        split: TokenFiles([file for each, file in opened.items() if each.split == split], token_dtype(tokenizer))
+        split: TokenFiles([file for each, file in opened.items() if each.split == split], tokenizer.dtype)
         for split in (None, "all", *SPLITS)
         if any(each.split == split for each in opened)
     }
@@ -50,21 +50,15 @@ def corpus_of(
     splits = {
         split: ShardSplit.of(files.get(split) or files[None], own, tokenizer) for split, own in index.documents.items()
     }
-    if empty := [split for split, own in splits.items() if not len(own)]:
-        aside = f", once {index.copies:,} copies of other documents are left out" if index.copies else ""
-        raise RelposError(f"data.source: {name} is too short: its {empty[0]} split is empty{aside}.")
-
+    warnings = check_sizes(name, {split: len(own) for split, own in splits.items()}, index.copies)
     contents = {split: hashlib.sha256(own.digests.data).hexdigest() for split, own in index.documents.items()}
     by = "not at all" if "all" in splits else "as data.splits says" if config.splits else "by the files' names"
-    copies = f"{name}: {index.copies:,} documents are copies of others, and are left out of training."
     return Corpus(
         name,
         storage.digest([tokenizer.definition, contents, config.prime]),
         tokenizer,
         dict(splits),
         how=index.how or by,
-        warnings=(copies,) if index.copies else (),
+        warnings=tuple(warnings),
         files={each.name: [file.tokens, int(storage.digest(file.stamp)[:8], 16)] for each, file in opened.items()},
-        shuffles=config.shuffle and len(next(iter(splits.values())).ends) > 1,
-        eos=tokenizer.ends.end,
     )

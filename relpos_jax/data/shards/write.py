@@ -13,15 +13,14 @@ import numpy as np
 from etils import epath
 
 from relpos_jax import locks, storage
-from relpos_jax.data import prepare
 from relpos_jax.data.config import SPLITS, DataConfig
 from relpos_jax.data.dataset import refuse_idle_settings, tokenizer_for
 from relpos_jax.data.rules import TODAYS_RULES
 from relpos_jax.data.shards.files import llm_c_header
 from relpos_jax.data.shards.listing import find_shards
 from relpos_jax.data.shards.manifest import MANIFEST, Manifest, read_manifest, shard_name
-from relpos_jax.data.sources import Source
-from relpos_jax.data.splitter import Assigned, split_documents
+from relpos_jax.data.splitter import Assigned
+from relpos_jax.data.text_source import EncodedDocuments, TextSource
 from relpos_jax.data.tokenizers import Encoded, Tokenizer, load_tokenizer, pieces
 from relpos_jax.errors import RelposError
 
@@ -29,36 +28,31 @@ log = logging.getLogger(__name__)
 
 _BYTES_FOR_A_WORKER = 1 << 20
 
-# The files that a call writes, and their drafts, which are hidden.
+# This matches the files that a call writes, and their drafts, which are hidden.
 _OURS = re.compile(rf"\.?(({'|'.join(SPLITS)})_\d{{6,}}\.bin|tokenizer\.json|shards\.json)(\.[0-9a-f]{{32}})?")
 
 
-class _Document(NamedTuple):
-    number: int
-    split: str
-    name: str
-    is_file: bool
-
-
 class _Piece(NamedTuple):
-    document: _Document
+    """A part of the document with this `number`, which is without its chunks here."""
+
+    number: int
+    document: Assigned
     continues: bool
     text: bytes
 
 
 def write_shards(config: DataConfig, folder: epath.Path, shard_tokens: int) -> dict[str, int]:
-    """Each document goes after a separator, in the split that it has as text. Returns the tokens in each split."""
+    """Writes each document after a separator, in the split that it has as text. Returns each split's size."""
     if config.task or config.mixture or find_shards(config):
         raise RelposError("relpos tokenize takes one corpus of text, in data.source.")
     refuse_idle_settings(config)
-    source = TODAYS_RULES.find(config, whole=False, only=None)
-    tokenizer = TODAYS_RULES.tokenizer(config, tokenizer_for(config))
+    text = TextSource(config, TODAYS_RULES.tokenizer(config, tokenizer_for(config)))
     _unfinished_files(folder)  # A folder of other files is refused before it gets a lock.
     folder.mkdir(parents=True, exist_ok=True)
     with locks.lock(folder / ".lock", f"Another job is already writing shards in {folder}.") as check_lock:
         for path in _unfinished_files(folder):
             path.unlink()
-        return _write(config, source, tokenizer, folder, shard_tokens, check_lock)
+        return _write(text, folder, shard_tokens, check_lock)
 
 
 def _unfinished_files(folder: epath.Path) -> list[epath.Path]:
@@ -70,18 +64,15 @@ def _unfinished_files(folder: epath.Path) -> list[epath.Path]:
     return [path for path in paths if _OURS.fullmatch(path.name) and path.name != MANIFEST]
 
 
-def _write(
-    config: DataConfig,
-    source: Source,
-    tokenizer: Tokenizer,
-    folder: epath.Path,
-    shard_tokens: int,
-    check_lock: Callable[[], None],
-) -> dict[str, int]:
+def _write(text: TextSource, folder: epath.Path, shard_tokens: int, check_lock: Callable[[], None]) -> dict[str, int]:
     def save(name: str, content: str | bytes) -> None:
         check_lock()
         storage.write(folder / name, content)
 
+    def add(document: Assigned, opens: bool, part: Encoded) -> None:
+        writers[document.split].add(np.append(separator, part.ids) if opens else part.ids)
+
+    tokenizer = text.tokenizer
     # No document may hold the separator. A tokenizer that has no such token gets the first id that it leaves free.
     separator = min(tokenizer.marks.separators, default=tokenizer.vocab_size)
     dtype = np.dtype("<u2" if max(separator, tokenizer.vocab_size - 1) < 2**16 else "<u4")
@@ -93,45 +84,37 @@ def _write(
         save("tokenizer.json", tokenizer.definition)
 
     writers = {split: _Writer(save, split, dtype, shard_tokens) for split in SPLITS}
-    changes, read = prepare.Changes(config, tokenizer), prepare.read_source(source, config, TODAYS_RULES)
-    with split_documents(read, config.source, storage.writable_cache_folder("corpora"), tokenizer) as (splitter, split):
-        encoded = _in_parallel(_pieces(split.documents), tokenizer)
-        for document, own in itertools.groupby(encoded, key=lambda pair: pair[0].document):
-            parts = changes.checked((part for _, part in own), document.name)
-            for opens, part in TODAYS_RULES.cut(parts, tokenizer, document.is_file):
-                writers[document.split].add(np.append(separator, part.ids) if opens else part.ids)
-    if empty := [name for name, writer in writers.items() if not writer.total]:
-        raise RelposError(f"data.source: {config.source} is too short: its {empty[0]} split is empty.")
+    how, warnings = text.tokenize(storage.writable_cache_folder("corpora"), add, _in_parallel)
     for writer in writers.values():
         writer.flush()
     files = {name: size for writer in writers.values() for name, size in writer.sizes.items()}
     save(MANIFEST, dataclasses.replace(manifest, is_whole=True, files=files).to_json())
 
-    log.info("%s is split %s.", config.source, source.split_by or split.how)
-    for warning in prepare.warnings_of(splitter, changes.bytes):
+    log.info("%s is split %s.", text.name, how)
+    for warning in warnings:
         log.warning("%s", warning)
     log.info("To train on them: --set 'data.source=%s' --set 'data.tokenizer=%s'", folder, named)
     return {name: writer.total for name, writer in writers.items()}
 
 
 def _pieces(documents: Iterable[Assigned]) -> Iterator[list[_Piece]]:
-    """In lists that are each worth sending to a worker."""
+    """Yields the documents' pieces, in lists that are each worth sending to a worker."""
     batch, size = [], 0
-    for number, (split, name, chunks, is_file) in enumerate(documents):
-        for place, text in enumerate(pieces(chunks)):
-            batch.append(_Piece(_Document(number, split, name, is_file), place > 0, text))
+    for number, document in enumerate(documents):
+        for place, text in enumerate(pieces(document.chunks)):
+            batch.append(_Piece(number, document._replace(chunks=()), place > 0, text))
             if (size := size + len(text)) >= _BYTES_FOR_A_WORKER:
                 yield batch
                 batch, size = [], 0
     yield batch
 
 
-def _in_parallel(batches: Iterator[list[_Piece]], tokenizer: Tokenizer) -> Iterator[tuple[_Piece, Encoded]]:
-    """In order. Processes and not threads, since checking the tokens against the text is Python."""
-    jobs = (joblib.delayed(_encode)(tokenizer.name, tokenizer.definition, batch) for batch in batches)
-    workers = 1 if tokenizer.definition is None else -1
-    for encoded in joblib.Parallel(workers, return_as="generator", batch_size=1)(jobs):
-        yield from encoded
+def _in_parallel(documents: Iterable[Assigned], tokenizer: Tokenizer) -> EncodedDocuments:
+    """Encodes in order. It takes processes and not threads, since checking the tokens against the text is Python."""
+    jobs = (joblib.delayed(_encode)(tokenizer.name, tokenizer.definition, batch) for batch in _pieces(documents))
+    batches = joblib.Parallel(1 if tokenizer.definition is None else -1, return_as="generator", batch_size=1)(jobs)
+    for (_, document), own in itertools.groupby(itertools.chain.from_iterable(batches), key=lambda pair: pair[0][:2]):
+        yield document, (part for _, part in own)
 
 
 _loaded = functools.lru_cache(maxsize=1)(load_tokenizer)
@@ -143,7 +126,7 @@ def _encode(name: str, definition: str | None, batch: list[_Piece]) -> list[tupl
 
 
 class _Writer:
-    """One split's shards. Each is written whole, so one is held in memory."""
+    """Writes one split's shards. Each is written whole, so one is held in memory."""
 
     def __init__(self, save: Callable[[str, bytes], None], split: str, dtype: np.dtype, shard_tokens: int) -> None:
         self._save, self._split, self._dtype, self._shard_tokens = save, split, dtype, shard_tokens
