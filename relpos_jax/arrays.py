@@ -45,12 +45,17 @@ def check_array(name: str, array: object, kind: str, **axes: int | None) -> None
         raise RelposError(f"{name} must be {kind}, not {array.dtype}.")
 
 
+def is_readable(x: object) -> bool:
+    """Returns whether the values of `x` can be read here and now."""
+    return not isinstance(x, jax.core.Tracer) and getattr(x, "is_fully_addressable", True)
+
+
 def ceil_div(a: _Whole, b: int) -> _Whole:
     return -(-a // b)
 
 
 def pad_length(x: Array, length: int, fill: int = 0) -> Array:
-    """`x` with `fill` after it, up to `length` along axis 1."""
+    """Puts `fill` after `x`, up to `length` along axis 1."""
     padding = [(0, 0)] * x.ndim
     padding[1] = (0, length - x.shape[1])
     return jnp.pad(x, padding, constant_values=fill)
@@ -61,7 +66,7 @@ def at_least_float32(x: Array) -> Array:
 
 
 def dot(subscripts: str, a: Array, b: Array) -> Array:
-    """An einsum that accumulates in float32. Float32 means float32 on every device, unless the user has chosen less."""
+    """Computes an einsum with float32 sums. Float32 is float32 on every device, unless the user has chosen less."""
     wide = jnp.promote_types(a.dtype, jnp.float32)
     precision = jax.lax.Precision.HIGHEST if a.dtype == wide and chosen_precision() is None else None
     product = functools.partial(jnp.einsum, subscripts, precision=precision, preferred_element_type=wide)
@@ -72,5 +77,5 @@ def dot(subscripts: str, a: Array, b: Array) -> Array:
 
 
 def chosen_precision() -> str | None:
-    """What the user has set as JAX's default for matrix products."""
+    """Returns what the user has set as JAX's default for matrix products."""
     return jax.config.values["jax_default_matmul_precision"]

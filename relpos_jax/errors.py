@@ -24,7 +24,7 @@ class DamagedError(RelposError):
 
 @contextlib.contextmanager
 def needs_extra(extra: str, purpose: str) -> Iterator[None]:
-    """For the imports of a library that is not always installed."""
+    """Names the extra to install if an import inside it fails."""
     try:
         yield
     except ImportError as error:
@@ -32,13 +32,13 @@ def needs_extra(extra: str, purpose: str) -> Iterator[None]:
 
 
 def printable(name: str) -> str:
-    """With escapes for what a page or a figure cannot hold: control characters, and bytes that are not UTF-8."""
+    """Escapes what a page or a figure cannot hold: control characters, and bytes that are not UTF-8."""
     unfit = "[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]"
     return re.sub(unfit, lambda found: ascii(found[0])[1:-1].replace("udc", "x"), name)
 
 
 def unknown(what: str, name: object, choices: Iterable[object], prefix: str = "") -> RelposError:
-    """The error for a `name` that is not among `choices`, with the nearest one if it looks misspelt."""
+    """Makes the error for a `name` that is not among `choices`, with the nearest one if it looks misspelt."""
     known = [str(choice) for choice in choices]
     nearest = difflib.get_close_matches(str(name).lower(), known, n=1)
     hint = f" Did you mean {prefix + nearest[0]!r}?" if nearest else ""

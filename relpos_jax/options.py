@@ -69,7 +69,7 @@ def check_fields(instance: object) -> None:
 
 
 def schema(cls: type) -> dict[str, Hint]:
-    """A dataclass's fields and their types, less the two that Flax adds to a module."""
+    """Returns a dataclass's fields and their types, less the two that Flax adds to a module."""
     return _schema(cls)
 
 
@@ -102,7 +102,7 @@ def build(cls: type[T], values: Mapping[str, object], path: str = "", what: str 
 
 
 def convert(value: Any, hint: Hint, name: str) -> Any:
-    """`value` as the type `hint`, or an error that calls it `name`. Unfamiliar types pass unchecked."""
+    """Returns `value` as the type `hint`, or raises an error that calls it `name`. Unfamiliar types pass unchecked."""
     origin: Hint = typing.get_origin(hint) or hint
     arguments = typing.get_args(hint)
     if origin is Annotated:
@@ -134,7 +134,7 @@ def _obeying(value: T, rules: tuple[object, ...], name: str) -> T:
 
 
 def _union(value: object, members: tuple[Hint, ...], name: str) -> object:
-    """`value` as the first member that takes it."""
+    """Returns `value` as the first member that takes it."""
     is_none = value is None or (isinstance(value, str) and value == "none")  # TOML has no null.
     if is_none and types.NoneType in members:
         return None
@@ -178,7 +178,7 @@ def _scalar(value: object, kind: type, name: str) -> object:
 
 
 def to_plain(value: object) -> Any:
-    """`value` in the types that JSON has."""
+    """Returns `value` in the types that JSON has."""
     if isinstance(value, type):
         return value
     if hasattr(value, "to_plain"):

@@ -32,7 +32,7 @@ FREE_AT_EVALUATION = {Scope.WEIGHTS_AND_USE, Scope.MEASUREMENT, Scope.SPEED}
 
 
 def setting(default: T, scope: Scope) -> T:
-    """A dataclass field, with its scope. Any options inside it have the same."""
+    """Makes a dataclass field with a scope. Any options inside it have the same."""
     return dataclasses.field(default=default, metadata={"scope": scope})
 
 
@@ -41,6 +41,6 @@ def made_setting(make_default: Callable[[], T], scope: Scope) -> T:
 
 
 def select(config: Any, scopes: Collection[Scope]) -> dict[str, object]:
-    """The fields of a config that have one of these scopes. A field that declares none is a fault."""
+    """Returns the fields of a config that have one of these scopes. A field that declares none is a fault."""
     fields = dataclasses.fields(config)
     return {field.name: getattr(config, field.name) for field in fields if field.metadata["scope"] in scopes}

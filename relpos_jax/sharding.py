@@ -14,7 +14,6 @@ from jaxtyping import Array, PyTree
 from relpos_jax.arrays import Params
 from relpos_jax.distributed import BATCH_AXES, HEAD_AXIS
 from relpos_jax.model.config import ModelConfig
-from relpos_jax.model.kv_cache import RingCache
 from relpos_jax.model.linear import Role
 from relpos_jax.model.weights import weight_roles, weight_shapes
 
@@ -35,7 +34,7 @@ def by_row(mesh: Mesh) -> NamedSharding:
 
 
 def placed_weights(mesh: Mesh, config: ModelConfig) -> Params:
-    """Each weight's shape and sharding.
+    """Returns each weight's shape and sharding.
 
     Tensor parallelism is as in Megatron-LM. Then FSDP splits a matrix's longest remaining axis that divides.
     """
@@ -65,7 +64,7 @@ def placed_like_weights(mesh: Mesh, state: Tree, weights: Params) -> Tree:
 
 
 def placed_by_row(mesh: Mesh, make: Callable[[int], Tree], batch_size: int) -> Tree:
-    """The shapes and shardings of `make(batch_size)`. Each array is split along the axis that grows with the batch."""
+    """Returns the shapes and shardings of `make(batch_size)`. Each is split along the axis that follows the batch."""
 
     def place(x: Array, larger: Array) -> jax.ShapeDtypeStruct:
         axis = next((i for i in range(x.ndim) if x.shape[i] != larger.shape[i]), None)
@@ -74,8 +73,8 @@ def placed_by_row(mesh: Mesh, make: Callable[[int], Tree], batch_size: int) -> T
     return jax.tree.map(place, *(jax.eval_shape(functools.partial(make, n)) for n in (batch_size, 2 * batch_size)))
 
 
-def placed_ring_cache(mesh: Mesh, cache: RingCache) -> RingCache:
-    """Their shapes and shardings. They are split with the batch, and with the heads."""
+def placed_ring_cache(mesh: Mesh, cache: Tree) -> Tree:
+    """Returns the shapes and shardings of a stream's arrays. They are split with the batch, and with the heads."""
 
     def place(x: Array) -> jax.ShapeDtypeStruct:
         splits_heads = x.ndim == 4 and x.shape[1] % mesh.shape[HEAD_AXIS] == 0
@@ -97,14 +96,14 @@ def constrain(tree: Tree, shapes: PyTree[jax.ShapeDtypeStruct]) -> Tree:
 
 
 def own_rows(mesh: Mesh, batch_size: int) -> np.ndarray:
-    """The rows that this process's devices hold."""
+    """Returns the rows that this process's devices hold."""
     rows = np.arange(batch_size)
     places = by_row(mesh).addressable_devices_indices_map((batch_size,)).values()
     return np.unique(np.concatenate([rows[place] for place in places]))
 
 
 def from_own_rows(mesh: Mesh, batch_size: int, arrays: Tree) -> Tree:
-    """Global arrays from this process's rows of them."""
+    """Makes global arrays from this process's rows of them."""
 
     def join(x: np.ndarray) -> Array:
         return jax.make_array_from_process_local_data(by_row(mesh), x, (batch_size, *x.shape[1:]))
@@ -113,10 +112,10 @@ def from_own_rows(mesh: Mesh, batch_size: int, arrays: Tree) -> Tree:
 
 
 def from_host(x: np.ndarray, sharding: Sharding) -> Array:
-    """A global array from a NumPy array that every process has whole."""
+    """Makes a global array from a NumPy array that every process has whole."""
     return jax.make_array_from_callback(x.shape, sharding, x.__getitem__)
 
 
 def zeros(shapes: Tree) -> Tree:
-    """Global arrays of zeros with these shapes and shardings, made with no program to compile."""
+    """Makes global arrays of zeros with these shapes and shardings, with no program to compile."""
     return jax.tree.map(lambda x: from_host(np.zeros(x.shape, x.dtype), x.sharding), shapes)

@@ -25,7 +25,7 @@ from relpos_jax.data.split import Split
 from relpos_jax.distributed import MeshConfig, make_mesh
 from relpos_jax.evaluation import protocols
 from relpos_jax.evaluation.scorer import Scorer
-from relpos_jax.model.kv_cache import empty_cache
+from relpos_jax.model.state import empty_cache
 from relpos_jax.runs.metrics_log import read_metrics
 from relpos_jax.sharding import replicated
 

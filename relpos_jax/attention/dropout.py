@@ -19,16 +19,17 @@ class Dropout:
     rate: float = dataclasses.field(metadata={"static": True})
 
     def from_key(self, first: Array) -> "Dropout":
-        """The same draws, for keys that are numbered from this one."""
+        """Returns the same draws, for keys that are numbered from this one."""
         return Dropout(self.seeds + first.astype(jnp.uint32) * _WEYL_STEP, self.rate)
 
 
-def make_dropout(key: Array, rate: float, shape: tuple[int, ...]) -> Dropout:
-    return Dropout(jax.random.bits(key, shape, jnp.uint32), rate)
+def make_dropout(key: Array | None, rate: float, q: Float[Array, "B T H D"]) -> Dropout | None:
+    """With no key there is no dropout."""
+    return Dropout(jax.random.bits(key, q.shape[:3], jnp.uint32), rate) if rate and key is not None else None
 
 
 def multiplier(seeds: UInt32[Array, "... 1"], j: Int[Array, "S"], rate: float) -> Float[Array, "... S"]:
-    """0 for a dropped weight and 1 / (1 - rate) for a kept one, at the key positions `j`.
+    """Returns 0 for a dropped weight and 1 / (1 - rate) for a kept one, at the key positions `j`.
 
     The bits are a Weyl sequence from the row's seed, put through MurmurHash3's finalizer.
     """

@@ -24,12 +24,12 @@ class KeyBias(NamedTuple):
 
     @classmethod
     def of(cls, bias: ByToken) -> Self:
-        """bias[j]"""
+        """Adds bias[j] to every score of key j."""
         return cls(bias, jnp.zeros_like(bias), jnp.zeros_like(bias))
 
     @classmethod
     def between(cls, steps: ByToken) -> Self:
-        """The sum of steps[l] over l = j + 1 .. i, as exact at any length as if each were added up by itself."""
+        """Adds the sum of steps[l] over l = j + 1 .. i, as exactly at any length as if each sum were made alone."""
         steps = at_least_float32(steps)
 
         def sum_of_later(x: ByToken) -> ByToken:

@@ -27,7 +27,7 @@ class Part(NamedTuple):
 
 
 def merge(*parts: Part | None) -> Part:
-    """One softmax over the keys of all."""
+    """Joins the parts into one softmax over all their keys."""
     return functools.reduce(_merge_two, filter(None, parts))
 
 
@@ -41,7 +41,7 @@ def _merge_two(a: Part, b: Part) -> Part:
 
 
 def softmax(s: Float[Array, "*rows S"]) -> tuple[Float[Array, "*rows S"], Float[Array, "*rows"], Float[Array, "*rows"]]:
-    """The weights, the peak and the total. A row that is all -inf gives zeros, and zero gradients."""
+    """Returns the weights, the peak and the total. A row that is all -inf gives zeros, and zero gradients."""
     peak = jax.lax.stop_gradient(s).max(-1, keepdims=True, initial=jnp.finfo(s.dtype).min)
     weights = jnp.exp(s - peak)
     total = weights.sum(-1, keepdims=True)
@@ -49,5 +49,5 @@ def softmax(s: Float[Array, "*rows S"]) -> tuple[Float[Array, "*rows S"], Float[
 
 
 def or_one(total: Array) -> Array:
-    """A total that is safe to divide by."""
+    """Returns a total that is safe to divide by."""
     return jnp.where(total == 0, 1, total)

@@ -34,7 +34,7 @@ class OffsetTerms:
 
     @property
     def offsets(self) -> range:
-        """The offsets that have a row of their own. It is empty if there are no tables."""
+        """Returns the offsets that have a row of their own. The range is empty if there are no tables."""
         tables = jax.tree.leaves(self)
         return range(self.first_offset, self.first_offset + (tables[0].shape[1] if tables else 0))
 
@@ -43,7 +43,7 @@ class OffsetTerms:
         return jax.tree.map(function, self)
 
     def over(self, offsets: range) -> "OffsetTerms":
-        """The terms with one row for each of `offsets`: rows are cut off, or end rows repeated."""
+        """Returns the terms with one row for each of `offsets`: rows are cut off, or end rows repeated."""
         rows = len(self.offsets)
         start, stop = offsets.start - self.first_offset, offsets.stop - self.first_offset
         before, after = min(stop, 0) - start, stop - max(start, rows)
@@ -60,7 +60,7 @@ class OffsetTerms:
         return dataclasses.replace(self.map(resize), first_offset=offsets.start)
 
     def within(self, offsets: range) -> "OffsetTerms":
-        """The terms without the rows outside `offsets`, which clamps every other offset to that range."""
+        """Drops the rows outside `offsets`, which clamps every other offset to that range."""
         if not self.offsets:
             return self
         ends = (self.offsets[0], self.offsets[-1])
@@ -70,7 +70,7 @@ class OffsetTerms:
     def clamped(self, distance: int | None) -> "OffsetTerms":
         return self if distance is None else self.within(range(-distance, distance + 1))
 
-    def check(self, owner: str, num_heads: int, head_dim: int) -> None:
+    def check(self, owner: str, num_heads: int, head_dim: int | None, value_dim: int | None) -> None:
         """Refuses tables that do not fit each other or the heads. `owner` names their scheme."""
         if not isinstance(self.first_offset, int):
             raise RelposError(f"{owner}: first_offset must be a Python int, not {self.first_offset!r}.")
@@ -78,7 +78,7 @@ class OffsetTerms:
         for name in ("bias", "keys", "values", "queries"):
             if (table := getattr(self, name)) is not None:
                 heads = 1 if jnp.shape(table)[:1] == (1,) else num_heads
-                features = {} if name == "bias" else {"head_dim": head_dim}
+                features = {} if name == "bias" else {"head_dim": value_dim if name == "values" else head_dim}
                 check_array(f"{owner}: {name}", table, "floating-point", heads=heads, rows=rows, **features)
                 rows = table.shape[1]
         if rows == 0:

@@ -13,7 +13,7 @@ from relpos_jax.arrays import Variables, ceil_div
 from relpos_jax.errors import RelposError
 from relpos_jax.model.architectures import LanguageModel, adapted
 from relpos_jax.model.input_checks import check_ids
-from relpos_jax.model.loss import Head, TokenLosses
+from relpos_jax.model.loss import Readout, TokenLosses
 
 # Tokens in a call of the body, and of the head.
 _ON_A_CPU, _ON_AN_ACCELERATOR = 2048, 32_768
@@ -42,7 +42,7 @@ class Likelihoods:
         if not config.is_relative and hasattr(config.scheme, "per_document"):
             config = dataclasses.replace(config, scheme=config.scheme.clone(per_document=True))
         restarts = config.is_relative or config.scheme.restarts_in_each_document()
-        self._packs = restarts and config.is_built_in and config.allows_memory and not config.follows_the_length
+        self._packs = restarts and config.is_built_in and config.allows_memory
         self._model, self._variables, self._most = adapted(model.clone(config=config)), variables, most_positions
 
     def losses(self, requests: Sequence[Request]) -> list[TokenLosses]:
@@ -75,7 +75,7 @@ class Likelihoods:
     def _run(self, sequences: list[tuple[int, ...]]) -> Iterator[tuple[Array, dict[tuple[int, ...], int]]]:
         """The last activations of each batch, with its rows end to end, and where each sequence ends in those."""
         budget = _ON_A_CPU if jax.default_backend() == "cpu" else _ON_AN_ACCELERATOR
-        for (width, text_length), rows in self._rows(sequences).items():
+        for width, rows in self._rows(sequences).items():
             count = max(min(budget // width, 1 << (len(rows) - 1).bit_length()), 1)
             for first in range(0, len(rows), count):
                 tokens, ids, ends = np.zeros(count * width, np.int32), np.full(count * width, -1, np.int32), {}
@@ -84,12 +84,12 @@ class Likelihoods:
                     for each in row:
                         start, end = end, end + len(each)
                         tokens[start:end], ids[start:end], ends[each] = each, start, end
-                arrays = tokens.reshape(count, width), ids.reshape(count, width) if self._packs else None
-                yield _activations(self._model, self._variables, *arrays, text_length), ends
+                arrays = tokens.reshape(count, width), ids.reshape(count, width)
+                yield _activations(self._model, self._variables, *arrays), ends
 
-    def _rows(self, sequences: list[tuple[int, ...]]) -> dict[tuple[int, int | None], list[list[tuple[int, ...]]]]:
+    def _rows(self, sequences: list[tuple[int, ...]]) -> dict[int, list[list[tuple[int, ...]]]]:
         """By width, and by the length that a scaling follows. A row takes the longest left, and then the shortest."""
-        groups: dict[tuple[int, int | None], list[list[tuple[int, ...]]]] = {}
+        groups: dict[int, list[list[tuple[int, ...]]]] = {}
         config, left = self._model.config, sorted(sequences, key=len)
         if self._most and left and len(left[-1]) > self._most:
             raise RelposError(f"The text needs {len(left[-1]):,} positions, and the scheme has trained {self._most:,}.")
@@ -101,8 +101,7 @@ class Likelihoods:
             while self._packs and len(left) > shortest and len(left[shortest]) <= room:
                 row.append(left.pop() if len(left[-1]) <= room else left[(shortest := shortest + 1) - 1])
                 room -= len(row[-1])
-            text_length = config.unscaled_up_to and max(len(row[0]), config.unscaled_up_to)
-            groups.setdefault((width, text_length), []).append(row)
+            groups.setdefault(width, []).append(row)
         return groups
 
 
@@ -113,15 +112,15 @@ def _in_calls(*arrays: np.ndarray) -> Iterator[tuple[np.ndarray, ...]]:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _activations(model: LanguageModel, variables: Variables, tokens: Array, ids: Array, length: int | None) -> Array:
-    apply: Any = functools.partial(model.apply, variables, method="head")
-    head, _ = apply(tokens, None, ids, text_length=length)
+def _activations(model: LanguageModel, variables: Variables, tokens: Array, ids: Array) -> Array:
+    apply: Any = functools.partial(model.apply, variables, method="forward")
+    head, _ = apply(tokens, None, ids)
     return head.x.reshape(tokens.size, -1)
 
 
-def _head(model: LanguageModel, variables: Variables, x: Array) -> Head:
+def _head(model: LanguageModel, variables: Variables, x: Array) -> Readout:
     """Only its weights are used, so the compiler drops the pass that finds them."""
-    apply: Any = functools.partial(model.apply, variables, method="head")
+    apply: Any = functools.partial(model.apply, variables, method="forward")
     return apply(np.zeros((1, 1), np.int32))[0]._replace(x=x[None])
 
 

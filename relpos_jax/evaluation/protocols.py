@@ -97,7 +97,8 @@ class _Windows:
         positions, end = self._start(numbers) + column, self.ends[self._document(numbers)]
         is_new = (numbers == self.first_of_document(numbers)) | (column >= self.length - self.stride)
         batch = self.split.read(np.minimum(positions, end - 1))
-        ids, scored = np.where(exists, batch.document_ids, -1), exists & is_new & (positions < end)
+        is_real = exists & (positions < end)
+        ids, scored = np.where(is_real, batch.document_ids, -1), is_real & is_new
         return _Read(batch._replace(document_ids=ids, scored=scored), positions)
 
 
@@ -117,22 +118,15 @@ def score_windows(
     """`sliding`, and `chunked` when the stride is the length."""
     length = min(length, split.longest_document())
     windows = _Windows(split, length, min(stride, length), documents)
-    for numbers, width, text_length in _groups(windows.sizes(), scorer.config.unscaled_up_to):
-        own = dataclasses.replace(scorer.changed(memory_length=0).for_rows(len(numbers)), text_length=text_length)
+    widths = _widths(windows.sizes())
+    for width in np.unique(widths).tolist():
+        numbers = np.flatnonzero(widths == width)
+        own = scorer.changed(memory_length=0).for_rows(len(numbers))
         rows = own.rows(min(batch_size or own.tokens_per_call // width, len(numbers)))
         if own.can_share_a_program(width):
             rows = own.rows(ceil_div(len(numbers), ceil_div(len(numbers) * width, _TOKENS_IN_A_SHARED_BATCH)))
         numbers = np.pad(numbers, (0, -len(numbers) % rows), constant_values=-1)
         yield from _score(own, (windows.read(each, width) for each in numbers.reshape(-1, rows)))
-
-
-def _groups(sizes: np.ndarray, unscaled_up_to: int | None) -> Iterator[tuple[np.ndarray, int, int | None]]:
-    """Windows that are scored together, the width that they are padded to, and their length if a scaling follows it."""
-    widths = _widths(sizes)
-    lengths = np.zeros_like(sizes) if unscaled_up_to is None else np.maximum(sizes, unscaled_up_to)
-    for width in np.unique(widths).tolist():
-        for length in np.unique(lengths[widths == width]).tolist():
-            yield np.flatnonzero((widths == width) & (lengths == length)), width, length or None
 
 
 def _widths(sizes: np.ndarray) -> np.ndarray:

@@ -18,9 +18,9 @@ from relpos_jax.evaluation import shared_program
 from relpos_jax.evaluation.causality import check_causal
 from relpos_jax.model.architectures import LanguageModel, language_model
 from relpos_jax.model.config import ModelConfig
-from relpos_jax.model.kv_cache import RingCache, empty_cache
 from relpos_jax.model.loss import TokenLosses
 from relpos_jax.model.memory import Step, scan
+from relpos_jax.model.state import State, empty_cache
 from relpos_jax.model.weights import weight_shapes
 from relpos_jax.runs import code
 from relpos_jax.runtime import memory_of_a_device
@@ -48,7 +48,6 @@ class Scorer:
     """A model's weights on a mesh.
 
     Attributes:
-        text_length: That of each row less its padding, for a scaling to follow.
         window: Narrows the model's own, with no new program.
         rehearsal: If it is given, the model does not run. This gets each program's digest and each batch instead.
     """
@@ -57,7 +56,6 @@ class Scorer:
     params: Params
     mesh: Mesh
     before_batch: Callable[[], None] = lambda: None
-    text_length: int | None = None
     window: int | None = None
     rehearsal: Callable[[bytes], object] | None = None
     _found_causal: set[Hashable] = dataclasses.field(default_factory=set)
@@ -96,7 +94,7 @@ class Scorer:
         if self.is_on_cpu:
             return _STREAMS
         one_stream = jax.eval_shape(lambda: empty_cache(self.config, 1, window))
-        fit = _CACHE_BYTES_FOR_AN_ACCELERATOR // sum(x.size * x.dtype.itemsize for x in one_stream)
+        fit = _CACHE_BYTES_FOR_AN_ACCELERATOR // sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(one_stream))
         return min(max(fit, 1), _STREAMS_FOR_AN_ACCELERATOR) * sharding.batch_shards(self.mesh)
 
     def rows(self, wanted: int) -> int:
@@ -136,20 +134,18 @@ class Scorer:
             if segment_length is not None and cache is None:
                 cache = self._empty_state(model, len(batch.inputs), segment_length)
             on_devices = Batch._make(sharding.from_host(x, sharding.by_row(self.mesh)) for x in batch)
-            return (call or _score)(
-                model, self.mesh, segment_length, self.params, cache, on_devices, self.text_length, self.window
-            )
+            return (call or _score)(model, self.mesh, segment_length, self.params, cache, on_devices, self.window)
 
     def _program(self, batch: Batch, segment_length: int | None) -> Hashable:
         """Tells apart the programs that one model's weights are scored with."""
-        return self.config, self.mesh, batch.inputs.shape, segment_length, self.text_length is None, self.window is None
+        return self.config, self.mesh, batch.inputs.shape, segment_length, self.window is None
 
     def _describe(self, batch: Batch, segment_length: int | None) -> bytes:
         """Returns all that a call would depend on, but the weights and the calls before it."""
         self.before_batch()
         trace = functools.partial(self._dispatch, batch, segment_length, None, _score.trace)
         program = code.of_program(self._program(batch, segment_length), trace)
-        return f"{program} {self.text_length} {self.window}".encode() + b"".join(x.tobytes() for x in batch)
+        return f"{program} {self.window}".encode() + b"".join(x.tobytes() for x in batch)
 
     def _check_causal(self, batch: Batch, segment_length: int | None) -> None:
         """Tries each program that has a user's code in it on its first batch. The tests vouch for our own."""
@@ -164,14 +160,14 @@ class Scorer:
 
     def _empty_state(self, model: LanguageModel, batch_size: int, segment_length: int) -> PyTree:
         shapes = _placed_state(self.mesh, model, batch_size, segment_length)
-        if isinstance(shapes, RingCache):
+        if isinstance(shapes, State):
             return sharding.zeros(shapes)
         return jax.jit(lambda: sharding.constrain(model.init_memory(batch_size), shapes))()
 
 
 def _placed_state(mesh: Mesh, model: LanguageModel, batch_size: int, segment_length: int) -> PyTree:
     shapes = jax.eval_shape(lambda: model.init_stream(batch_size, segment_length))
-    if isinstance(shapes, RingCache):
+    if isinstance(shapes, State):
         return sharding.placed_ring_cache(mesh, shapes)
     return sharding.placed_by_row(mesh, model.init_memory, batch_size)
 
@@ -193,13 +189,12 @@ def _score(
     params: Params,
     cache: PyTree,
     batch: Batch,
-    text_length: int | None,
     window: int | None,
 ) -> tuple[PyTree, TokenLosses]:
     def score(apply: Callable[..., Any], cache: PyTree, segment: Batch) -> tuple[PyTree, TokenLosses]:
         arrays = (segment.inputs, segment.targets, cache, segment.document_ids)
         narrowed = {} if window is None else {"window": window}
-        losses, after = apply(*arrays, text_length=text_length, **narrowed, method="token_losses")
+        losses, after = apply(*arrays, **narrowed, method="token_losses")
         return after, losses
 
     def make_step(length: int) -> Step[PyTree]:

@@ -13,7 +13,7 @@ from relpos_jax.arrays import Logits, TokenMask, Tokens, Variables, check_array
 from relpos_jax.errors import RelposError, unknown
 from relpos_jax.model.config import TRANSFORMER, ModelConfig
 from relpos_jax.model.input_checks import check_tokens
-from relpos_jax.model.loss import Head, TokenLosses
+from relpos_jax.model.loss import Readout, TokenLosses
 from relpos_jax.model.transformer import Transformer
 
 M = TypeVar("M", bound=nn.Module)
@@ -84,15 +84,15 @@ class Adapter(nn.Module):
         )
         return logits.astype(jnp.float32), memory
 
-    def head(self, *arguments: Any, text_length: None = None, **options: Any) -> tuple[Head, PyTree]:
+    def forward(self, *arguments: Any, **options: Any) -> tuple[Readout, PyTree]:
         logits, memory = self(*arguments, **options)
-        return Head(logits, None, None), memory
+        return Readout(logits, None, None), memory
 
     def token_losses(
         self, tokens: Tokens, targets: Tokens, *arguments: Any, **options: Any
     ) -> tuple[TokenLosses, PyTree]:
-        head, memory = self.head(tokens, *arguments, **options)
-        return head.losses(targets), memory
+        readout, memory = self.forward(tokens, *arguments, **options)
+        return readout.losses(targets), memory
 
     @nn.nowrap
     def init_memory(self, batch_size: int) -> PyTree:

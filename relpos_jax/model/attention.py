@@ -1,46 +1,40 @@
-"""Attention under a scheme: a layer for users' own models, and the `Call` that it and our own layers make."""
+"""Attention under a scheme, as a layer for users' own models."""
 
 import dataclasses
-from typing import NamedTuple, Self
+from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from relpos_jax import options
-from relpos_jax.arrays import Keys, Queries, ceil_div, check_array
-from relpos_jax.attention import dispatch, reference
+from relpos_jax.arrays import Keys, Queries, check_array, is_readable
+from relpos_jax.attention.call import Layout, QueryOffset
 from relpos_jax.attention.dispatch import BackendName, OwnBackend
-from relpos_jax.attention.dropout import Dropout, make_dropout
-from relpos_jax.attention.masks import Mask, make_mask
-from relpos_jax.attention.operands import Operands, PackedKeys, Slot, unpack
+from relpos_jax.attention.dropout import make_dropout
+from relpos_jax.attention.operands import Operands
 from relpos_jax.attention.reference import Scores
-from relpos_jax.attention.rewrite import Features
-from relpos_jax.attention.terms import OffsetTerms
 from relpos_jax.errors import RelposError
-from relpos_jax.model import sinks
-from relpos_jax.options import Count, Positive, Rate
+from relpos_jax.model.attending import attend_under, scores_under
+from relpos_jax.model.positions import places_in_documents, text_lengths
+from relpos_jax.options import Count, Natural, Positive, Rate
 from relpos_jax.schemes.base import Scheme, title
-from relpos_jax.schemes.binding import BoundScheme, declare, parameter_names
-from relpos_jax.schemes.context import Context, Facts
+from relpos_jax.schemes.binding import BoundScheme, declare, survey
+from relpos_jax.schemes.context import ByKey, Context
 
-_AXES = ("batch", "length", "heads", "head_dim")
+MOST_OFFSET = 2**24
 
 
 class RelativeAttention(nn.Module):
     """Attention between projected queries, keys and values, under a relative position scheme.
 
-    With T queries and S keys, the last query stands at the last key. T may exceed S unless `causal`. Keys and
-    values may have fewer heads, each of which serves a group of query heads. A query that sees no key gives zeros.
-
     The layer's only parameters are the scheme's, and each layer has its own, even if two were given the same
-    `scheme`. To share them, call one layer twice.
+    `scheme`. To share them, call one layer twice. The shapes, the masks and the options are those of `attend`.
 
     Attributes:
-        window: How many of the most recent keys a query sees, its own included. Causal only.
-        scale: Multiplies q . k. The default is 1 / sqrt(head size) for every scheme.
-        backend: A backend's name. One that is asked for by name runs or raises.
+        backend: One that is asked for by name runs or raises.
         dropout: The rate at which attention weights are dropped, using the "dropout" random stream.
     """
 
@@ -53,8 +47,6 @@ class RelativeAttention(nn.Module):
 
     def __post_init__(self) -> None:
         options.check_fields(self)
-        if self.window is not None and not self.causal:
-            raise RelposError("window counts the most recent keys, so it needs causal=True.")
         if not self.scheme.is_relative():
             raise RelposError(
                 f"{type(self.scheme).__name__} adds absolute positions to the embeddings, which "
@@ -73,225 +65,141 @@ class RelativeAttention(nn.Module):
         document_ids: Int[Array, "B S"] | None = None,
         deterministic: bool = True,
         *,
+        query_offset: QueryOffset | None = None,
+        query_document_ids: Int[Array, "B T"] | None = None,
+        positions: Int[Array, "B S *axes"] | None = None,
+        max_offset: int | None = None,
         inputs: Float[Array, "B S E"] | None = None,
+        tokens: Int[Array, "B S"] | None = None,
     ) -> Queries:
         """Attends.
 
         Args:
-            key_mask: True at keys that may be seen.
-            document_ids: A document is a run of equal ids.
             deterministic: False turns on dropout and a scheme's own draws, using the "dropout" random stream.
-            inputs: What the keys were projected from, for a scheme that reads it.
+            positions: The scheme sees these in place of the keys' indices, and a query has that of the key at its
+                place. Masks still go by index.
+            max_offset: No two positions of a row are further apart. A table by offset needs it if they are traced,
+                and gives NaN if it is too small.
+            inputs, tokens: What the keys were projected from, and their token ids, for a scheme that reads those.
         """
-        return self._make_call(q, k, v, key_mask, document_ids, deterministic, inputs).attend(self.backend)
+        where = query_offset, query_document_ids, positions, max_offset
+        layout, scheme, operands = self._prepare(q, k, v, key_mask, document_ids, deterministic, *where, inputs, tokens)
+        return layout.restore_queries(attend_under(scheme, operands, self.backend))
 
     def scores(
-        self,
-        q: Queries,
-        k: Keys,
-        key_mask: Bool[Array, "B S"] | None = None,
-        document_ids: Int[Array, "B S"] | None = None,
-        *,
-        inputs: Float[Array, "B S E"] | None = None,
+        self, q: Queries, k: Keys, key_mask: Array | None = None, document_ids: Array | None = None, **named: Any
     ) -> Scores:
-        """The attention weights and the separate score terms: `layer.apply(..., method="scores")`."""
-        scores = self._make_call(q, k, k, key_mask, document_ids, True, inputs).scores()
-        return Scores._make(x[..., -k.shape[1] :] for x in scores)
+        """Returns the attention weights and the separate score terms: `layer.apply(..., method="scores")`.
+
+        Give `v=` if it is narrower than `k` and the scheme has a table of values.
+        """
+        layout, scheme, operands = self._prepare(q, k, named.pop("v", k), key_mask, document_ids, **named)
+        by_query = (layout.restore_keys(x).swapaxes(1, 2) for x in scores_under(scheme, operands))
+        return Scores._make(layout.restore_queries(x).swapaxes(1, 2) for x in by_query)
 
     @nn.compact
-    def _make_call(
+    def _prepare(
         self,
         q: Queries,
         k: Keys,
         v: Keys,
         key_mask: Array | None,
         document_ids: Array | None,
-        deterministic: bool,
-        inputs: Array | None,
-    ) -> "Call":
-        _check_inputs(q, k, v, key_mask, document_ids, self.causal)
-        inputs = _inputs_for(self.scheme, inputs, k, key_mask)
-        q, k, v = nn.dtypes.promote_dtype(q, k, v)
-        batch, query_length, heads, head_dim = q.shape
-        key_length = max(k.shape[1], query_length)
-        if key_length > k.shape[1]:  # Backends need a key at each query, so hidden ones go in front.
-            key_mask = jnp.ones(k.shape[:2], bool) if key_mask is None else key_mask
-            k, v, key_mask, inputs = jax.tree.map(lambda x: _pad_before(x, key_length), (k, v, key_mask, inputs))
-        mask = make_mask(
-            batch, query_length, key_length, causal=self.causal, key_mask=key_mask, document_ids=document_ids
-        )
-
+        deterministic: bool = True,
+        query_offset: QueryOffset | None = None,
+        query_document_ids: Array | None = None,
+        positions: Array | None = None,
+        max_offset: int | None = None,
+        inputs: Array | None = None,
+        tokens: Array | None = None,
+    ) -> tuple[Layout, BoundScheme, Operands]:
+        scheme, _ = self.scheme.unbind()
+        layout = Layout.of(q, k, v, self.causal, query_offset)
+        mask = layout.mask(self.window, key_mask, document_ids, query_document_ids)
+        q, k, v = layout.arranged(q, k, v)
+        inputs = _checked_inputs(scheme, layout, inputs, mask.key_mask)
+        _, query_length, heads, head_dim = q.shape
         context = Context(
             query_length=query_length,
-            key_length=key_length,
+            key_length=layout.length,
             num_heads=heads,
             head_dim=head_dim,
+            value_dim=v.shape[3],
             d_model=heads * head_dim if inputs is None else inputs.shape[-1],
             scale=self.scale or head_dim**-0.5,
             causal=self.causal,
             window=self.window,
         )
-        scheme, _ = self.scheme.unbind()
-        once, per_layer = parameter_names(scheme, context)
-        params = declare(self, scheme, context, once + per_layer)
+        found = survey(scheme, context)
+
+        by_key = ByKey(positions=layout.indices)
+        if tokens is not None or "tokens" in found.reads:
+            check_array("tokens", tokens, "integer", batch=layout.batch, keys=layout.key_length)
+            by_key = by_key._replace(tokens=layout.keys(jnp.asarray(tokens)))
+        if positions is not None:
+            _check_positions(scheme, found.reads, layout, positions)
+            by_key = by_key._replace(positions=layout.keys(jnp.asarray(positions, jnp.int32)))
+            if scheme.overrides("terms"):
+                context = dataclasses.replace(context, max_offset=_bound_on_offsets(scheme, positions, max_offset))
+                q *= jnp.where(_span(jnp.asarray(positions)) <= context.max_offset, 1, jnp.nan).astype(q.dtype)
+        if "most_keys" in found.reads and not self.window and not (positions is None and mask.by_offset_alone):
+            ids = jax.tree.map(layout.keys, document_ids)
+            places = places_in_documents(mask.key_mask, ids) if positions is None else layout.keys(positions)
+            by_key = by_key._replace(text_lengths=text_lengths(places, mask.key_mask, ids))
 
         key = self.make_rng("dropout") if not deterministic and (self.dropout or self.has_rng("dropout")) else None
-        own_key = None if key is None else jax.random.fold_in(key, 0)
-        bound = BoundScheme(params, scheme, context, Facts(key=own_key, deterministic=deterministic))
-        features = None if inputs is None else bound.read_inputs(inputs)
-        return Call(q, k, v, features, Positions.of(bound), mask, draw_dropout(key, self.dropout, q))
+        bound = BoundScheme.of(declare(self, scheme, context, found.shared + found.own), scheme, context).given(
+            by_key=by_key,
+            has_given_positions=positions is not None,
+            key=None if key is None else jax.random.fold_in(key, 0),
+            deterministic=deterministic,
+        )
+        bound = bound if inputs is None else bound.with_features(bound.read_inputs(inputs))
+        return layout, bound, Operands(q, k, v, bound.terms, mask, make_dropout(key, self.dropout, q), context.scale)
 
 
-def _inputs_for(scheme: Scheme, inputs: Array | None, k: Keys, key_mask: Array | None) -> Array | None:
-    """None if the scheme does not read them."""
+def _checked_inputs(scheme: Scheme, layout: Layout, inputs: Array | None, key_mask: Array) -> Array | None:
+    """Returns None if the scheme does not read them."""
     if not scheme.overrides("read_inputs"):
         return None
     if inputs is None:
         raise RelposError(
             f"{title(type(scheme))} reads the layer's input. Pass it as inputs=, with a row for each key."
         )
-    check_array("inputs", inputs, "floating-point", batch=len(k), keys=k.shape[1], width=None)
-    if key_mask is None:
-        return inputs
+    check_array("inputs", inputs, "floating-point", batch=layout.batch, keys=layout.key_length, width=None)
+    inputs = layout.keys(inputs)
     return jnp.where(key_mask[..., None] | jnp.isfinite(inputs), inputs, 0)  # Padding may hold anything.
 
 
-def _pad_before(x: Array, length: int) -> Array:
-    return jnp.pad(x, [(0, 0), (length - x.shape[1], 0)] + [(0, 0)] * (x.ndim - 2))
+def _check_positions(scheme: Scheme, reads: frozenset[str], layout: Layout, positions: Array) -> None:
+    goes_by_offset = any(map(scheme.overrides, ("terms", "transform_far", "rewrite_scores")))
+    axes = {"axes": None} if np.ndim(positions) > 2 and not goes_by_offset else {}
+    check_array("positions", positions, "integer", batch=layout.batch, keys=layout.key_length, **axes)
+    if isinstance(positions, np.ndarray) and (positions != positions.astype(np.int32)).any():
+        raise RelposError("positions must fit in int32.")
+    if layout.length > layout.key_length:
+        raise RelposError("Some queries stand at no key, so `positions` gives them none.")
+    if scheme.overrides("transform") and not goes_by_offset and "given positions" not in reads:
+        raise RelposError(f"{title(type(scheme))} does not read context.positions, so it would ignore `positions`.")
 
 
-def _check_inputs(
-    q: Queries, k: Keys, v: Keys, key_mask: Array | None, document_ids: Array | None, causal: bool
-) -> None:
-    check_array("q", q, "floating-point", **dict.fromkeys(_AXES))
-    batch, query_length, heads, head_dim = q.shape
-    check_array("k", k, "floating-point", batch=batch, length=None, heads=None, head_dim=head_dim)
-    key_length = k.shape[1]
-    for name, x in {"q": q, "k": k}.items():
-        if 0 in x.shape:
-            raise RelposError(f"{name} is empty: its shape is {list(x.shape)}.")
-    if heads % k.shape[2]:
-        raise RelposError(f"k has {k.shape[2]} heads, which must divide the {heads} of q.")
-    if key_length < query_length and (causal or document_ids is not None):
+def _span(positions: Any) -> Any:
+    return (positions.max(axis=1) - positions.min(axis=1)).max()
+
+
+def _bound_on_offsets(scheme: Scheme, positions: Array, max_offset: int | None) -> int:
+    """A bound from the values is rounded up to a power of two, so that few sizes of table are compiled."""
+    max_offset = options.convert(max_offset, Natural | None, "max_offset")
+    if is_readable(positions):
+        span = int(_span(np.asarray(positions, np.int64)))
+        if max_offset is not None and span > max_offset:
+            raise RelposError(f"Two of the positions are {span:,} apart, but max_offset is {max_offset:,}.")
+        max_offset = 1 << max(span - 1, 0).bit_length() if max_offset is None else max_offset
+    if max_offset is None:
         raise RelposError(
-            f"k has {key_length} positions and q has {query_length}. That is cross-attention, "
-            "which needs causal=False and no document_ids."
+            f"{title(type(scheme))} has a table by offset, whose size cannot follow from traced positions. "
+            "Pass max_offset=, the most by which two positions of a row differ."
         )
-    check_array("v", v, "floating-point", **dict(zip(_AXES, k.shape, strict=True)))
-    if key_mask is not None:
-        check_array("key_mask", key_mask, "boolean", batch=batch, keys=key_length)
-    if document_ids is not None:
-        check_array("document_ids", document_ids, "integer", batch=batch, keys=key_length)
-
-
-class Positions(NamedTuple):
-    """One layer's scheme with the terms that it built, which serve every call at the same lengths."""
-
-    scheme: BoundScheme
-    terms: OffsetTerms
-
-    @classmethod
-    def of(cls, scheme: BoundScheme) -> Self:
-        return cls(scheme, scheme.terms())
-
-
-def draw_dropout(key: Array | None, rate: float, q: Queries) -> Dropout | None:
-    """With no key there is no dropout."""
-    return make_dropout(key, rate, q.shape[:3]) if rate and key is not None else None
-
-
-@dataclasses.dataclass(frozen=True)
-class Call:
-    """One layer's attention, before the scheme has acted. `attend` applies the scheme, and then runs a backend.
-
-    Attributes:
-        k, v: They may still be packed, with one head for a group of query heads, or in a ring buffer.
-        mask: It need not have the layer's window yet.
-        oldest: The slot of the first key, if `k` and `v` are ring buffers.
-        is_rotated: Whether `q` and `k` have been through the scheme already.
-    """
-
-    q: Queries
-    k: PackedKeys
-    v: PackedKeys
-    features: Features | None
-    positions: Positions
-    mask: Mask
-    dropout: Dropout | None = None
-    sink_count: int = 0
-    oldest: Slot | None = None
-    is_rotated: bool = False
-
-    def attend(self, backend: str | OwnBackend) -> Queries:
-        return jnp.concatenate([dispatch.attend(each._operands(), backend) for each in self._pieces()], axis=1)
-
-    def scores(self) -> Scores:
-        """The weights that a backend applies, and the terms of their scores."""
-
-        def join(*pieces: Array) -> Array:
-            later_keys = [self.mask.key_length - x.shape[3] for x in pieces]
-            padded = [jnp.pad(x, [(0, 0)] * 3 + [(0, n)]) for x, n in zip(pieces, later_keys, strict=True)]
-            return jnp.concatenate(padded, axis=2)
-
-        return jax.tree.map(join, *(each._scores() for each in self._pieces()))
-
-    def _pieces(self) -> list[Self]:
-        """The call as it is, unless it has more queries than the scheme can take."""
-        scheme, length = self.positions.scheme, self.q.shape[1]
-        most = scheme.scheme.most_queries(self.q.dtype) if scheme.context.causal else None
-        if most is None or length <= most:
-            return [self]
-        size = ceil_div(length, ceil_div(length, most))
-        return [self._piece(slice(start, min(start + size, length))) for start in range(0, length, size)]
-
-    def _piece(self, queries: slice) -> Self:
-        """These queries, and the keys up to the last of them."""
-        mask = self.mask.up_to(queries)
-        q, dropout = jax.tree.map(lambda x: x[:, queries], (self.q, self.dropout))
-        k, v, features = jax.tree.map(lambda x: x[:, : mask.key_length], (*self._unpacked(), self.features))
-        positions = self.positions._replace(scheme=self.positions.scheme.at_lengths(q.shape[1], mask.key_length))
-        return type(self)(q, k, v, features, positions, mask, dropout, self.sink_count, is_rotated=self.is_rotated)
-
-    @property
-    def _windowed(self) -> Mask:
-        window = self.positions.scheme.context.window
-        return self.mask if window is None else self.mask.within(range(1 - window, 1))
-
-    @property
-    def _scheme(self) -> BoundScheme:
-        return self.positions.scheme.given(mask=self._windowed, features=self.features)
-
-    def _unpacked(self) -> tuple[Keys, Keys]:
-        k, v = (unpack(x, self.oldest, self.mask.key_length, self.q.shape[2]) for x in (self.k, self.v))
-        return k, v
-
-    def _transformed(self) -> Self:
-        """After the scheme's transform. The keys stay packed wherever that has no need of them one by one."""
-        scheme = self._scheme
-        if self.is_rotated:
-            return self
-        if scheme.rotates_each_token and self.oldest is None:
-            q, k = scheme.transform(self.q, self.k)
-            return dataclasses.replace(self, q=q, k=k)
-        k, v = self._unpacked()
-        q, new_k = scheme.transform(self.q, k)
-        if new_k is k:
-            return dataclasses.replace(self, q=q)
-        return dataclasses.replace(self, q=q, k=new_k, v=v, oldest=None)
-
-    def _operands(self) -> Operands:
-        scheme, terms, dropout = self._scheme, self.positions.terms, self.dropout
-        mask, elsewhere = self._windowed, None
-        if self.sink_count:
-            k, v = self._unpacked()
-            mask, elsewhere = sinks.split_off(self.sink_count, self.q, k, v, scheme, terms, self.mask, dropout)
-        x, scale = self._transformed(), scheme.context.scale
-        key_bias, rewrite = scheme.bias_keys(len(self.q)), scheme.rewrite()
-        far = scheme.transform_far(x.q, x._unpacked()[0]) if scheme.scheme.overrides("transform_far") else None
-        return Operands(x.q, x.k, x.v, terms, mask, dropout, scale, elsewhere, key_bias, rewrite, x.oldest, far)
-
-    def _scores(self) -> Scores:
-        operands = self._operands().unpacked()
-        # What a scheme makes of a zero query is what it adds to every query: Transformer-XL's u.
-        u, _ = self._scheme.transform(jnp.zeros_like(operands.q), operands.k)
-        return reference.scores(operands.prepared(), u)
+    if max_offset > MOST_OFFSET:
+        raise RelposError(f"A table by offset takes positions that are at most {MOST_OFFSET:,} apart.")
+    return max_offset

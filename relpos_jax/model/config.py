@@ -8,7 +8,7 @@ from relpos_jax.attention.dispatch import BackendName
 from relpos_jax.errors import RelposError
 from relpos_jax.options import NOT_EMPTY, Checked, Count, Natural, Positive, Rate, Width, at_most
 from relpos_jax.schemes.base import Scheme, is_built_in, make_scheme, title
-from relpos_jax.schemes.binding import feature_width, parameter_names
+from relpos_jax.schemes.binding import Survey, survey
 from relpos_jax.schemes.context import Context
 from relpos_jax.scopes import Scope, made_setting, setting
 
@@ -27,7 +27,7 @@ class LayerConfig(Checked):
 
 
 class Attends(NamedTuple):
-    """How one layer attends."""
+    """The scheme and the window of one layer."""
 
     scheme: Scheme
     window: int | None
@@ -121,13 +121,11 @@ class ModelConfig(Checked):
         object.__setattr__(self, "scheme", self.scheme.clone(name=None))
         self._check_layers()
         self._check_sinks()
-        if self.is_a_users_model and self.follows_the_length:
-            raise RelposError("A model of your own is not told a text's length, so its scaling cannot follow that.")
         for scheme in self.schemes:
             if self.memory_length and not scheme.allows_memory:
                 raise RelposError(f"{title(type(scheme))} has new positions in each call, so memory_length must be 0.")
             scheme.check_backend(self.backend)
-            parameter_names(scheme, self.context(1, 1))  # Refuses a scheme that does not fit these heads.
+            self.survey(scheme)  # Refuses a scheme that does not fit these heads.
 
     def _check_layers(self) -> None:
         if len(self.period) > self.num_layers:
@@ -141,13 +139,12 @@ class ModelConfig(Checked):
         if not self.sinks:
             return
         if not self.is_relative:
-            raise RelposError("sinks need a relative scheme: absolute positions cannot close the gap behind them.")
+            raise RelposError("Attention sinks need a relative scheme. Set model.sinks = 0.")
         for scheme, window in self.period:
-            needs_every_key = any(
-                map(scheme.overrides, ("transform_far", "read_inputs", "bias_keys", "rewrite_scores"))
-            )
+            hooks = ("transform_far", "read_inputs", "bias_keys", "rewrite_scores")
+            needs_every_key = any(map(scheme.overrides, hooks)) or self.survey(scheme).reads & {"tokens", "positions"}
             if window is not None and (needs_every_key or not scheme.allows_memory):
-                raise RelposError(f"{title(type(scheme))} cannot close the gap behind sinks, so sinks must be 0.")
+                raise RelposError(f"{title(type(scheme))} does not support attention sinks. Set model.sinks = 0.")
             if window is not None and window <= self.sinks:
                 raise RelposError(
                     f"A window ({window}) counts the sinks ({self.sinks}) and the query, so must be larger."
@@ -182,7 +179,7 @@ class ModelConfig(Checked):
 
     @property
     def embedding_size(self) -> float:
-        """The root mean square of an untrained embedding, after any scaling."""
+        """Returns the root mean square of an untrained embedding, after any scaling."""
         if self.init_std is None:
             return 1.0 if self.scale_embeddings else self.d_model**-0.5
         return self.init_std * (self.d_model**0.5 if self.scale_embeddings else 1)
@@ -197,7 +194,7 @@ class ModelConfig(Checked):
 
     @functools.cached_property
     def period(self) -> tuple[Attends, ...]:
-        """`layers`, with nothing left out."""
+        """Returns `layers`, with nothing left out."""
 
         def filled_in(layer: LayerConfig) -> Attends:
             scheme = self.scheme if layer.scheme == "model" else layer.scheme.clone(name=None)
@@ -222,7 +219,7 @@ class ModelConfig(Checked):
 
     @property
     def unscaled_up_to(self) -> int | None:
-        """The length past which every logit depends on how long the text is, as under dynamic NTK scaling."""
+        """Returns the length past which every logit depends on how long the text is, as under dynamic NTK scaling."""
         scalings = [each for scheme in self.schemes if (each := scheme.rope_scaling()) and each.follows_the_length]
         return min((each.original_max_position_embeddings or 1 for each in scalings), default=None)
 
@@ -230,25 +227,37 @@ class ModelConfig(Checked):
     def follows_the_length(self) -> bool:
         return self.unscaled_up_to is not None
 
+    def survey(self, scheme: Scheme) -> Survey:
+        return survey(scheme, self.context(1, 1))
+
     @property
-    def feature_width(self) -> int:
-        """The most features of a token that any layer's scheme reads."""
-        return max(feature_width(scheme, self.context(1, 1)) for scheme in self.schemes)
+    def reads(self) -> frozenset[str]:
+        """Returns the names of the traced facts in a `Context` that any scheme reads."""
+        return frozenset().union(*(self.survey(scheme).reads for scheme in self.schemes))
+
+    @property
+    def reads_tokens(self) -> bool:
+        """Returns whether a scheme reads the tokens or their true positions, which the state then has to keep."""
+        return bool(self.reads & {"tokens", "positions"})
 
     def longest_segment(self, trained: int) -> int | None:
-        """That all its schemes allow, after training on segments of `trained`."""
+        """Returns the longest segment that all its schemes allow, after training on segments of `trained`."""
         return min(filter(None, (scheme.longest_segment(trained) for scheme in self.schemes)), default=None)
 
     @property
     def schemes(self) -> list[Scheme]:
-        """Each one that is in use, once."""
+        """Lists each scheme that is in use, once."""
         on_the_embeddings = [] if self.is_relative else [self.scheme]
         return list(dict.fromkeys([*on_the_embeddings, *(each.scheme for each in self.period)]))
 
     @property
     def kind(self) -> str:
-        """Such as "rope", or for a hybrid "rope+none"."""
+        """Names the schemes, as "rope" or for a hybrid "rope+none"."""
         return "+".join(dict.fromkeys(scheme.kind for scheme in self.schemes))
+
+    @property
+    def has_window(self) -> bool:
+        return any(each.window for each in self.period)
 
     @property
     def widest_window(self) -> int | None:
@@ -256,7 +265,7 @@ class ModelConfig(Checked):
         return None if None in windows else max(filter(None, windows))
 
     def most_keys(self, available: int) -> int:
-        """That any layer lets a query see."""
+        """Returns the most keys that any layer lets a query see."""
         return min(available, self.widest_window or available)
 
     def with_widest_window(self, window: int) -> Self:
@@ -268,7 +277,7 @@ class ModelConfig(Checked):
         return dataclasses.replace(self, layers=layers)
 
     def streaming(self, window: int, memory_length: int) -> Self:
-        """With no layer's window wider than `window`."""
+        """Returns the config with this memory, and with no layer's window wider than `window`."""
         layers = None
         if self.layers is not None:
             pairs = zip(self.layers, self.period, strict=True)

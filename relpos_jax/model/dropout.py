@@ -11,7 +11,7 @@ from relpos_jax.model.config import ModelConfig
 
 
 class RandomKeys(NamedTuple):
-    """One for each part of the model that draws at random. None stands for no draw."""
+    """There is a key for each part of the model that draws at random. None stands for no draw."""
 
     layers: list[Array | None]
     embeddings: Array | None
@@ -27,7 +27,7 @@ class RandomKeys(NamedTuple):
 
 
 class Site(enum.IntEnum):
-    """Where a layer applies dropout."""
+    """The places where a layer applies dropout."""
 
     ATTENTION_WEIGHTS = 0
     ATTENTION_OUTPUT = 1
@@ -36,7 +36,7 @@ class Site(enum.IntEnum):
 
 
 def fold(key: Array | None, number: int) -> Array | None:
-    """A key of its own for each number."""
+    """Returns a key of its own for each number."""
     return None if key is None else jax.random.fold_in(key, int(number))
 
 

@@ -1,5 +1,6 @@
 """Text generation, at a constant cost per token."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, NamedTuple
@@ -10,13 +11,12 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from relpos_jax import options
-from relpos_jax.arrays import Logits, TokenMask, Tokens, Variables, pad_length
+from relpos_jax.arrays import Logits, TokenMask, Tokens, Variables, is_readable, pad_length
 from relpos_jax.errors import RelposError
 from relpos_jax.model.architectures import LanguageModel, adapted
 from relpos_jax.model.config import ModelConfig
-from relpos_jax.model.input_checks import is_readable
-from relpos_jax.model.memory import scan_segments
 from relpos_jax.model.sampling import Sampling
+from relpos_jax.model.segments import scan_segments
 
 MOST_STEPS = 2**20
 MOST_LOGITS = 2**30  # Rows x steps x vocabulary: 4 GiB.
@@ -89,7 +89,8 @@ def generate(
         raise RelposError("token_mask leaves a prompt with no token to continue from.")
     step_keys = jax.random.split(jax.random.key(0) if key is None else key, steps)
     choices, held = _Choices(sampling, stop_tokens, logits_kept), min(window, total)
-    follows_the_text = config.follows_the_length and model.config.widest_window is None
+    keeps_its_window = model.config.widest_window and (config.memory_length or config.sinks)
+    follows_the_text = config.follows_the_length and not keeps_its_window
     if not (follows_the_text and held > config.unscaled_up_to):
         reading = _Reading(held, config.decodes_through_a_cache)
         streaming = _for_reading(model, config, held if follows_the_text else window, reading)
@@ -118,11 +119,13 @@ class _Reading(NamedTuple):
 
     held: int
     through_a_cache: bool
-    tells_its_length: bool = False
 
 
 def _for_reading(model: Any, config: ModelConfig, window: int, reading: _Reading) -> LanguageModel:
-    return adapted(model.clone(config=config.streaming(window, reading.held - 1 if reading.through_a_cache else 0)))
+    if reading.through_a_cache:
+        return adapted(model.clone(config=config.streaming(window, memory_length=max(reading.held - 1, 1))))
+    config = config if model.config.widest_window else model.config  # No more than a window's tokens are held anyway.
+    return adapted(model.clone(config=dataclasses.replace(config, memory_length=0, sinks=0)))
 
 
 def _as_the_scaling_grows(
@@ -139,7 +142,7 @@ def _as_the_scaling_grows(
     for end in sorted({n for n in (*originals, window, total) if first <= n <= total}):
         length = text.shape[1]
         is_steady = config.decodes_through_a_cache and not changes_past < length < window
-        reading = _Reading(min(end, window), is_steady, tells_its_length=True)
+        reading = _Reading(min(end, window), is_steady)
         own_keys = keys[length - first : end - first + 1]
         streaming = _for_reading(model, config, reading.held, reading)
         stages.append(_generate(streaming, reading, choices, variables, text, None, own_keys, bool(stages)))
@@ -174,7 +177,7 @@ def _generate(
     if reading.through_a_cache:
         decoder = _through_cache(model, variables, prompt, token_mask)
     else:
-        decoder = _by_recomputing(model, variables, prompt, reading)
+        decoder = _by_recomputing(model, variables, prompt, reading.held)
     steps, batch, rows = len(step_keys), len(prompt), np.arange(len(prompt))
     in_the_prompt = jnp.zeros((batch, model.config.vocab_size), bool)
     in_the_prompt = in_the_prompt.at[rows[:, None], prompt].max(True if token_mask is None else token_mask)
@@ -205,7 +208,7 @@ def _generate(
 
 
 def _pad_on_the_left(prompt: Tokens, token_mask: TokenMask) -> tuple[Tokens, TokenMask]:
-    """So that every row ends with its last real token, and no padding stands between that and the new ones."""
+    """Ends every row with its last real token, so that no padding stands between that and the new ones."""
     order = jnp.argsort(token_mask, axis=1, stable=True)
     return jnp.take_along_axis(prompt, order, axis=1), jnp.take_along_axis(token_mask, order, axis=1)
 
@@ -234,18 +237,18 @@ def _through_cache(
     return _Decoder(cache, read)
 
 
-def _by_recomputing(model: LanguageModel, variables: Variables, prompt: Tokens, reading: _Reading) -> _Decoder:
+def _by_recomputing(model: LanguageModel, variables: Variables, prompt: Tokens, window: int) -> _Decoder:
     """The state is the last tokens that are held, from the left, and how many there are."""
-    window = reading.held
-    apply: Callable[..., PyTree] = functools.partial(model.apply, variables, method="head")
+    apply: Callable[..., PyTree] = functools.partial(model.apply, variables, method="forward")
 
     def read(state: tuple[Array, Array], token: Array) -> tuple[tuple[Array, Array], Array]:
         text, used = state
         text = jnp.where(used == window, jnp.roll(text, -1, axis=1), text)
         last = jnp.minimum(used, window - 1)
         text = text.at[:, last].set(token)
-        head, _ = apply(text, text_length=last + 1 if reading.tells_its_length else None)
-        return (text, last + 1), head._replace(x=head.x[:, last, None]).logits()[:, 0]
+        is_padding = jnp.broadcast_to(jnp.arange(window) > last, text.shape)
+        readout, _ = apply(text, document_ids=is_padding.astype(jnp.int32))
+        return (text, last + 1), readout._replace(x=readout.x[:, last, None]).logits()[:, 0]
 
     recent = jnp.asarray(prompt[:, :-1][:, -window:], jnp.int32)
     return _Decoder((pad_length(recent, window), jnp.int32(recent.shape[1])), read)

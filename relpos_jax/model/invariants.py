@@ -12,8 +12,8 @@ from jax.typing import ArrayLike
 from relpos_jax.attention.dispatch import BackendName
 from relpos_jax.model.architectures import language_model
 from relpos_jax.model.config import ModelConfig
-from relpos_jax.model.kv_cache import State
-from relpos_jax.model.memory import scan_segments
+from relpos_jax.model.segments import scan_segments
+from relpos_jax.model.state import AnyState
 from relpos_jax.model.transformer import Transformer
 from relpos_jax.model.weights import initial_weights
 from relpos_jax.schemes.base import Scheme, is_built_in
@@ -36,7 +36,7 @@ class DependsOnSegments(BrokenInvariant):
 class _Trial(NamedTuple):
     window: int | None
     segment_length: int
-    start: Callable[[Transformer, int], State]
+    start: Callable[[Transformer, int], AnyState]
     backend: BackendName
 
 

@@ -20,12 +20,12 @@ HasPrevious = Bool[Array, "B S"]
 
 
 def initial_logits(_: Array, heads: int) -> Float[Array, "H"]:
-    """From heads that read their own token to heads that read the one before."""
+    """The heads range from those that read their own token to those that read the one before."""
     return jnp.linspace(-3, 3, heads, dtype=jnp.float32) if heads > 1 else jnp.zeros(1, jnp.float32)
 
 
 def find_previous(mask: Mask, extra_is_valid: Bool[Array, "B n"], oldest: int) -> HasPrevious:
-    """Which keys come straight after a real token of their own document. `oldest` is as for `shift`."""
+    """Finds the keys that come straight after a real token of their own document. `oldest` is as for `shift`."""
     is_real = jnp.pad(mask.key_mask[:, :-1], ((0, 0), (1, 0)))
     if extra_is_valid.shape[1]:
         is_real = is_real.at[:, oldest].set(extra_is_valid[:, 0])
@@ -35,7 +35,7 @@ def find_previous(mask: Mask, extra_is_valid: Bool[Array, "B n"], oldest: int) -
 
 
 def shift(keys: Keys, logits: Float[Array, "H"], has_previous: HasPrevious, oldest: int) -> Keys:
-    """The last S of `keys`, mixed. Any extra key in front of those is of the token before key number `oldest`."""
+    """Mixes the last S of `keys`. Any extra key in front of those is of the token before key number `oldest`."""
     own = keys[:, -has_previous.shape[1] :]
     previous = jnp.concatenate([keys[:, :1], own[:, :-1]], axis=1)
     if oldest and keys.shape != own.shape:

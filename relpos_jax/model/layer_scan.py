@@ -36,7 +36,7 @@ def scan_over_layers(
 
 
 def _interleave(*stacks: Array) -> Array:
-    """One stack for each place in the period, as one stack of layers."""
+    """Joins the stacks, one for each place in the period, into one stack of layers."""
     return jnp.stack(stacks, axis=1).reshape(len(stacks) * len(stacks[0]), *stacks[0].shape[1:])
 
 

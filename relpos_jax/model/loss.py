@@ -23,7 +23,7 @@ class TokenLosses(NamedTuple):
     correct: Bool[Array, "B T"]
 
 
-class Head(NamedTuple):
+class Readout(NamedTuple):
     """The last activations, and the weights that turn them into logits. With no weights, they are the logits."""
 
     x: Activations
@@ -35,7 +35,7 @@ class Head(NamedTuple):
         return logits if self.bias is None else logits + self.bias
 
     def losses(self, targets: Tokens) -> TokenLosses:
-        """A few tokens at a time. The backward pass makes their logits again."""
+        """Scores a few tokens at a time. The backward pass makes their logits again."""
         if self.unembedding is None:
             return _losses(self.x, targets)
         batch, length = targets.shape
@@ -62,13 +62,13 @@ def _losses(logits: Logits, targets: Tokens) -> TokenLosses:
 
 
 def _first_choice(logits: Logits) -> Tokens:
-    """`argmax`, which XLA does not vectorize on a CPU. There it took a tenth of scoring with SmolLM2."""
+    """Finds the `argmax`, which XLA does not vectorize on a CPU. There it took a tenth of scoring with SmolLM2."""
     size = logits.shape[-1]
     return jnp.where(logits == logits.max(-1, keepdims=True), jnp.arange(size), size).min(-1)
 
 
 def cross_entropy(logits: Logits, targets: Tokens) -> Float[Array, "B T"]:
-    """Each target's cross-entropy, in nats. It is NaN for a target outside the vocabulary.
+    """Returns each target's cross-entropy, in nats. It is NaN for a target outside the vocabulary.
 
     It picks by a mask, because a gather's gradient is a slow scatter.
     """

@@ -17,32 +17,23 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from relpos_jax.arrays import Keys, Queries, dot
-from relpos_jax.attention.dropout import Dropout, multiplier
+from relpos_jax.arrays import Queries, dot
+from relpos_jax.attention.dropout import multiplier
 from relpos_jax.attention.masks import Mask, query_positions
+from relpos_jax.attention.operands import Operands
 from relpos_jax.attention.parts import Part, softmax
-from relpos_jax.attention.terms import OffsetTerms
 from relpos_jax.schemes.binding import BoundScheme
 
 SinkKeys = Float[Array, "B T n H D"]
 
 
-def split_off(
-    count: int,
-    q: Queries,
-    k: Keys,
-    v: Keys,
-    scheme: BoundScheme,
-    terms: OffsetTerms,
-    mask: Mask,
-    dropout: Dropout | None,
-) -> tuple[Mask, Part | None]:
-    """The mask of the newest keys, and attention over the sinks.
+def split_off_sinks(count: int, scheme: BoundScheme, x: Operands) -> tuple[Mask, Part | None]:
+    """Returns the mask of the newest keys, and attention over the sinks.
 
     Args:
-        q, k: Before the scheme's transform.
-        mask: With no window, so that it starts at each query's document.
+        x: Its `q` and `k` are not yet transformed. Its mask has no window, and so starts at each query's document.
     """
+    q, k, v, terms, mask, dropout = x.q, x.k, x.v, x.terms, x.mask, x.dropout
     window = scheme.context.window
     if window is None or window >= mask.key_length:
         return mask, None
@@ -57,7 +48,7 @@ def split_off(
 
     places = jnp.minimum(start[..., None] + np.arange(count), mask.key_length - 1)
     seen = has_left_the_start[..., None] & _take(mask.key_mask, places)
-    k, v = (jnp.where(seen[..., None, None], _take(x, places), 0) for x in (k, v))
+    k, v = (jnp.where(seen[..., None, None], _take(each, places), 0) for each in (k, v))
     q, k = _transformed(scheme, q, k, window)
 
     rows = terms.over(range(1 - window, 1 - window + count)).map(lambda table: table.swapaxes(0, 1))
@@ -81,7 +72,7 @@ def _take(x: Float[Array, "B S ..."], places: Int[Array, "B T n"]) -> Float[Arra
 
 
 def _transformed(scheme: BoundScheme, q: Queries, sinks: SinkKeys, window: int) -> tuple[Queries, SinkKeys]:
-    """The scheme's transform, with each query's sinks starting `window` - 1 places before it.
+    """Applies the scheme's transform, with each query's sinks starting `window` - 1 places before it.
 
     A transform reads positions off the array of keys. In one of T + window - 1 keys, the sinks of query t belong
     at t to t + n - 1. Those of every nth query fit there end to end, so n such arrays hold them all.

@@ -11,30 +11,36 @@ from jaxtyping import Array, Float, PyTree
 
 from relpos_jax import options
 from relpos_jax.arrays import Activations, Logits, Params, TokenMask, Tokens, Variables
-from relpos_jax.attention.masks import make_mask
-from relpos_jax.model.attention import Positions
-from relpos_jax.model.blocks import Layer, LayerMemory, Masks, Norm
+from relpos_jax.attention.masks import Mask, make_mask
+from relpos_jax.model.blocks import Layer, LayerMemory, Norm
 from relpos_jax.model.config import ModelConfig
 from relpos_jax.model.dropout import RandomKeys, drop
-from relpos_jax.model.input_checks import check_state, check_tokens
-from relpos_jax.model.key_shift import find_previous
-from relpos_jax.model.kv_cache import Cache, CacheWithFeatures, RingCache, State, empty_cache
+from relpos_jax.model.input_checks import check_tokens
+from relpos_jax.model.key_shift import HasPrevious, find_previous
 from relpos_jax.model.layer_scan import pick, scan_over_layers, stack
-from relpos_jax.model.loss import Head, TokenLosses
-from relpos_jax.model.memory import Memory, after_segment, segment_mask
+from relpos_jax.model.loss import Readout, TokenLosses
+from relpos_jax.model.state import (
+    AnyState,
+    State,
+    check_state,
+    empty_cache,
+    empty_memory,
+    empty_stream,
+    handed_back,
+    taken_in,
+)
 from relpos_jax.schemes.base import Scheme
-from relpos_jax.schemes.binding import BoundScheme, declare, parameter_names
+from relpos_jax.schemes.binding import BoundScheme, declare
 
 
-class BoundPositions(NamedTuple):
+class BoundSchemes(NamedTuple):
     """The scheme that acts on the embeddings, if there is one, and each layer's."""
 
     absolute: BoundScheme | None
-    layers: list[Positions]
+    layers: list[BoundScheme]
 
-    def given(self, **facts: object) -> "BoundPositions":
-        layers = [each._replace(scheme=each.scheme.given(**facts)) for each in self.layers]
-        return BoundPositions(self.absolute and self.absolute.given(**facts), layers)
+    def given(self, **facts: object) -> "BoundSchemes":
+        return BoundSchemes(self.absolute and self.absolute.given(**facts), [x.given(**facts) for x in self.layers])
 
 
 class Transformer(nn.Module):
@@ -54,13 +60,13 @@ class Transformer(nn.Module):
     def __call__(
         self,
         tokens: Tokens,
-        memory: State | None = None,
+        memory: AnyState | None = None,
         document_ids: Tokens | None = None,
         token_mask: TokenMask | None = None,
         deterministic: bool = True,
         *,
-        positions: BoundPositions | None = None,
-    ) -> tuple[Logits, State]:
+        schemes: BoundSchemes | None = None,
+    ) -> tuple[Logits, AnyState]:
         """Runs one segment.
 
         Args:
@@ -68,122 +74,113 @@ class Transformer(nn.Module):
             document_ids: A document is a run of equal ids. None continues the current one.
             token_mask: False at padding, which keeps its position but is never attended to.
             deterministic: False turns on dropout and a scheme's own draws, using the "dropout" random stream.
-            positions: From `bind_positions`, so that a scan builds the schemes' tables only once.
+            schemes: They come from `bind_positions`, so that a scan builds the schemes' tables only once.
         """
-        head, memory = self.head(tokens, memory, document_ids, token_mask, deterministic, positions=positions)
-        return head.logits(), memory
+        readout, memory = self.forward(tokens, memory, document_ids, token_mask, deterministic, schemes=schemes)
+        return readout.logits(), memory
 
     def token_losses(
         self, tokens: Tokens, targets: Tokens, *arguments: Any, **options: Any
-    ) -> tuple[TokenLosses, State]:
-        """Each target's loss, without ever holding all the logits. The other arguments are those of `head`."""
-        head, memory = self.head(tokens, *arguments, **options)
-        return head.losses(targets), memory
+    ) -> tuple[TokenLosses, AnyState]:
+        """Returns each target's loss, and never holds all the logits. The other arguments are those of `forward`."""
+        readout, memory = self.forward(tokens, *arguments, **options)
+        return readout.losses(targets), memory
 
     @nn.nowrap
-    def init_memory(self, batch_size: int) -> Memory:
-        """An empty `Memory`, for training."""
+    def init_memory(self, batch_size: int) -> AnyState:
+        """Returns an empty `Memory`, for training."""
         batch_size = options.convert(batch_size, options.Count, "batch_size")
-        return Memory.empty(self.config, batch_size, self.config.memory_slots)
+        return empty_memory(self.config, batch_size, self.config.memory_slots)
 
     @nn.nowrap
-    def init_cache(self, batch_size: int) -> Cache | CacheWithFeatures:
-        """An empty KV cache, for evaluation and generation. It also holds any features that a scheme reads."""
+    def init_cache(self, batch_size: int) -> AnyState:
+        """Returns an empty KV cache, for evaluation and generation."""
         batch_size = options.convert(batch_size, options.Count, "batch_size")
         return empty_cache(self.config, batch_size, self.config.memory_slots)
 
     @nn.nowrap
-    def init_stream(self, batch_size: int, longest_segment: int) -> RingCache:
-        """The state that our own evaluation and generation carry."""
-        return RingCache.empty(self.config, batch_size, longest_segment)
+    def init_stream(self, batch_size: int, longest_segment: int) -> State:
+        """Returns a KV cache that is updated in place, which our own evaluation and generation carry."""
+        return empty_stream(self.config, batch_size, longest_segment)
 
     @nn.nowrap
     def for_segments(self, variables: Variables, length: int) -> Callable[..., tuple[Any, Any]]:
-        """`apply` for segments of `length` after a full memory, with the schemes' tables built now."""
-        positions = self.apply(variables, length, self.config.memory_length + length, method="bind_positions")
-        return functools.partial(self.apply, variables, positions=positions)
+        """Returns `apply` for segments of `length` after a full memory, with the schemes' tables built now."""
+        schemes = self.apply(variables, length, self.config.memory_length + length, method="bind_positions")
+        return functools.partial(self.apply, variables, schemes=schemes)
 
     @nn.compact
-    def head(
+    def forward(
         self,
         tokens: Tokens,
-        memory: State | None = None,
+        memory: AnyState | None = None,
         document_ids: Tokens | None = None,
         token_mask: TokenMask | None = None,
         deterministic: bool = True,
         *,
-        positions: BoundPositions | None = None,
-        text_length: Array | None = None,
+        schemes: BoundSchemes | None = None,
         window: Array | None = None,
-    ) -> tuple[Head, State]:
-        """The forward pass, up to the last product.
+    ) -> tuple[Readout, AnyState]:
+        """Runs one segment, up to the last product.
 
         Args:
-            text_length: It leaves out padding, for a scaling to follow.
-            window: Narrows every layer's. It may be traced, so that one program serves many windows.
+            window: It narrows every layer's. It may be traced, so that one program serves many windows.
         """
         config = self.config
         self.check_inputs(tokens, memory, document_ids, token_mask)
         batch, length = tokens.shape
-        if memory is None:
-            memory = Memory.empty(config, batch, 0)
-        if document_ids is not None:
-            document_ids = jnp.asarray(document_ids).astype(jnp.int32)
-        mask = segment_mask(config, memory, length, token_mask, document_ids)
+        memory = empty_memory(config, batch, 0) if memory is None else memory
+        state = taken_in(memory, length)
+        ids = None if document_ids is None else jnp.asarray(document_ids).astype(jnp.int32)
+        mask, by_key = state.mask(config, length, token_mask, ids), state.by_key(config, tokens, token_mask, ids)
         if window is not None:
             mask = mask.narrowed(window)
+        has_previous = find_previous(mask, state.valid[:, :1], config.sink_slots) if config.key_shift else None
 
         draws = not deterministic and (config.has_dropout or self.has_rng("dropout"))
         keys = RandomKeys.split(self.make_rng("dropout") if draws else None, config)
-        positions = positions or self.bind_positions(length, mask.key_length)
-        positions = positions.given(key=keys.schemes, deterministic=deterministic, text_length=text_length)
+        schemes = schemes or self.bind_positions(length, mask.key_length)
+        schemes = schemes.given(by_key=by_key, key=keys.schemes, deterministic=deterministic)
 
         embedding = self._embedding("embedding")
-        x = self._embed(embedding, tokens, token_mask, document_ids, positions.absolute)
+        x = self._embed(embedding, tokens, token_mask, ids, schemes.absolute)
         x = drop(x, config.dropout, keys.embeddings)
-
-        has_previous = find_previous(mask, memory.valid[:, :1], config.sink_slots) if config.key_shift else None
-        x, layers = self._layers(x, memory.layers, positions.layers, Masks(mask, has_previous), keys.layers)
-
+        x, layers = self._layers(x, state.layers, schemes.layers, mask, has_previous, keys.layers)
         x = Norm(config, name="final_norm").at_the_end(x)
         x = drop(x, config.dropout, keys.output)
+
         unembedding = embedding if config.tie_embeddings else self._embedding("unembedding")
         bias = None
         if config.logit_bias:
             bias = self.param("logit_bias", nn.initializers.zeros, (config.vocab_size,), jnp.float32)
-        return Head(x, unembedding, bias), after_segment(config, memory, layers, mask, document_ids)
+        state = state.after_segment(config, mask, by_key, ids)._replace(layers=layers)
+        return Readout(x, unembedding, bias), handed_back(state, memory)
 
     @nn.compact
-    def bind_positions(self, query_length: int, key_length: int) -> BoundPositions:
-        """The schemes with their offset terms."""
+    def bind_positions(self, query_length: int, key_length: int) -> BoundSchemes:
+        """Returns the schemes with their parameters and their offset terms."""
         config = self.config
 
         def declared(scheme: Scheme, owner: str, names: list[str]) -> Params:
             return _SchemeParameters(config, config.schemes.index(scheme), name=owner)(names)
 
-        names = {scheme: parameter_names(scheme, config.context(1, 1)) for scheme in config.schemes}
-        shared = {
-            scheme: declared(scheme, owner_of_shared(config, scheme), once) for scheme, (once, _) in names.items()
-        }
-
-        layers: list[Positions] = []
+        shared = {x: declared(x, owner_of_shared(config, x), config.survey(x).shared) for x in config.schemes}
+        layers: list[BoundScheme] = []
         for i in range(config.num_layers):
             scheme = config.layer(i).scheme
-            _, per_layer = names[scheme]
-            if i >= len(config.period) and not per_layer:
+            if i >= len(config.period) and not config.survey(scheme).own:
                 layers.append(layers[i - len(config.period)])
                 continue
-            own = declared(scheme, f"positions_{i}", per_layer)
-            context = config.context(query_length, key_length, i)
-            layers.append(Positions.of(BoundScheme(shared[scheme] | own, scheme, context)))
+            own = declared(scheme, f"positions_{i}", config.survey(scheme).own)
+            layers.append(BoundScheme.of(shared[scheme] | own, scheme, config.context(query_length, key_length, i)))
 
         if config.is_relative:
-            return BoundPositions(None, layers)
-        return BoundPositions(BoundScheme(shared[config.scheme], config.scheme, layers[0].scheme.context), layers)
+            return BoundSchemes(None, layers)
+        return BoundSchemes(BoundScheme(shared[config.scheme], config.scheme, layers[0].context), layers)
 
     @nn.nowrap
     def check_inputs(
-        self, tokens: Tokens, memory: State | None, document_ids: Tokens | None, token_mask: TokenMask | None
+        self, tokens: Tokens, memory: AnyState | None, document_ids: Tokens | None, token_mask: TokenMask | None
     ) -> None:
         """Refuses wrong shapes and, where their values are known, token ids outside the vocabulary."""
         check_tokens(self.config, tokens, document_ids, token_mask)
@@ -211,13 +208,19 @@ class Transformer(nn.Module):
             x *= config.d_model**0.5
         if absolute is not None:
             in_the_segment = make_mask(batch, length, length, causal=True, document_ids=document_ids)
-            x = absolute.given(mask=in_the_segment).embed(x)
+            x = absolute.for_the_last(length).given(mask=in_the_segment).embed(x)
         x = x.astype(config.dtype)
         return Norm(config, name="embedding_norm")(x) if config.embedding_norm else x
 
     @nn.nowrap
     def _layers(
-        self, x: Activations, memory: PyTree, positions: list[Positions], masks: Masks, keys: list[Array | None]
+        self,
+        x: Activations,
+        memory: PyTree,
+        schemes: list[BoundScheme],
+        mask: Mask,
+        has_previous: HasPrevious | None,
+        keys: list[Array | None],
     ) -> tuple[Activations, PyTree]:
         """Runs every layer. With `scan_layers`, a scan runs whole repeats of their pattern, and the rest follow."""
         config = self.config
@@ -227,7 +230,7 @@ class Transformer(nn.Module):
         def run_in_turn(x: Activations, memories: dict[int, LayerMemory]) -> tuple[Activations, list[LayerMemory]]:
             afterwards = []
             for i, own in memories.items():
-                x, own = make_layer(config, name=names[i])(x, own, positions[i], masks, keys[i])
+                x, own = make_layer(config, name=names[i])(x, own, schemes[i], mask, has_previous, keys[i])
                 afterwards.append(own)
             return x, afterwards
 
@@ -235,15 +238,15 @@ class Transformer(nn.Module):
             return run_in_turn(x, dict(enumerate(memory)))
 
         def run_one(x: Activations, memory: LayerMemory, layer: PyTree) -> tuple[Activations, LayerMemory]:
-            weights, positions, key = layer
-            return make_layer(config, parent=None).bind({"params": weights})(x, memory, positions, masks, key)
+            weights, scheme, key = layer
+            return make_layer(config, parent=None).bind({"params": weights})(x, memory, scheme, mask, has_previous, key)
 
         remembered: list[LayerMemory] = []
         scanned = 0
         if config.scan_layers and not self.is_initializing() and not self.is_mutable_collection("intermediates"):
             scanned = config.num_layers - config.num_layers % len(config.period)
             weights: list[Params] = [self.get_variable("params", name) for name in names]
-            layers = list(zip(weights, positions, keys, strict=True))[:scanned]
+            layers = list(zip(weights, schemes, keys, strict=True))[:scanned]
             x, afterwards = scan_over_layers(run_one, x, memory, layers, len(config.period))
             remembered.append(afterwards)
 
@@ -254,7 +257,7 @@ class Transformer(nn.Module):
 
 
 def owner_of_shared(config: ModelConfig, scheme: Scheme) -> str:
-    """The name under which the layers share this scheme's parameters."""
+    """Returns the name under which the layers share this scheme's parameters."""
     if scheme == config.scheme:
         return "positions_shared"
     return f"positions_shared_{[each.scheme for each in config.period].index(scheme)}"

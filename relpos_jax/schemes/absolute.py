@@ -9,7 +9,7 @@ from relpos_jax.schemes.context import Context
 
 
 def positions(context: Context, length: int, per_document: bool, offsets_within: int | None) -> Int[Array, "#B T"]:
-    """They count from the start of the segment or of the document. In training, that may be a random position."""
+    """Positions count from the start of the segment or of the document. In training, that may be a random position."""
     places = context.keys_seen - 1 if per_document else jnp.arange(length)[None]
     if offsets_within is None or not context.is_training:
         return places
@@ -20,7 +20,7 @@ def positions(context: Context, length: int, per_document: bool, offsets_within:
 
 
 def _random_offsets(places: Int[Array, "B T"], limit: int, key: Array) -> Int[Array, "B T"]:
-    """One for each document, drawn evenly from those that keep all its positions below `limit`."""
+    """Draws an offset for each document, evenly from those that keep all its positions below `limit`."""
     index = jnp.arange(places.shape[1])
     ends_a_document = jnp.roll(places, -1, axis=1) == 0
     first = index - places

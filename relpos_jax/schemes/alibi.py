@@ -43,7 +43,7 @@ class ALiBi(Scheme):
 
 
 def paper_slopes(num_heads: int) -> Float[np.ndarray, "H"]:
-    """2^(-8h/P) for the first P heads, P a power of two; then every other slope of 2P heads.
+    """The first P heads, P a power of two, get 2^(-8h/P). The rest get every other slope of 2P heads.
 
     This is the rule of the authors' code, BLOOM and MPT.
     """

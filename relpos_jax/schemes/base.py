@@ -50,56 +50,56 @@ class Scheme(nn.Module, kw_only=True):
     shared: tuple[str, ...] = ()
 
     def terms(self, context: Context) -> OffsetTerms:
-        """Tables indexed by offset. They cannot depend on activations, so a scan builds them once."""
+        """Returns tables indexed by offset. They cannot depend on activations, so a scan builds them once."""
         return OffsetTerms()
 
     def transform(self, q: Queries, k: Keys, context: Context) -> tuple[Queries, Keys]:
-        """The queries and keys to attend with. Remembered keys arrive here untransformed each time."""
+        """Returns the queries and keys to attend with, which may be wider. Remembered keys arrive untransformed."""
         return q, k
 
     def transform_far(self, q: Queries, k: Keys, context: Context) -> FarPairs | None:
-        """From what `transform` gave, the queries and keys for the pairs that are some distance or more apart."""
+        """Makes, from what `transform` gave, the queries and keys for pairs that are some distance or more apart."""
         return None
 
     def embed(self, x: Activations, context: Context) -> Activations:
-        """The token embeddings with absolute positions added. A relative scheme leaves this alone."""
+        """Adds absolute positions to the token embeddings. A relative scheme leaves this alone."""
         return x
 
     def read_inputs(self, x: Activations, context: Context) -> Float[Array, "B T F"] | None:
-        """Features of each token by itself, from the layer's input. They are remembered, as `context.features`."""
+        """Makes features of each token by itself from the layer's input. They are remembered as `context.features`."""
         return None
 
     def bias_keys(self, context: Context) -> KeyBias | None:
-        """A bias for each row, key and head."""
+        """Returns a bias for each row, key and head."""
         return None
 
     def rewrite_scores(self, strip: Strip, context: Context) -> Float[Array, "B H t s"]:
-        """The scores of a strip of queries, each with its whole row. No kernel can make them, so it costs the most."""
+        """Returns new scores for a strip of queries with whole rows. No kernel can, so this hook costs the most."""
         return strip.scores
 
     @nn.nowrap
     def longest_segment(self, trained: int) -> int | None:
-        """The longest segment that means anything after training on segments of `trained`, if there is one."""
+        """Returns the longest segment that means anything after training on segments of `trained`, if there is one."""
         return None
 
     @nn.nowrap
     def trained_positions(self, length: int) -> int:
-        """How many absolute positions training reaches, on texts of up to `length` tokens."""
+        """Returns how many absolute positions training reaches, on texts of up to `length` tokens."""
         return length
 
     @nn.nowrap
     def most_queries(self, dtype: DTypeLike) -> int | None:
-        """That `transform` can take in this dtype, if there is a limit. A longer causal call is made as several."""
+        """Returns the most queries that `transform` can take, if it has a limit. A longer causal call is split."""
         return None
 
     @classmethod
     def training_defaults(cls, embedding_size: float) -> dict[str, object]:
-        """Options that give the scheme a fair trial. A run has them unless its settings say otherwise."""
+        """Returns options that give the scheme a fair trial. A run has them unless its settings say otherwise."""
         return {}
 
     @nn.nowrap
     def resized(self, name: str, trained: Self, old: Array, drawn: Array) -> Array | None:
-        """The weight `name` of a scheme that was trained with other options, fitted to these. `drawn` is a new one.
+        """Fits the weight `name` of a scheme that was trained with other options to these. `drawn` is a new one.
 
         None says that nothing of the old one applies.
         """
@@ -107,7 +107,7 @@ class Scheme(nn.Module, kw_only=True):
 
     @nn.nowrap
     def restarts_in_each_document(self) -> bool:
-        """Whether a token's position is its place in its document, however a segment packs them."""
+        """Returns whether a token's position is its place in its document, however a segment packs them."""
         return False
 
     @nn.nowrap
@@ -137,6 +137,12 @@ class Scheme(nn.Module, kw_only=True):
         return not cls.overrides("embed")
 
     @classmethod
+    def is_rotary(cls) -> bool:
+        """Returns whether each key can be rotated just once. A subclass with a `transform` of its own cannot."""
+        author = next(each for each in cls.__mro__ if "transform" in vars(each))
+        return "_is_rotary" in vars(author) and not any(map(cls.overrides, ("transform_far", "rewrite_scores")))
+
+    @classmethod
     def check_mask(cls, causal: bool) -> None:
         if (cls.needs_causal_mask or cls.overrides("transform_far")) and not causal:
             raise RelposError(f"{title(cls)} is defined only for earlier keys, so it needs causal=True.")
@@ -148,7 +154,7 @@ class Scheme(nn.Module, kw_only=True):
 
     @staticmethod
     def from_plain(value: Any, path: str) -> "Scheme":
-        """The scheme that a config describes: by its kind, or by a table of `kind` and options."""
+        """Makes the scheme that a config describes: by its kind, or by a table of `kind` and options."""
         values = {"kind": value} if isinstance(value, str) else value
         if not isinstance(values, Mapping) or "kind" not in values:
             raise RelposError(f"{path} must be a scheme, the name of one, or a table with a kind, not {value!r}.")
@@ -165,7 +171,7 @@ class Scheme(nn.Module, kw_only=True):
 
     @nn.nowrap
     def as_given(self) -> dict[str, Any]:
-        """The table that says the same as the call that made it: its kind, and only the options that were passed."""
+        """Returns the table that says what its constructor was told: its kind, and only the options passed."""
         plain, given = self.to_plain(), vars(self)["_given"]
         passed = {name: given[name] or plain[name] for name in plain if name in given}
         return {"kind": self.kind, "built_in": is_built_in(self), **passed}
@@ -195,7 +201,7 @@ def _noting_what_is_given(init: Callable[..., None]) -> Callable[..., None]:
 
 
 def _noted(given: Mapping[str, object]) -> dict[str, object]:
-    """The names, each with its value if that is a table, which may also leave options out."""
+    """Returns the names, each with its value if that is a table, which may also leave options out."""
     return {name: options.to_plain(value) if isinstance(value, Mapping) else None for name, value in given.items()}
 
 
@@ -203,7 +209,7 @@ S = TypeVar("S", bound=Scheme)
 
 
 def register_scheme(kind: str) -> Callable[[type[S]], type[S]]:
-    """A class decorator that makes a scheme known to `make_scheme` and to configs as `kind`."""
+    """Returns a class decorator that makes a scheme known to `make_scheme` and to configs as `kind`."""
     kind = options.convert(kind, str, "The kind in @register_scheme(kind)")
 
     def register(cls: type[S]) -> type[S]:
@@ -221,12 +227,12 @@ def is_built_in(scheme: Scheme) -> bool:
 
 
 def title(cls: type[Scheme]) -> str:
-    """For a message: the name of the class, and its kind if it has one."""
+    """Names the class in a message, with its kind if it has one."""
     return f"{cls.__name__} ({cls.kind!r})" if "kind" in vars(cls) else cls.__name__
 
 
 def make_scheme(kind: str, **scheme_options: Any) -> Scheme:
-    """The registered scheme `kind` with these options.
+    """Makes the registered scheme `kind` with these options.
 
     >>> make_scheme("t5", num_buckets=32, max_distance=128).num_buckets
     32

@@ -8,13 +8,12 @@ import contextlib
 import contextvars
 import functools
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from relpos_jax.attention.terms import OffsetTerms
 from relpos_jax.errors import RelposError
 
-if TYPE_CHECKING:
-    from relpos_jax.schemes.base import Scheme
+AnyScheme = Any  # `Scheme` builds on this file.
 
 HOOKS = ("terms", "transform", "transform_far", "embed", "read_inputs", "bias_keys", "rewrite_scores")
 
@@ -24,14 +23,14 @@ EVERY = "*"
 # The collection in which `init` leaves the names that inner schemes share.
 SHARED_BY_PARTS = "shared_by_parts"
 
-_outermost: contextvars.ContextVar["Scheme | None"] = contextvars.ContextVar("outermost", default=None)
-_asked: contextvars.ContextVar[dict[type["Scheme"], set[str]]] = contextvars.ContextVar("asked")
+_outermost: contextvars.ContextVar[AnyScheme] = contextvars.ContextVar("outermost", default=None)
+_asked: contextvars.ContextVar[dict[type[AnyScheme], set[str]]] = contextvars.ContextVar("asked")
 
 
 @contextlib.contextmanager
 def checking_the_hooks_of_parts() -> Iterator[None]:
     """Refuses to ask an inner scheme for a hook that it lacks in place of one that it has, which would lose it."""
-    asked: dict[type[Scheme], set[str]] = {}
+    asked: dict[type[AnyScheme], set[str]] = {}
     token = _asked.set(asked)
     try:
         yield
@@ -43,8 +42,8 @@ def checking_the_hooks_of_parts() -> Iterator[None]:
             raise RelposError(f"{part.__name__} has no {min(hooks - own)}. Pass on its {min(own - hooks)} instead.")
 
 
-def run_hook(scheme: "Scheme", *inputs: object, hook: str) -> Any:
-    """The `method` for a scheme's `init` or `apply`."""
+def run_hook(scheme: AnyScheme, *inputs: object, hook: str) -> Any:
+    """This is the `method` for a scheme's `init` or `apply`."""
     token = _outermost.set(scheme)
     try:
         return getattr(scheme, hook)(*inputs)
@@ -52,7 +51,7 @@ def run_hook(scheme: "Scheme", *inputs: object, hook: str) -> Any:
         _outermost.reset(token)
 
 
-def make_usable_as_a_part(cls: type["Scheme"]) -> None:
+def make_usable_as_a_part(cls: type[AnyScheme]) -> None:
     for name in HOOKS:
         if callable(vars(cls).get(name)):
             setattr(cls, name, _callable_as_a_part(vars(cls)[name], name))
@@ -62,7 +61,7 @@ def _callable_as_a_part(hook: Callable[..., Any], name: str) -> Callable[..., An
     """An inner scheme's `shared` and `clamp_len` hold, and it refuses what it would refuse by itself."""
 
     @functools.wraps(hook)
-    def call(scheme: "Scheme", *inputs: Any, **named: Any) -> Any:
+    def call(scheme: AnyScheme, *inputs: Any, **named: Any) -> Any:
         outer = _outermost.get()
         if outer is None or outer.scope is None:
             return hook(scheme, *inputs, **named)

@@ -49,7 +49,7 @@ class CoPE(Scheme):
 
 
 def _sums_to_the_end(x: Float[Array, "*rows s"], block: int = 32) -> Float[Array, "*rows s"]:
-    """A reversed `cumsum`, as products with a triangle of ones, which are several times as fast."""
+    """Computes a reversed `cumsum` as products with a triangle of ones, which are several times as fast."""
     length = x.shape[-1]
     if length <= block:
         return dot("...l,lj->...j", x, jnp.tri(length, dtype=x.dtype))
@@ -61,7 +61,7 @@ def _sums_to_the_end(x: Float[Array, "*rows s"], block: int = 32) -> Float[Array
 
 
 def _interpolate(table: Float[Array, "*rows P"], n: Float[Array, "*rows s"]) -> Float[Array, "*rows s"]:
-    """Each row's table at n. Lookups are most of the cost, so one fetches both an entry and the rise to the next."""
+    """Reads each row's table at n. Lookups are most of the cost, so one fetches an entry and the rise to the next."""
     entries = jnp.stack([table, jnp.diff(table, append=table[..., -1:])], axis=-1).reshape(-1, 2)
     whole, first_of_row = n.astype(jnp.int32), jnp.arange(0, table.size, table.shape[-1]).reshape(*n.shape[:-1], 1)
     found = entries.at[first_of_row + whole].get(mode="clip", wrap_negative_indices=False)

@@ -69,7 +69,7 @@ class DeBERTa(Scheme):
 
 
 def _last_distance(scheme: DeBERTa) -> int:
-    """From which on the row stays the same."""
+    """Returns the distance from which on the row stays the same."""
     if scheme.num_buckets is None:
         return scheme.max_distance
     return _furthest(scheme.num_buckets, scheme.max_distance - 1)[-1] + 1
@@ -81,7 +81,7 @@ def _rows(scheme: DeBERTa, d: Int[np.ndarray, "N"]) -> Int[np.ndarray, "N"]:
 
 
 def buckets(d: Int[np.ndarray, "N"], num_buckets: int | None, max_distance: int) -> Int[np.ndarray, "N"]:
-    """d itself up to e = num_buckets // 2, and then this, or any number that is clipped to the same row:
+    """Returns d itself up to e = num_buckets // 2, and then this, or any number that is clipped to the same row:
 
     sign(d) * (e + ceil((e - 1) * ln(|d| / e) / ln((max_distance - 1) / e)))
     """
@@ -92,7 +92,7 @@ def buckets(d: Int[np.ndarray, "N"], num_buckets: int | None, max_distance: int)
 
 @functools.cache
 def _furthest(num_buckets: int, last: int) -> list[int]:
-    """The greatest distance in each bucket, in integers: at `last`, a float logarithm could lift the ceiling."""
+    """Finds each bucket's greatest distance in integers, since at `last` a float logarithm could lift the ceiling."""
     e = num_buckets // 2
     distances = range(last**3)
     return list(range(e)) + [

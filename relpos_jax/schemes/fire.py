@@ -19,7 +19,7 @@ class FIRE(Scheme):
         u      = psi(i - j) / (psi(max(i, |threshold_gain * threshold|)) + 1e-6)
         s_ij   = scale * q_i . k_j + relu(u * hidden_proj + hidden_bias) . output_proj[:, h]
 
-    The position i is the number of keys that the query sees, less one.
+    Unless positions are given, i is the number of keys that the query sees, less one.
     """
 
     needs_causal_mask = True
@@ -39,7 +39,8 @@ class FIRE(Scheme):
         def psi(n: Array) -> Array:
             return jnp.log1p(abs(rate * n))
 
-        reach = jnp.maximum(context.keys_seen - 1, abs(threshold_gain * self.threshold))
+        i = context.query_positions if context.has_given_positions else context.keys_seen - 1
+        reach = jnp.maximum(i, abs(threshold_gain * self.threshold))
         u = psi(strip.offsets) / (psi(reach)[..., None] + 1e-6)
 
         # The network is a line between two of its kinks. In that form, no gradient has a value for each hidden unit.

@@ -10,7 +10,7 @@ from relpos_jax.options import Count
 from relpos_jax.schemes.base import register_scheme
 from relpos_jax.schemes.context import Context
 from relpos_jax.schemes.rope import RoPE, pair_frequencies, rotate
-from relpos_jax.schemes.sinusoids import sin_cos
+from relpos_jax.schemes.sinusoids import sin_cos_at
 
 
 @register_scheme("randomized")
@@ -39,5 +39,5 @@ class RandomizedPositions(RoPE):
             raise RelposError(f"'randomized' has max_length = {self.max_length} positions, short of {keys} tokens.")
         p = jnp.sort(jax.random.choice(context.random_key, self.max_length, (keys,), replace=False))
         f, gain = pair_frequencies(self, context)
-        sin, cos = (gain * x[p] for x in sin_cos(range(self.max_length), f))
+        sin, cos = (gain * x for x in sin_cos_at(p[:, None], f))
         return rotate(q, sin, cos, self.interleaved), rotate(k, sin, cos, self.interleaved)

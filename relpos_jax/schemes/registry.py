@@ -21,7 +21,7 @@ def add(kind: str, cls: type) -> None:
 
 
 def find(table: Mapping[str, object], path: str) -> tuple[Any, dict[str, object]]:
-    """The class that a config's table names, and the options in it."""
+    """Returns the class that a config's table names, and the options in it."""
     rest = dict(table)
     kind = options.convert(rest.pop("kind"), str, f"{path}.kind")
     built_in = options.convert(rest.pop("built_in", (kind, False) not in _classes), bool, f"{path}.built_in")
@@ -34,7 +34,7 @@ def find(table: Mapping[str, object], path: str) -> tuple[Any, dict[str, object]
 
 
 def class_of(table: Mapping[str, object]) -> Any:
-    """None if the table names no class. Building the scheme then says why."""
+    """Returns None if the table names no class. Building the scheme then says why."""
     try:
         return find(table, "")[0] if "kind" in table else None
     except RelposError:
@@ -42,7 +42,7 @@ def class_of(table: Mapping[str, object]) -> Any:
 
 
 def common_options(old: Any, new: Any) -> list[str]:
-    """Those that mean the same to two classes: both inherit them from one, or the new stands in for the old."""
+    """Lists the options that mean the same to two classes: both inherit them, or the new stands in for the old."""
     if old is None or new is None:
         return []
     shared = [name for name in options.schema(new) if name in options.schema(old)]
@@ -53,12 +53,12 @@ def common_options(old: Any, new: Any) -> list[str]:
 
 
 def training_defaults(cls: Any, embedding_size: float) -> dict[str, object]:
-    """Less any option to which a subclass has since given a default of its own."""
+    """Leaves out any option to which a subclass has since given a default of its own."""
     source = next(each for each in cls.__mro__ if "training_defaults" in vars(each))
     defaults = cls.training_defaults(embedding_size)
     return {name: value for name, value in defaults.items() if issubclass(source, _owners(cls, name)[0])}
 
 
 def _owners(cls: type, option: str) -> list[type]:
-    """The classes that declare it, the nearest first."""
+    """Lists the classes that declare the option, the nearest first."""
     return [each for each in cls.__mro__ if option in vars(each).get("__annotations__", ())]

@@ -10,8 +10,7 @@ from relpos_jax.attention.operands import FarPairs
 from relpos_jax.options import Count, Positive, Rule
 from relpos_jax.schemes.base import register_scheme
 from relpos_jax.schemes.context import Context
-from relpos_jax.schemes.rope import RoPE, pair_frequencies, rotate
-from relpos_jax.schemes.sinusoids import sin_cos
+from relpos_jax.schemes.rope import RoPE, pair_frequencies, rotate, rotations
 
 
 @register_scheme("rerope")
@@ -41,9 +40,8 @@ class ReRoPE(RoPE):
 
     def transform_far(self, q: Queries, k: Keys, context: Context) -> FarPairs:
         """q and k are already d apart, so far pairs are turned back by d - n = (d - w) * (1 - 1 / leak_factor)."""
-        keys, w = context.key_length, self.max_distance
-        f, _ = pair_frequencies(self, context)
+        w, (f, _) = self.max_distance, pair_frequencies(self, context)
         back = -f * (1 - 1 / (self.leak_factor or math.inf))
-        q = rotate(q, *sin_cos(range(keys - context.query_length - w, keys - w), back), self.interleaved)
-        k = rotate(k, *sin_cos(range(keys), back), self.interleaved)
+        q = rotate(q, *rotations(self, context, back, less=w), self.interleaved)
+        k = rotate(k, *rotations(self, context, back), self.interleaved)
         return FarPairs(q, k, distance=w)

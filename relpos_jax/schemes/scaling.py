@@ -10,10 +10,10 @@ from jaxtyping import Array
 
 from relpos_jax import options
 from relpos_jax.errors import RelposError
-from relpos_jax.options import Checked, Count, NonNegative, Positive
+from relpos_jax.options import Checked, Count, NonNegative, Positive, Share
 from relpos_jax.schemes.sinusoids import Frequencies
 
-ScalingType = Literal["linear", "dynamic", "yarn", "llama3", "longrope"]
+ScalingType = Literal["linear", "dynamic", "yarn", "llama3", "longrope", "proportional"]
 
 _LENGTH = "original_max_position_embeddings"
 
@@ -24,6 +24,7 @@ _OPTIONS = {
     "yarn": ((_LENGTH,), ("beta_fast", "beta_slow", "attention_factor", "truncate", "mscale", "mscale_all_dim")),
     "llama3": ((_LENGTH, "low_freq_factor", "high_freq_factor"), ()),
     "longrope": ((_LENGTH, "short_factor", "long_factor"), ("attention_factor",)),
+    "proportional": ((), ("partial_rotary_factor",)),
 }
 
 
@@ -48,6 +49,7 @@ class Scaling(Checked):
     high_freq_factor: Positive | None = None
     short_factor: tuple[Positive, ...] | None = None
     long_factor: tuple[Positive, ...] | None = None
+    partial_rotary_factor: Share = 1.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -70,23 +72,24 @@ class Scaling(Checked):
         options.convert(given.pop("replaces", None), ScalingType | None, f"{path}.replaces")
         if "rope_type" in given and given.setdefault("type", given["rope_type"]) != given.pop("rope_type"):
             raise RelposError(f"{path} has both a type and another rope_type.")
-        return options.build(cls, given, path)
+        return options.build(cls, ({"factor": 1.0} if given.get("type") == "proportional" else {}) | given, path)
 
     @property
     def follows_the_length(self) -> bool:
         return self.type in ("dynamic", "longrope")
 
     def unscaled(self, keys: int) -> float:
-        """The length of plain RoPE whose angles are those that this scaling gives to `keys`."""
+        """Returns the length of plain RoPE whose angles are those that this scaling gives to `keys`."""
         if self.follows_the_length:
             return min(keys, self.original_max_position_embeddings or keys)
         return keys / self.factor
 
     def stretch(self, f: Frequencies, base: float, length: int | Array) -> tuple[Frequencies, float]:
-        """The scaled frequencies, and the gain on q and k, where a query sees up to `length` keys."""
+        """Returns the scaled frequencies, and the gain on q and k, where a query sees up to `length` keys."""
         original = self.original_max_position_embeddings
-        if original is None:
-            return f / self.factor, 1.0  # Linear, by Chen et al. (2023).
+        if original is None:  # Linear is by Chen et al. (2023). Proportional also stops the slowest pairs (p-RoPE).
+            return f / self.factor * (np.arange(len(f)) < int(self.partial_rotary_factor * len(f))), 1.0
+        length = length if isinstance(length, int) else length[..., None]
         if self.type == "dynamic":
             return self._dynamic_ntk(f, length / original), 1.0
         if self.type == "yarn":
@@ -122,7 +125,7 @@ class Scaling(Checked):
         return self._blend(f, slowed), self.attention_factor or default_gain
 
     def _llama3(self, f: Frequencies, original: int) -> Frequencies:
-        """As YaRN, with a blend that is linear in the number of turns."""
+        """This is YaRN, with a blend that is linear in the number of turns."""
         turns = original * f / (2 * math.pi)
         slowed = np.interp(turns, np.array([self.low_freq_factor, self.high_freq_factor]), [1, 0])
         return self._blend(f, np.asarray(slowed))

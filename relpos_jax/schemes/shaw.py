@@ -47,15 +47,14 @@ class Shaw(Scheme):
 
     @nn.compact
     def terms(self, context: Context) -> OffsetTerms:
-        rows = (self.left + self.right + 1, context.head_dim)
-
-        def table(name: str) -> Array:
+        def table(name: str, width: int) -> Array:
+            rows = (self.left + self.right + 1, width)
             if self.per_head:
                 return self.param(name, nn.initializers.glorot_uniform(batch_axis=0), (context.num_heads, *rows))
             return self.param(name, nn.initializers.glorot_uniform(), rows)[None]
 
         return OffsetTerms(
-            keys=table("key_table") if self.use_key_table else None,
-            values=table("value_table") if self.use_value_table else None,
+            keys=table("key_table", context.head_dim) if self.use_key_table else None,
+            values=table("value_table", context.value_dim or context.head_dim) if self.use_value_table else None,
             first_offset=-self.left,
         )

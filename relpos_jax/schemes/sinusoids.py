@@ -7,7 +7,7 @@ from jaxtyping import Array, Float, Int
 
 _BLOCK = 256
 
-Frequencies = Float[np.ndarray | Array, "F"]
+Frequencies = Float[np.ndarray | Array, "*tokens F"]
 
 
 def frequencies(dim: int, base: float = 10000.0) -> Float[np.ndarray, "dim/2"]:
@@ -15,15 +15,11 @@ def frequencies(dim: int, base: float = 10000.0) -> Float[np.ndarray, "dim/2"]:
 
 
 def sin_cos(positions: range, f: Frequencies) -> tuple[Float[Array, "N F"], Float[Array, "N F"]]:
-    """sin and cos of position x f, correct to float32's last digits at any position.
+    """Returns sin and cos of position x f, correct to float32's last digits at any position.
 
     A float32 angle is off by 0.03 radians at position 2^20. So the host computes, in float64, the
     rotations to each block's start and within a block, and the device composes them.
-    Frequencies that only the device knows give float32 angles.
     """
-    if isinstance(f, jax.Array):
-        angles = jnp.outer(np.array(positions), f)
-        return jnp.sin(angles), jnp.cos(angles)
 
     def rotations(steps: range) -> tuple[np.ndarray, np.ndarray]:
         angles = np.outer(steps, f)
@@ -38,14 +34,17 @@ def sin_cos(positions: range, f: Frequencies) -> tuple[Float[Array, "N F"], Floa
     return sin.reshape(-1, len(f))[: len(positions)], cos.reshape(-1, len(f))[: len(positions)]
 
 
-def traced_sin_cos(positions: Int[Array, "N"], f: Frequencies) -> tuple[Float[Array, "N F"], Float[Array, "N F"]]:
-    """The same at positions from 0 to 2^31 that only the device knows.
+def sin_cos_at(positions: Int[Array, "*n #F"], f: Frequencies) -> tuple[Float[Array, "*n F"], Float[Array, "*n F"]]:
+    """Returns the same at any int32 positions that only the device knows.
 
     An angle is a whole number of steps, of which 2^32 make a turn. Overflow then drops the whole turns, exactly.
+    Frequencies that only the device knows give float32 angles.
     """
+    if isinstance(f, jax.Array):
+        return jnp.sin(positions * f), jnp.cos(positions * f)
     step = 2 * np.pi / 2**32
     whole, fraction = np.divmod(f / step % 2**32, 1)
-    p = positions[:, None].astype(jnp.uint32)
-    steps = p * whole.astype(np.uint32) + (p * fraction.astype(np.float32)).astype(jnp.uint32)
-    angles = step * jax.lax.bitcast_convert_type(steps, jnp.int32).astype(jnp.float32)
+    p = positions.astype(jnp.int32)
+    steps = p * whole.astype(np.uint32).view(np.int32) + (p * fraction.astype(np.float32)).astype(jnp.int32)
+    angles = step * steps.astype(jnp.float32)
     return jnp.sin(angles), jnp.cos(angles)

@@ -69,7 +69,7 @@ class T5(Scheme):
 def buckets(
     offsets: Int[np.ndarray, "N"], num_buckets: int, max_distance: int, bidirectional: bool
 ) -> Int[np.ndarray, "N"]:
-    """The bucket of each offset. Of a direction's n buckets, the first e = n // 2 hold one distance each:
+    """Returns the bucket of each offset. Of a direction's n buckets, the first e = n // 2 hold one distance each:
 
     bucket(d) = d if d < e else min(n - 1, e + floor((n - e) * log(d / e) / log(max_distance / e)))
     """
@@ -85,7 +85,7 @@ def buckets(
 
 @functools.cache
 def _thresholds(n: int, max_distance: int) -> list[int]:
-    """The least distance in buckets 1 to n - 1, in integers: a float logarithm misplaces some of them."""
+    """Finds the least distance in buckets 1 to n - 1 in integers, since a float logarithm misplaces some of them."""
     e = n // 2
     return list(range(1, e)) + [
         bisect.bisect_left(range(max_distance + 1), max_distance**m * e ** (n - e - m), key=lambda d: d ** (n - e))

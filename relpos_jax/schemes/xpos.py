@@ -13,8 +13,7 @@ from relpos_jax.errors import RelposError
 from relpos_jax.options import Rule
 from relpos_jax.schemes.base import register_scheme
 from relpos_jax.schemes.context import Context
-from relpos_jax.schemes.rope import RoPE, pair_frequencies, rotate
-from relpos_jax.schemes.sinusoids import sin_cos
+from relpos_jax.schemes.rope import RoPE, pair_frequencies, pair_positions, rotate, rotations
 
 
 @register_scheme("xpos")
@@ -40,14 +39,14 @@ class XPos(RoPE):
         return int(2 * most_bits * self.decay_length / math.log2(1.4 / 0.4))
 
     def transform(self, q: Queries, k: Keys, context: Context) -> tuple[Queries, Keys]:
-        queries, keys = context.query_length, context.key_length
+        queries = context.query_length
         if queries > (most := self.most_queries(q.dtype)):
             raise RelposError(f"XPos overflows past {most:,} queries. A scheme that calls it needs its most_queries.")
         f, gain = pair_frequencies(self, context)
-        sin, cos = (gain * x for x in sin_cos(range(keys), f))
-        z = (np.arange(len(f)) / len(f) + 0.4) / 1.4
-        origin = keys - 1 - queries // 2
-        log_decay = (jnp.arange(keys) - origin)[:, None] * (np.log(z) / self.decay_length)
-        of_q, of_k = jnp.exp(log_decay[-queries:]), jnp.exp(-log_decay)
-        q = rotate(q, of_q * sin[-queries:], of_q * cos[-queries:], self.interleaved)
+        sin, cos = (gain * x for x in rotations(self, context, f))
+        z = (np.arange(f.shape[-1]) / f.shape[-1] + 0.4) / 1.4
+        positions = pair_positions(self, context)
+        log_decay = (positions - positions[:, -1 - queries // 2, None]) * (np.log(z) / self.decay_length)
+        of_q, of_k = jnp.exp(log_decay[:, -queries:]), jnp.exp(-log_decay)
+        q = rotate(q, of_q * sin[..., -queries:, :], of_q * cos[..., -queries:, :], self.interleaved)
         return q, rotate(k, of_k * sin, of_k * cos, self.interleaved)

@@ -9,7 +9,6 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import relpos_jax as rp
-from relpos_jax.model.kv_cache import RingCache
 from tests.helpers import OTHERS, RELATIVE, assert_close, random_tokens, tiny_model
 
 SCHEMES = RELATIVE | OTHERS
@@ -39,7 +38,7 @@ def assert_one_pass_over_each_document(kind, state, segment_length, padding=2, s
     tokens, place = random_tokens(1, 26), np.arange(26)[None]
     real = (place >= padding) & (place != 22)
     start = {"memory": model.init_memory(1), "cache": model.init_cache(1)}.get(state)
-    start = start or RingCache.empty(model.config, 1, segment_length)
+    start = start or model.init_stream(1, segment_length)
     ids, noisy = (place >= second).astype(int), np.where(real, tokens, 10 - tokens)
     logits, after = scan(model, variables, noisy, start, segment_length, ids, token_mask=real)
     parts = (np.s_[:, padding:second], np.s_[:, second:])

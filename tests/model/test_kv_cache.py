@@ -1,5 +1,6 @@
 """A cache that is updated in place gives what a `Cache` does."""
 
+import dataclasses
 import functools
 
 import jax
@@ -9,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import relpos_jax as rp
-from relpos_jax.model.kv_cache import MOST_TOKENS_IN_A_STREAM, RingCache
+from relpos_jax.model.kv_cache import MOST_TOKENS_IN_A_STREAM
 from tests.helpers import OTHERS, RELATIVE, assert_close, random_tokens, tiny_model
 
 scan = jax.jit(rp.scan_segments, static_argnums=(0, 4))
@@ -31,8 +32,8 @@ GROUPED = {"num_heads": 4, "num_kv_heads": 2, "head_dim": 4}
 def assert_as_a_cache(model, variables, segment_length, seed=0, written=0):
     tokens = random_tokens(2, 31, seed)
     ids, real = np.cumsum(tokens == 0, axis=1), tokens != 1
-    rings = RingCache.empty(model.config, 2, segment_length + seed % 3)
-    rings = rings._replace(layers=[each._replace(written=np.int32(written)) for each in rings.layers])
+    rings = model.init_stream(2, segment_length + seed % 3)
+    rings = rings._replace(layers=[dataclasses.replace(each, written=np.int32(written)) for each in rings.layers])
     found, expected = (
         scan(model, variables, tokens, state, segment_length, ids, token_mask=real)[0][real]
         for state in (rings, model.init_cache(2))
@@ -66,7 +67,7 @@ def test_rotations_are_as_exact_at_the_last_tokens_that_rings_can_count():
 def test_a_segment_of_more_queries_than_the_scheme_takes_at_once():
     model, variables = tiny_model(rp.XPos(decay_length=1), window=9, memory_length=8)
     tokens, most = random_tokens(1, 200), model.config.scheme.most_queries(np.float32)
-    found, _ = scan(model, variables, tokens, RingCache.empty(model.config, 1, most + 1), most + 1)
+    found, _ = scan(model, variables, tokens, model.init_stream(1, most + 1), most + 1)
     assert most < 99
     assert_close(found, jax.jit(model.apply)(variables, tokens)[0])
 
@@ -78,13 +79,13 @@ def test_the_gradients_of_a_step_are_those_through_a_cache():
         return rp.scan_segments(model, variables, tokens, state, 2)[0].std()
 
     gradient = functools.partial(jax.jit(jax.grad(loss)), variables)
-    assert_close(gradient(RingCache.empty(model.config, 1, 2)), gradient(model.init_cache(1)), 1e-5)
+    assert_close(gradient(model.init_stream(1, 2)), gradient(model.init_cache(1)), 1e-5)
 
 
 @pytest.mark.parametrize("length", [1, 3])
 @pytest.mark.parametrize("kind", [*RELATIVE, "fox"])
 def test_a_step_has_no_room_for_a_copy_of_one_layers_keys(kind, length):
     model, variables = tiny_model(SCHEMES[kind], window=512, memory_length=512, **GROUPED | {"head_dim": 64})
-    rings = jax.eval_shape(lambda: RingCache.empty(model.config, 32, length))
+    rings = jax.eval_shape(lambda: model.init_stream(32, length))
     step = jax.jit(model.apply, donate_argnums=2).lower(variables, random_tokens(32, length), rings).compile()
     assert step.memory_analysis().temp_size_in_bytes < 4 * rings.layers[0].keys.size

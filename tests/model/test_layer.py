@@ -66,7 +66,6 @@ X = np.zeros((1, 4, 2, 4), np.float32)
     ("options", "inputs", "message"),
     [
         ({"scheme": rp.Sinusoidal()}, (X, X, X), "absolute positions"),
-        ({"causal": False, "window": 2}, (X, X, X), "needs causal=True"),
         ({"window": 0}, (X, X, X), "window must be at least 1"),
         ({"backend": "refrence"}, (X, X, X), "Did you mean 'reference'"),
         ({}, (X[0], X, X), "q must have shape"),

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import relpos_jax as rp
 from relpos_jax.schemes.alibi import paper_slopes
-from relpos_jax.schemes.sinusoids import frequencies, sin_cos, traced_sin_cos
+from relpos_jax.schemes.sinusoids import frequencies, sin_cos, sin_cos_at
 from relpos_jax.schemes.t5 import buckets
 from tests.helpers import RELATIVE, assert_close, load_vectors, normal, random_variables
 
@@ -45,7 +45,7 @@ def test_sinusoids_are_exact_at_far_positions():
 def test_sinusoids_at_traced_positions_are_exact_up_to_the_largest():
     positions, f = np.random.default_rng(0).integers(0, 2 ** np.arange(1, 32).repeat(20)), frequencies(64)
     angles = np.outer(positions.astype(np.longdouble), f)
-    assert_close(jax.jit(lambda p: traced_sin_cos(p, f))(positions), (np.sin(angles), np.cos(angles)), 1e-6)
+    assert_close(jax.jit(lambda p: sin_cos_at(p[:, None], f))(positions), (np.sin(angles), np.cos(angles)), 1e-6)
 
 
 def test_xl_scores_are_the_papers_four_terms():

@@ -263,7 +263,7 @@ X = np.zeros((1, 4, 2, 4), np.float32)
         (lambda: rp.RelativeAttention(rp.RandomizedPositions()).apply({}, X[:, 1:], X, X), "cannot have memory"),
         (lambda: rp.RelativeAttention(rp.RandomizedPositions(max_length=3)).apply({}, X, X, X), "short of 4 tokens"),
         (lambda: rp.ModelConfig(scheme="cope", backend="gpu"), "'cope'.* the kernel 'gpu' cannot"),
-        (lambda: rp.ModelConfig(scheme="fox", window=8, sinks=2), "'fox'.* sinks must be 0"),
+        (lambda: rp.ModelConfig(scheme="fox", window=8, sinks=2), "'fox'.* does not support attention sinks"),
         (lambda: rp.RelativeAttention(OTHERS["fox"]).init(jax.random.key(0), X, X, X), "Pass it as inputs="),
         (lambda: rp.DeBERTa(max_distance=8, num_buckets=14), "num_buckets must be from 4"),
     ],
