@@ -25,12 +25,12 @@ _NUMBERS = dict.fromkeys(_INTEGERS, int) | dict.fromkeys(_FLOATS, float)
 
 
 def to_csv(rows: Iterable[Mapping[str, Any]], columns: Sequence[str]) -> str:
-    """Text that a spreadsheet would run as a formula gets a leading apostrophe, which `read` removes."""
+    """Returns CSV. Text that a spreadsheet would run as a formula gets a leading apostrophe, which `read` removes."""
     return _text([columns, *_lines(rows, columns)])
 
 
 def read(path: epath.Path, required: Sequence[str] = ()) -> list[Row]:
-    """The rows of a file, or none if it is missing or unreadable. An empty number is None."""
+    """Returns the rows of a file, or none if it is missing or unreadable. An empty number is None."""
     try:
         columns, lines = _read(path, required)
     except DamagedError:

@@ -17,7 +17,7 @@ from relpos_jax.errors import RelposError, needs_extra
 
 CHUNK = 1 << 20
 
-# Python's codecs that read a byte-order mark, and drop it.
+# These codecs of Python's read a byte-order mark, and drop it.
 _MARKED = ("utf-8-sig", "utf-16", "utf-32")
 _ADVICE = (
     'Set data.encoding to the file\'s encoding, such as "{}", or to "raw" to take its bytes as they are. '
@@ -46,7 +46,7 @@ def without_compression(name: str) -> str:
 
 
 def read_bytes(path: Path, unpack: bool = True) -> Iterator[bytes]:
-    """A file's contents in chunks, unpacked if its name says that it is compressed."""
+    """Yields a file's contents in chunks, unpacked if its name says that it is compressed."""
     if not unpack or path.suffix.lower() not in _COMPRESSIONS:
         with path.open("rb") as file:
             yield from iter(lambda: file.read(CHUNK), b"")
@@ -60,7 +60,7 @@ def read_bytes(path: Path, unpack: bool = True) -> Iterator[bytes]:
 
 
 def read_text(path: Path, encoding: str = "utf-8", advice: str = _ADVICE) -> Iterator[str]:
-    """A file's text in chunks. A byte-order mark overrules `encoding`, and nothing is guessed."""
+    """Yields a file's text in chunks. A byte-order mark overrules `encoding`, and nothing is guessed."""
     chunks = read_bytes(path)
     head = next(chunks, b"")
     marked = json.detect_encoding(head)

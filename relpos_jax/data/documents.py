@@ -86,7 +86,7 @@ def _instead(record: object, field: str) -> str:
 
 
 def _json_lines(path: Path, encoding: str) -> Iterator[tuple[int, object]]:
-    """Blank lines are passed over."""
+    """Yields each line's number and record. Blank lines are passed over."""
     one_per_line = "It must be JSON Lines, with one whole object on each line."
     for number, line in _lines(path, decoding.read_text(path, "utf-8" if encoding == "raw" else encoding)):
         if line.lstrip().startswith("["):

@@ -11,7 +11,7 @@ from relpos_jax.errors import RelposError
 
 
 class Download(NamedTuple):
-    """An address, and the checksum of the file after any unzipping."""
+    """`checksum` is that of the file after any unzipping."""
 
     url: str
     algorithm: str
@@ -30,7 +30,7 @@ DOWNLOADS = {
 
 
 def fetch(name: str) -> Path:
-    """The checked file of a named corpus, downloaded unless it is already in the cache."""
+    """Returns the checked file of a named corpus, which is downloaded unless it is already in the cache."""
     url, algorithm, checksum = DOWNLOADS[name]
     path = storage.cache_folder("downloads") / name
     with contextlib.suppress(FileNotFoundError, NotADirectoryError), path.open("rb") as file:

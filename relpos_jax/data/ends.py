@@ -7,7 +7,7 @@ import numpy as np
 
 NEWLINE = ord("\n")
 
-Part = TypeVar("Part")
+T = TypeVar("T")
 
 
 class Ends(NamedTuple):
@@ -45,16 +45,16 @@ class Marks(NamedTuple):
     def also_cutting_at(self, ids: Iterable[int]) -> "Marks":
         return self._replace(separators=self.separators | set(ids))
 
-    def cut(self, parts: Iterable[tuple[Part, np.ndarray]]) -> Iterator[tuple[bool, Part, slice]]:
+    def cut(self, parts: Iterable[tuple[T, np.ndarray]]) -> Iterator[tuple[bool, T, slice]]:
         """Finds the documents in consecutive parts, each of which comes with its tokens.
 
         It yields the stretches that they are made of: whether one opens a document, its part, and its place in that.
         """
         is_open, marks = False, self.separators | self.edges
-        held: list[tuple[int, Part, slice]] = []  # Edges, which are within the document if more of it follows.
+        held: list[tuple[int, T, slice]] = []  # These edges are within the document if more of it follows.
         within: set[int] = set()
 
-        def last_turns_end() -> list[tuple[bool, Part, slice]]:
+        def last_turns_end() -> list[tuple[bool, T, slice]]:
             return [(False, part, place) for token, part, place in held[:1] if token in within]
 
         for part, ids in parts:

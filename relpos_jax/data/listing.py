@@ -15,7 +15,7 @@ class Listed(NamedTuple):
 
 
 def list_files(source: Path) -> list[Listed]:
-    """In the order of their names, which count from the folder, or from the last one before a glob's first wildcard.
+    """Lists files by their names, which count from the folder, or from the last one before a glob's first wildcard.
 
     So a file keeps its name whatever is added beside it. Hidden files and folders are passed over.
     """
@@ -41,7 +41,7 @@ def list_files(source: Path) -> list[Listed]:
 
 
 def _matches(folder: Path, pattern: tuple[str, ...]) -> Iterator[Path]:
-    """As `glob`, whose `**` would go round a loop of links."""
+    """Matches as `glob` does, whose own `**` would go round a loop of links."""
     if not pattern:
         yield folder
     elif pattern[0] == "**":

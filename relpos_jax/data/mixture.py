@@ -38,8 +38,6 @@ class Ingredient(NamedTuple):
 class Mixture:
     parts: tuple[Ingredient, ...]
 
-    fault = None
-
     @property
     def rules(self) -> int:
         return self.parts[0].corpus.rules

@@ -21,7 +21,7 @@ WORDS = {
     **dict.fromkeys(("eval", "evaluation", "heldout", "holdout"), _HELD_OUT),
 }
 
-# Words that are run together, as in testdata and newstest. Too many ordinary words start or end with the short ones.
+# These match words run together, as in testdata and newstest. Too many ordinary words start or end with the short ones.
 _PART = "(data|set|split|file|text|doc|corpus|sample|example|news|wiki|my|new|full|mini)s?"
 _COMPOUNDS = {
     "train": re.compile(rf"({_PART})*train(ing)?({_PART})*"),
@@ -54,14 +54,14 @@ class _Label(NamedTuple):
 
 
 def without_notes(files: Sequence[Listed]) -> list[Listed]:
-    """Less any README or licence, unless there is nothing else."""
+    """Leaves out any README or licence, unless there is nothing else."""
     return [file for file in files if not NOTES.fullmatch(file.path.name)] or list(files)
 
 
 def read_names(
     source: str, files: Sequence[Listed], meaning: Meaning = split_meant_by, needs_a_test: bool = True
 ) -> dict[str, str]:
-    """Each file's split, by its first name, or nothing if no name may mean held-out data. Any doubt is refused."""
+    """Returns each file's split by its first name, or nothing if no name may mean held-out data. Doubt is refused."""
     # A folder that holds everything, such as test_corpus/, says nothing of any one file.
     common = posixpath.commonpath([posixpath.dirname(name) for file in files for name in file.names] or [""])
     found = {file.names[0]: _label(source, file, len(PurePosixPath(common).parts), meaning) for file in files}
@@ -78,7 +78,7 @@ def read_names(
     if (len(named) > 1 and len(strays) <= len(found) / 2) or (len(outright) > 1 and "train" in outright):
         raise RelposError(
             f"data.source: {source} has files named for splits, but {strays[0]} is for none, or for two. "
-            f"Move it away. Or else: {_ADVICE}"
+            f"Move it away. {_ADVICE}"
         )
 
     for file in files:

@@ -5,8 +5,6 @@ does not depend on the tokenizer, on how the tokens are stored, or on where the 
 """
 
 import functools
-import json
-import re
 import string
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +12,6 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from relpos_jax.data import tokenizer_files
 from relpos_jax.data.split import Split
 from relpos_jax.data.tokenizers import Tokenizer
 
@@ -27,6 +24,9 @@ _TOKENS_IN_A_READ, _TOKENS_IN_A_BLOCK, _TOKENS_AHEAD = 1 << 21, 1 << 16, 1 << 10
 _MULTIPLIER = 0x9E3779B97F4A7C15
 
 T = TypeVar("T")
+
+# These hold the plain bytes of all the tokens end to end, where each token's start, and how many it has.
+_Spellings = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 
 class Text(NamedTuple):
@@ -45,7 +45,7 @@ class Cells(NamedTuple):
     Attributes:
         tokens: The token of the split at which each starts.
         short: The hash of the short passage that starts there, or 0 if the document ends first.
-        long: The same for the long passage. A document that is shorter than that is its own one passage.
+        long: The hash of the long passage that starts there. A shorter document is its own one passage.
     """
 
     documents: np.ndarray
@@ -58,9 +58,9 @@ class Cells(NamedTuple):
 class Block:
     """A part of a text, in its plain form. A place in it counts plain bytes from its start, up to `size`."""
 
-    def __init__(self, text: Text, first: int, tokens: np.ndarray, count: int) -> None:
+    def __init__(self, text: Text, spellings: _Spellings, first: int, tokens: np.ndarray, count: int) -> None:
         """`tokens` start at the token `first` of the split. The block is `count` of them, and the rest lie ahead."""
-        plain, self._places = _in_plain_form(tokens, text.tokenizer)
+        plain, self._places = _in_plain_form(tokens, text.tokenizer, spellings)
         self._first, self.size = first, int(self._places[count])
 
         low, high = np.searchsorted(text.split.ends, [first, first + count - 1], side="right")
@@ -109,9 +109,9 @@ def in_blocks(text: Text, work: Callable[[Block], T]) -> Iterator[T]:
 
     def work_on(first: int, tokens: np.ndarray, at: int) -> T:
         count = min(_TOKENS_IN_A_BLOCK, len(text.split) - first - at)
-        return work(Block(text, first + at, tokens[at : at + count + _TOKENS_AHEAD], count))
+        return work(Block(text, spellings, first + at, tokens[at : at + count + _TOKENS_AHEAD], count))
 
-    _spellings(text.tokenizer.name, text.tokenizer.definition)  # Once, and not in each thread.
+    spellings = _plain_spellings(text.tokenizer.spellings)
     with ThreadPoolExecutor() as pool:
         for first in range(0, len(text.split), _TOKENS_IN_A_READ):
             tokens = text.split.tokens[first : first + _TOKENS_IN_A_READ + _TOKENS_AHEAD]
@@ -120,7 +120,7 @@ def in_blocks(text: Text, work: Callable[[Block], T]) -> Iterator[T]:
 
 
 class HashSet:
-    """Distinct hashes in order, with a table of their top bits that turns most others away in one look-up."""
+    """Holds distinct hashes in order, with a table of their top bits that turns most others away in one look-up."""
 
     def __init__(self, hashes: np.ndarray) -> None:
         self.hashes = distinct(hashes)
@@ -132,7 +132,7 @@ class HashSet:
         return len(self.hashes)
 
     def find(self, hashes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the indices of those that it has, and the number of each in `self.hashes`."""
+        """Returns the indices of the hashes that it has, and the number of each in `self.hashes`."""
         (indices,) = np.nonzero(self._may_have[(hashes >> self._shift).view(np.int64)])
         numbers = np.searchsorted(self.hashes, hashes[indices]).clip(max=len(self) - 1)
         is_there = self.hashes[numbers] == hashes[indices]
@@ -164,36 +164,18 @@ def _plain(text: bytes) -> bytes:
     return text.translate(None, string.whitespace.encode()).lower()
 
 
-def _in_plain_form(tokens: np.ndarray, tokenizer: Tokenizer) -> tuple[np.ndarray, np.ndarray]:
+def _in_plain_form(tokens: np.ndarray, tokenizer: Tokenizer, spellings: _Spellings) -> tuple[np.ndarray, np.ndarray]:
     """Returns the plain bytes, and the place among them of each token and of the end."""
-    spellings, starts, lengths = _spellings(tokenizer.name, tokenizer.definition)
+    spelt, starts, lengths = spellings
     places = np.zeros(len(tokens) + 1, np.int64)
     np.cumsum(own_lengths := lengths.take(tokens), out=places[1:])
     if tokenizer.definition is None:
         return np.frombuffer(_plain(tokens.astype(np.uint8).tobytes()), np.uint8), places
-    return spellings[np.repeat(starts.take(tokens) - places[:-1], own_lengths) + np.arange(places[-1])], places
+    return spelt[np.repeat(starts.take(tokens) - places[:-1], own_lengths) + np.arange(places[-1])], places
 
 
 @functools.lru_cache(maxsize=4)
-def _spellings(name: str, definition: str | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Returns the plain bytes of all the tokens end to end, where each token's start, and how many it has."""
-    spelt = {i: bytes([i]) for i in range(256)}
-    if definition is not None:
-        is_byte_level = "ByteLevel" in json.dumps(json.loads(definition).get("decoder"))
-        vocabulary = tokenizer_files.load(name, definition)[1].get_vocab()
-        spelt = {i: _bytes_of(token, is_byte_level) for token, i in vocabulary.items()}
-    plain = [_plain(spelt.get(i, b"")) for i in range(max(spelt) + 1)]
+def _plain_spellings(spellings: tuple[bytes, ...]) -> _Spellings:
+    plain = [_plain(each) for each in spellings]
     lengths = np.array([len(each) for each in plain])
     return np.frombuffer(b"".join(plain), np.uint8), np.cumsum(lengths) - lengths, lengths
-
-
-# A byte-level vocabulary writes these bytes, which do not print, as the characters from U+0100 on.
-_UNPRINTED = dict(enumerate([*range(0x21), *range(0x7F, 0xA1), 0xAD], 0x100))
-
-
-def _bytes_of(token: str, is_byte_level: bool) -> bytes:
-    if is_byte_level and max(latin := token.translate(_UNPRINTED), default="") <= "\xff":
-        return latin.encode("latin-1")
-    if re.fullmatch("<0x[0-9A-F]{2}>", token):
-        return bytes.fromhex(token[3:5])
-    return token.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()

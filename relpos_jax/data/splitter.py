@@ -2,8 +2,7 @@
 
 import collections
 import hashlib
-import json
-import struct
+import pickle
 from collections.abc import Callable, Iterable, Iterator
 from typing import IO, NamedTuple
 
@@ -16,10 +15,7 @@ from relpos_jax.errors import RelposError
 BY_HASH = "by a hash of each document, about 90 / 5 / 5"
 BY_BYTES = "by bytes, 90 / 5 / 5"
 
-# A record has a document's end, its rank in [0, 1), the digest of its text, and the size of the JSON that follows.
-_RECORD = struct.Struct("<qd16si")
-
-# Test takes the lowest ranks, then validation.
+# A document's hash gives it a rank in [0, 1). Test takes the lowest ranks, and validation the next.
 TEST_RANK, VALIDATION_RANK = 0.05, 0.1
 
 # Fewer documents than this are assigned whole only if each split gets at least its share of the bytes.
@@ -28,7 +24,7 @@ _LEAST_SHARES = {"train": 0.25, "validation": 0.005, "test": 0.005}
 
 
 class _Entry(NamedTuple):
-    """Documents that differ only in white space have one `digest`, and are copies."""
+    """A document in the scratch file. Those that differ only in white space have one `digest`, and are copies."""
 
     start: int
     end: int
@@ -79,8 +75,7 @@ class Splitter:
             if self.size > start:
                 self._count += 1
                 rank = int.from_bytes(hashlib.sha256(identity).digest()[:6]) / 2**48
-                label = json.dumps([name, split, is_file]).encode()
-                index.write(_RECORD.pack(self.size, rank, digest.digest(), len(label)) + label)
+                index.write(pickle.dumps((start, self.size, rank, digest.digest()[:16], name, split, is_file)))
 
     @property
     def copies(self) -> int:
@@ -156,13 +151,8 @@ class Splitter:
 
     def _entries(self) -> Iterator[_Entry]:
         self._index.seek(0)
-        start = 0
-        while record := self._index.read(_RECORD.size):
-            end, rank, digest, label_size = _RECORD.unpack(record)
-            label = self._index.read(label_size)
-            if start not in self._left_out:
-                yield _Entry(start, end, rank, digest, *json.loads(label))
-            start = end
+        entries = (_Entry._make(pickle.load(self._index)) for _ in range(self._count))
+        yield from (each for each in entries if each.start not in self._left_out)
 
     def _read(self, start: int, end: int) -> Iterator[bytes]:
         self._text.seek(start)

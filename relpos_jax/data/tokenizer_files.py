@@ -5,6 +5,7 @@ runs of the first release and some models have. So such a file is turned back in
 """
 
 import json
+import re
 from typing import Any
 
 from relpos_jax import storage
@@ -14,11 +15,14 @@ Json = dict[str, Any]
 
 _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
 
+# A byte-level vocabulary writes these bytes, which do not print, as the characters from U+0100 on.
+_UNPRINTED = dict(enumerate([*range(0x21), *range(0x7F, 0xA1), 0xAD], 0x100))
+
 
 def load(name: str, definition: str | None) -> tuple[str, Any]:
-    """The definition, which is read from the file or the hub unless it is given, and the library's tokenizer.
+    """Returns the definition, which is read from the file or the hub unless it is given, and the library's tokenizer.
 
-    It is the file's own JSON and not the library's rewriting of it, so an upgrade changes no fingerprint.
+    The definition is the file's own JSON and not the library's rewriting of it, so an upgrade changes no fingerprint.
     """
     import huggingface_hub
     import tokenizers
@@ -30,38 +34,44 @@ def load(name: str, definition: str | None) -> tuple[str, Any]:
             if not name.endswith(".json"):
                 path = huggingface_hub.hf_hub_download(repository, "tokenizer.json", revision=revision or None)
             definition = json.dumps(json.loads(storage.resolve(path).read_bytes()), sort_keys=True)
-        parts = json.loads(definition) | {"truncation": None, "padding": None}
-        if parts.get("version") == "2.0":
-            parts = in_the_older_form(parts)
-        return definition, tokenizers.Tokenizer.from_str(json.dumps(parts))
+        return definition, tokenizers.Tokenizer.from_str(readable(definition))
     except Exception as error:  # The libraries raise plain Exceptions.
         raise RelposError(f"data.tokenizer: could not load {name}: {error}") from None
 
 
 def byte_level_bpe(vocab: dict[str, int], merges: list[list[str]]) -> str:
-    """Not the library's own file, whose other fields change with its version, and would change a fingerprint."""
+    """Returns a tokenizer.json. The library's own has fields that change with its version, as a fingerprint would."""
     parts = {"version": "1.0", "added_tokens": [], "pre_tokenizer": _BYTE_LEVEL, "decoder": _BYTE_LEVEL}
     return json.dumps(parts | {"model": {"type": "BPE", "vocab": vocab, "merges": merges}}, sort_keys=True)
 
 
-def for_transformers(definition: str | None) -> str:
-    """Returns a tokenizer.json that transformers reads. With no `definition`, tokens are bytes."""
-    if definition is None:  # A printable byte is spelt as itself, and the others as the characters from 256 up.
-        others = [i for i in range(256) if i <= 32 or 127 <= i <= 160 or i == 173]
-        definition = byte_level_bpe({chr(256 + others.index(i) if i in others else i): i for i in range(256)}, [])
+def readable(definition: str | None) -> str:
+    """Returns a tokenizer.json that our library and transformers read. With no `definition`, tokens are bytes."""
+    if definition is None:
+        letters = {byte: letter for letter, byte in _UNPRINTED.items()}
+        definition = byte_level_bpe({chr(letters.get(i, i)): i for i in range(256)}, [])
     parts = json.loads(definition) | {"truncation": None, "padding": None}
     return json.dumps(in_the_older_form(parts) if parts.get("version") == "2.0" else parts)
 
 
+def bytes_of(token: str, is_byte_level: bool) -> bytes:
+    """Returns the bytes that an entry of a vocabulary stands for."""
+    if is_byte_level and max(latin := token.translate(_UNPRINTED), default="") <= "\xff":
+        return latin.encode("latin-1")
+    if re.fullmatch("<0x[0-9A-F]{2}>", token):
+        return bytes.fromhex(token[3:5])
+    return token.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
+
+
 def own_bos(name: str) -> int | None:
-    """The token that the tokenizer itself puts before a text, if it puts one."""
+    """Returns the token that the tokenizer itself puts before a text, if it puts one."""
     _, tokenizer = load(name, None)
     bare, full = (list(tokenizer.encode("a", add_special_tokens=each).ids) for each in (False, True))
     return full[0] if full[:1] != bare[:1] else None
 
 
 def in_the_older_form(new: Json) -> Json:
-    """Version 2.0 of the file as version 1.0, where the marking of spaces and bytes were pre-tokenizers."""
+    """Rewrites version 2.0 of the file as version 1.0, where the marking of spaces and bytes were pre-tokenizers."""
     model, marking = dict(new["model"]), new.get("piece_normalizer") or {}
     steps = [_older_step(new["pre_tokenizer"])] if new.get("pre_tokenizer") else []
     if marking.get("type") == "Metaspace":
@@ -83,7 +93,7 @@ def in_the_older_form(new: Json) -> Json:
 
 
 def _older_step(step: object) -> object:
-    """A pattern has no syntax, and a `Split` always says what it does with a match."""
+    """In the older form a pattern names no syntax, and a `Split` always says what it does with a match."""
     if isinstance(step, list):
         return [_older_step(each) for each in step]
     if not isinstance(step, dict):

@@ -27,7 +27,7 @@ _UP_TO_LAST_SAFE_CUT = re.compile(rb".*[!-~](?= [!-~])", re.DOTALL)
 
 
 class Change(NamedTuple):
-    """How many bytes of a text do not come back from its tokens, and the first character that does not."""
+    """Counts the bytes of a text that do not come back from its tokens, and names the first character that does not."""
 
     bytes: int
     character: str
@@ -37,7 +37,7 @@ class Change(NamedTuple):
 
 
 class Encoded(NamedTuple):
-    """Token ids, and each one's length in bytes. No widths means one byte each."""
+    """Holds token ids, and each one's length in bytes. With no `widths`, each token is one byte."""
 
     ids: np.ndarray
     widths: np.ndarray | None = None
@@ -45,13 +45,14 @@ class Encoded(NamedTuple):
 
 
 class Tokenizer:
-    """Bytes, and the base of other tokenizers.
+    """Takes each byte as a token. Other tokenizers derive from this one.
 
     Attributes:
         ends: How documents start and end. `with_ends` lays a run's settings over the tokenizer's own.
         special: The name of each special token, by its id.
         named_eos: The special tokens whose names say that they end a text, or else a sole special token.
-        ordinary_size: The ids that it has without those that were added to it. A model may lack rows for those.
+        ordinary_size: The number of its ids, less those that were added to it. A model may lack rows for those.
+        spellings: The bytes that each id stands for.
         definition: The JSON from which a Hugging Face tokenizer can be made again.
         joins_pieces: Whether a long document gets the tokens that it would get if it were encoded whole.
     """
@@ -61,6 +62,7 @@ class Tokenizer:
     ends: Ends = Ends()
     special: Mapping[int, str] = types.MappingProxyType({})
     named_eos: tuple[int, ...] = ()
+    spellings: tuple[bytes, ...] = tuple(bytes([i]) for i in range(256))
     definition: str | None = None
     joins_pieces: bool = True
 
@@ -88,7 +90,7 @@ class Tokenizer:
 
     @property
     def bos(self) -> int | None:
-        """`start_token`, if that is a special token, and not text."""
+        """The BOS is `start_token`, if that is a special token and not text."""
         return self.start_token if self.start_token in self.special else None
 
     @functools.cached_property
@@ -106,7 +108,7 @@ class Tokenizer:
         return tuple(i for i, name in self.special.items() if pattern.fullmatch(re.sub("[_\u2581]", " ", name)))
 
     def widths_of(self, ids: np.ndarray, opens_a_document: np.ndarray) -> np.ndarray:
-        """The bytes that each token stands for, where its text is not at hand."""
+        """Returns how many bytes each token stands for, where its text is not at hand."""
         return np.ones(ids.shape, np.int32)
 
     def encode(self, chunks: Iterable[bytes]) -> Iterator[Encoded]:
@@ -120,11 +122,11 @@ class Tokenizer:
         return chunks
 
     def decode(self, ids: Sequence[int]) -> str:
-        """The text that these tokens add to a document that has begun."""
+        """Returns the text that these tokens add to a document that has begun."""
         return bytes(i for i in ids if i < 256).decode(errors="replace")
 
     def plain_ids(self, text: str, add_special_tokens: bool) -> list[int]:
-        """As transformers encodes, with no start token unless the tokenizer itself adds one."""
+        """Encodes as transformers does, with no start token unless the tokenizer itself adds one."""
         return list(text.encode(errors="surrogateescape"))
 
     def prompt_ids(self, text: str) -> list[int]:
@@ -139,7 +141,7 @@ class Tokenizer:
 
     def for_transformers(self) -> str | None:
         """Returns its tokenizer.json, in a form that transformers reads."""
-        return tokenizer_files.for_transformers(self.definition)
+        return tokenizer_files.readable(self.definition)
 
 
 class NoTokenizer(Tokenizer):
@@ -149,17 +151,13 @@ class NoTokenizer(Tokenizer):
         super().__init__(vocab_size=2**31)
         self._reason = reason
 
-    def encode(self, chunks: Iterable[bytes]) -> NoReturn:
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
         raise RelposError(self._reason)
 
-    def plain_ids(self, text: str, add_special_tokens: bool) -> NoReturn:
-        raise RelposError(self._reason)
+    encode = plain_ids = decode = _refuse
 
     def for_transformers(self) -> None:
         return None
-
-    def decode(self, ids: Sequence[int]) -> NoReturn:
-        raise RelposError(self._reason)
 
 
 class HuggingFaceTokenizer(Tokenizer):
@@ -169,16 +167,15 @@ class HuggingFaceTokenizer(Tokenizer):
         parts = json.loads(self.definition)
         self.special = {each["id"]: each["content"] for each in parts.get("added_tokens", ()) if each["special"]}
 
-        vocabulary = self._library.get_vocab()
-        self.vocab_size = max(vocabulary.values()) + 1
-        added = {each["id"] for each in parts.get("added_tokens", ())}
-        self.ordinary_size = max(set(vocabulary.values()) - added) + 1
+        vocabulary = {i: token for token, i in self._library.get_vocab().items()}
+        self.vocab_size = max(vocabulary) + 1
+        self.ordinary_size = max(vocabulary.keys() - {each["id"] for each in parts.get("added_tokens", ())}) + 1
+        tokens = [vocabulary.get(i, "") for i in range(self.vocab_size)]
         byte_level = "ByteLevel" in json.dumps(parts.get("decoder"))
-        self._widths, self._has_a_space = np.zeros(self.vocab_size, np.int32), np.zeros(self.vocab_size, bool)
-        for token, i in vocabulary.items():
-            spelt = re.sub("^<0x..>$", "?", token).replace("\N{LOWER ONE EIGHTH BLOCK}", " ")
-            self._widths[i] = len(token) if byte_level else len(spelt.encode())
-            self._has_a_space[i] = spelt.startswith("\N{LATIN CAPITAL LETTER G WITH DOT ABOVE}" if byte_level else " ")
+        self.spellings = tuple(tokenizer_files.bytes_of(each, byte_level) for each in tokens)
+        self._widths = np.array([len(each) for each in (tokens if byte_level else self.spellings)], np.int32)
+        spaces = "\N{LATIN CAPITAL LETTER G WITH DOT ABOVE}" if byte_level else (" ", "\N{LOWER ONE EIGHTH BLOCK}")
+        self._has_a_space = np.array([each.startswith(spaces) for each in tokens])
 
         self._newline = self._ids("\n")
         if "\n" not in self._text(self._newline):
@@ -196,10 +193,7 @@ class HuggingFaceTokenizer(Tokenizer):
         return self._widths[ids] - (adds_a_space & opens_a_document & self._has_a_space[ids])
 
     def encode_piece(self, piece: bytes, continues: bool) -> Encoded:
-        try:
-            text = piece.decode()
-        except UnicodeDecodeError:
-            raise RelposError(f"The tokenizer {self.name} needs text, and these raw bytes are not UTF-8.") from None
+        text = piece.decode(errors="surrogateescape")  # `plain_ids` refuses bytes that are not UTF-8.
         ids = self._continuing(text) if continues and self.joins_pieces else self._ids(text)
         if (widths := self._exact_widths(text, ids)) is not None:
             return Encoded(np.array(ids, np.int64), widths)
@@ -233,7 +227,7 @@ class HuggingFaceTokenizer(Tokenizer):
         return self._ids(text)
 
     def _exact_widths(self, text: str, ids: list[int]) -> np.ndarray | None:
-        """None unless the tokens spell the text, apart from spaces added at its start and after special tokens."""
+        """Returns None unless the tokens spell the text, but for spaces added at its start and after special tokens."""
         widths = self._widths[ids]
 
         def fits(run: slice, part: str) -> bool:
@@ -267,7 +261,7 @@ class HuggingFaceTokenizer(Tokenizer):
 
 
 def _stretched(widths: np.ndarray, total: int) -> np.ndarray:
-    """Widths in these proportions that add up to `total`."""
+    """Returns widths in these proportions that add up to `total`."""
     ends = np.cumsum(widths, dtype=np.int64) * total // max(int(widths.sum()), 1)
     return np.diff(ends, prepend=0)
 
@@ -287,7 +281,7 @@ def pieces(chunks: Iterable[bytes]) -> Iterator[bytes]:
 
 
 def character_start(utf8: bytes, index: int) -> int:
-    """The start of the character that holds the byte at `index`."""
+    """Returns the start of the character that holds the byte at `index`."""
     return next((i for i in range(index, max(index - 4, -1), -1) if utf8[i] & 0xC0 != 0x80), index)
 
 

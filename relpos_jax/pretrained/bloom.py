@@ -1,10 +1,7 @@
 """BLOOM (BigScience 2022), with ALiBi."""
 
-from collections.abc import Iterator
-
-from relpos_jax.model.config import ModelConfig
 from relpos_jax.options import Count
-from relpos_jax.pretrained.family import Family, Json, Link, Option, Positions, fused_qkv, linear, norm
+from relpos_jax.pretrained.family import Family, Json, Option, Positions
 from relpos_jax.pretrained.stored import Options
 from relpos_jax.schemes.alibi import ALiBi
 
@@ -31,18 +28,17 @@ def read_positions(given: Options, fields: Json) -> Positions:
     return Positions({"scheme": ALiBi(), **sizes}, given.count("seq_length", 2048))
 
 
-def links(config: ModelConfig) -> Iterator[Link]:
-    yield Link("word_embeddings.weight", ("embedding",))
-    yield from norm("embedding_norm", "word_embeddings_layernorm")
-    for i in range(config.num_layers):
-        ours, theirs = f"layer_{i}", f"h.{i}"
-        yield from norm(f"{ours}/attention_norm", f"{theirs}.input_layernorm")
-        yield from fused_qkv(ours, f"{theirs}.self_attention.query_key_value", config.num_heads)
-        yield from linear(f"{ours}/out", f"{theirs}.self_attention.dense")
-        yield from norm(f"{ours}/feed_forward_norm", f"{theirs}.post_attention_layernorm")
-        yield from linear(f"{ours}/up", f"{theirs}.mlp.dense_h_to_4h")
-        yield from linear(f"{ours}/down", f"{theirs}.mlp.dense_4h_to_h")
-    yield from norm("final_norm", "ln_f")
-
-
-BLOOM = Family("BloomForCausalLM", "transformer.", TABLE, read_positions, lambda _, n: {"seq_length": n}, links)
+NAMES = {
+    "embedding": "word_embeddings",
+    "embedding_norm": "word_embeddings_layernorm",
+    "attention_norm": "h.{}.input_layernorm",
+    "query key value": "h.{}.self_attention.query_key_value",
+    "out": "h.{}.self_attention.dense",
+    "feed_forward_norm": "h.{}.post_attention_layernorm",
+    "up": "h.{}.mlp.dense_h_to_4h",
+    "down": "h.{}.mlp.dense_4h_to_h",
+    "final_norm": "ln_f",
+}
+BLOOM = Family(
+    "BloomForCausalLM", "transformer.", TABLE, read_positions, lambda _, n: {"seq_length": n}, NAMES, fuses_by_head=True
+)

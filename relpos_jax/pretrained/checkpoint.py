@@ -32,7 +32,7 @@ FAMILIES = {
 
 
 class Checkpoint:
-    """`name` is a folder's, or the hub's. Its weights are not touched until they are asked for.
+    """Opens a folder, or a model on the hub. The weights are not touched until they are asked for.
 
     Attributes:
         training_length: The most keys that a query saw, by the config.
@@ -58,7 +58,7 @@ class Checkpoint:
 
     @property
     def unscaled_length(self) -> float:
-        """The length that RoPE's scaling stretches. transformers leaves it in the config, unless that has both."""
+        """RoPE's scaling stretches this length. transformers leaves it in the config, unless that has both."""
         scaling = self.config.scheme.rope_scaling()
         original = (scaling and scaling.original_max_position_embeddings) or self._positions
         if scaling and (self._is_stretched or original < self._positions):
@@ -66,14 +66,14 @@ class Checkpoint:
         return self._positions
 
     def bos(self) -> int | None:
-        """The token that starts a document: the one that the tokenizer adds, or else the config's BOS, or its EOS."""
+        """Returns a document's start token: the one that the tokenizer adds, or else the config's BOS, or its EOS."""
         tokenizer, added = self.files.tokenizer(), None
         with contextlib.suppress(RelposError):  # A tokenizer that does not load says so when it is needed.
             added = tokenizer_files.own_bos(tokenizer) if tokenizer else None
         return next((each for each in (added, *self._bos, *self._eos) if each is not None), None)
 
     def eos(self) -> list[int]:
-        """The tokens that end one. A chat model may list more for generation than in its config."""
+        """Returns the tokens that end a document. A chat model may list more for generation than in its config."""
         more: tuple[int, ...] = ()
         with contextlib.suppress(RelposError):  # Offline, the hub's cache may not know that there is no such file.
             if path := self.files.find("generation_config.json"):
@@ -81,7 +81,7 @@ class Checkpoint:
         return [each for each in dict.fromkeys([*self._eos, *more]) if each < self.config.vocab_size]
 
     def weights(self) -> Weights:
-        """One at a time, so that the host never needs room for them all."""
+        """Yields the weights one at a time, so that the host never needs room for them all."""
         paths, wanted = self.files.weights(), flatten_dict(weight_shapes(self.config), sep="/")
         with self._naming_it():
             tensors = Tensors(paths, self._family.prefix)

@@ -11,7 +11,7 @@ from relpos_jax.data.ends import Ends
 from relpos_jax.data.tokenizers import Tokenizer
 from relpos_jax.pretrained.family import Json
 
-# Each file's text, by its path in the folder.
+# This holds each file's text, by its path in the folder.
 Files = Mapping[str, str]
 
 # This class follows tokenizer.json. A family's own class builds its steps afresh, and can give other ids.

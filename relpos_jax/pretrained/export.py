@@ -48,7 +48,7 @@ _LONGEST, _THROUGH_A_WINDOW = "max_position_embeddings", 2**16
 
 
 class _Fit(NamedTuple):
-    """A family's nearest model, and the settings in which it differs, by their values in ours."""
+    """Holds a family's nearest model, and the settings in which it differs, by their values in ours."""
 
     model_type: str
     written: Json
@@ -145,7 +145,7 @@ def _fit(config: ModelConfig, length: int, model_type: str) -> _Fit:
 
 
 def _facts(config: ModelConfig) -> Json:
-    """All that it computes with, with nothing left to a default."""
+    """Returns every setting that the model computes with, with nothing left to a default."""
     fields = scopes.select(config, {Scope.WEIGHTS, Scope.WEIGHTS_AND_USE})
     facts = {key: value for key, value in fields.items() if key not in (*_IDLE, "scheme", "layers")}
     facts |= {"head_dim": config.head_size, "num_kv_heads": config.kv_heads, "d_ff": config.ff_width}
@@ -168,12 +168,12 @@ def _scheme_facts(config: ModelConfig, scheme: Any) -> Json:
 
 
 def _once(values: list[object]) -> object:
-    """The layers' values, or the one that they all have."""
+    """Returns the layers' values, or the one that they all have."""
     return values[0] if values.count(values[0]) == len(values) else values
 
 
 def _rewritten(config: ModelConfig, fit: _Fit, ours: dict[str, Any]) -> dict[str, Any]:
-    """The weights with which `fit.theirs` gives the logits of `config`."""
+    """Returns the weights with which `fit.theirs` gives the logits of `config`."""
     theirs, weights = fit.theirs, dict(ours)
     if "scale_embeddings" in fit.rewritten:
         weights.setdefault("unembedding", ours["embedding"])
@@ -209,7 +209,7 @@ def _as_theirs(fit: _Fit, weights: dict[str, Any]) -> Iterator[tuple[str, np.nda
 
 
 def _in_files(tensors: Iterator[tuple[str, np.ndarray]]) -> Iterator[dict[str, np.ndarray]]:
-    """So that the host holds only one file's worth."""
+    """Groups the tensors into files, so that the host holds only one file's worth at a time."""
     held: dict[str, np.ndarray] = {}
     for name, x in tensors:
         if held and sum(each.nbytes for each in (x, *held.values())) > _BYTES_IN_A_FILE:

@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 
 from relpos_jax import storage
-from relpos_jax.errors import RelposError, needs_extra
+from relpos_jax.errors import RelposError
 
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
@@ -23,7 +23,7 @@ _MORE_TEMPLATES = "additional_chat_templates/*.jinja"
 
 
 def is_hub_name(name: str) -> bool:
-    """Such as "EleutherAI/pythia-70m", with or without "@revision", and no folder of that name."""
+    """Returns whether `name` is like "EleutherAI/pythia-70m", perhaps with "@revision", and is no local path."""
     return bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?(@\S+)?", name)) and not Path(name).exists()
 
 
@@ -56,7 +56,7 @@ class Folder:
         return [self.require(shard) for shard in sorted(set(map(str, shards.values())))]
 
     def tokenizer(self) -> str | None:
-        """As `data.tokenizer` takes it."""
+        """Names the model's tokenizer as `data.tokenizer` takes it."""
         path = self.find("tokenizer.json")
         return str(path) if path else None
 
@@ -83,22 +83,22 @@ def _digest(path: Path, stamp: tuple[int, ...]) -> str:
 
 
 class Hub(Folder):
-    """One commit of a repository, so that an update in the middle of a download changes nothing."""
+    """Reads one commit of a repository, so that an update in the middle of a download changes nothing."""
 
     def __init__(self, name: str, revision: str | None) -> None:
+        import huggingface_hub
+
         super().__init__(name)
+        self._hub = huggingface_hub
         self._repository, _, wanted = name.partition("@")
         self._revision = revision or wanted or None
         self._revision = self.require("config.json").parent.name  # The cache names a folder after its commit.
 
     def find(self, file: str) -> Path | None:
-        with needs_extra("pretrained", f"Loading {self.name}"):
-            import huggingface_hub as hub
-
         try:
-            return Path(hub.hf_hub_download(self._repository, file, revision=self._revision))
+            return Path(self._hub.hf_hub_download(self._repository, file, revision=self._revision))
         except Exception as error:  # Its errors are of several libraries, which change with its version.
-            if isinstance(error, hub.errors.RemoteEntryNotFoundError) or self._is_known_to_be_absent(file):
+            if isinstance(error, self._hub.errors.RemoteEntryNotFoundError) or self._is_known_to_be_absent(file):
                 return None
             cause = " ".join(str(error).split())[:300]
             raise RelposError(
@@ -108,17 +108,16 @@ class Hub(Folder):
 
     def weights(self) -> list[Path]:
         """With no network, the cache cannot say that a model has no single file. But it may have the index."""
-        import huggingface_hub as hub
-
-        index = hub.try_to_load_from_cache(self._repository, _INDEX, revision=self._revision)
+        index = self._hub.try_to_load_from_cache(self._repository, _INDEX, revision=self._revision)
         return self._shards(Path(index)) if isinstance(index, str) else super().weights()
 
     def _is_known_to_be_absent(self, file: str) -> bool:
         """With no network, the cache still remembers what the hub once denied having."""
-        import huggingface_hub as hub
-
         with contextlib.suppress(ValueError):
-            return hub.try_to_load_from_cache(self._repository, file, revision=self._revision) is hub._CACHED_NO_EXIST
+            return (
+                self._hub.try_to_load_from_cache(self._repository, file, revision=self._revision)
+                is self._hub._CACHED_NO_EXIST
+            )
         return False
 
     def tokenizer(self) -> str | None:
@@ -126,14 +125,12 @@ class Hub(Folder):
 
     def companions(self) -> dict[str, str]:
         """With no network, a cache that has the tokenizer's config is taken to have all that lay beside it."""
-        import huggingface_hub as hub
-
         self.find("tokenizer_config.json")
         for name in _COMPANIONS:
             with contextlib.suppress(RelposError):
                 self.find(name)
         with contextlib.suppress(Exception):  # Its errors are of several libraries.
-            hub.snapshot_download(self._repository, revision=self._revision, allow_patterns=_MORE_TEMPLATES)
+            self._hub.snapshot_download(self._repository, revision=self._revision, allow_patterns=_MORE_TEMPLATES)
         return super().companions()
 
     def revision(self) -> str:

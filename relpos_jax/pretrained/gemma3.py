@@ -17,14 +17,12 @@ TABLE = llama.table(
     scale_embeddings=True,
     **llama.ATTENTION_BIAS,
 )
-NORMS = {"attention_norm": "input_layernorm", "feed_forward_norm": "pre_feedforward_layernorm", **olmo2.NORMS}
+NAMES = olmo2.NAMES | {"feed_forward_norm": "layers.{}.pre_feedforward_layernorm"}
 
 
 def read_positions(given: Options, fields: Json) -> Positions:
-    length, tables = (
-        given.count("max_position_embeddings", 131072),
-        given.get("rope_parameters", dict | None, None) or {},
-    )
+    length = given.count("max_position_embeddings", 131072)
+    tables = given.get("rope_parameters", dict | None, None) or {}
     if strays := tables.keys() - {"full_attention", "sliding_attention"}:
         raise RelposError(f"rope_parameters must have a table for each type of layer, not {min(strays)}.")
     scaling = given.get("rope_scaling", dict | None, None) or {}
@@ -37,8 +35,8 @@ def read_positions(given: Options, fields: Json) -> Positions:
     near = rope(tables.get("sliding_attention"), "rope_local_base_freq", 1e4)
     window, every = given.get("sliding_window", Count | None, 4096), given.count("sliding_window_pattern", 6)
     windows = llama.read_windows(given, window, [bool((i + 1) % every) for i in range(fields["num_layers"])])
-    positions = Positions({"scheme": far, "scale": given.get("query_pre_attn_scalar", Positive, 256) ** -0.5}, length)
-    positions = positions._replace(is_stretched=True)
+    scale = given.get("query_pre_attn_scalar", Positive, 256) ** -0.5
+    positions = Positions({"scheme": far, "scale": scale}, length, is_stretched=True)
     llama.with_layers(Positions({"scheme": near}, length), windows)  # Refuses what it cannot have beside a window.
     return llama.with_layers(positions, windows, [near if each else "model" for each in windows])
 
@@ -54,5 +52,4 @@ def write_positions(config: ModelConfig, length: int) -> Json:
     return windows | more | {"sliding_window": windows["sliding_window"] or length}
 
 
-# Its norms multiply by 1 + w.
-GEMMA3 = llama.family("Gemma3ForCausalLM", TABLE, read_positions, write_positions, NORMS, plus=1.0)
+GEMMA3 = llama.family("Gemma3ForCausalLM", TABLE, read_positions, write_positions, names=NAMES, norm_offset=1.0)

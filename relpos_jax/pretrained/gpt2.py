@@ -1,9 +1,7 @@
 """GPT-2 (Radford et al. 2019), with learned positions."""
 
-from collections.abc import Iterator
-
 from relpos_jax.model.config import ModelConfig
-from relpos_jax.pretrained.family import Family, Json, Link, Option, Positions, fused_qkv, linear, norm
+from relpos_jax.pretrained.family import Family, Json, Option, Positions
 from relpos_jax.pretrained.stored import Options
 from relpos_jax.schemes.learned import Learned
 
@@ -33,19 +31,18 @@ def write_positions(config: ModelConfig, length: int) -> Json:
     return {"n_positions": length}
 
 
-def links(config: ModelConfig) -> Iterator[Link]:
-    yield Link("wte.weight", ("embedding",))
-    yield Link("wpe.weight", ("positions_shared/position_table",))
-    for i in range(config.num_layers):
-        ours, theirs = f"layer_{i}", f"h.{i}"
-        yield from norm(f"{ours}/attention_norm", f"{theirs}.ln_1")
-        yield from fused_qkv(ours, f"{theirs}.attn.c_attn", groups=1, inputs_first=True)
-        yield from linear(f"{ours}/out", f"{theirs}.attn.c_proj", inputs_first=True)
-        yield from norm(f"{ours}/feed_forward_norm", f"{theirs}.ln_2")
-        yield from linear(f"{ours}/up", f"{theirs}.mlp.c_fc", inputs_first=True)
-        yield from linear(f"{ours}/down", f"{theirs}.mlp.c_proj", inputs_first=True)
-    yield from norm("final_norm", "ln_f")
-
-
+NAMES = {
+    "embedding": "wte",
+    "positions_shared/position_table": "wpe",
+    "attention_norm": "h.{}.ln_1",
+    "query key value": "h.{}.attn.c_attn",
+    "out": "h.{}.attn.c_proj",
+    "feed_forward_norm": "h.{}.ln_2",
+    "up": "h.{}.mlp.c_fc",
+    "down": "h.{}.mlp.c_proj",
+    "final_norm": "ln_f",
+}
 _MASKS = ("h.*.attn.bias", "h.*.attn.masked_bias")
-GPT2 = Family("GPT2LMHeadModel", "transformer.", TABLE, read_positions, write_positions, links, ignored=_MASKS)
+GPT2 = Family(
+    "GPT2LMHeadModel", "transformer.", TABLE, read_positions, write_positions, NAMES, ignored=_MASKS, inputs_first=True
+)

@@ -1,10 +1,8 @@
 """GPT-NeoX (Black et al. 2022) and Pythia, with RoPE on a part of each head."""
 
-from collections.abc import Iterator
-
 from relpos_jax.model.config import ModelConfig
 from relpos_jax.options import Positive, Share
-from relpos_jax.pretrained.family import Family, Json, Link, Option, Positions, fused_qkv, linear, norm
+from relpos_jax.pretrained.family import Family, Json, Option, Positions
 from relpos_jax.pretrained.rope import read_rope, write_rope
 from relpos_jax.pretrained.stored import Options
 
@@ -41,26 +39,24 @@ def write_positions(config: ModelConfig, length: int) -> Json:
     return written | {"rotary_pct": share}
 
 
-def links(config: ModelConfig) -> Iterator[Link]:
-    yield Link("embed_in.weight", ("embedding",))
-    for i in range(config.num_layers):
-        ours, theirs = f"layer_{i}", f"layers.{i}"
-        yield from norm(f"{ours}/attention_norm", f"{theirs}.input_layernorm")
-        yield from fused_qkv(ours, f"{theirs}.attention.query_key_value", config.num_heads, config.qkv_bias)
-        yield from linear(f"{ours}/out", f"{theirs}.attention.dense", config.out_bias)
-        yield from norm(f"{ours}/feed_forward_norm", f"{theirs}.post_attention_layernorm")
-        yield from linear(f"{ours}/up", f"{theirs}.mlp.dense_h_to_4h")
-        yield from linear(f"{ours}/down", f"{theirs}.mlp.dense_4h_to_h")
-    yield from norm("final_norm", "final_layer_norm")
-
-
+NAMES = {
+    "embedding": "embed_in",
+    "attention_norm": "layers.{}.input_layernorm",
+    "query key value": "layers.{}.attention.query_key_value",
+    "out": "layers.{}.attention.dense",
+    "feed_forward_norm": "layers.{}.post_attention_layernorm",
+    "up": "layers.{}.mlp.dense_h_to_4h",
+    "down": "layers.{}.mlp.dense_4h_to_h",
+    "final_norm": "final_layer_norm",
+}
 GPT_NEOX = Family(
     "GPTNeoXForCausalLM",
     "gpt_neox.",
     TABLE,
     read_positions,
     write_positions,
-    links,
+    NAMES,
+    fuses_by_head=True,
     heads=("embed_out.weight", "lm_head.weight"),
     ignored=("layers.*.attention.bias", "layers.*.attention.masked_bias", "*.inv_freq"),
 )

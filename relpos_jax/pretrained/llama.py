@@ -1,19 +1,26 @@
 """Llama (Touvron et al. 2023), and what the families that descend from it share."""
 
-import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Literal
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
 
 from relpos_jax.errors import RelposError
 from relpos_jax.model.config import ModelConfig
 from relpos_jax.options import Positive
-from relpos_jax.pretrained.family import Family, Json, Link, Option, Positions, linear, norm
+from relpos_jax.pretrained.family import Family, Json, Option, Positions
 from relpos_jax.pretrained.rope import read_rope, write_rope
 from relpos_jax.pretrained.stored import Options
 from relpos_jax.schemes.rope import RoPE
 
-# Ours, and theirs.
-NORMS = {"attention_norm": "input_layernorm", "feed_forward_norm": "post_attention_layernorm"}
+NAMES = {
+    "embedding": "embed_tokens",
+    "attention_norm": "layers.{}.input_layernorm",
+    **{name: f"layers.{{}}.self_attn.{name[0]}_proj" for name in ("query", "key", "value", "out")},
+    "query_norm": "layers.{}.self_attn.q_norm",
+    "key_norm": "layers.{}.self_attn.k_norm",
+    "feed_forward_norm": "layers.{}.post_attention_layernorm",
+    **{name: f"layers.{{}}.mlp.{name}_proj" for name in ("gate", "up", "down")},
+    "final_norm": "norm",
+}
 
 ATTENTION_BIAS = dict.fromkeys(("qkv_bias", "out_bias"), Option("attention_bias", False))
 
@@ -35,13 +42,13 @@ TABLE: dict[str, object] = {
 
 
 def table(defaults: Json, **entries: object) -> dict[str, object]:
-    """Llama's, with other `defaults` for some of its options, and other entries."""
+    """Returns Llama's table, with other `defaults` for some of its options, and with other entries."""
     options = {field: entry for field, entry in TABLE.items() if isinstance(entry, Option)}
     return TABLE | {field: options[field]._replace(default=each) for field, each in defaults.items()} | entries
 
 
 def read_positions(given: Options, fields: Json, length: int = 2048, base: float = 10000.0) -> Positions:
-    """RoPE on whole heads. `length` and `base` are the family's defaults."""
+    """Reads RoPE on whole heads. `length` and `base` are the family's defaults."""
     given.ignore("is_llama_config")
     length = given.count("max_position_embeddings", length)
     head_dim = fields["head_dim"] or fields["d_model"] // fields["num_heads"]
@@ -57,7 +64,7 @@ def write_positions(config: ModelConfig, length: int) -> Json:
 
 
 def read_windows(given: Options, window: int | None, slides: Sequence[bool]) -> list[int | None]:
-    """Of each layer. `slides` holds unless there are `layer_types`."""
+    """Returns each layer's window. `slides` says which layers have one, unless the config has `layer_types`."""
     if types := given.get("layer_types", tuple[Literal["full_attention", "sliding_attention"], ...] | None, None):
         if len(types) != len(slides) or ("sliding_attention" in types and window is None):
             raise RelposError("layer_types needs an entry for each layer, and use_sliding_window if any slides.")
@@ -72,7 +79,7 @@ def write_windows(config: ModelConfig) -> Json:
 
 
 def with_layers(positions: Positions, windows: Sequence[int | None], schemes: Sequence[object] = ()) -> Positions:
-    """`schemes` has each layer's, or "model"."""
+    """Gives each layer its window, and its entry of `schemes`, which is a scheme or "model"."""
     scaling = positions.fields["scheme"].scaling
     if any(windows) and scaling and scaling.follows_the_length:
         raise RelposError(
@@ -87,32 +94,14 @@ def with_layers(positions: Positions, windows: Sequence[int | None], schemes: Se
     return positions._replace(fields=positions.fields | fields, length=length)
 
 
-def links(config: ModelConfig, norms: Mapping[str, str], plus: float) -> Iterator[Link]:
-    yield Link("embed_tokens.weight", ("embedding",))
-    if config.qk_norm:
-        norms = {**norms, "query_norm": "self_attn.q_norm", "key_norm": "self_attn.k_norm"}
-    for i in range(config.num_layers):
-        ours, theirs = f"layer_{i}", f"layers.{i}"
-        for name, their_name in norms.items():
-            yield from norm(f"{ours}/{name}", f"{theirs}.{their_name}", bias=False, plus=plus)
-        for name in ("query", "key", "value"):
-            yield from linear(f"{ours}/{name}", f"{theirs}.self_attn.{name[0]}_proj", config.qkv_bias)
-        yield from linear(f"{ours}/out", f"{theirs}.self_attn.o_proj", config.out_bias)
-        for name in ("gate", "up", "down"):
-            yield from linear(f"{ours}/{name}", f"{theirs}.mlp.{name}_proj", config.ff_bias)
-    yield from norm("final_norm", "norm", bias=False, plus=plus)
-
-
 def family(
     architecture: str,
     entries: Mapping[str, object],
     read: Callable[[Options, Json], Positions] = read_positions,
     write: Callable[[ModelConfig, int], Json] = write_positions,
-    norms: Mapping[str, str] = NORMS,
-    plus: float = 0.0,
+    **others: Any,
 ) -> Family:
-    own_links = functools.partial(links, norms=norms, plus=plus)
-    return Family(architecture, "model.", entries, read, write, own_links, ignored=("*.inv_freq",))
+    return Family(architecture, "model.", entries, read, write, NAMES, ignored=("*.inv_freq",))._replace(**others)
 
 
 LLAMA = family("LlamaForCausalLM", table({}, **ATTENTION_BIAS, ff_bias=Option("mlp_bias", False)))

@@ -1,11 +1,9 @@
 """MPT (MosaicML 2023), with ALiBi and no biases."""
 
-from collections.abc import Iterator
-
 from relpos_jax.errors import RelposError
 from relpos_jax.model.config import ModelConfig
 from relpos_jax.options import Positive
-from relpos_jax.pretrained.family import Family, Json, Link, Option, Positions, fused_qkv, linear, norm
+from relpos_jax.pretrained.family import Family, Json, Option, Positions
 from relpos_jax.pretrained.stored import Options
 from relpos_jax.schemes.alibi import ALiBi, paper_slopes
 
@@ -56,17 +54,14 @@ def write_positions(config: ModelConfig, length: int) -> Json:
     return lengths | {"attn_config": {"softmax_scale": config.scale, "clip_qkv": config.clip_qkv}}
 
 
-def links(config: ModelConfig) -> Iterator[Link]:
-    yield Link("wte.weight", ("embedding",))
-    for i in range(config.num_layers):
-        ours, theirs = f"layer_{i}", f"blocks.{i}"
-        yield from norm(f"{ours}/attention_norm", f"{theirs}.norm_1", bias=False)
-        yield from fused_qkv(ours, f"{theirs}.attn.Wqkv", groups=1, bias=False)
-        yield from linear(f"{ours}/out", f"{theirs}.attn.out_proj", bias=False)
-        yield from norm(f"{ours}/feed_forward_norm", f"{theirs}.norm_2", bias=False)
-        yield from linear(f"{ours}/up", f"{theirs}.ffn.up_proj", bias=False)
-        yield from linear(f"{ours}/down", f"{theirs}.ffn.down_proj", bias=False)
-    yield from norm("final_norm", "norm_f", bias=False)
-
-
-MPT = Family("MptForCausalLM", "transformer.", TABLE, read_positions, write_positions, links)
+NAMES = {
+    "embedding": "wte",
+    "attention_norm": "blocks.{}.norm_1",
+    "query key value": "blocks.{}.attn.Wqkv",
+    "out": "blocks.{}.attn.out_proj",
+    "feed_forward_norm": "blocks.{}.norm_2",
+    "up": "blocks.{}.ffn.up_proj",
+    "down": "blocks.{}.ffn.down_proj",
+    "final_norm": "norm_f",
+}
+MPT = Family("MptForCausalLM", "transformer.", TABLE, read_positions, write_positions, NAMES)

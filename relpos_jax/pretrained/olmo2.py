@@ -5,5 +5,8 @@ from relpos_jax.pretrained import llama
 TABLE = llama.table(
     {"vocab_size": 50304, "norm_epsilon": 1e-5}, norm="output", qk_norm="across_heads", **llama.ATTENTION_BIAS
 )
-NORMS = {"attention_output_norm": "post_attention_layernorm", "feed_forward_output_norm": "post_feedforward_layernorm"}
-OLMO2 = llama.family("Olmo2ForCausalLM", TABLE, norms=NORMS)
+NAMES = llama.NAMES | {
+    "attention_output_norm": "layers.{}.post_attention_layernorm",
+    "feed_forward_output_norm": "layers.{}.post_feedforward_layernorm",
+}
+OLMO2 = llama.family("Olmo2ForCausalLM", TABLE, names=NAMES)

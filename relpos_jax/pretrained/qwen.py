@@ -11,12 +11,16 @@ _WORDS = (
 )
 
 
+def read_window(given: Options, default: int | None) -> int | None:
+    window = given.get("sliding_window", Count | None, default)
+    return window if given.get("use_sliding_window", bool, False) else None
+
+
 def read_positions(given: Options, fields: Json) -> Positions:
-    window = given.get("sliding_window", Count | None, 4096)
-    if not given.get("use_sliding_window", bool, False):
-        window = None
     first_to_slide = given.get("max_window_layers", Natural, 28)
-    windows = llama.read_windows(given, window, [i >= first_to_slide for i in range(fields["num_layers"])])
+    windows = llama.read_windows(
+        given, read_window(given, 4096), [i >= first_to_slide for i in range(fields["num_layers"])]
+    )
     return llama.with_layers(llama.read_positions(given, fields, length=32768), windows)
 
 

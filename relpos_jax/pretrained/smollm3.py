@@ -2,7 +2,7 @@
 
 from relpos_jax.errors import RelposError
 from relpos_jax.model.config import ModelConfig
-from relpos_jax.options import Count, Natural
+from relpos_jax.options import Natural
 from relpos_jax.pretrained import llama, qwen
 from relpos_jax.pretrained.family import Json, Option, Positions
 from relpos_jax.pretrained.stored import Options
@@ -19,10 +19,7 @@ def read_positions(given: Options, fields: Json) -> Positions:
     has_rope = given.get("no_rope_layers", tuple[Natural, ...] | None, None) or [(i + 1) % every for i in range(count)]
     if len(has_rope) < count:
         raise RelposError("no_rope_layers needs an entry for each layer.")
-    window = given.get("sliding_window", Count | None, None)
-    if not given.get("use_sliding_window", bool, False):
-        window = None
-    windows = llama.read_windows(given, window, [not each for each in has_rope[:count]])
+    windows = llama.read_windows(given, qwen.read_window(given, None), [not each for each in has_rope[:count]])
     schemes = ["model" if each else NoPositions() for each in has_rope[:count]]
     return llama.with_layers(llama.read_positions(given, fields, length=32768, base=2e6), windows, schemes)
 

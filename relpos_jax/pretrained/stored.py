@@ -10,10 +10,10 @@ import numpy as np
 from relpos_jax import options
 from relpos_jax.errors import RelposError, needs_extra
 
-# Our name for a weight, as in "layer_0/query/kernel", and its values.
+# Each item is our name for a weight, as in "layer_0/query/kernel", and its values.
 Weights = Iterator[tuple[str, np.ndarray]]
 
-# Options that say how a model was stored, trained or sampled from, and not what it computes.
+# These options say how a model was stored, trained or sampled from, and not what it computes.
 _NO_EFFECT = """
     _* *_version unsloth_* transformers.js_config architectures model_type name_or_path tokenizer_class
     dtype torch_dtype *_token_id *drop* initializer_range gradient_checkpointing pretraining_tp use_cache
@@ -26,7 +26,7 @@ _NO_EFFECT = """
 
 
 class Options:
-    """config.json. A family gives the defaults, which are those of its class in transformers."""
+    """Reads config.json. A family gives the defaults, which are those of its class in transformers."""
 
     def __init__(self, values: Mapping[str, Any]) -> None:
         self._values = values
@@ -34,7 +34,7 @@ class Options:
         self.ignore(*_NO_EFFECT.split())
 
     def get(self, names: str, hint: options.Hint, default: Any) -> Any:
-        """The value under the first of these spellings, separated by spaces, that is there."""
+        """Returns the value under the first of these spellings, separated by spaces, that is there."""
         self._unread -= set(names.split())
         for name in names.split():
             if name in self._values:
@@ -45,14 +45,14 @@ class Options:
         return self.get(names, options.Count, default)
 
     def matching(self, pattern: str) -> dict[str, Any]:
-        """The options of such names that are not off."""
+        """Returns the options whose names match, unless they are off."""
         return {name: self._values[name] for name in fnmatch.filter(self._values, pattern) if self._values[name]}
 
     def ignore(self, *patterns: str) -> None:
         self._unread = set(_matching_none(self._unread, patterns))
 
     def check_all_read(self) -> None:
-        """One that is off, null or empty asks for nothing."""
+        """Refuses any option that was not read, unless it is off, null or empty."""
         if asked := [f"{name} = {self._values[name]!r:.60}" for name in sorted(self._unread) if self._values[name]]:
             raise RelposError(
                 f"These options are unknown or not built, so the model might be wrong: {', '.join(asked)}. "
@@ -61,7 +61,7 @@ class Options:
 
 
 class Tensors:
-    """The tensors of some safetensors files, in their own types. Their names may or may not start with `prefix`."""
+    """Reads the tensors of some safetensors files, in their own types. Their names may start with `prefix` or not."""
 
     def __init__(self, paths: Iterable[Path], prefix: str) -> None:
         self._unread: dict[str, tuple[Path, str]] = {}
@@ -75,7 +75,7 @@ class Tensors:
         return name in self._unread
 
     def take(self, name: str) -> np.ndarray:
-        """The file is opened for each, since the pages of one that stays mapped count as the process's memory."""
+        """Opens the file anew, since the pages of one that stays mapped count as the process's memory."""
         if name not in self._unread:
             raise RelposError(f"The tensor {name} is missing.")
         path, stored_name = self._unread.pop(name)

@@ -26,13 +26,13 @@ from relpos_jax.tables import Row
 
 @dataclasses.dataclass(frozen=True)
 class Outcome:
-    """All that a study measured of one variant.
+    """Holds all that a study measured of one variant.
 
     Attributes:
-        variant: At the learning rate that is reported.
+        variant: The variant, at the learning rate that is reported.
         metrics: Each seed's training log.
         sweep: Each learning rate's mean score on validation, NaN if a seed diverged.
-        failures: Why each diverged seed did.
+        failures: The reason for each seed that diverged.
         probe: What `evaluation.probe` saw in the first seed that trained.
         records: What made each seed's run.
         copying: What the copying probe found in each seed, on text.
@@ -53,7 +53,7 @@ class Outcome:
 
     @property
     def measured(self) -> list[Row]:
-        """The headline metric's rows that have a value."""
+        """Returns the headline metric's rows that have a value."""
         rows = self.results.where({"metric": self.variant.evaluator.metrics[0].name}).rows
         return [row for row in rows if row["value"] is not None]
 
@@ -80,13 +80,13 @@ class Outcome:
 
     @property
     def trained_keys(self) -> int:
-        """The most keys that a query saw in this run's own steps or, if it has none, in its base model's."""
+        """Returns the most keys that a query saw in this run's own steps or, if it has none, in its base model's."""
         config, ever = self.variant.config, self.variant.config.trained_lengths.keys
         own = config.model.most_keys(config.train.segment_length + self.memory)
         return min(own, ever) if self.trained_tokens else ever
 
     def seen(self, length: int) -> int:
-        """How much of this length any query saw, which a window may cut short. A task's problem has its full size."""
+        """Returns how much of this length any query saw. A window may cut a text short, but not a task's problem."""
         rows = [row for row in self.results.rows if row["length"] == length and row.get("longest_distance") is not None]
         keys = max((row["longest_distance"] + 1 for row in rows), default=length)
         return length if self.variant.config.measured_task else min(keys, length)
@@ -97,7 +97,7 @@ class Outcome:
 
     @property
     def tokens_per_second(self) -> float | None:
-        """The median in training. A log's first row is left out, because it includes compiling."""
+        """Returns the median speed in training. A log's first row is left out, because it includes compiling."""
         speeds = [speed for log in self.metrics.values() for row in log[1:] if (speed := row.get("tokens_per_second"))]
         return statistics.median(speeds) if speeds else None
 
@@ -125,10 +125,10 @@ def if_unequal(amounts: Iterable[tuple[int, str]]) -> str | None:
 
 
 class Estimate(NamedTuple):
-    """A mean, and the half-width of its 95% Student-t interval, which one value does not have.
+    """Holds a mean, and the half-width of its 95% Student-t interval. A single value has no interval.
 
     Attributes:
-        documents: Their number, if the interval is over those and not over seeds.
+        documents: The number of documents, if the interval is over those and not over seeds.
         leaves_out_the_seed: The interval is over documents, and another seed would have trained other weights.
     """
 
@@ -140,12 +140,12 @@ class Estimate(NamedTuple):
 
     @property
     def separated(self) -> bool:
-        """Whether the interval leaves out zero."""
+        """Says whether the interval leaves out zero."""
         return self.margin is not None and abs(self.mean) > self.margin
 
     @property
     def p_value(self) -> float | None:
-        """Of the two-sided t-test that the mean is zero."""
+        """Returns the p-value of the two-sided t-test that the mean is zero."""
         degrees = (self.documents or self.seeds) - 1
         if self.margin is None or degrees < 1:
             return None
@@ -164,12 +164,12 @@ def estimate(values: BySeed) -> Estimate | None:
 
 
 def paired_difference(a: BySeed, b: BySeed) -> Estimate | None:
-    """a - b over the seeds that both have. A seed gives both the same initial values of the weights they share."""
+    """Estimates a - b over the seeds that both have. A seed starts the weights that they share at the same values."""
     return estimate({seed: a[seed] - b[seed] for seed in a if seed in b})
 
 
 def holm(p_values: Mapping[Name, float]) -> dict[Name, float]:
-    """Holm's (1979) correction. The chance that any true null hypothesis comes out below a level is at most that."""
+    """Applies Holm's (1979) correction, after which any true null comes out below a level with at most that chance."""
     raised, floor = {}, 0.0
     for rank, name in enumerate(sorted(p_values, key=p_values.__getitem__)):
         floor = raised[name] = min(max(floor, (len(p_values) - rank) * p_values[name]), 1.0)
@@ -177,12 +177,12 @@ def holm(p_values: Mapping[Name, float]) -> dict[Name, float]:
 
 
 def corrected(differences: Mapping[Name, Estimate]) -> dict[Name, float]:
-    """The p-value of each difference that has one, after Holm's correction for all of them."""
+    """Returns the p-value of each difference that has one, after Holm's correction for all of them."""
     return holm({name: p for name, each in differences.items() if (p := each.p_value) is not None})
 
 
 def outlier(values: BySeed) -> int | None:
-    """A seed further from the others' mean than 4 times their range, and than 5% of that mean or of 1."""
+    """Returns any seed that is further from the others' mean than 4 times their range, 5% of that mean, and 0.05."""
     for seed, value in values.items():
         others = [each for other, each in values.items() if other != seed]
         if len(others) > 1 and abs(value - np.mean(others)) > max(4 * np.ptp(others), 0.05 * np.mean(others), 0.05):
@@ -197,7 +197,7 @@ _ROUNDING = 1e-5  # Two programs that compute the same can differ by this much i
 
 @dataclasses.dataclass
 class ScoreTable:
-    """One metric under one protocol on one corpus: for each variant and length, each seed's value.
+    """Holds each seed's value for each variant and length, in one metric under one protocol on one corpus.
 
     Attributes:
         margins: For each variant and length, half of each seed's own interval over the text, where that is shown.
@@ -223,7 +223,7 @@ class ScoreTable:
 
     @property
     def method(self) -> str:
-        """What the cells are, for a table that is copied out of the report."""
+        """Says what the cells are, for a table that is copied out of the report."""
         seeds = ", ".join(map(str, self.seeds))
         method = f"Means over the seeds {seeds}, with 95% Student-t intervals."
         if len(self.seeds) == 1:
@@ -257,7 +257,7 @@ class ScoreTable:
         return over_seeds._replace(margin=math.hypot(over_seeds.margin or 0, over_text))
 
     def difference(self, a: str, b: str, length: int, length_of_b: int | None = None) -> Estimate | None:
-        """a - b, paired by seed or, where they have only one in common, by document."""
+        """Estimates a - b, paired by seed or, where they have only one in common, by document."""
         cells = (a, length), (b, length_of_b or length)
         first, second = (self._by_seed(*cell) for cell in cells)
         are_untrained = {a, b} <= self.untrained
@@ -282,7 +282,7 @@ class ScoreTable:
 
     @property
     def footnotes(self) -> list[str]:
-        """Each reason for a missing value, once, with the places that it is given for, and then the remarks."""
+        """Lists each reason for a missing value once, with the places that it is given for, and then the remarks."""
         missing = grouped((why, f"{name}, length {n}") for (name, n), own in self.reasons.items() for why in own)
         return [*(f"{NO_VALUE}: {'; '.join(places)}: {reason}" for reason, places in missing.items()), *self.remarks]
 
@@ -315,7 +315,7 @@ class ScoreTable:
 def make_tables(
     rows: Sequence[Row], names: dict[str, str] | None = None, by_document: Sequence[Row] = ()
 ) -> list[ScoreTable]:
-    """`names` are the corpora's, by fingerprint."""
+    """Sorts rows into tables. `names` has each corpus's name, by its fingerprint."""
     tables: dict[tuple[Metric, str, str, str], ScoreTable] = {}
     of_the_harness = (row for row in rows if row["protocol"] == HARNESS)
     metrics = TABULATED | {row["metric"]: Metric(row["metric"], row.get("better") != "lower") for row in of_the_harness}

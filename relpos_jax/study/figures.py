@@ -38,7 +38,7 @@ STYLE: Any = {
     "legend.handlelength": 3,
 }
 
-# Okabe and Ito's colours, which colour-blind readers can tell apart.
+# Colour-blind readers can tell these apart. They are Okabe and Ito's.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#E69F00", "#CC79A7", "#56B4E9", "#555555", "#8C510A")
 MARKERS = "osD^vPX*"
 _HOLLOW: dict[str, Any] = {"linestyle": "", "markerfacecolor": "white"}
@@ -123,7 +123,7 @@ def _plot_table(axes: Axes, lines: Sequence[_Line], table: ScoreTable, beside: S
 
 
 def _range_of_seeds(tables: Sequence[ScoreTable], table: ScoreTable) -> tuple[float, float]:
-    """One range for a corpus's panels. It holds every seed, and a very wide interval may run past it."""
+    """Returns one range for all of a corpus's panels. It holds every seed, but a very wide interval may run past it."""
     alike = [each for each in tables if (each.corpus, each.metric) == (table.corpus, table.metric)]
     cells = [cell for each in alike for row in each.values.values() for cell in row.values()]
     values = [value for cell in cells for value in cell.values()]
@@ -132,7 +132,7 @@ def _range_of_seeds(tables: Sequence[ScoreTable], table: ScoreTable) -> tuple[fl
 
 
 def by_depth(outcomes: Sequence[Outcome]) -> Figure | None:
-    """A map of exact match by length and depth for each variant that has one, under its first protocol."""
+    """Draws a map of exact match by length and depth for each variant that has one, under its first protocol."""
     shown = [(o, task.depths) for o in outcomes if isinstance(task := o.variant.measured_on, Task) and task.depths]
     shown = [(o, depths) for o, depths in shown if o.variant.config.eval.protocols]
     if not shown:
@@ -157,7 +157,7 @@ def by_depth(outcomes: Sequence[Outcome]) -> Figure | None:
 
 
 def by_position(outcomes: Sequence[Outcome]) -> Figure | None:
-    """On a log axis and, where the chunks pass the training length, again on a linear one, which shows that part."""
+    """Draws loss by position on a log axis and, where the chunks pass the training length, again on a linear one."""
     longest = max((row["length"] for outcome in outcomes for row in outcome.results.by_position), default=0)
     if not longest:
         return None
@@ -177,7 +177,7 @@ def by_position(outcomes: Sequence[Outcome]) -> Figure | None:
 
 
 def _binned(rows: Sequence[Row], edges: np.ndarray) -> list[np.ndarray]:
-    """The mean position, from 1, and the mean loss in each bin, of the longest chunks. A bin starts after its edge."""
+    """Returns each bin's mean position, from 1, and mean loss in the longest chunks. A bin starts after its edge."""
     longest = max((row["length"] for row in rows), default=0)
     rows = [row for row in rows if row["length"] == longest and (edges[0] <= 1 or row["position"] >= edges[0])]
     before, bits, tokens = (np.array([row[key] for row in rows]) for key in ("position", "value", "tokens"))
@@ -199,7 +199,7 @@ def training_curves(outcomes: Sequence[Outcome]) -> Figure | None:
 
 
 def by_distance(outcomes: Sequence[Outcome], what: Literal["bias", "attention"], label: str) -> Figure | None:
-    """A panel for each variant whose probe has `what`, with a line for each head of each layer."""
+    """Draws a panel for each variant whose probe has `what`, with a line for each head of each layer."""
     shown = [(o, look, o.probe[what]) for o, _, look in _lines(outcomes) if o.probe and o.probe[what]]
     if not shown:
         return None

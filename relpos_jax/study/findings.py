@@ -35,7 +35,7 @@ COPYING = (
 
 
 class Rank(NamedTuple):
-    """The places that a variant may have, given those that it is separated from."""
+    """Spans the places that a variant may have, given the variants that it is separated from."""
 
     best: int
     worst: int
@@ -49,7 +49,7 @@ class Rank(NamedTuple):
 
 
 class Gain(NamedTuple):
-    """The protocol `context`, at one length."""
+    """Holds what the protocol `context` found at one length."""
 
     length: int
     bits: Estimate
@@ -64,9 +64,9 @@ class Finding:
     """What a study found of one variant. One that has no values has only a `note`.
 
     Attributes:
-        learned: The seeds that did. None if no length that it trained on was measured, and it fails at the others.
+        learned: The seeds that learned. It is None if no trained length was measured, and some fail at the others.
         extrapolates_to: For each protocol, the longest length up to which the mean of those seeds holds.
-        ranks: For each protocol and each length, if it has one there.
+        ranks: Its rank under each protocol at each length, if it has one there.
     """
 
     outcome: Outcome
@@ -78,7 +78,7 @@ class Finding:
 
     @property
     def never_learned(self) -> bool:
-        """Whether that is known of any of its runs."""
+        """Says whether any of its runs is known not to have learned."""
         return self.learned is not None and len(self.learned) < len(self.outcome.metrics)
 
     @property
@@ -89,7 +89,7 @@ class Finding:
 
     @property
     def copying(self) -> Row:
-        """The probe's conclusion, with the count of seeds where they differ, and its mean losses."""
+        """Returns the probe's conclusion, with the count of seeds where they differ, and its mean losses."""
         probes = list(self.outcome.copying.values())
         if not (probes and self.outcome.has_values):
             return {}
@@ -100,7 +100,7 @@ class Finding:
 
 
 def finding_of(outcome: Outcome, tables: Sequence[ScoreTable]) -> Finding:
-    """Leaves out the ranks, since those depend on which of the others learned."""
+    """Returns a variant's finding without its ranks, since those depend on which of the others learned."""
     if not outcome.has_values:
         return Finding(outcome, note=" ".join(dict.fromkeys(row["note"] for row in outcome.results.rows)))
     tables, evaluator = [table for table in tables if outcome.name in table.values], outcome.variant.evaluator
@@ -128,7 +128,7 @@ def finding_of(outcome: Outcome, tables: Sequence[ScoreTable]) -> Finding:
 
 
 def _holds(outcome: Outcome, seeds: Sequence[int], protocol: str, base: int, length: int) -> bool:
-    """Whether the mean of these seeds is still as good at `length` as it must be, having trained at `base`."""
+    """Returns whether the mean of these seeds is still as good at `length` as it must be, having trained at `base`."""
     evaluator = outcome.variant.evaluator
 
     def rows_at(rows: Sequence[Row], protocol: str, length: int) -> list[Row]:
@@ -212,7 +212,7 @@ def ranked(table: ScoreTable, length: int, findings: Mapping[str, Finding]) -> l
 
 
 def compare(table: ScoreTable, length: int, findings: Mapping[str, Finding]) -> dict[tuple[str, str], Comparison]:
-    """Each variant minus each later one."""
+    """Subtracts from each variant each later one."""
     pairs = itertools.combinations(table.values, 2)
     differences = {pair: each for pair in pairs if (each := table.difference(*pair, length))}
     in_the_family = set(itertools.combinations(ranked(table, length, findings), 2))
@@ -260,7 +260,7 @@ def _confounds(table: ScoreTable, outcomes: Sequence[Outcome]) -> Iterator[str]:
 
 
 class Findings(NamedTuple):
-    """`names` are the corpora's, by fingerprint."""
+    """Holds all that a study found. `names` has each corpus's name, by its fingerprint."""
 
     tables: list[ScoreTable]
     by_variant: dict[str, Finding]
@@ -285,13 +285,13 @@ class Findings(NamedTuple):
 
     @property
     def main_table(self) -> ScoreTable | None:
-        """Of the first protocol that gives a headline score, or else of the harness's first task."""
+        """Returns the table of the first protocol that gives a headline score, or else of the harness's first task."""
         headlines = (each for each in self.tables if each.metric in (BITS_PER_BYTE, EXACT_MATCH))
         return next(headlines, None) or next((each for each in self.tables if each.protocol == HARNESS), None)
 
     @property
     def finding_tables(self) -> list[TextTable]:
-        """One for each corpus."""
+        """Returns a table of findings for each corpus."""
         found = [each for each in self.by_variant.values() if each.extrapolates_to or each.gain or each.note]
         by_corpus = analysis.grouped((each.outcome.corpus, each) for each in found)
         several = len(by_corpus) > 1

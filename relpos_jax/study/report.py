@@ -84,7 +84,7 @@ def _source(module: str) -> str | None:
 
 
 def _to_import(name: str) -> str | None:
-    """A module by name if that is in a package, and otherwise by its file. A script cannot be imported."""
+    """Names a module for `imports`: by its name in a package, or else by its file. A script cannot be imported."""
     if name == "__main__":
         return None
     return name if "." in name else getattr(sys.modules.get(name), "__file__", None)
@@ -96,7 +96,7 @@ _RESULTS += ("note", "longest_distance", "share_past_training", "low", "high", "
 
 
 def result_rows(outcomes: Sequence[Outcome]) -> list[Row]:
-    """The rows of results.csv."""
+    """Returns the rows of results.csv."""
     return [{column: row.get(column) for column in _RESULTS} for each in outcomes for row in each.results.rows]
 
 
@@ -163,7 +163,7 @@ def _keep_earlier_outputs(root: epath.Path, new: dict[str, str]) -> None:
 
 
 def _trained_by(outcomes: Sequence[Outcome]) -> dict[str, list[str]]:
-    """The runs, under each set of versions, devices and backend that trained any of their steps."""
+    """Lists the runs under each set of versions, devices and backend that trained any of their steps."""
     return analysis.grouped(
         (", ".join(f"{name} {value}" for name, value in software.items()) or "no record", f"{outcome.name} {seed}")
         for outcome in outcomes

@@ -8,7 +8,7 @@ from relpos_jax.data.held_out import corpora_in
 from relpos_jax.study.analysis import LEVEL, MOST_NAMES, Estimate, Outcome, ScoreTable, corrected, grouped
 from relpos_jax.study.findings import Findings, ranks
 
-# The settings that say how a step's tokens are cut up, and so how many keys a query sees, and the record of that.
+# These settings say how a step's tokens are cut up, and so how many keys a query sees. The last records that.
 _OF_THE_CUT = ("model.memory_length", "train.batch_size", "train.segment", "data.random_windows", "recorded_lengths")
 
 Pair = tuple[Outcome, Outcome]
@@ -41,7 +41,7 @@ def _pairs(outcomes: Sequence[Outcome]) -> tuple[list[Pair], list[Pair]]:
         return outcome.trained_tokens, {key: value for key, value in settings.items() if not key.startswith(free)}
 
     def is_a_control(outcome: Outcome) -> bool:
-        """It is handicapped if it reads on through the text, as only a model with memory needs to."""
+        """A variant that reads on through the text, as only a model with memory needs to, is handicapped."""
         corpora = corpora_in([outcome.variant.dataset])
         return not outcome.memory and all(each.shuffles_windows or each.random_windows for each in corpora)
 
@@ -152,7 +152,7 @@ def _span(values: Collection[float], sign: str = "") -> str:
 
 
 def limits(outcomes: Sequence[Outcome]) -> Iterator[str]:
-    """Says what must be read together with those sentences."""
+    """Says what must be read together with the summary."""
     outcomes = [each for each in outcomes if each.has_values]
     if len({bool(each.memory) for each in outcomes}) > 1 and not _pairs(outcomes)[0]:
         yield (

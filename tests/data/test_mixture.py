@@ -21,9 +21,9 @@ from tests.jobs import losses
 
 
 def counting(number, size, shuffles):
-    """Its tokens count up from 10,000 times its number, in documents of 20."""
+    """Its tokens count up from 10,000 times its number, in documents of 20. As in `open_dataset`, two can shuffle."""
     split = Split(np.arange(size) + 10_000 * number, np.append(np.arange(20, size, 20), size), start_token=-1)
-    return Corpus(str(number), str(number), Tokenizer(), {"train": split}, shuffles=shuffles)
+    return Corpus(str(number), str(number), Tokenizer(), {"train": split}, shuffles=shuffles and len(split.ends) > 1)
 
 
 @settings(max_examples=40)

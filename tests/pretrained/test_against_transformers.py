@@ -113,9 +113,15 @@ def logits_of(run):
     return jax.jit(run.model.apply)(run.variables, TOKENS)[0]
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_a_tiny_model_gives_transformers_logits_in_one_pass_and_through_the_cache(name, tmp_path):
-    expected, run = make(name, tmp_path), rp.load_pretrained(tmp_path)
+@pytest.fixture(scope="module", params=MODELS)
+def loaded(request, tmp_path_factory):
+    """Gives a model's family, its logits in transformers, and the model as we load it."""
+    folder = tmp_path_factory.mktemp("theirs")
+    return MODELS[request.param][0], make(request.param, folder), rp.load_pretrained(folder)
+
+
+def test_a_tiny_model_gives_transformers_logits_in_one_pass_and_through_the_cache(loaded):
+    _, expected, run = loaded
     assert_close(logits_of(run), expected)
     if run.model.config.is_relative:
         model = rp.Transformer(run.model.config.streaming(LENGTH, memory_length=LENGTH - 1))
@@ -133,11 +139,10 @@ def exported_logits(run, folder):
         return model(torch.tensor(TOKENS)).logits.numpy()
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_what_was_loaded_is_exported_as_it_came(name, tmp_path):
-    expected = make(name, tmp_path / "theirs")
-    assert_close(exported_logits(rp.load_pretrained(tmp_path / "theirs"), tmp_path / "ours"), expected)
-    assert json.loads((tmp_path / "ours/config.json").read_text())["model_type"] == MODELS[name][0]
+def test_what_was_loaded_is_exported_as_it_came(loaded, tmp_path):
+    family, expected, run = loaded
+    assert_close(exported_logits(run, tmp_path / "ours"), expected)
+    assert json.loads((tmp_path / "ours/config.json").read_text())["model_type"] == family
 
 
 IN_TRANSFORMERS_4 = """

@@ -16,58 +16,51 @@ from relpos_jax.data.shards.manifest import MANIFEST
 from relpos_jax.data.sources import NAMED
 from relpos_jax.errors import RelposError
 
-# What lies beside a token file, under its name: Megatron's index, and Dolma's list of documents.
+# These lie beside a token file, under its name: Megatron's index, and Dolma's list of documents.
 _COMPANIONS = (".idx", ".csv.gz")
 
 
 class Shard(NamedTuple):
-    """
+    """A file that is listed as part of a source of token files.
+
     Attributes:
-        name: It counts from the source's folder.
-        pattern: The number of the entry under `data.splits` that names it.
+        name: Its path from the source's folder.
         is_named_in_full: Whether the user named this very file, and not its folder or a glob.
+        pattern: The number of the entry under `data.splits` that names it.
     """
 
     path: str
     name: str
+    is_named_in_full: bool
     split: str | None = None
     pattern: int = 0
-    is_named_in_full: bool = False
 
 
 def find_shards(config: DataConfig, whole: bool = False, only: Collection[str] | None = None) -> list[Shard]:
-    """Returns none if the source is text. The arguments are those of `find_source`."""
+    """Returns the token files, or none if the source is text. The arguments are those of `find_source`."""
     if config.source in NAMED or config.task or config.encoding == "raw":
         return []
     if isinstance(config.splits, SplitFiles):
         every = _named_outright(config.source, config.splits)
     else:
         every = _list(config.source)
-        every = [each._replace(is_named_in_full=_is_one_file(config.source)) for each in every]
     every = [each for each in every if only is None or each.name in only]
     shards = [each for each in every if each.name.lower().endswith(SUFFIXES)]
-    if shards and config.splits is None and not whole:
-        splits = read_names(config.source, _as_listed(shards), needs_a_test=False)
-        shards = [each._replace(split=splits.get(each.name)) for each in shards]
+    if not shards:
+        return []
 
     # nanoGPT keeps train.bin and val.bin beside the text and the script that made them.
     others = {file.names[0] for file in without_notes(_as_listed(every))} - {each.name for each in shards}
     others -= {posixpath.splitext(each.name)[0] + suffix for each in shards for suffix in _COMPANIONS}
     others -= {MANIFEST, "tokenizer.json"}
-    if shards and others and (config.splits is not None or not _are_named_for_splits(config.source, shards)):
+    reads_names = config.splits is None and (others or not whole)
+    splits = read_names(config.source, _as_listed(shards), needs_a_test=False) if reads_names else {}
+    if others and not splits:
         raise RelposError(
             f"data.source: {config.source} has both token files, such as {shards[0].name}, and others, such as "
             f"{min(others)}. Name one kind with a glob."
         )
-    return [each._replace(split="all") for each in shards] if whole else shards
-
-
-def _is_one_file(pattern: str) -> bool:
-    return pattern.lower().endswith(SUFFIXES) and not glob.has_magic(pattern)
-
-
-def _are_named_for_splits(source: str, shards: list[Shard]) -> bool:
-    return bool(read_names(source, _as_listed(shards), needs_a_test=False))
+    return [each._replace(split="all" if whole else splits.get(each.name, each.split)) for each in shards]
 
 
 def _as_listed(shards: list[Shard]) -> list[Listed]:
@@ -75,8 +68,9 @@ def _as_listed(shards: list[Shard]) -> list[Listed]:
 
 
 def _list(source: str) -> list[Shard]:
+    is_one_file = source.lower().endswith(SUFFIXES) and not glob.has_magic(source)
     if storage.is_local(source):
-        return [Shard(str(file.path), file.names[0]) for file in list_files(Path(source).expanduser())]
+        return [Shard(str(file.path), file.names[0], is_one_file) for file in list_files(Path(source).expanduser())]
     if not source.lower().endswith(SUFFIXES) and posixpath.splitext(source)[1]:
         return []  # Text, which is refused with no request made.
     system = file_system(source)
@@ -84,7 +78,7 @@ def _list(source: str) -> list[Shard]:
     paths = system.glob(source) if glob.has_magic(source) else system.find(source)
     folder = posixpath.commonpath([posixpath.dirname(path) for path in paths] or [""])
     protocol = source.partition("://")[0]
-    return [Shard(f"{protocol}://{path.lstrip('/')}", posixpath.relpath(path, folder)) for path in sorted(paths)]
+    return [Shard(f"{protocol}://{x.lstrip('/')}", posixpath.relpath(x, folder), is_one_file) for x in sorted(paths)]
 
 
 def _named_outright(source: str, splits: SplitFiles) -> list[Shard]:
@@ -94,17 +88,15 @@ def _named_outright(source: str, splits: SplitFiles) -> list[Shard]:
             listed = _list(posixpath.join(source, pattern))
             if not listed and pattern.lower().endswith(SUFFIXES):
                 raise RelposError(f"data.splits.{split}: {source} has no {pattern}.")
-            for path, name, *_ in listed:
-                own = Shard(
-                    path, posixpath.join(posixpath.dirname(pattern), name), split, number, _is_one_file(pattern)
-                )
+            for path, name, is_one_file, *_ in listed:
+                own = Shard(path, posixpath.join(posixpath.dirname(pattern), name), is_one_file, split, number)
                 if shards.setdefault(path, own).split != split and path.lower().endswith(SUFFIXES):
                     raise RelposError(f"data.splits: {path} is in both {shards[path].split} and {split}.")
     return list(shards.values())
 
 
 def in_order(shards: list[Shard]) -> list[Shard]:
-    """Sorts them by their names, in which a number counts by its value. So part 2 comes before part 10."""
+    """Sorts the files by their names, in which a number counts by its value. So part 2 comes before part 10."""
 
     def key(shard: Shard) -> tuple[int, list[list[object]]]:
         parts = (re.split("([0-9]+)", part) for part in shard.name.split("/"))

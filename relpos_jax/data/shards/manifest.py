@@ -1,4 +1,4 @@
-"""shards.json, which `relpos tokenize` leaves beside its shards. Format 2 adds `files`."""
+"""Reads shards.json, which `relpos tokenize` leaves beside its shards. Format 2 adds `files`."""
 
 import dataclasses
 import json
@@ -16,7 +16,8 @@ MANIFEST, FORMAT_VERSION = "shards.json", 2
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Manifest:
-    """
+    """Says how a folder of shards was written.
+
     Attributes:
         separator: The id that stands before each document.
         tokenizer: What to set `data.tokenizer` to.
@@ -53,7 +54,7 @@ def read_manifest(path: str) -> Manifest | None:
 
 
 def manifests_beside(paths: Iterable[str], tokenizer: Tokenizer) -> dict[str, Manifest]:
-    """Returns them by folder. It refuses shards that are unfinished, or of another tokenizer."""
+    """Returns the manifests by folder. It refuses shards that are unfinished, or of another tokenizer."""
     folders = dict.fromkeys(map(posixpath.dirname, paths))
     found = {folder: each for folder in folders if (each := read_manifest(posixpath.join(folder, MANIFEST)))}
     for folder, manifest in found.items():

@@ -10,7 +10,7 @@ _LETTERS = "abcdefghijklmnop"
 _RECALL_KEYS = "ABCD"
 _LAG = 5
 _MOST_ITEMS = 8
-# The 150 lowest bytes but for "=", the newline and 0, which is left free to be a start token.
+# The symbols are the 150 lowest bytes but for "=", the newline and 0, which is left free to be a start token.
 _SYMBOLS_VOCAB_SIZE = 153
 _SYMBOLS = np.setdiff1d(np.arange(_SYMBOLS_VOCAB_SIZE), list(b"=\n\0")).astype(np.uint8)
 
@@ -26,7 +26,7 @@ def _distinct_symbols(rng: np.random.Generator, count: int) -> np.ndarray:
 
 
 def _scattered(rng: np.random.Generator, items: list[str], dots: int) -> str:
-    """The items in their order, at random places among the dots."""
+    """Puts the items, in their order, at random places among the dots."""
     pieces = ["."] * (len(items) + dots)
     for place, item in zip(np.sort(rng.choice(len(pieces), len(items), replace=False)), items, strict=True):
         pieces[place] = item
@@ -35,42 +35,42 @@ def _scattered(rng: np.random.Generator, items: list[str], dots: int) -> str:
 
 @register_task("copy")
 def copy(rng: np.random.Generator, size: int) -> Pair:
-    """3141=[3141], with `size` digits."""
+    """Copies `size` digits: 3141=[3141]."""
     digits = _digits(rng, size)
     return f"{digits}=", f"{digits}\n"
 
 
 @register_task("reverse")
 def reverse(rng: np.random.Generator, size: int) -> Pair:
-    """3141=[1413]"""
+    """Reverses `size` digits: 3141=[1413]."""
     digits = _digits(rng, size)
     return f"{digits}=", f"{digits[::-1]}\n"
 
 
 @register_task("binary_copy")
 def binary_copy(rng: np.random.Generator, size: int) -> Pair:
-    """0110=[0110]. This and the next four are from Huang et al. (2025)."""
+    """Copies bits: 0110=[0110]. This and the next four are from Huang et al. (2025)."""
     bits = rng.integers(ord("0"), ord("1") + 1, size, dtype=np.uint8).tobytes()
     return bits + b"=", bits + b"\n"
 
 
 @register_task("unique_copy", vocab_size=_SYMBOLS_VOCAB_SIZE)
 def unique_copy(rng: np.random.Generator, size: int) -> Pair:
-    """qex=[qex], where no symbol comes twice."""
+    """Copies symbols, of which none comes twice: qex=[qex]."""
     symbols = _distinct_symbols(rng, size).tobytes()
     return symbols + b"=", symbols + b"\n"
 
 
 @register_task("sort", vocab_size=_SYMBOLS_VOCAB_SIZE)
 def sort(rng: np.random.Generator, size: int) -> Pair:
-    """qex=[eqx], where no symbol comes twice."""
+    """Sorts symbols, of which none comes twice: qex=[eqx]."""
     symbols = _distinct_symbols(rng, size)
     return symbols.tobytes() + b"=", np.sort(symbols).tobytes() + b"\n"
 
 
 @register_task("binary_majority")
 def binary_majority(rng: np.random.Generator, size: int) -> Pair:
-    """01101=[1]. Every number of ones is as likely, except a tie."""
+    """Names the commoner bit: 01101=[1]. Every number of ones is as likely, except a tie."""
     while 2 * (ones := int(rng.integers(size + 1))) == size:
         pass
     bits = (rng.permutation(size) < ones).astype(np.uint8) + ord("0")
@@ -79,7 +79,7 @@ def binary_majority(rng: np.random.Generator, size: int) -> Pair:
 
 @register_task("majority")
 def majority(rng: np.random.Generator, size: int) -> Pair:
-    """banana=[a]: the commonest of 26 letters, with no tie."""
+    """Names the commonest of 26 letters, which has no tie: banana=[a]."""
     while True:
         letters = rng.integers(ord("a"), ord("z") + 1, size, dtype=np.uint8)
         counts = np.bincount(letters)
@@ -89,7 +89,7 @@ def majority(rng: np.random.Generator, size: int) -> Pair:
 
 @register_task("addition")
 def addition(rng: np.random.Generator, size: int) -> Pair:
-    """314+159=[473], with `size` digits in each number."""
+    """Adds two numbers of `size` digits each: 314+159=[473]."""
     a, b = (str(rng.integers(size > 1, 10)) + _digits(rng, size - 1) for _ in range(2))
     total, carry = [], 0
     for x, y in zip(a[::-1], b[::-1], strict=True):  # By hand, because Python's int() stops at 4,300 digits.
@@ -100,21 +100,21 @@ def addition(rng: np.random.Generator, size: int) -> Pair:
 
 @register_task("selective_copy")
 def selective_copy(rng: np.random.Generator, size: int) -> Pair:
-    """.3..14.1=[3141], from `size` tokens of which half are digits, up to 8. After Gu and Dao (2023)."""
+    """Copies the digits, which are half of `size` tokens, up to 8: .3..14.1=[3141]. It follows Gu and Dao (2023)."""
     digits = _digits(rng, min(ceil_div(size, 2), _MOST_ITEMS))
     return _scattered(rng, list(digits), size - len(digits)) + "=", f"{digits}\n"
 
 
 @register_task("lag", size=32, shows_answers=False)
 def lag(rng: np.random.Generator, size: int) -> list[Pair]:
-    """After each of `size` letters, name the one 5 before it, or "-" if there is none."""
+    """After each of `size` letters, names the one 5 before it, or "-" if there is none."""
     letters = [_LETTERS[i] for i in rng.integers(len(_LETTERS), size=size)]
     return list(zip(letters, ["-"] * _LAG + letters, strict=False))
 
 
 @register_task("flip_flop", size=24)
 def flip_flop(rng: np.random.Generator, size: int) -> list[Pair]:
-    """w1i0i0r[1]w0i1r[0]: a write, then `size` instructions to write, ignore or read a bit. The last is a read.
+    """Has a write, then `size` instructions to write, ignore or read a bit, ending in a read: w1i0i0r[1]w0i1r[0].
 
     Writes and reads thin out as the size grows, so that the bit lies further back. At size 24 each is a tenth of
     all, as Liu et al. (2023) trained, and at 240 a hundredth, as in their sparse test.
@@ -132,7 +132,7 @@ def flip_flop(rng: np.random.Generator, size: int) -> list[Pair]:
 
 @register_task("multi_recall", size=32)
 def multi_recall(rng: np.random.Generator, size: int) -> list[Pair]:
-    """.c7..b2.=b[2]c[7]: up to 8 pairs within `size` tokens, then a question on each. After Arora et al. (2023)."""
+    """Asks about each of up to 8 pairs within `size` tokens: .c7..b2.=b[2]c[7]. It follows Arora et al. (2023)."""
     count = min(ceil_div(size, 4), _MOST_ITEMS)
     keys = [_LETTERS[i] for i in rng.choice(len(_LETTERS), count, replace=False)]
     pairs = list(zip(keys, _digits(rng, count), strict=True))
@@ -142,7 +142,7 @@ def multi_recall(rng: np.random.Generator, size: int) -> list[Pair]:
 
 @register_task("passkey", size=64, in_haystack=True)
 def passkey(rng: np.random.Generator, size: int) -> list[Pair]:
-    """Text, The passkey is 31415., more text, The passkey is [31415]. After Mohtashami and Jaggi (2023)."""
+    """Hides "The passkey is 31415." in text, and asks for the digits. It follows Mohtashami and Jaggi (2023)."""
     cue, key = "\nThe passkey is ", str(rng.integers(10_000, 100_000))
     return [(f"{cue}{key}.\n", ""), (cue, key)]
 
@@ -172,5 +172,5 @@ def _recall_in_training(rng: np.random.Generator, largest: int) -> list[Pair]:
 
 @register_task("recall", in_training=_recall_in_training)
 def recall(rng: np.random.Generator, size: int) -> list[Pair]:
-    """C7B2D5A0......b[2], where `size` is the distance from a key's value to the question about it."""
+    """Asks for a key's value at a distance of `size` from it: C7B2D5A0......b[2]."""
     return _recall(rng, size, follow_ups=0)

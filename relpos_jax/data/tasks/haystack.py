@@ -18,7 +18,7 @@ from relpos_jax.errors import RelposError
 
 @dataclasses.dataclass(frozen=True)
 class InHaystack(Task):
-    """`size` tokens in all: a passage with the needle somewhere in it, and then the questions.
+    """A problem has `size` tokens in all: a passage with the needle somewhere in it, and then the questions.
 
     At depth 0 the needle comes before all of the passage, and at 100 after it. Each split of `haystack` serves its own.
 
@@ -99,7 +99,7 @@ class InHaystack(Task):
         return Problem.of_tokens(tokens, np.pad(scored, (size - len(scored), 0)), self.tokenizer.start_token)
 
     def _encode(self, text: bytes, is_answer: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The tokens, and which of them hold a byte of an answer."""
+        """Returns the tokens, and which of them hold a byte of an answer."""
         ((ids, widths, change),) = self.tokenizer.encode([text])
         if change:
             raise RelposError(f"The tokenizer {self.tokenizer.name} loses {change.describe()} of its text.")

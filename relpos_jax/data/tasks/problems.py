@@ -8,12 +8,11 @@ import numpy as np
 from relpos_jax.data.batch import Batch
 from relpos_jax.data.ends import NEWLINE
 from relpos_jax.data.split import digest_of
-from relpos_jax.data.tasks.registry import Pair
 from relpos_jax.errors import RelposError
 
 
 class Problem(NamedTuple):
-    """What a model reads, what it should say after each token, and which of those are answers."""
+    """Holds what a model reads, what it should say after each token, and which of those are answers."""
 
     inputs: np.ndarray
     targets: np.ndarray
@@ -36,10 +35,6 @@ class Problem(NamedTuple):
         """An eighth of all problems are kept for test, and an eighth for validation."""
         return {0: "test", 1: "validation"}.get(self.digest % 8, "train")
 
-    def check_ids(self, vocab_size: int) -> None:
-        if (largest := max(self.inputs.max(), self.targets.max())) >= vocab_size:
-            raise RelposError(f"It gave the byte {largest}, but its vocab_size is {vocab_size}.")
-
 
 class Exchange(NamedTuple):
     prompt: bytes
@@ -47,15 +42,18 @@ class Exchange(NamedTuple):
 
 
 def as_bytes(drawn: object) -> list[Exchange]:
-    """What a task's function returned."""
-    pairs = [Exchange(_encoded(prompt), _encoded(answer)) for prompt, answer in _as_pairs(drawn)]
+    """Checks what a task's function returned, and gives it as pairs of bytes."""
+    given = [drawn] if _is_pair(drawn) else drawn
+    if not (isinstance(given, tuple | list) and all(map(_is_pair, given))):
+        raise RelposError(f"It must return two strings, (prompt, answer), or a list of such pairs, not {drawn!r:.80}.")
+    pairs = [Exchange._make(each.encode() if isinstance(each, str) else each for each in pair) for pair in given]
     if not any(answer for _, answer in pairs):
         raise RelposError("It gave a problem with no answer.")
     return pairs
 
 
 def join(pairs: list[Exchange]) -> tuple[bytes, np.ndarray]:
-    """The text, and which of its bytes are answers."""
+    """Returns the pairs as one text, and which of its bytes are answers."""
     marks = b"".join(b"\0" * len(prompt) + b"\1" * len(answer) for prompt, answer in pairs)
     return b"".join(prompt + answer for prompt, answer in pairs), np.frombuffer(marks, bool)
 
@@ -67,7 +65,7 @@ def ended(pairs: list[Exchange]) -> list[Exchange]:
 
 
 def from_text(drawn: object, shows_answers: bool, scores_end: bool) -> Problem:
-    """A problem in bytes. A newline starts it, and ends it. `scores_end` changes neither its tokens nor its split."""
+    """Returns a problem in bytes, between two newlines. `scores_end` changes neither its tokens nor its split."""
     pairs = as_bytes(drawn)
     if not shows_answers:
         return _without_answers(pairs)
@@ -88,18 +86,8 @@ def _without_answers(pairs: list[Exchange]) -> Problem:
     return problem
 
 
-def _encoded(text: str | bytes) -> bytes:
-    return text.encode() if isinstance(text, str) else text
-
-
-def _as_pairs(drawn: object) -> Sequence[Pair]:
-    def is_pair(x: object) -> bool:
-        return isinstance(x, tuple | list) and len(x) == 2 and all(isinstance(each, str | bytes) for each in x)
-
-    pairs = [drawn] if is_pair(drawn) else drawn
-    if not (isinstance(pairs, tuple | list) and all(map(is_pair, pairs))):
-        raise RelposError(f"It must return two strings, (prompt, answer), or a list of such pairs, not {drawn!r:.80}.")
-    return pairs
+def _is_pair(x: object) -> bool:
+    return isinstance(x, tuple | list) and len(x) == 2 and all(isinstance(each, str | bytes) for each in x)
 
 
 def to_batch(rows: list[list[Problem]], length: int, start_token: int, leads: Sequence[int] | None = None) -> Batch:

@@ -20,7 +20,7 @@ BYTES = Tokenizer.vocab_size
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
-    """A function, and the arguments of `register_task`."""
+    """Holds a task's function, and the arguments that `register_task` was given."""
 
     draw: Draw
     size: int | None
@@ -41,6 +41,11 @@ class Recipe:
     def is_built_in(self) -> bool:
         return self.module.startswith("relpos_jax.")
 
+    @property
+    def version(self) -> str | None:
+        """Our tasks declare one, since their draws never change. Any other is known by the problems that it draws."""
+        return "version 1" if self.is_built_in else None
+
 
 TASKS: dict[str, Recipe] = {}
 
@@ -54,7 +59,7 @@ def register_task(
     in_haystack: bool = False,
     vocab_size: int = BYTES,
 ) -> Callable[[D], D]:
-    """A decorator that makes `draw(rng, size)` known as `data.source = "task:<name>"`.
+    """Returns a decorator that makes `draw(rng, size)` known as `data.source = "task:<name>"`.
 
     The function returns a prompt and its answer, or a list of such pairs, which follow one another in one problem.
     Each is text or bytes. Only answers are scored, and the last one includes the newline that ends the problem.

@@ -25,16 +25,16 @@ log = logging.getLogger(__name__)
 
 MOST_TOKENS = 2**24
 
-# A task declares neither its lengths nor a version. This many of its problems show them.
+# A user's task declares neither its lengths nor a version. This many of its problems show them.
 SAMPLE = 256
 
 # A sample of problems with more tokens than this takes a while, so one that is too long is refused at once.
 _QUICK_TO_SAMPLE = 2**14
 
-# Draws for one problem of a split, after which the split is taken to have no more.
+# After so many draws for one problem of a split, the split is taken to have no more.
 _MOST_DRAWS = 2000
 
-# Different problems that a score needs, unless that is more than half of those that are asked for.
+# A score needs so many different problems, unless that is more than half of those that are asked for.
 _LEAST_PROBLEMS = 32
 
 
@@ -55,12 +55,12 @@ class Task:
     history: tuple[TrainedOn, ...] = dataclasses.field(default=(), kw_only=True)
     prime: int | None = dataclasses.field(default=None, kw_only=True)
 
-    # In percent, where problems are told apart by how far into the text their answer lies. They take turns.
+    # Some tasks hide the answer at each of these depths in turn, in percent of the text.
     depths: ClassVar[tuple[int, ...]] = ()
 
     largest_size: ClassVar[int] = 2**16
 
-    # As a `Corpus` has them.
+    # A `Corpus` names its files here, and a task has none.
     files: ClassVar[dict[str, list[int]]] = {}
 
     @property
@@ -81,13 +81,13 @@ class Task:
 
     @functools.cached_property
     def _lacks_end(self) -> bool:
-        """Whether the task's function leaves it to us to end its last answer."""
+        """Says whether the task's function leaves it to us to end its last answer."""
         pairs = zip(self._training_sample(ends=True), self._training_sample(ends=False), strict=True)
         return any(not np.array_equal(ended.scored, as_drawn.scored) for ended, as_drawn in pairs)
 
     @property
     def for_a_model_of_text(self) -> Self:
-        """The task as it is put to weights that were trained on no task."""
+        """Returns the task as it is put to weights that were trained on no task."""
         return self
 
     @property
@@ -110,11 +110,11 @@ class Task:
         return f"{self.name}, trained on sizes 1 to {self.size}. No problem that is scored is trained on"
 
     def problem(self, rng: np.random.Generator, split: str, size: int, index: int) -> Problem:
-        """A draw for the held-out problem of this number."""
+        """Draws a candidate for the held-out problem of this number."""
         return self._call(self.recipe.draw, rng, size, self._scores_end)
 
     def training_problem(self, rng: np.random.Generator, ends: bool) -> Problem:
-        """With `ends`, the last answer includes the end token."""
+        """Draws a problem to train on. With `ends`, its last answer includes the end token."""
         if self.recipe.in_training:
             return self._call(self.recipe.in_training, rng, self.size, ends)
         return self._call(self.recipe.draw, rng, int(rng.integers(1, self.size + 1)), ends)
@@ -124,7 +124,8 @@ class Task:
             raise RelposError(f"{self.name}: the size {asked:,} is over the limit of {self.largest_size:,}.")
         with self.blamed(size):
             problem = from_text(draw(rng, size), self.recipe.shows_answers, ends)
-            problem.check_ids(self.recipe.vocab_size)
+            if (largest := max(problem.inputs.max(), problem.targets.max())) >= self.recipe.vocab_size:
+                raise RelposError(f"It gave the byte {largest}, but its vocab_size is {self.recipe.vocab_size}.")
         if problem.length > MOST_TOKENS:
             raise RelposError(f"{self.name}: a problem of size {size:,} is over the limit of {MOST_TOKENS:,} tokens.")
         return problem
@@ -144,11 +145,11 @@ class Task:
         return (self.problem(rng, split, size, index) for _ in range(_MOST_DRAWS))
 
     def examples(self, size: int, count: int) -> list[Problem]:
-        """Of any split, so they are never scored."""
+        """Returns problems that may belong to any split, and so must never be scored."""
         return [next(self._draws("validation", size, index)) for index in range(count)]
 
     def held_out(self, split: str, size: int, count: int) -> list[Problem]:
-        """Up to `count` different problems of this size, or none if the split has too few to give a score."""
+        """Returns up to `count` different problems of this size, or none if the split has too few to give a score."""
         if (split, size, count) not in self._held_out:
             problems = list(itertools.islice(self._different_problems(split, size), count))
             self._held_out[split, size, count] = problems if len(problems) >= min(_LEAST_PROBLEMS, count / 2) else []
@@ -190,16 +191,16 @@ class Task:
 
     @property
     def version(self) -> str:
-        """A user's task is known by the problems that it draws, which are the same under any Python."""
-        if self.recipe.is_built_in:
-            return "version 1"
+        """A task that declares no version is known by its problems, which are the same under any Python."""
+        if self.recipe.version:
+            return self.recipe.version
         version = _digest(self._training_sample())
         if version != _digest(self._training_sample()):
             raise RelposError(f"{self.name} gives other problems each time. Take all its randomness from `rng`.")
         return version
 
     def longest(self, size: int, count: int = 1) -> int:
-        """The most tokens in so many problems of this size. It refuses a size that the task cannot draw."""
+        """Returns the most tokens in so many problems of this size. It refuses a size that the task cannot draw."""
         return max(problem.length for problem in self.examples(size, count))
 
     @functools.cached_property
@@ -265,7 +266,7 @@ class Task:
         return rows
 
     def _row_by_earlier_rules(self, seed: int, step: int, row: int, length: int) -> list[Problem]:
-        """It has draws of its own, and ends at the first that does not fit."""
+        """Fills a row from draws of its own, up to the first that does not fit."""
         draws, room = self._training_draws(np.random.default_rng([0, seed, step, row]), length), length
         problems = []
         while (problem := next(draws)).length <= room:
@@ -283,7 +284,7 @@ class Task:
             yield problem
 
     def replay(self, seed: int, steps: int, batch_size: int, length: int) -> TrainedOn:
-        """All that such a run drew, under earlier rules."""
+        """Returns a record of all that such a run drew under earlier rules."""
         rows = (self._row_by_earlier_rules(seed, step, i, length) for step in range(steps) for i in range(batch_size))
         return TrainedOn.of_problems(problem.digest for row in rows for problem in row)
 
@@ -294,7 +295,7 @@ class Task:
         return Batch._make(x[:, :length] for x in batch)
 
     def sample(self, rows: int, length: int) -> Batch:
-        """Problems of about `length` tokens, to look at a trained model with."""
+        """Returns problems of about `length` tokens, to look at a trained model with."""
 
         def fits(size: int) -> bool:
             try:
