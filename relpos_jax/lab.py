@@ -14,12 +14,13 @@ from typing import TYPE_CHECKING, Any, Literal
 import jax
 import numpy as np
 
-from relpos_jax import options, storage
+from relpos_jax import options, runtime, storage
 from relpos_jax.errors import RelposError
 
 if TYPE_CHECKING:
     from relpos_jax.config.layering import Settings
     from relpos_jax.config.parse import Source
+    from relpos_jax.runs.folder import RunFolder
     from relpos_jax.runs.loading import Run
     from relpos_jax.study.analysis import Outcome
     from relpos_jax.tables import Row
@@ -35,10 +36,13 @@ def train(workdir: Workdir, settings: "Source" = None) -> "Run":
     Calling it again resumes or extends the run, which supplies whatever a mapping leaves out.
     An interrupt saves a checkpoint, and then raises KeyboardInterrupt.
     """
-    from relpos_jax.config.parse import is_file
+    with _in_folder(workdir) as folder:
+        from relpos_jax.config.parse import is_file
+        from relpos_jax.runs import loading
+        from relpos_jax.training import run
 
-    train_folder(workdir, settings, inherit=not is_file(settings))
-    return _load(workdir)
+        run.train(folder, _for_one_run(settings, is_a_file=is_file(settings)), inherit=not is_file(settings))
+        return loading.load(folder, "newest")
 
 
 def evaluate(workdir: Workdir, settings: "Source" = None) -> list["Row"]:
@@ -46,12 +50,11 @@ def evaluate(workdir: Workdir, settings: "Source" = None) -> list["Row"]:
 
     In a new folder, `init_from` names a model to score as it is.
     """
-    with _as_a_guest(), _one_job():
-        from relpos_jax.config import parse
+    with _in_folder(workdir) as folder:
+        from relpos_jax.config.parse import is_file
         from relpos_jax.evaluation import run
-        from relpos_jax.runs.folder import RunFolder
 
-        return run.evaluate(RunFolder(workdir), _for_one_run(settings, is_a_file=parse.is_file(settings)))
+        return run.evaluate(folder, _for_one_run(settings, is_a_file=is_file(settings)))
 
 
 def run_study(workdir: Workdir, settings: "Source" = None, *, shard: str = "0/1") -> list["Row"]:
@@ -69,43 +72,45 @@ def run_study(workdir: Workdir, settings: "Source" = None, *, shard: str = "0/1"
 
 
 def load_run(workdir: Workdir, *, checkpoint: Literal["newest", "best"] = "newest") -> "Run":
-    """The `model` and `variables` of a run's newest whole checkpoint, with `encode` and `decode` for its text.
+    """Loads a run's newest whole checkpoint: its `model` and `variables`, with `encode` and `decode` for its text.
 
     Args:
         checkpoint: "best" is the one with the lowest validation loss, of a run that kept it.
     """
-    from relpos_jax.config.schema import Checkpoint
+    with _in_folder(workdir) as folder:
+        from relpos_jax.config.schema import Checkpoint
+        from relpos_jax.runs import loading
 
-    return _load(workdir, options.convert(checkpoint, Checkpoint, "checkpoint"))
+        return loading.load(folder, options.convert(checkpoint, Checkpoint, "checkpoint"))
 
 
 def load_pretrained(name: Workdir, *, dtype: Literal["float32", "bfloat16"] = "float32") -> "Run":
-    """A Hugging Face model, as `load_run` gives one of ours. It needs the extra "pretrained", and no PyTorch.
+    """Loads a Hugging Face model as `load_run` loads one of ours. It needs the extra "pretrained", and no PyTorch.
 
     Args:
         name: A folder, or a name on the hub such as "EleutherAI/pythia-70m", which may end in "@revision".
-        dtype: Of its activations and its matrices. "bfloat16" halves the memory.
+        dtype: The type of its activations and its matrices. "bfloat16" halves the memory.
     """
-    with _as_a_guest(), _one_job():
+    with _job():
         from relpos_jax.runs import loading
 
         return loading.load_base_model(options.convert(name, str, "name"), dtype)
 
 
 def token_losses(run: "Run", text: str) -> np.ndarray:
-    """The loss in nats of each token after the start token, in one pass, in memory linear in the length."""
+    """Returns the loss in nats of each token after the start token. It takes one pass, in linear memory."""
     from relpos_jax.evaluation.likelihood import Likelihoods, Request
 
     tokens = tuple(_a_run(run).encode(options.convert(text, str, "text")).tolist())
     if len(tokens) == 1:
         return np.zeros(0, np.float32)
-    with _one_job():
+    with _job():
         likelihoods = Likelihoods(run.model, run.variables, run.most_positions)
         return np.asarray(likelihoods.losses([Request(tokens[:-1], tokens[1:])])[0].nats)
 
 
 def lm_eval_model(run: "Run", *, max_length: int | None = None) -> Any:
-    """The run as an `lm_eval.api.model.LM`. It needs the extra "harness", and no PyTorch.
+    """Wraps the run as an `lm_eval.api.model.LM`. It needs the extra "harness", and no PyTorch.
 
     Args:
         max_length: The most tokens in a pass. The default is `run.context_length`, or no limit for a model that
@@ -123,7 +128,7 @@ def export(run: "Run | Workdir", folder: Workdir) -> None:
     run = load_run(run) if isinstance(run, str | os.PathLike) else _a_run(run)
     if not storage.is_local(folder):
         raise RelposError(f"Export to a folder on this machine, and then copy that to {folder}.")
-    with _one_job():
+    with _job():
         params, path = run.variables["params"], Path(storage.resolve(folder))
         export.export(run.model.config, params, run.context_length, run.tokenizer, run.base_files(), path)
 
@@ -137,8 +142,8 @@ def _a_run(run: "Run") -> "Run":
 
 
 def load_untrained(settings: "Source") -> "Run":
-    """The model that `init_from` names, with the other settings laid over it."""
-    with _as_a_guest(), _one_job():
+    """Loads the model that `init_from` names, with the other settings laid over it."""
+    with _job():
         from relpos_jax.config.layering import merge
         from relpos_jax.config.resolve import resolve
         from relpos_jax.runs import loading
@@ -149,7 +154,7 @@ def load_untrained(settings: "Source") -> "Run":
 
 
 def _for_one_run(settings: "Source", *, is_a_file: bool) -> "Settings":
-    """A file may serve a study too. Anywhere else, settings for one are a mistake."""
+    """Reads the settings of a single run. Only a file may also hold those of a study."""
     from relpos_jax.config import parse
 
     given = parse.read(settings)
@@ -161,59 +166,52 @@ def _for_one_run(settings: "Source", *, is_a_file: bool) -> "Settings":
     return given
 
 
-def _load(workdir: Workdir, checkpoint: Literal["newest", "best"] = "newest") -> "Run":
-    with _as_a_guest():
-        from relpos_jax.runs import loading
-        from relpos_jax.runs.folder import RunFolder
-
-        return loading.load(RunFolder(workdir), checkpoint)
-
-
 def train_folder(workdir: Workdir, settings: "Source", *, inherit: bool) -> None:
-    """`train`, without loading the result onto one device, where a sharded model may not fit."""
-    with _as_a_guest(), _one_job():
-        from relpos_jax.runs.folder import RunFolder
+    """Does what `train` does, but does not load the result onto one device, where a sharded model may not fit."""
+    with _in_folder(workdir) as folder:
         from relpos_jax.training import run
 
-        run.train(RunFolder(workdir), _for_one_run(settings, is_a_file=not inherit), inherit=inherit)
+        run.train(folder, _for_one_run(settings, is_a_file=not inherit), inherit=inherit)
 
 
 def study_outcomes(workdir: Workdir, settings: "Source", shard: str) -> list["Outcome"]:
-    """`run_study`, with all that was found out about each variant."""
-    with _as_a_guest(), _one_job():
+    """Does what `run_study` does, and returns all that was found out about each variant."""
+    with _in_folder(workdir) as folder:
         from relpos_jax.config import parse
         from relpos_jax.study import runner
 
-        return runner.run_study(workdir, parse.read(settings), shard)
+        return runner.run_study(folder, parse.read(settings), shard)
 
 
 @contextlib.contextmanager
-def _as_a_guest() -> Iterator[None]:
-    """Orbax logs through absl, which calls `logging.basicConfig` if the root logger has no handler.
+def _in_folder(workdir: Workdir) -> Iterator["RunFolder"]:
+    """Starts a job on a folder, with the user's code as it is now."""
+    with _job():
+        from relpos_jax.runs import code
+        from relpos_jax.runs.folder import RunFolder
 
-    That would make the caller's own later call do nothing. So the root borrows the handler that Python
-    falls back on anyway.
+        code.look_again()
+        yield RunFolder(workdir)
+
+
+@contextlib.contextmanager
+def _job() -> Iterator[None]:
+    """Turns a lack of room or of access into a RelposError, and keeps Orbax from setting up the caller's logging.
+
+    Orbax logs through absl, which calls `logging.basicConfig` if the root logger has no handler. The caller's own
+    later call would then do nothing. So the root borrows the handler that Python falls back on anyway.
     """
-    root = logging.getLogger()
+    root, fallback = logging.getLogger(), logging.lastResort or logging.NullHandler()
     with contextlib.ExitStack() as stack:
         if not root.handlers:
-            fallback = logging.lastResort or logging.NullHandler()
             root.addHandler(fallback)
             stack.callback(root.removeHandler, fallback)
-        yield
-
-
-@contextlib.contextmanager
-def _one_job() -> Iterator[None]:
-    """Turns a lack of room or of access into a RelposError."""
-    from relpos_jax.runtime import is_out_of_memory
-
-    try:
-        with storage.as_os_errors():
-            yield
-    except OSError as error:
-        raise RelposError(str(error)) from error
-    except (MemoryError, jax.errors.JaxRuntimeError) as error:
-        if not is_out_of_memory(error):
-            raise
-        raise RelposError(f"Out of memory. Try a smaller batch, length or model. {error}") from error
+        try:
+            with storage.as_os_errors():
+                yield
+        except OSError as error:
+            raise RelposError(str(error)) from error
+        except (MemoryError, jax.errors.JaxRuntimeError) as error:
+            if not runtime.is_out_of_memory(error):
+                raise
+            raise RelposError(f"Out of memory. Try a smaller batch, length or model. {error}") from error

@@ -1,4 +1,4 @@
-"""All that is needed only for what earlier releases stored: config.json, checkpoints, defaults and splits."""
+"""Reads what earlier releases stored: run names, config.json, checkpoints and data. study/legacy.py reads studies."""
 
 import contextlib
 import copy
@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -27,51 +27,73 @@ from relpos_jax.data.shards.manifest import manifests_beside
 from relpos_jax.data.shards.source import corpus_of
 from relpos_jax.data.sources import NAMED, File, Source, find_source, list_source
 from relpos_jax.data.splitter import BY_BYTES, is_lopsided
+from relpos_jax.data.tasks import Task
 from relpos_jax.data.tokenizers import Encoded, Tokenizer
 from relpos_jax.errors import RelposError
 from relpos_jax.schemes import registry
+from relpos_jax.schemes.base import Scheme
+from relpos_jax.schemes.scaling import Scaling
 
-# The schemes of the first release. Nothing said that they were built in, so that is no part of a run's name.
-FIRST_KINDS = {"alibi", "learned", "none", "rope", "shaw", "sinusoidal", "t5", "xl"}
+# The schemes of the first release, which did not say that they were built in.
+_FIRST_KINDS = {"alibi", "learned", "none", "rope", "shaw", "sinusoidal", "t5", "xl"}
 
-# Options that were part of a run's name even at their defaults.
-ALWAYS_NAMED = {"beta_fast", "beta_slow"}
+# The defaults that went with the first two versions of the data rules.
+FIRST_DEFAULTS: dict[str, Any] = {"data": {"shuffle": False, "eos": []}}
 
-
-class Defaults(NamedTuple):
-    """For work that began under earlier ones: settings, and the schemes' training defaults that it does not have."""
-
-    settings: dict[str, Any]
-    without: Collection[str]
+# The default of `eval.max_tokens` in format 1, which every run saved.
+FIRST_MAX_TOKENS = 32768
 
 
-OF_A_RUN = Defaults({"data": {"shuffle": False, "eos": []}}, without=("gain", "per_document", "amplitude"))
-OF_A_STUDY_ON_TEXT = OF_A_RUN._replace(without=("per_document",))
+def defaults_in_names(group: object) -> dict[str, object]:
+    """Returns the values that a run's name takes for the defaults of a group of options, where its fields differ."""
+    if isinstance(group, Scaling):  # These were part of a name even at their defaults.
+        return {"beta_fast": None, "beta_slow": None}
+    return {"built_in": group.kind in _FIRST_KINDS} if isinstance(group, Scheme) else {}
 
 
 def upgraded_config(stored: dict[str, Any]) -> dict[str, Any]:
-    """A run's config.json as format 2. Under earlier rules, a run had no EOS unless one was set."""
-    if stored.get("rules") in (1, 2, 3) and isinstance(data := stored.get("data"), dict):
-        return stored | {"data": data | {"eos": data.get("eos") or []}}
-    if stored.get("format_version") != 1:
+    """Returns a run's config.json as format 3.
+
+    Earlier formats do not say what the user set. So all counts as set, but for two defaults that follow other settings.
+    """
+    version, stored = stored.get("format_version"), copy.deepcopy(stored)
+    if version == 1:
+        _upgrade_format_1(stored)
+    if version not in (1, 2) or not isinstance(stored.get("data"), dict):
         return stored
-    stored = copy.deepcopy(stored) | {"batches": stored.get("corpus"), "rules": 2}
-    stored["data"] = OF_A_RUN.settings["data"] | stored.get("data", {})
-    if stored.get("eval", {}).get("max_tokens") == 32768:  # The default, which every run saved.
+    if stored.get("rules") in (1, 2, 3):  # There was no EOS unless one was set, and a mixture's lengths were too high.
+        stored["data"]["eos"] = stored["data"].get("eos") or []
+        stored["check_lengths"] = bool(stored["data"].get("mixture"))
+    given: dict[str, Any] = {name: dict(stored.get(name, {})) for name in ("model", "data", "train", "eval", "mesh")}
+    given |= {name: stored.get(name) for name in ("init_from", "origin")}
+    if given["train"].get("schedule_steps") == given["train"].get("steps"):
+        given["train"].pop("schedule_steps", None)
+    if given["eval"].get("split") == "test":
+        del given["eval"]["split"]
+    return stored | {"given": given}
+
+
+def _upgrade_format_1(stored: dict[str, Any]) -> None:
+    stored |= {"batches": stored.get("corpus"), "rules": 2, "data": FIRST_DEFAULTS["data"] | stored.get("data", {})}
+    if stored.get("eval", {}).get("max_tokens") == FIRST_MAX_TOKENS:
         stored["eval"]["max_tokens"] = None
     if base := stored.get("origin"):
         base["lengths"] = {"keys": base.pop("keys", 0), "positions": base.pop("segment_length", 0)}
     model = stored.get("model", {})
     for table in (each.get("scheme") for each in (model, *(model.get("layers") or ()))):
         if isinstance(table, dict):
-            table.setdefault("built_in", table.get("kind") in FIRST_KINDS)
+            table.setdefault("built_in", table.get("kind") in _FIRST_KINDS)
             if cls := registry.class_of(table):
                 table |= {name: getattr(cls, name) for name in cls.training_defaults(1.0) if name not in table}
-    return stored
+
+
+def defaults_of_a_run(rules: int) -> tuple[dict[str, Any], tuple[str, ...]]:
+    """Returns the defaults that a run under these data rules began with, as `config.layering.Defaults` takes them."""
+    return (FIRST_DEFAULTS, ("gain", "per_document", "amplitude")) if rules < 3 else ({}, ())
 
 
 def name_in_checkpoint(name: str, version: int) -> str:
-    """Format 1 knew only AdamW. It had names of its own for the moments, and counted with the step."""
+    """Returns the name under which an array is stored. Format 1 knew only AdamW, and had its own names for that."""
     renamed = {"optimizer.0.mu.": "first_moment.", "optimizer.0.nu.": "second_moment.", "optimizer.0.count": "step"}
     for now, then in renamed.items() if version == 1 else ():
         if name.startswith(now):
@@ -91,7 +113,7 @@ def open_as_begun(
     A corpus's `fault` says what was wrong with that.
 
     Args:
-        files: The names of those that the run read. Any that were added since are passed over.
+        files: The names of the files that the run read. Any that were added since are passed over.
     """
     candidates = [SECOND_RULES, FIRST_RULES][: 1 if config.task or config.splits else 2]
     for rules in [_RULES[version]] if version >= 3 else [] if config.mixture else candidates:
@@ -102,8 +124,13 @@ def open_as_begun(
     return None
 
 
+def for_weights_of(rules: int, other: Dataset) -> Dataset:
+    """Returns data to score weights on that trained under these rules, which decide how a task's problems end."""
+    return dataclasses.replace(other, rules=max(rules, 3)) if isinstance(other, Task) else other
+
+
 def has_same_tokens_today(then: Dataset, config: DataConfig) -> bool:
-    """With the tokenizer that `config` names now, in place of a run's own copy."""
+    """Whether the tokenizer that `config` names now gives the tokens that a run's own copy gave."""
     try:
         now = open_dataset(config, rules=_RULES[then.rules])
     except RelposError:
@@ -229,7 +256,7 @@ def _first_split_of(name: str) -> str | None:
 
 
 def _with_faults(config: DataConfig, dataset: Dataset) -> Dataset:
-    """A task knows its own fault."""
+    """Marks each corpus with what earlier rules got wrong in it. A task knows its own fault."""
 
     def marked(config: DataConfig, corpus: Corpus) -> Corpus:
         fault = _how_it_leaked(config, corpus) if corpus.rules < 3 else None

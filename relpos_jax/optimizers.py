@@ -75,7 +75,7 @@ class OptimizerConfig:
         return self.kind in _factories and self.factory.__module__ == __name__
 
     def arguments(self, shared: Mapping[str, float], changed: list[str]) -> dict[str, object]:
-        """For its function. A `shared` setting that was not `changed` gives way to the function's own default."""
+        """Returns the factory's arguments. A `shared` setting that was not `changed` gives way to its own default."""
         known, own = _arguments(self.factory), dict(self.given)
         for name in changed:
             if name not in known or name in own:
@@ -95,7 +95,7 @@ def takes_matrices(factory: Factory) -> bool:
 
 @functools.cache
 def _arguments(factory: Factory) -> dict[str, inspect.Parameter]:
-    """After the learning rate. Only our own annotations are checked, since a user's may be optax's."""
+    """Returns the arguments after the learning rate. Only our own annotations count, since a user's may be optax's."""
     _, *others = inspect.signature(factory).parameters.values()
     named = [each for each in others if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
     return {each.name: each if factory.__module__ == __name__ else each.replace(annotation=Any) for each in named}
@@ -133,13 +133,13 @@ def muon(
     ns_steps: Count = 5,
     consistent_rms: Positive | None = 0.2,
 ) -> optax.GradientTransformation:
-    """Muon on the layers' matrices, and Adam on the embeddings, the norms, the biases and every scheme's tables.
+    """Uses Muon for the layers' matrices, and Adam for the embeddings, norms, biases and every scheme's tables.
 
     With `consistent_rms`, Muon's updates are as large as Adam's, so that one learning rate suits both.
     """
 
     def numbers(params: PyTree) -> PyTree:
-        """optax also calls this on the matrices alone. A kernel of more than two axes is left to Adam."""
+        """Marks the weights for Muon, which have two axes. optax also calls this on the matrices alone."""
 
         def of_one(is_matrix: bool, x: Any) -> object:
             return optax.contrib.MuonDimensionNumbers() if is_matrix and getattr(x, "ndim", 0) == 2 else None
@@ -169,7 +169,7 @@ def adafactor(
     clipping_threshold: Positive | None = 1.0,
     momentum: Rate | None = None,
 ) -> optax.GradientTransformation:
-    """optax does not multiply this one's decay by the learning rate, as it does the others'."""
+    """Multiplies the decay by the learning rate, which optax does by itself for the other optimizers."""
     return optax.adafactor(
         learning_rate,
         min_dim_size_to_factor,

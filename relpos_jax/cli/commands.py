@@ -1,4 +1,4 @@
-"""Each command as a call to the library. Imports wait until a command needs them."""
+"""The commands, each of which calls the library. Imports wait until a command needs them."""
 
 import contextlib
 import json

@@ -1,11 +1,10 @@
 """Settings as users give them: nested tables, which may be partial, and are laid over each other."""
 
-import dataclasses
 import itertools
 import json
 import math
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from relpos_jax import options
 from relpos_jax.errors import RelposError
@@ -19,28 +18,28 @@ Settings = dict[str, Any]
 _TABLES_OF_NAMES = (("study", "variants"), ("study", "scheme_options"))
 
 
+class Defaults(NamedTuple):
+    """Defaults that differ from today's: some settings, and the schemes' training defaults that do not apply."""
+
+    settings: Settings
+    without: Collection[str] = ()
+
+
 def merge(base: Mapping[str, object], overrides: Mapping[str, object]) -> Settings:
-    """`overrides` laid over `base`."""
+    """Lays `overrides` over `base`."""
     merged = dict(base)
     for key, new in overrides.items():
         old = merged.get(key)
         if key == "scheme":
             new = merge_schemes(old, new)
         elif key == "data" and isinstance(old, Mapping) and isinstance(new, Mapping):
-            new = merge(_without_its_sources(old) if "source" in new or _has_a_mixture(new) else old, new)
+            if "source" in new or new.get("mixture") not in (None, "none"):  # Either takes the place of the other.
+                old = {name: value for name, value in old.items() if name not in ("source", "mixture")}
+            new = merge(old, new)
         elif isinstance(old, Mapping) and isinstance(new, Mapping) and _is_of_the_same_type(old, new):
             new = merge(old, new)
         merged[key] = new
     return merged
-
-
-def _has_a_mixture(data: Mapping[str, object]) -> bool:
-    return data.get("mixture") not in (None, "none")
-
-
-def _without_its_sources(data: Mapping[str, object]) -> Settings:
-    """A source takes the place of a mixture that it is laid over, and the other way round."""
-    return {key: value for key, value in data.items() if key not in ("source", "mixture")}
 
 
 def merge_schemes(old: Any, new: Any) -> Any:
@@ -58,7 +57,7 @@ def merge_schemes(old: Any, new: Any) -> Any:
 
 
 def as_given(value: object) -> Any:
-    """In the types that JSON has. A scheme that is an object says no more than the table with the same words."""
+    """Converts a value to the types that JSON has. A scheme becomes the table of the options that it was given."""
     if isinstance(value, Scheme):
         return value.as_given()
     if isinstance(value, ModelConfig | LayerConfig):
@@ -69,12 +68,13 @@ def as_given(value: object) -> Any:
 
 
 def settings_of_a_run(stored: Settings) -> Settings:
-    """Those in its config.json."""
-    return {key: value for key, value in stored.items() if key not in ("format_version", "corpus", "batches", "rules")}
+    """Returns the resolved settings in a run's config.json, without the records that lie beside them."""
+    records = ("format_version", "corpus", "batches", "rules", "given", "check_lengths")
+    return {key: value for key, value in stored.items() if key not in records}
 
 
 def combine(first: Mapping[str, object], second: Mapping[str, object]) -> Settings:
-    """Settings given together. A scheme keeps the options that came before its kind."""
+    """Joins settings that were given together. Unlike in `merge`, a scheme keeps options that came before its kind."""
     combined = dict(first)
     for key, new in second.items():
         old = combined.get(key)
@@ -85,19 +85,19 @@ def combine(first: Mapping[str, object], second: Mapping[str, object]) -> Settin
 
 
 def _as_scheme_table(scheme: object) -> object:
-    """In `layers`, "model" is no kind."""
+    """Turns a bare kind into a table. In `layers`, "model" means the model's scheme, and is no kind."""
     return {"kind": scheme} if isinstance(scheme, str) and scheme != "model" else scheme
 
 
 def _is_of_the_same_type(old: Mapping[str, object], new: Mapping[str, object]) -> bool:
-    """As two of RoPE's scalings may not be."""
+    """Tables of different types, such as two of RoPE's scalings, replace each other and are not merged."""
     tags = ("kind", "type", "rope_type")
     was, now = (next((table[tag] for tag in tags if tag in table), None) for table in (old, new))
     return None in (was, now) or was == now
 
 
 def flatten(settings: Mapping[Any, object], prefix: str = "") -> Settings:
-    """{"a": {"b": 1}} as {"a.b": 1}."""
+    """Turns {"a": {"b": 1}} into {"a.b": 1}."""
     flat: Settings = {}
     for key, value in settings.items():
         if isinstance(value, Mapping):
@@ -108,7 +108,7 @@ def flatten(settings: Mapping[Any, object], prefix: str = "") -> Settings:
 
 
 def nest(settings: Mapping[str, object], within: tuple[str, ...] = ()) -> Settings:
-    """{"a.b": 1} as {"a": {"b": 1}}, at any depth. `within` is the path of `settings` itself."""
+    """Turns {"a.b": 1} into {"a": {"b": 1}}, at any depth. `within` is the path of `settings` itself."""
     nested: Settings = {}
     for key, value in settings.items():
         if not isinstance(key, str):
@@ -118,7 +118,7 @@ def nest(settings: Mapping[str, object], within: tuple[str, ...] = ()) -> Settin
         if ("data", "mixture") in itertools.pairwise(path[:-1]):
             raise RelposError('Give data.mixture as one table, as in data.mixture={"books/" = 3, "code.jsonl" = 1}.')
         if path[-2:] == ("data", "mixture") and isinstance(value, Mapping):
-            # As pairs, so that no dot in a file's name is taken apart, and one mixture replaces another whole.
+            # Pairs keep a dot in a file's name whole, and make one mixture replace another.
             value = [[options.to_plain(source), share] for source, share in value.items()]
         elif isinstance(value, Mapping):
             value = nest(value, path)
@@ -135,20 +135,21 @@ def nest(settings: Mapping[str, object], within: tuple[str, ...] = ()) -> Settin
 
 
 def spell(value: object) -> str:
-    """A value as `--set` takes it."""
+    """Writes a value as `--set` takes it."""
     if value is None:
         return "none"
     return value if isinstance(value, str) else json.dumps(value)
 
 
 def lay_over(base: Settings, given: Settings) -> Settings:
-    """What an entry of `layers` leaves out stays as that layer had it. Its scheme starts from the model's options."""
+    """Merges a model's settings. A layer keeps what its entry leaves out, and its scheme starts from the model's."""
     merged = merge(base, given)
     if not _are_tables(merged.get("layers")):
         return merged
     old = base["layers"] if _are_tables(base.get("layers")) else [{}]
     new = given.get("layers", [{}])
-    period = max(min(math.lcm(len(old), len(new)), _depth(merged)), len(old), len(new))
+    depth = options.convert(merged.get("num_layers", ModelConfig.num_layers), int, "model.num_layers")
+    period = max(min(math.lcm(len(old), len(new)), depth), len(old), len(new))
 
     def layer(old: Settings, new: Settings) -> Settings:
         if old.get("scheme") == base.get("scheme"):  # It was the model's scheme, spelt out, and stays so.
@@ -165,12 +166,8 @@ def _are_tables(layers: Any) -> bool:
     return isinstance(layers, list) and bool(layers) and all(isinstance(each, Mapping) for each in layers)
 
 
-def _depth(model: Settings) -> int:
-    return options.convert(model.get("num_layers", ModelConfig.num_layers), int, "model.num_layers")
-
-
 def scheme_tables(model: Settings) -> Iterator[Settings]:
-    """The model's, and those of its layers."""
+    """Yields the table of the model's scheme, and those of its layers' schemes."""
     holders = [model, *(model["layers"] if _are_tables(model.get("layers")) else ())]
     return (each["scheme"] for each in holders if isinstance(each.get("scheme"), dict))
 
@@ -183,16 +180,6 @@ def add_training_defaults(model: Settings, but: Collection[str]) -> None:
         if cls := registry.class_of(table):
             defaults = registry.training_defaults(cls, embedding_size)
             table |= {name: value for name, value in defaults.items() if name not in table and name not in but}
-
-
-def remove_scheme_defaults(model: Settings, embedding_size: float) -> None:
-    """From tables that have every option."""
-    for table in scheme_tables(model):
-        cls = registry.class_of(table)
-        defaults = {field.name: options.to_plain(field.default) for field in dataclasses.fields(cls)}
-        for name, value in (defaults | registry.training_defaults(cls, embedding_size)).items():
-            if name in table and table[name] == value:
-                del table[name]
 
 
 def check_takes_effect(given: Settings, before: Settings, model: ModelConfig) -> None:
@@ -213,7 +200,7 @@ def _has_options_of(used: Scheme, scheme: Scheme, given: object) -> bool:
 
 
 def check_keeps_scaling(given: Settings, trained: ModelConfig, model: ModelConfig) -> None:
-    """A new type of scaling does not add to the one that the weights need. It takes its place."""
+    """Refuses a new type of scaling, since it would replace the one that the weights need, unless that is meant."""
     on_purpose = [flatten(table).get("scaling.replaces") for table in scheme_tables(given)]
     for i in range(min(trained.num_layers, model.num_layers)):
         old, new = (each.layer(i).scheme.rope_scaling() for each in (trained, model))

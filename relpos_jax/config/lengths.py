@@ -12,7 +12,7 @@ class TrainedLengths(Checked):
     """The most that training reached, in a run or in any that its weights came from.
 
     Attributes:
-        keys: That one query saw.
+        keys: The most keys that one query saw.
         positions: The absolute positions, and so the rows of a table of them, that were trained.
         unscaled_keys: The length of plain RoPE that has the angles that were seen. A scaling stretches this.
         task_sizes: The largest problem of each task.
@@ -25,7 +25,7 @@ class TrainedLengths(Checked):
 
     @classmethod
     def of_training(cls, model: ModelConfig, segment_length: int, longest_document: int | None) -> Self:
-        """No query sees beyond its own document."""
+        """Returns the lengths that one run reaches. No query sees beyond its own document."""
         offered = segment_length + model.memory_length
         reached = min(offered, longest_document or offered)
         keys = model.most_keys(reached)
@@ -45,12 +45,12 @@ class TrainedLengths(Checked):
         )
 
     def within(self, model: ModelConfig) -> Self:
-        """A table of positions that is new, or was cut, holds less than the other weights have seen."""
+        """Cuts the keys to the model's table of positions, which may be newer or shorter than the other weights."""
         limit = model.longest_segment(self.positions)
         return dataclasses.replace(self, keys=min(self.keys, limit + model.memory_length)) if limit else self
 
     def context_length(self, model: ModelConfig) -> int:
-        """The keys that `model` can use: those that were trained on, or as many as its scaling stretches them to."""
+        """Returns the keys that `model` can use: those that were trained on, or as many as its scaling reaches."""
         factors = [scaling.factor for scheme in model.schemes if (scaling := scheme.rope_scaling())]
         length = model.most_keys(max(self.keys, round(self.unscaled_keys * min(factors, default=0))))
         return min(length, model.longest_segment(self.positions) or length)

@@ -25,7 +25,7 @@ _imported: dict[str, bytes] = {}  # The text of each user's module when it last 
 
 
 def read(source: Source, assignments: Iterable[str] = ()) -> Settings:
-    """The settings of `source`, with KEY=VALUE texts laid over them. Their `imports` are run."""
+    """Returns the settings of `source` with KEY=VALUE texts laid over them, and runs their `imports`."""
     try:
         assigned: Settings = {}
         for assignment in assignments:
@@ -89,7 +89,7 @@ def _parse(assignment: str) -> Settings:
 
 
 def _parse_value(text: str) -> object:
-    """TOML, with bare words read as text."""
+    """Reads a TOML value, or else takes bare words as text."""
     try:
         value = tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError as error:
@@ -123,7 +123,7 @@ def _import(name: str) -> None:
 
 
 def _run_again_if_edited(module: types.ModuleType) -> None:
-    """A second call in one process gets the file as it is now, as a new process would."""
+    """Runs a module again if its file has changed, so that a second call gets what a new process would."""
     file = module.__file__ or ""
     if file.endswith(".py"):
         text = Path(file).read_bytes()

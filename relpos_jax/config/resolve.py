@@ -6,15 +6,15 @@ import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Protocol
 
-from relpos_jax import legacy, options, storage
+from relpos_jax import options, storage
 from relpos_jax.config import layering
-from relpos_jax.config.layering import Settings, flatten, merge
+from relpos_jax.config.layering import Defaults, Settings, flatten, merge
 from relpos_jax.config.schema import BaseModelRecord, RunConfig
 from relpos_jax.data.dataset import given_splits, refuse_idle_settings
 from relpos_jax.errors import RelposError
 from relpos_jax.model.config import DEFAULT_SCHEME, ModelConfig
 
-_OF_FILES = ("text_field", "encoding", "dtype")
+_OF_FILES = ("text_field", "encoding", "dtype", "splits")
 _FOR_ONE_PROTOCOL = {"stride": "sliding", "short_length": "context", "key_tokens_from": "context"}
 
 
@@ -35,9 +35,10 @@ def resolve(
     *,
     variant: Sequence[Settings] = (),
     stored: Settings | None = None,
-    earlier: legacy.Defaults | None = None,
+    given_before: Settings | None = None,
+    defaults: Defaults | None = None,
 ) -> RunConfig:
-    """Each of these is laid over those before it:
+    """Makes a config. Each of these is laid over those before it:
 
     1. the defaults, with each scheme's `training_defaults`
     2. the model, tokenizer and rate of `init_from`
@@ -49,38 +50,32 @@ def resolve(
 
     Args:
         open_base: Opens `init_from` at a revision. A run that has weights of its own needs none.
-        earlier: The defaults that a run or a study began with, if they are not today's.
+        given_before: The part of `stored` that the user set.
+        defaults: The defaults that a run or a study began with, if they are not today's.
     """
-    stored, is_of_a_run = stored or {}, "origin" in given
-    given = _with_stored_base_model(functools.reduce(merge, variant, given), stored)
+    stored, defaults, given = stored or {}, defaults or Defaults({}), functools.reduce(merge, variant, given)
+    record, is_resolved = merge(given_before or {}, given), "origin" in given  # Only a run's config.json has an origin.
+    given = _with_stored_base_model(given, stored)
     name = options.convert(given.get("init_from"), str | None, "init_from")
     base = open_base(name, _recorded_revision(given, name)) if open_base and name is not None else None
     given_model = options.convert(given.get("model", {}), dict, "model")
 
     below: Settings = {"model": {"scheme": {"kind": DEFAULT_SCHEME}}}
-    for layer in (
-        base.settings_for(merge(stored, given)) if base else {},
-        earlier.settings if earlier else {},
-        stored,
-    ):
+    for layer in (base.settings_for(merge(stored, given)) if base else {}, defaults.settings, stored):
         below = merge(below, layer)
     model = copy.deepcopy(layering.lay_over(below["model"], _over_scheme_options(given, below["model"])))
-    layering.add_training_defaults(model, but=earlier.without if earlier else ())
+    layering.add_training_defaults(model, but=defaults.without)
 
     settings = merge(below, given) | {"model": model}
     settings["recorded_lengths"] = stored.get("recorded_lengths")
     if base:
         settings |= {"init_from": base.record.source, "origin": options.to_plain(base.record)}
-    config = _with_default_split(RunConfig.from_settings(settings), given)
+    config = _with_default_split(dataclasses.replace(RunConfig.from_settings(settings), given=record), given)
 
-    if not is_of_a_run:  # A config.json spells out everything, whether it had an effect or not.
+    if not is_resolved:  # A config.json spells out every setting, whether it had an effect or not.
         layering.check_takes_effect(_meant_to_count(given_model, variant), below["model"], config.model)
         if base and not stored:
             layering.check_keeps_scaling(given_model, base.model, config.model)
-    if any(
-        stored.get("data", {}).get(key, new) != new for key, new in given.get("data", {}).items() if key in _OF_FILES
-    ):
-        refuse_idle_settings(config.data, config.eval.source)  # A new run is checked once it has met its data.
     if given_for_eval := given.get("eval", {}).get("model"):
         layering.check_takes_effect(given_for_eval, options.to_plain(config.model), config.eval_model)
         layering.check_keeps_scaling(config.eval.model, config.model, config.eval_model)
@@ -88,7 +83,7 @@ def resolve(
 
 
 def _meant_to_count(model: Settings, variant: Sequence[Settings]) -> Settings:
-    """`layers` may overrule the bare name of a scheme and, where a variant has them, whatever all variants share."""
+    """Returns the settings that must take effect. `layers` may overrule a bare kind, and a variant's any shared one."""
     varied: Settings = functools.reduce(merge, variant, {"model": {}})["model"]
     if "layers" in varied:
         return varied
@@ -97,7 +92,7 @@ def _meant_to_count(model: Settings, variant: Sequence[Settings]) -> Settings:
 
 
 def _with_stored_base_model(given: Settings, stored: Settings) -> Settings:
-    """A stored run is held to the revision that it had."""
+    """Holds a stored run to the base model, and the revision of it, that the run began with."""
     record = stored.get("origin")
     if record and ("init_from" not in given or _is_named(record["source"], given["init_from"])):
         return given | {"init_from": stored["init_from"], "origin": record}
@@ -116,7 +111,7 @@ def _recorded_revision(given: Settings, name: str) -> str | None:
 
 
 def _over_scheme_options(given: Settings, below: Settings) -> Settings:
-    """The given model, with `study.scheme_options` under each scheme. A layer of the model's kind has them from it."""
+    """Returns the given model with `study.scheme_options` under each scheme. Layers of its kind inherit them."""
     study = options.convert(given.get("study", {}), dict, "study")
     by_kind = options.convert(study.get("scheme_options", {}), dict[str, dict], "study.scheme_options")
     model = copy.deepcopy(merge({"scheme": {}}, given.get("model", {})))
@@ -129,26 +124,27 @@ def _over_scheme_options(given: Settings, below: Settings) -> Settings:
 
 
 def _with_default_split(config: RunConfig, given: Settings) -> RunConfig:
-    """The test split, or validation if there is none. Another corpus is scored whole, unless it comes with splits."""
+    """Picks the test split, or validation if there is none. Another corpus is scored whole unless it has splits."""
     flat, data, source = flatten(given), config.data, config.eval.source
     if "eval.split" in flat or not flat.keys() & {"eval.source", "data.source", "data.mixture", "data.splits"}:
         return config
-    own = [given_splits(each) for each in (map(data.of_source, data.sources) if data.mixture else [data])]
-    measured = [given_splits(data.of_source(source))] if source else own
-    absolute = config.with_absolute_source()
-    is_another = "eval.source" in flat and absolute.eval.source not in (None, *absolute.data.sources)
-    if is_another and data.splits != "hash" and not measured[0]:
-        return config.replaced(eval={"split": "all"})
+    sources = map(data.of_source, [source] if source else data.sources) if source or data.mixture else [data]
+    splits, absolute = [given_splits(each) for each in sources], config.with_absolute_source()
+    is_whole = absolute.eval.source not in (None, *absolute.data.sources) and data.splits != "hash" and not splits[0]
+    if "eval.split" in flatten(config.given) and not (is_whole and "eval.source" in flat):
+        return config
+    default = "validation" if any(each and "test" not in each for each in splits) else "test"
+    return config.replaced(eval={"split": "all" if is_whole else default})
 
-    def default(splits: list[set[str]]) -> str:
-        return "validation" if any(each and "test" not in each for each in splits) else "test"
 
-    was_a_default = config.eval.split in ("test", default(own), "all" if "eval.source" in flat else "test")
-    return config.replaced(eval={"split": default(measured)}) if was_a_default else config
+def refuse_idle_data_settings(config: RunConfig, begun: RunConfig | None) -> None:
+    """Refuses a setting that has no effect on the data's files, unless the run has `begun` with it."""
+    if begun is None or any(getattr(config.data, name) != getattr(begun.data, name) for name in _OF_FILES):
+        refuse_idle_settings(config.data, config.eval.source)
 
 
 def refuse_idle_options(given: Settings, protocols: Collection[str]) -> None:
-    """Where they are about to be measured with. A training run only stores them."""
+    """Refuses an option of a protocol that is not among `protocols`. Training only stores these, and does not ask."""
     for name, protocol in _FOR_ONE_PROTOCOL.items():
         if flatten(given).get(f"eval.{name}") not in (None, "none") and protocol not in protocols:
             raise RelposError(f"eval.{name} has no effect, since eval.protocols does not have `{protocol}`.")

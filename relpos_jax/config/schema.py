@@ -13,7 +13,7 @@ from relpos_jax.config import layering
 from relpos_jax.config.layering import Settings, flatten, merge
 from relpos_jax.config.lengths import TrainedLengths
 from relpos_jax.data.config import DataConfig, task_in
-from relpos_jax.data.dataset import Dataset, check_vocabulary, default_task_length, refuse_idle_settings
+from relpos_jax.data.dataset import Dataset, check_vocabulary, default_task_length
 from relpos_jax.data.mixture import Mixture
 from relpos_jax.data.sources import NAMED
 from relpos_jax.data.tasks import Task
@@ -38,6 +38,7 @@ from relpos_jax.options import (
     Seed,
     Share,
 )
+from relpos_jax.schemes.base import Scheme
 from relpos_jax.scopes import FREE_AT_EVALUATION, Scope, made_setting, setting
 
 Protocol = Literal["chunked", "sliding", "memory", "context"]
@@ -133,11 +134,11 @@ class TrainConfig(Checked):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class HarnessConfig(Checked):
-    """Tasks of lm-evaluation-harness.
+    """The tasks of lm-evaluation-harness to score.
 
     Attributes:
         tasks: Each is the name of a task or a group, or the path of a .yaml file.
-        lengths: Of the prompts, for tasks that make them to order, as RULER's do. The default is 4,096.
+        lengths: The lengths of the prompts, for tasks that make them to order, as RULER's do. The default is 4,096.
         limit: The most problems of each task and length.
         num_fewshot: The default is each task's own.
     """
@@ -197,7 +198,13 @@ SECTIONS = ("model", "data", "train", "eval", "mesh")
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RunConfig(Checked):
-    """`origin` and `recorded_lengths` are records, which users do not set."""
+    """Every setting of a run, and three records that users do not set.
+
+    Attributes:
+        origin: What `init_from` named when the run was made.
+        recorded_lengths: The lengths that training reaches on the run's data.
+        given: The settings that the user gave, before any default was filled in.
+    """
 
     model: ModelConfig = dataclasses.field(default_factory=ModelConfig)
     data: DataConfig = dataclasses.field(default_factory=DataConfig)
@@ -207,6 +214,7 @@ class RunConfig(Checked):
     init_from: str | None = None
     origin: BaseModelRecord | None = None
     recorded_lengths: TrainedLengths | None = None
+    given: Settings = dataclasses.field(default_factory=dict, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -219,31 +227,31 @@ class RunConfig(Checked):
 
     @classmethod
     def from_settings(cls, settings: Mapping[str, object]) -> Self:
-        """Of settings that are resolved already, as a run's are. A user's go through `resolve`."""
-        known = [*options.schema(cls), "study", "imports"]
+        """Builds a config from settings that are resolved already, as a run's are. A user's go through `resolve`."""
+        known = [*SECTIONS, "init_from", "study", "imports"]
         for key in settings:
-            if key not in known:
-                raise unknown("key", key, [each for each in known if each not in ("origin", "recorded_lengths")])
+            if key not in (*known, "origin", "recorded_lengths"):
+                raise unknown("key", key, known)
         own = {key: value for key, value in settings.items() if key != "study"}
         task_length = default_task_length(flatten(own).get("data.source"))
         defaults = {"model": {"scheme": DEFAULT_SCHEME}, "data": {"task_length": task_length}}
         return options.build(cls, merge(defaults, own))
 
     def to_settings(self) -> Settings:
-        return options.to_plain(self)
+        return {key: value for key, value in options.to_plain(self).items() if key != "given"}
 
     def replaced(self, **sections: Mapping[str, object]) -> Self:
-        """With some fields replaced, as in `config.replaced(train={"seed": 1})`."""
+        """Returns a copy with some fields replaced, as in `config.replaced(train={"seed": 1})`."""
         changed = {name: dataclasses.replace(getattr(self, name), **fields) for name, fields in sections.items()}
         return dataclasses.replace(self, **changed)
 
     def select(self, wanted: Collection[Scope]) -> Settings:
-        """The settings that have one of these scopes, by dotted key, in the types that JSON has."""
+        """Returns the settings that have one of these scopes, by dotted key, in the types that JSON has."""
         sections = {name: scopes.select(getattr(self, name), wanted) for name in SECTIONS}
         selected = flatten(options.to_plain(sections))
-        if layers := selected.get("model.layers"):  # By their own keys, so that a new option in one changes no other.
+        if layers := selected.get("model.layers"):  # Each option gets a key, so that a new one renames no run.
             selected |= {"model.layers": len(layers)} | flatten(dict(enumerate(layers)), "model.layers.")
-        if self.origin and Scope.WEIGHTS in wanted:  # By what it held, and not by where it was.
+        if self.origin and Scope.WEIGHTS in wanted:  # A base model is known by its contents, not by its path.
             selected["init_from"] = self.origin.revision
         return selected
 
@@ -252,24 +260,20 @@ class RunConfig(Checked):
         """Until the run has met its data, its documents are taken to be long enough."""
         return self.recorded_lengths or self._lengths_on(None)
 
-    def _lengths_on(self, longest_document: int | None) -> TrainedLengths:
-        lengths = self.origin.lengths if self.origin else TrainedLengths()
-        if self.train.steps:
-            own = TrainedLengths.of_training(self.model, self.train.segment_length, longest_document)
-            sizes = {self.data.task: self.data.task_length} if self.data.task else {}
-            lengths = lengths.joined(dataclasses.replace(own, task_sizes=sizes))
-        return lengths.within(self.model)
-
-    def with_lengths_on(self, dataset: Dataset) -> Self:
-        train = self.train
+    def _lengths_on(self, dataset: Dataset | None) -> TrainedLengths:
+        train, lengths = self.train, self.origin.lengths if self.origin else TrainedLengths()
         if not train.steps:
-            longest = None
-        elif isinstance(dataset, Mixture):
+            return lengths.within(self.model)
+        longest = dataset.longest_in_training if dataset and not isinstance(dataset, Mixture) else None
+        if isinstance(dataset, Mixture):
             shape = train.batch_size, train.step_length, train.segment_length
             longest = dataset.most_keys(train.steps, *shape, self.model.memory_length)
-        else:
-            longest = dataset.longest_in_training
-        return dataclasses.replace(self, recorded_lengths=self._lengths_on(longest))
+        own = TrainedLengths.of_training(self.model, train.segment_length, longest)
+        sizes = {self.data.task: self.data.task_length} if self.data.task else {}
+        return lengths.joined(dataclasses.replace(own, task_sizes=sizes)).within(self.model)
+
+    def with_lengths_on(self, dataset: Dataset) -> Self:
+        return dataclasses.replace(self, recorded_lengths=self._lengths_on(dataset))
 
     @property
     def measured_task(self) -> str | None:
@@ -277,7 +281,7 @@ class RunConfig(Checked):
 
     @property
     def training_length(self) -> int:
-        """In the units of `eval.lengths`. A task that was not trained on has only its default size to go by."""
+        """The training length in the units of `eval.lengths`. For a task that was not trained on, it is a default."""
         task, lengths = self.measured_task, self.trained_lengths
         if task in lengths.task_sizes:
             return lengths.task_sizes[task]
@@ -296,14 +300,14 @@ class RunConfig(Checked):
         for key in self.eval.model:
             if key not in free and getattr(model, key) != getattr(trained, key):
                 raise RelposError(f"model.{key} cannot change after training. These can: {', '.join(free)}.")
-        if not _has_the_same_kinds(model, trained):
+        if not all(takes_over(new, old) for _, new, old in paired_schemes(model, trained)):
             raise RelposError(f"model.scheme.kind cannot change after training, and it was {trained.kind}.")
         if model.schemes != trained.schemes and weight_shapes(model) != weight_shapes(trained):
-            raise RelposError(f"model: {self.eval.model} would need other weights than the trained.")
+            raise RelposError(f"The change {self.eval.model} needs other weights than the model has trained.")
         return model
 
     def as_trained(self) -> Self:
-        """The config that scores the validation split the way that this run trains."""
+        """Returns the config that scores the validation split the way that this run trains."""
         own = TrainedLengths.of_training(self.model, self.train.segment_length, None)
         cuts_problems = self.data.task and self.train.segments_per_step > 1
         streams = self.model.memory_length or cuts_problems
@@ -322,30 +326,17 @@ class RunConfig(Checked):
 
         Reading on makes consecutive batches alike, which slows learning, so any other model gets shuffled windows.
         """
-        if isinstance(dataset, Task) or not (self.train.steps and self.data.shuffle) or _has_state(self.model):
+        if isinstance(dataset, Task) or not self.data.shuffle or _has_state(self.model):
             return dataset
         return dataset.in_shuffled_windows()
 
     def fitted_to(self, dataset: Dataset) -> Self:
-        """The config as it is saved: checked against the data, and with nothing left to a default that may move."""
+        """Returns the config with all that follows from the data: the vocabulary, the lengths and absolute paths."""
         vocab_size = self.model.vocab_size
         if vocab_size == ModelConfig.vocab_size and not self.origin:
             vocab_size = max(vocab_size, dataset.tokenizer.vocab_size)
         check_vocabulary(dataset, vocab_size)
-        if dataset.rules >= 4:  # What an earlier release began goes on as it is.
-            refuse_idle_settings(self.data, self.eval.source)
-        segment_length = self.train.segment_length
-        limit = self.model.longest_segment(segment_length)
-        if self.train.steps:
-            if limit and limit < segment_length:
-                raise RelposError(f"train.segment_length ({segment_length}) is over the scheme's max_length, {limit}.")
-            dataset.check_batches(self.train.batch_size, self.train.step_length)
-            if isinstance(dataset, Task):
-                dataset.check_segments(self.model, segment_length, self.train.segments_per_step)
-        return (self.with_absolute_source().with_lengths_on(dataset)).replaced(
-            model={"vocab_size": vocab_size},
-            train={"schedule_steps": self.train.schedule_steps or self.train.steps or None},
-        )
+        return self.with_absolute_source().with_lengths_on(dataset).replaced(model={"vocab_size": vocab_size})
 
     def with_absolute_source(self) -> Self:
         measured = self.eval.source and _absolute(self.eval.source)
@@ -354,7 +345,7 @@ class RunConfig(Checked):
         return self.replaced(data=data | {"mixture": mixture}, eval={"source": measured})
 
     def by_source(self) -> list[Self]:
-        """A mixture's sources are each scored on their own."""
+        """Returns a config for each source that is scored on its own, as those of a mixture are."""
         if self.data.mixture is None or self.eval.source is not None:
             return [self]
         first, *others = (self.replaced(eval={"source": source}) for source in self.data.sources)
@@ -362,18 +353,21 @@ class RunConfig(Checked):
 
 
 def _has_state(model: ModelConfig) -> bool:
-    """Whether it carries anything from one segment to the next. A user's model may, whatever its `memory_length`."""
+    """Whether the model carries anything between segments. A user's may, whatever its `memory_length`."""
     state = jax.eval_shape(functools.partial(language_model(model).init_memory, 1))
     leaves = jax.tree.leaves(state, is_leaf=lambda x: isinstance(x, Memory))
     return any((each.inputs if isinstance(each, Memory) else each).size for each in leaves)
 
 
-def _has_the_same_kinds(model: ModelConfig, trained: ModelConfig) -> bool:
-    """Or ones that stand in for them."""
-    pairs = [(model.layer(i).scheme, trained.layer(i).scheme) for i in range(model.num_layers)]
-    if not (model.is_relative and trained.is_relative):
-        pairs.append((model.scheme, trained.scheme))
-    return all(type(new) is type(old) or new.stands_in_for == old.kind for new, old in pairs)
+def paired_schemes(model: ModelConfig, trained: ModelConfig) -> list[tuple[int, Scheme, Scheme]]:
+    """Lists each layer with its scheme in `model` and in `trained`. Layer -1 stands for the embeddings."""
+    pairs = [(i, model.layer(i).scheme, trained.layer(i).scheme) for i in range(model.num_layers)]
+    return pairs if model.is_relative and trained.is_relative else [*pairs, (-1, model.scheme, trained.scheme)]
+
+
+def takes_over(new: Scheme, old: Scheme) -> bool:
+    """Whether the weights of `old` mean the same to `new`. That two schemes use one name for them does not show it."""
+    return type(new) is type(old) or new.stands_in_for == old.kind
 
 
 def _absolute(source: str) -> str:

@@ -17,7 +17,7 @@ from relpos_jax.evaluation.scorer import Scorer
 
 
 class Evaluator(abc.ABC):
-    """What `config.eval` asks for, on one dataset.
+    """Measures what `config.eval` asks for, on one dataset.
 
     Attributes:
         metrics: What each measurement gives. The first is the headline, which tables show and a sweep picks by.
@@ -40,11 +40,11 @@ class Evaluator(abc.ABC):
 
     @property
     def measurements(self) -> list[tuple[str, int]]:
-        """Each protocol at each length."""
+        """The pairs of a protocol and a length that are measured."""
         return [(protocol, length) for protocol in self.config.eval.protocols for length in self.lengths]
 
     def metrics_of(self, protocol: str) -> tuple[Metric, ...]:
-        """`metrics` and any others, in the order of their rows."""
+        """Returns the metrics that a protocol gives, in the order of their rows."""
         return self.metrics
 
     def check(self) -> None:
@@ -52,8 +52,6 @@ class Evaluator(abc.ABC):
         stride, shortest = self.config.eval.stride, min(self.lengths)
         if "sliding" in self.config.eval.protocols and stride and stride > shortest:
             raise RelposError(f"eval.stride ({stride}) is above the length {shortest}, and would skip tokens.")
-        if self.config.eval.checkpoint == "best" and self.config.train.steps and not self.config.train.validate_every:
-            raise RelposError("eval.checkpoint = best picks by validation, but train.validate_every is 0.")
         if "memory" in self.config.eval.protocols and self.tokens_at(shortest) <= self.config.eval_model.sinks:
             raise RelposError(f"eval.lengths: {shortest} leaves no room beside model.sinks.")
         check_vocabulary(self.dataset, self.config.eval_model.vocab_size)
@@ -84,17 +82,17 @@ class Evaluator(abc.ABC):
 
     @property
     def most_positions(self) -> int | None:
-        """In one pass, where the scheme has a limit."""
+        """The most positions in one pass, if the scheme has a limit."""
         return self.config.eval_model.longest_segment(self.config.trained_lengths.positions)
 
     @property
     def segment_length(self) -> int:
-        """Of the protocol `memory`."""
+        """The length of a segment under the protocol `memory`."""
         trained = self.config.train.segment_length
         return self.config.eval.segment_length or min(trained, self.most_positions or trained)
 
     def idle_options(self, protocol: str) -> set[str]:
-        """The options under `eval` that have no effect on this protocol's scores here."""
+        """Returns the options under `eval` that have no effect on this protocol's scores here."""
         idle = set()
         if protocol != "sliding":
             idle.add("stride")
@@ -107,7 +105,7 @@ class Evaluator(abc.ABC):
         return idle
 
     def implied_options(self, protocol: str) -> Settings:
-        """Those under `eval` that affect a score in a way that their values alone do not show, as they come out."""
+        """Returns the derived eval settings that belong in a result's key."""
         return {}
 
     def depends_on(self, protocol: str) -> str:
@@ -115,15 +113,15 @@ class Evaluator(abc.ABC):
         return ""
 
     def why_unreached(self, length: int) -> str | None:
-        """Why there is nothing to score at this length, if that is so."""
+        """Says why there is nothing to score at this length, if that is so."""
         return None
 
     def within_reach(self) -> Self:
-        """With the lengths cut to what the data reaches, which changes no score, so that validation has one."""
+        """Cuts the lengths to what the data reaches, so that validation has a score. That changes no score."""
         return self
 
     def left_out(self) -> str | None:
-        """What is not scored because it was trained on."""
+        """Says what is not scored because it was trained on."""
         return None
 
     def share_trained_on(self) -> float | None:
@@ -135,10 +133,10 @@ class Evaluator(abc.ABC):
 
     @abc.abstractmethod
     def tokens_at(self, length: int) -> int:
-        """The tokens in a chunk or a problem of this length."""
+        """Returns the number of tokens in a chunk or a problem of this length."""
 
     def trained_size(self) -> int:
-        """The length up to which training asked for what is measured."""
+        """Returns the length up to which training asked for what is measured."""
         return self.config.training_length
 
     @abc.abstractmethod
@@ -147,8 +145,8 @@ class Evaluator(abc.ABC):
 
     @abc.abstractmethod
     def amount(self, protocol: str) -> str:
-        """How much is scored, for a table's caption."""
+        """Says how much is scored, for a table's caption."""
 
     @abc.abstractmethod
     def describe(self) -> str:
-        """What is scored, for a report."""
+        """Says what is scored, for a report."""

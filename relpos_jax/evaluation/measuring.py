@@ -28,9 +28,9 @@ from relpos_jax.evaluation.metrics import Missing
 from relpos_jax.evaluation.results import PROTOCOL_VERSION, Key, Results
 from relpos_jax.evaluation.scorer import Scorer
 from relpos_jax.runs import checkpoints, code, weights
-from relpos_jax.runs.base_models import base_model_of
 from relpos_jax.runs.folder import RunFolder
 from relpos_jax.runs.progress import progress_bar
+from relpos_jax.runs.subjects import subject_of
 from relpos_jax.tables import Row
 
 log = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ class Loaded(NamedTuple):
 
 @dataclasses.dataclass
 class Measurer:
-    """The checkpoint that `config.eval` names. Every host makes the same calls.
+    """Measures the checkpoint that `config.eval` names. Every host makes the same calls.
 
     Attributes:
         name: Names the run in the log.
@@ -70,9 +70,10 @@ class Measurer:
         config, model = self.config, self.config.eval_model
         check_platform(model.backend, jax.default_backend())
         mesh = self.mesh or make_mesh(config.mesh, None, model.num_heads)
-        if not config.train.steps and (reason := weights.why_untrained(base_model_of(config), model)):
-            return Loaded(0, Missing(reason))
-        step, params = weights.trained_weights(self.folder, config, model, mesh)
+        try:
+            step, params = subject_of(config).weights(self.folder, mesh)
+        except weights.NeedsTraining as reason:
+            return Loaded(0, Missing(str(reason)))
         checksums = checkpoints.describe(flatten_dict(params, sep="/")) if self.reuse else None
         return Loaded(step, Scorer(model, params, mesh, before_batch=self.stop.check), checksums)
 

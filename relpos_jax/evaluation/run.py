@@ -5,9 +5,8 @@ import logging
 
 from relpos_jax import distributed, options, storage
 from relpos_jax.config.layering import Settings, merge
-from relpos_jax.config.resolve import refuse_idle_options, resolve
+from relpos_jax.config.resolve import refuse_idle_data_settings, refuse_idle_options, resolve
 from relpos_jax.config.schema import RunConfig
-from relpos_jax.data.config import RULES
 from relpos_jax.data.dataset import Dataset, announce, open_dataset, parts_of
 from relpos_jax.data.tasks import Task
 from relpos_jax.data.tokenizers import Tokenizer
@@ -17,10 +16,11 @@ from relpos_jax.evaluation.harness.measuring import benchmarks_of, measure_bench
 from relpos_jax.evaluation.measuring import Measurer
 from relpos_jax.evaluation.tasks import TaskEvaluator
 from relpos_jax.evaluation.text import TextEvaluator
-from relpos_jax.runs import code, history
+from relpos_jax.runs import code
 from relpos_jax.runs.base_models import open_base_model
 from relpos_jax.runs.folder import RunFolder
 from relpos_jax.runs.history import History
+from relpos_jax.runs.subjects import is_only_measured, subject_of
 from relpos_jax.tables import Row
 
 log = logging.getLogger(__name__)
@@ -28,14 +28,19 @@ log = logging.getLogger(__name__)
 
 def evaluate(folder: RunFolder, settings: Settings) -> list[Row]:
     """Measures the run's checkpoint, with `settings` laid over its own. With `init_from`, it measures that model."""
-    code.look_again()
-    is_new = distributed.on_leader(lambda: "init_from" in settings and _has_no_training(folder))
-    trained = _of_no_steps(folder, settings) if is_new else folder.with_lengths(folder.read_config())
+    is_saved = distributed.on_leader(folder.config.exists)
+    saved = folder.read_config() if is_saved or "init_from" not in settings else None
+    if saved and not ("init_from" in settings and is_only_measured(saved)):
+        is_new, trained = False, folder.with_lengths(saved)
+    else:
+        is_new, trained = True, _only_measured(folder, settings, saved)
     config = _for_evaluation(trained, {key: settings[key] for key in settings if not (is_new and key == "train")})
     refuse_idle_options(settings, config.eval.protocols)
 
-    trained_on = history.of_run(folder, trained)
-    evaluators = _checked_evaluators(_open(folder, config, is_its_own="data" not in settings), trained_on)
+    scored = _open(folder, config, is_its_own="data" not in settings)
+    refuse_idle_data_settings(config, None if is_new else trained)
+    trained_on = subject_of(trained).history(folder)
+    evaluators = _checked_evaluators(scored, trained_on)
     tokenizer = evaluators[0].dataset.tokenizer
     benchmarks_of(config, tokenizer)
     if is_new:
@@ -62,18 +67,15 @@ def evaluate(folder: RunFolder, settings: Settings) -> list[Row]:
     return rows + measure_benchmarks(measurer, evaluators[0].dataset, trained_on).rows
 
 
-def _has_no_training(folder: RunFolder) -> bool:
-    return not folder.config.exists() or not folder.read_config().train.steps
+def _only_measured(folder: RunFolder, settings: Settings, saved: RunConfig | None) -> RunConfig:
+    """Returns the config of a base model as it is. Changes to the model are left to the evaluation to name.
 
-
-def _of_no_steps(folder: RunFolder, settings: Settings) -> RunConfig:
-    """A run that is its base model as it is. Changes to the model are left to the evaluation, so its rows name them.
-
-    Nothing is taken from an earlier call but the revision, since all the rows of a folder are of one model.
+    Only the revision is taken from an earlier call, since all the rows of a folder are of one model.
     """
     own = {key: value for key, value in settings.items() if key not in ("model", "study")}
-    earlier = folder.read_config().origin if folder.config.exists() else None
-    config = resolve(merge(own, {"train": {"steps": 0}}) | {"origin": options.to_plain(earlier)}, open_base_model)
+    if earlier := saved and saved.origin:
+        own["origin"] = options.to_plain(earlier)
+    config = resolve(merge(own, {"train": {"steps": 0}}), open_base_model)
     if earlier and config.origin and earlier.revision != config.origin.revision:
         raise RelposError(
             f"{folder.path} has the results of {earlier.source} at {earlier.revision}. Use another workdir."
@@ -82,7 +84,7 @@ def _of_no_steps(folder: RunFolder, settings: Settings) -> RunConfig:
 
 
 def _for_evaluation(trained: RunConfig, settings: Settings) -> RunConfig:
-    """An option of the model holds for this evaluation alone, so it goes under `eval.model`, over the stored ones."""
+    """Lays `settings` over a run's. Those of the model hold for this evaluation alone, and go under `eval.model`."""
     stored = trained.to_settings() | {"recorded_lengths": options.to_plain(trained.trained_lengths)}
     del stored["mesh"]  # The one that trained it may not exist here.
     changes = options.convert(settings.get("model", {}), dict, "model")
@@ -90,20 +92,19 @@ def _for_evaluation(trained: RunConfig, settings: Settings) -> RunConfig:
         del changes["memory_length"]  # It only repeats the training's settings.
     others = {key: value for key, value in settings.items() if key not in ("model", "study")}
     given = merge({"eval": {"model": changes}}, others)
-    config = resolve(given, None if trained.train.steps else open_base_model, stored=stored)
+    open_base = open_base_model if is_only_measured(trained) else None
+    config = resolve(given, open_base, stored=stored, given_before=trained.given)
     if config.train != trained.train or config.data.tokenizer != trained.data.tokenizer:
         raise RelposError("The options under train, and data.tokenizer, cannot change at evaluation.")
     return config
 
 
 def _open(folder: RunFolder, config: RunConfig, is_its_own: bool) -> list[tuple[RunConfig, Dataset]]:
-    """What to score, each with its own config."""
+    """Opens each dataset to score, and pairs it with its own config."""
     if is_apart(config):
-        tokenizer, rules = folder.tokenizer(config.data.tokenizer), folder.rules() if config.train.steps else RULES
-        return [(each, open_apart(each, tokenizer, rules)) for each in config.by_source()]
-    dataset = folder.open_dataset(config)
-    if is_its_own and config.train.steps:
-        folder.check_corpus(config, dataset, advice="To score the run on that, set data.source yourself.")
+        tokenizer = folder.tokenizer(config.data.tokenizer)
+        return [(each, folder.suited(open_apart(each, tokenizer))) for each in config.by_source()]
+    dataset = subject_of(config).open_dataset(folder, as_trained=is_its_own)
     return [(each, data) for each, (*_, data) in zip(config.by_source(), parts_of(dataset), strict=False)]
 
 
@@ -131,8 +132,10 @@ def check_before_training(config: RunConfig, dataset: Dataset, trained_on: Histo
 def check_validation(config: RunConfig, dataset: Dataset, picks_a_rate: bool) -> list[str]:
     """Returns a warning for each source with nothing to validate on. If a choice would rest on nothing, it raises."""
     train, picks = config.train, picks_a_rate or config.eval.checkpoint == "best"
-    if not (train.steps and (picks or 0 < train.validate_every <= train.steps)):
+    if is_only_measured(config) or not (picks or 0 < train.validate_every <= train.steps):
         return []
+    if config.eval.checkpoint == "best" and not train.validate_every:
+        raise RelposError("eval.checkpoint = best picks by validation, but train.validate_every is 0.")
     usable = {name for name, *_ in validators(config, dataset)}
     lacking = [data.name for name, _, data in parts_of(dataset) if name not in usable]
     warnings = [f"{name} has nothing to validate on that is not also trained on." for name in lacking]
@@ -163,8 +166,6 @@ def is_apart(config: RunConfig) -> bool:
     return config.eval.source is not None or config.eval.split == "all"
 
 
-def open_apart(config: RunConfig, tokenizer: Tokenizer | None, trained_by: int = RULES) -> Dataset:
-    """`trained_by` is the version of the rules that the weights trained under, which decides how a problem ends."""
+def open_apart(config: RunConfig, tokenizer: Tokenizer | None) -> Dataset:
     data = config.data if config.eval.source is None else config.data.of_source(config.eval.source)
-    dataset = open_dataset(data, tokenizer, whole=config.eval.split == "all")
-    return dataclasses.replace(dataset, rules=max(trained_by, 3)) if isinstance(dataset, Task) else dataset
+    return open_dataset(data, tokenizer, whole=config.eval.split == "all")

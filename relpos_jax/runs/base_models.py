@@ -36,9 +36,10 @@ _FINE_TUNING_SEGMENT = 512
 
 
 class BaseModel(abc.ABC):
-    """
+    """A model whose weights a run starts from.
+
     Attributes:
-        tokenizer: As `data.tokenizer` takes it, if there is one.
+        tokenizer: Its tokenizer's name for `data.tokenizer`, if it has one.
         ends: Its `data.prime` and `data.eos`.
         train: Defaults for training on from it.
     """
@@ -51,10 +52,10 @@ class BaseModel(abc.ABC):
 
     @abc.abstractmethod
     def weights(self, mesh: Mesh) -> Iterator[tuple[str, np.ndarray | Array]]:
-        """By names such as "layer_0/query/kernel"."""
+        """Yields each weight with its name, such as "layer_0/query/kernel"."""
 
     def settings_for(self, given: Settings) -> Settings:
-        """What it supplies. `given` may name a tokenizer that it lacks."""
+        """Returns the settings that the base model supplies. `given` may name a tokenizer that it lacks."""
         tokenizer = flatten(given).get("data.tokenizer", self.tokenizer)
         if tokenizer is None and self.model.vocab_size != 256:
             raise RelposError(f"{self.record.source} has no tokenizer.json. Name one in data.tokenizer.")
@@ -69,7 +70,7 @@ class BaseModel(abc.ABC):
         return options.to_plain(self.model)
 
     def record_for(self, config: RunConfig) -> BaseModelRecord:
-        """Refuses another tokenizer, or sizes at which the weights would mean nothing."""
+        """Returns the record for a run with `config`. It refuses a tokenizer or sizes that the weights do not fit."""
         name, own, given = self.record.source, self.tokenizer, config.data.tokenizer
         if config.data.bpe_size or (
             own not in (None, given) and load_tokenizer(own).definition != load_tokenizer(given).definition
@@ -93,7 +94,7 @@ class BaseModel(abc.ABC):
                 )
 
     def not_taken(self, model: ModelConfig) -> str | None:
-        """What its own config says about training, and `model` does not follow."""
+        """Returns a warning if the base model's own config asks for training that `model` does not follow."""
         return None
 
 
@@ -118,13 +119,13 @@ class _Pretrained(BaseModel):
                 bar.update()
 
     def starts_prompts(self, prime: int | None) -> bool:
-        """It does if the tokenizer adds that token, or if the user has chosen another."""
+        """A prompt begins with the start token if the tokenizer adds it, or if the user has chosen another."""
         with contextlib.suppress(RelposError):  # A tokenizer that does not load says so when it is needed.
             return prime != self.ends["prime"] or self.tokenizer is None or own_bos(self.tokenizer) is not None
         return True
 
     def _model_settings(self) -> Settings:
-        """Its config says nothing of how a run packs documents, so our defaults for training hold."""
+        """Leaves our training defaults in force, since a pretrained config does not say how to pack documents."""
         model, scheme = super()._model_settings(), self.model.scheme
         for name in scheme.training_defaults(self.model.embedding_size).keys() - scheme.as_given().keys():
             del model["scheme"][name]
@@ -140,8 +141,8 @@ class _Pretrained(BaseModel):
         )
 
 
-class _OfARun(BaseModel):
-    """Its revision names a step, and that step's checksums."""
+class OfARun(BaseModel):
+    """A checkpoint of one of our runs. Its revision names the step, and that step's checksums."""
 
     def __init__(self, folder: RunFolder, revision: str | None, best: bool) -> None:
         self._folder, self._config = folder, folder.read_config()
@@ -156,14 +157,10 @@ class _OfARun(BaseModel):
         self.train = {"segment_length": config.train.segment_length, "learning_rate": config.train.learning_rate}
 
     def _find(self, wanted: str | None, best: bool) -> tuple[int, str]:
-        if self._config.origin and not self._config.train.steps:
-            raise RelposError(
-                f"{self._folder.path} has no weights of its own. Start from {self._config.origin.source}."
-            )
         folder = self._folder.checkpoints
-        steps = checkpoints.saved_steps(folder)
-        if not steps:
-            raise RelposError(f"init_from: {self._folder.path} has no checkpoint yet.")
+        if not (steps := checkpoints.saved_steps(folder)):
+            advice = f" Start from {self._config.init_from}." if self._config.init_from else ""
+            raise RelposError(f"{self._folder.path} has no checkpoint yet, so it has no weights of its own.{advice}")
         step = next((each for each in steps if (wanted or "").startswith(f"step-{each}-")), steps[0])
         step = self._folder.best_step() if best else step
         return step, f"step-{step}-{checkpoints.digest_of_weights(folder, step)[:16]}"
@@ -175,14 +172,14 @@ class _OfARun(BaseModel):
 
 
 def open_base_model(name: str, revision: str | None = None) -> BaseModel:
-    """As it is now or, given a `revision`, as it was then."""
+    """Opens a base model as it is now or, given a `revision`, as it was then."""
     base: BaseModel
     if is_hub_name(name):
         base = _Pretrained(name, revision)
     elif not (folder := RunFolder(name)).config.exists():
         raise RelposError(f"{name} is neither a folder with a config.json, nor a name on the Hugging Face hub.")
     elif "format_version" in storage.read_json(folder.config):
-        base = _OfARun(folder, revision, best=False)
+        base = OfARun(folder, revision, best=False)
     elif storage.is_local(name):
         base = _Pretrained(os.fspath(folder.path), revision)
     else:
@@ -193,10 +190,6 @@ def open_base_model(name: str, revision: str | None = None) -> BaseModel:
 
 
 def base_model_of(config: RunConfig) -> BaseModel:
-    """A run of no steps has no checkpoints of its own, so `eval.checkpoint` picks among its base model's."""
+    """Opens the base model of a run, as it was when the run began."""
     assert config.origin is not None
-    if config.train.steps or config.eval.checkpoint == "newest":
-        return open_base_model(config.origin.source, config.origin.revision)
-    if not config.origin.is_a_run:
-        raise RelposError(f"eval.checkpoint = best picks among a run's checkpoints, and {config.init_from} has one.")
-    return _OfARun(RunFolder(config.origin.source), None, best=True)
+    return open_base_model(config.origin.source, config.origin.revision)

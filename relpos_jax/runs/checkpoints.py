@@ -61,6 +61,9 @@ class _Manifest(TypedDict):
     arrays: dict[str, ArrayRecord]
 
 
+_Read = tuple[dict[str, ArrayRecord], dict[str, Array]]  # Each array's record, and its values.
+
+
 class _Damaged(Exception):
     """A checkpoint is not as it was written. The message says how."""
 
@@ -95,7 +98,7 @@ def _as_an_error(folder: epath.Path, step: int) -> Iterator[None]:
 
 
 def restore_newest(folder: epath.Path, shapes: Tree, *, repair: bool) -> tuple[int, Tree] | None:
-    """The step and arrays of the newest whole checkpoint, in the form of `shapes`, a part of a `TrainState`.
+    """Returns the step and arrays of the newest whole checkpoint, in the form of `shapes`, a part of a `TrainState`.
 
     With `repair`, damaged newer ones are moved aside, since they would block later saves. If several
     exist and none is whole, the cause is unlikely to be in them, so nothing is moved.
@@ -153,7 +156,7 @@ class Writer:
             self._manager.close()
 
     def save(self, step: int, state: PyTree[Array], also_keep: int | None = None) -> None:
-        """Older checkpoints are deleted once this one is whole, but not the step `also_keep`."""
+        """Saves a step. Older checkpoints are deleted once this one is whole, except for the step `also_keep`."""
         self._keep.also = also_keep
         arrays = _by_name(state)
         manifest = _Manifest(format_version=FORMAT_VERSION, step=step, arrays=describe(arrays))
@@ -236,31 +239,28 @@ def _restore(path: epath.Path, shapes: Tree) -> Tree:
     fault = None
     with distributed.failing_together():
         try:
-            manifest, arrays = _read_or_blame_the_storage(path, _by_name(shapes))
+            records, arrays = _read_or_blame_the_storage(path, _by_name(shapes))
         except _Damaged as damage:
             fault = str(damage)
     for each in filter(None, distributed.gather(fault)):
         raise _Damaged(each)
 
     for name, facts in describe(arrays).items():
-        if facts != manifest["arrays"][legacy.name_in_checkpoint(name, manifest["format_version"])]:
+        if facts != records[name]:
             raise _Damaged(f"{name} fails its checksum")
     return jax.tree.map_with_path(lambda at, x: arrays[_name(at)] if x.size else sharding.zeros(x), shapes)
 
 
-def _read_or_blame_the_storage(
-    path: epath.Path, shapes: dict[str, jax.ShapeDtypeStruct]
-) -> tuple[_Manifest, dict[str, Array]]:
+def _read_or_blame_the_storage(path: epath.Path, shapes: dict[str, jax.ShapeDtypeStruct]) -> _Read:
     """A refusal or an outage must not pass for damage, or an older step would silently be used.
 
     Orbax reports both in many ways, and some as a missing file. So a checkpoint counts as damaged only if each of
     its files can be opened, and it then fails a second time.
     """
 
-    def read() -> tuple[_Manifest, dict[str, Array]]:
+    def read() -> _Read:
         storage.forget_listings(path)
-        manifest = _read_manifest(path)
-        return manifest, _read_arrays(path, manifest, shapes)
+        return _read_arrays(path, _read_manifest(path), shapes)
 
     with contextlib.suppress(_Damaged):
         return read()
@@ -288,7 +288,7 @@ def _read_manifest(path: epath.Path) -> _Manifest:
     return manifest
 
 
-def _read_arrays(path: epath.Path, manifest: _Manifest, shapes: dict[str, jax.ShapeDtypeStruct]) -> dict[str, Array]:
+def _read_arrays(path: epath.Path, manifest: _Manifest, shapes: dict[str, jax.ShapeDtypeStruct]) -> _Read:
     """Orbax's handler is called directly. Its manager ends on a barrier that a host with a bad shard never reaches."""
     stored_as = {name: legacy.name_in_checkpoint(name, manifest["format_version"]) for name in shapes}
     shapes = {stored_as[name]: x for name, x in shapes.items()}
@@ -311,7 +311,7 @@ def _read_arrays(path: epath.Path, manifest: _Manifest, shapes: dict[str, jax.Sh
     except Exception as error:
         raise _Damaged(f"it is unreadable ({_first_line(error)})") from error
     # A step gives up its state's buffers, so no two arrays may share one.
-    return {
+    return {name: manifest["arrays"][old] for name, old in stored_as.items()}, {
         name: arrays[old].copy() if old != name and old in stored_as else arrays[old] for name, old in stored_as.items()
     }
 
@@ -351,7 +351,7 @@ def describe(arrays: dict[str, Array]) -> dict[str, ArrayRecord]:
 
 @jax.jit
 def _checksum(x: Array) -> tuple[Array, Array]:
-    """The sum modulo 2^32 of a bijective mix of each element's bits and index: one changed element always shows."""
+    """Sums a bijective mix of each element's bits and index, modulo 2^32, so that one changed element always shows."""
     bits = x if x.dtype == bool else jax.lax.bitcast_convert_type(x, f"uint{8 * x.dtype.itemsize}")
     index = jnp.zeros(x.shape, jnp.uint32)
     for axis, size in enumerate(x.shape):

@@ -35,12 +35,12 @@ def look_again() -> None:
 
 @functools.cache
 def package() -> str:
-    """A digest of this package and its libraries. A process may run the files as they were, or as they are."""
+    """Returns a digest of this package and its libraries. It covers the files both as imported and as they are now."""
     return "code-" + storage.digest([runtime.SOURCES_AT_IMPORT, runtime.digest_of_sources(), runtime.software()])[:12]
 
 
 def of_program(key: Hashable, trace: Callable[[], jax.stages.Traced]) -> str:
-    """A digest of the program that `trace` gives, constants included. Within a job it is worked out once for a key."""
+    """Returns a digest of the program that `trace` gives, constants included. A job works it out once for a key."""
     if key not in _digests:
         traced = trace()
         digest = hashlib.sha256(traced.lower().as_text().encode())
@@ -61,7 +61,7 @@ def _equations(program: core.Jaxpr) -> Iterator[Any]:
 
 
 def of_model(config: ModelConfig, length: int) -> str:
-    """A digest of one pass over `length` tokens after the model's memory, whatever kernel would run it."""
+    """Returns a digest of one pass over `length` tokens after the model's memory, whatever kernel would run it."""
     config = dataclasses.replace(config, backend="reference", remat=False)
 
     def trace() -> jax.stages.Traced:

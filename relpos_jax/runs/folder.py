@@ -1,6 +1,7 @@
 """A run's folder: what is in it, and whether a config may continue it."""
 
 import contextlib
+import dataclasses
 import functools
 import json
 import re
@@ -12,19 +13,20 @@ from jax.sharding import Mesh
 from relpos_jax import distributed, legacy, locks, sharding, storage
 from relpos_jax.arrays import Params
 from relpos_jax.config import identity
-from relpos_jax.config.layering import Settings, flatten, settings_of_a_run
+from relpos_jax.config.layering import Defaults, Settings, flatten, settings_of_a_run
 from relpos_jax.config.schema import Checkpoint, RunConfig
 from relpos_jax.data.config import RULES
 from relpos_jax.data.dataset import Dataset, open_dataset
 from relpos_jax.data.tokenizers import Tokenizer, load_tokenizer
 from relpos_jax.errors import DamagedError, RelposError, printable
 from relpos_jax.model.config import ModelConfig
-from relpos_jax.runs import base_files, checkpoints
+from relpos_jax.runs import checkpoints
 from relpos_jax.runs.metrics_log import best_validation, read_metrics
 from relpos_jax.runs.provenance import Provenance, Stretch, followed_by
+from relpos_jax.scopes import FIXED_ONCE_BEGUN
 
-FORMAT_VERSION = 2
-_REQUIRED = {"corpus": str, "batches": str, "rules": int, "data.source": str, "data.tokenizer": str}
+FORMAT_VERSION = 3
+_REQUIRED = {"corpus": str, "batches": str, "rules": int, "data.source": str, "data.tokenizer": str, "given": dict}
 
 
 class RunFolder:
@@ -47,14 +49,14 @@ class RunFolder:
         return locks.lock(self.path / ".lock", f"Another job is already running in {self.path}.")
 
     def newest_step(self) -> int | None:
-        """Of the checkpoints, whole or not."""
+        """Returns the step of the newest checkpoint, whole or not. It is None until the run has begun."""
         return max(checkpoints.saved_steps(self.checkpoints), default=None)
 
     def read_config(self) -> RunConfig:
-        """A section or an option that is newer than the run takes its default."""
+        """Reads config.json. A section or an option that is newer than the run takes its default."""
         stored = self._read()
         try:
-            return RunConfig.from_settings(settings_of_a_run(stored))
+            return dataclasses.replace(RunConfig.from_settings(settings_of_a_run(stored)), given=stored["given"])
         except RelposError as error:
             raise RelposError(f"{error} (In the saved settings, {self.config}.)") from None
 
@@ -65,57 +67,59 @@ class RunFolder:
         storage.check_version(stored, FORMAT_VERSION, self.config)
         stored = legacy.upgraded_config(stored)
         for key, kind in _REQUIRED.items():
-            if not isinstance(flatten(stored).get(key), kind):
+            if not isinstance((stored | flatten(stored)).get(key), kind):
                 raise DamagedError(f"{self.config} is damaged: it has no {key}.")
         if stored["rules"] not in range(1, RULES + 1):
             raise RelposError(f"{self.path} read its data by the rules of a later release. Upgrade relpos_jax.")
         return stored
 
     def fingerprint(self) -> str:
-        """Of the corpus that the run trains on."""
+        """Returns the fingerprint of the corpus that the run trains on."""
         return self._read()["corpus"]
 
     def read_provenance(self) -> Provenance | None:
         return Provenance.read(self._provenance)
 
     def rules(self) -> int:
-        """The version of the rules by which the run's source became batches."""
+        """Returns the version of the rules by which the run's source became batches."""
         return self._read()["rules"]
+
+    def defaults(self) -> Defaults:
+        """Returns the defaults that the run began with."""
+        return Defaults(*legacy.defaults_of_a_run(self.rules()))
 
     def has_other_code(self, config: RunConfig) -> bool:
         """Whether the code is known to compute another model than when the run last trained."""
         record = self.read_provenance()
         return record is not None and record.stretches[-1].has_other_code(config)
 
-    def write(self, config: RunConfig, dataset: Dataset, step: int, backend: str) -> None:
-        """Records what the steps after `step` are made with."""
+    def write(self, config: RunConfig, dataset: Dataset, step: int, backend: str, program: str | None = None) -> None:
+        """Records what the steps after `step` are made with. `program` is the digest of a model that trains."""
         stretches = []
         if step:
             record = self.read_provenance()
             stretches = record.stretches if record else [Stretch.unrecorded(self.read_config())]
-        stretches = followed_by(stretches, Stretch.now(config, step + 1, backend))
+        stretches = followed_by(stretches, Stretch.now(config, step + 1, backend, program))
         Provenance(stretches, [dataset.describe(), *dataset.warnings], dataset.files).write(self._provenance)
 
         if dataset.tokenizer.definition is not None:
             storage.write(self._tokenizer, dataset.tokenizer.definition)
-        if config.train.steps:
-            base_files.keep(self.path, config.origin)
         data = {"corpus": dataset.fingerprint, "batches": dataset.training_fingerprint, "rules": dataset.rules}
-        stored = {"format_version": FORMAT_VERSION, **data, **config.to_settings()}
+        stored = {"format_version": FORMAT_VERSION, **data, **config.to_settings(), "given": config.given}
         storage.write(self.config, json.dumps(stored, indent=2) + "\n")
 
     def tokenizer(self, name: str) -> Tokenizer:
-        """The tokenizer `name`: the run's own copy if it has that one, so that a hub's update changes nothing."""
+        """Loads the tokenizer `name`, from the run's own copy if it has one, so that a hub's update changes nothing."""
         if self._tokenizer.exists() and self._read()["data"]["tokenizer"] == name:
             return load_tokenizer(name, self._tokenizer.read_text())
         return load_tokenizer(name)
 
     def name_of_tokenizer(self, config: RunConfig) -> str:
-        """By which another run gets the very same one."""
+        """Returns the `data.tokenizer` that gives another run the very same tokenizer."""
         return str(self._tokenizer) if self._tokenizer.exists() else config.data.tokenizer
 
     def open_dataset(self, config: RunConfig) -> Dataset:
-        """The corpus that the run began with, if the source still holds that. Otherwise it is the source as it is."""
+        """Opens the corpus that the run began with, if the source still holds that, or else the source as it is."""
         if self.newest_step() is None:  # A BPE that was trained for an earlier try may be of another source.
             return open_dataset(config.data, None if config.data.bpe_size else self.tokenizer(config.data.tokenizer))
         if config.data.bpe_size and self._read()["data"]["tokenizer"] != config.data.tokenizer:
@@ -127,8 +131,12 @@ class RunFolder:
         of_its_files = as_begun(record.files) if record and record.files and is_in_place else None
         return of_its_files or as_begun() or open_dataset(config.data, tokenizer)
 
+    def suited(self, other: Dataset) -> Dataset:
+        """Returns other data than the run's own, in the form in which its checkpoints are scored on that."""
+        return other if self.newest_step() is None else legacy.for_weights_of(self.rules(), other)
+
     def training_data(self, saved: RunConfig) -> Dataset | None:
-        """None if it has changed or gone."""
+        """Opens the data that the run trained on. Returns None if that has changed or gone."""
         try:
             dataset = self.open_dataset(saved)
         except RelposError:
@@ -136,9 +144,9 @@ class RunFolder:
         return dataset if dataset.fingerprint == self.fingerprint() else None
 
     def with_lengths(self, saved: RunConfig) -> RunConfig:
-        """Format 1 did not record how long the training documents were, and rules 3 overstated that of a mixture."""
-        is_unknown = not saved.recorded_lengths or (saved.data.mixture and self.rules() < 4)
-        dataset = self.training_data(saved) if saved.train.steps and is_unknown else None
+        """Works out the trained lengths from the data, if config.json has none that can be trusted."""
+        is_known = saved.recorded_lengths and not self._read().get("check_lengths")
+        dataset = None if is_known else self.training_data(saved)
         return saved.with_lengths_on(dataset) if dataset else saved
 
     def check_continues(self, config: RunConfig, dataset: Dataset) -> None:
@@ -148,12 +156,12 @@ class RunFolder:
                 self._read()
             return
         advice, saved = "Use another workdir for a new run.", self.read_config()
-        if difference := identity.fixed_difference(saved, config):
+        for difference in identity.differences(saved, config, FIXED_ONCE_BEGUN).values():
             raise RelposError(f"{self.path} holds a run with {difference}. {advice}")
         if self.fingerprint() != dataset.fingerprint and (was := saved.data.tokenizer) != config.data.tokenizer:
             raise RelposError(f"{self.path} holds a run with data.tokenizer = {was}. {advice}")
         self.check_corpus(config, dataset, advice)
-        if self._read().get("batches") != dataset.training_fingerprint:
+        if self._read()["batches"] != dataset.training_fingerprint:
             raise RelposError(
                 f"{self.path} holds a run with another data.shuffle, data.random_windows, data.eos or shares. {advice}"
             )
@@ -166,7 +174,7 @@ class RunFolder:
             )
 
     def _changed_files(self, dataset: Dataset) -> str:
-        """A run of format 1 has no list of files, so there they are those that are newer than its config."""
+        """Names the files that differ from the run's list or, if it has none, those that are newer than its config."""
         record, now = self.read_provenance(), dataset.files
         if record and record.files:
             changes = {
@@ -180,7 +188,7 @@ class RunFolder:
         return printable("".join(f"{what}: {names}. " for what, names in shown.items()))
 
     def best_step(self) -> int:
-        """Of the lowest validation loss, up to the newest checkpoint."""
+        """Returns the step with the lowest validation loss, up to the newest checkpoint."""
         steps = checkpoints.saved_steps(self.checkpoints)
         rows = [row for row in read_metrics(self.metrics) if row["step"] <= max(steps, default=0)]
         best = best_validation(rows)
@@ -194,7 +202,7 @@ class RunFolder:
         return int(best["step"])
 
     def read_weights(self, model: ModelConfig, mesh: Mesh, checkpoint: Checkpoint = "newest") -> tuple[int, Params]:
-        """The step and weights of a whole checkpoint. It changes nothing, so a job may be running."""
+        """Returns the step and weights of a whole checkpoint. It changes nothing, so a job may be running."""
         shapes = {"params": sharding.placed_weights(mesh, model)}
         if checkpoint == "best":
             step = distributed.on_leader(self.best_step)

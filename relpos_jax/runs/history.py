@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 class History(NamedTuple):
-    """`unknown` names the models whose training data is not at hand, as a pretrained one's never is."""
+    """What some weights were trained on. `unknown` names the models whose training data is not at hand."""
 
     records: tuple[TrainedOn, ...] = ()
     unknown: tuple[str, ...] = ()
@@ -49,7 +49,7 @@ class History(NamedTuple):
 
 
 def of_run(folder: RunFolder | None, config: RunConfig, dataset: Dataset | None = None) -> History:
-    """`dataset` is the one that it trains on, if that is open."""
+    """Returns the history of a run that trains. `dataset` is the run's own, if that is open."""
     stored = _read(folder) if folder and folder.newest_step() is not None else None
     if folder and stored:
         opened = functools.partial(_data_at_hand, folder, config, dataset)
@@ -57,9 +57,7 @@ def of_run(folder: RunFolder | None, config: RunConfig, dataset: Dataset | None 
         if stored.steps >= config.train.steps or not config.data.task:
             return earlier
     else:
-        earlier = _of_base_model(config)
-    if not config.train.steps:
-        return earlier
+        earlier = of_base_model(config)
     dataset = dataset or (folder.training_data(config) if folder else None)
     own = _of_own_steps(config.train, dataset) if dataset else History(unknown=(str(folder and folder.path),))
     return History.join([earlier, own])
@@ -74,11 +72,11 @@ def _data_at_hand(folder: RunFolder, config: RunConfig, dataset: Dataset | None)
             config.origin and config.origin.is_a_run and (folder := RunFolder(config.origin.source)).path not in found
         ):
             config = folder.read_config()
-            found[folder.path] = folder.training_data(config) if config.train.steps else None
+            found[folder.path] = folder.training_data(config)
     return [each for each in found.values() if each]
 
 
-def _of_base_model(config: RunConfig) -> History:
+def of_base_model(config: RunConfig) -> History:
     if config.origin is None:
         return History()
     folder = RunFolder(config.origin.source)

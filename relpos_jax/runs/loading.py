@@ -23,9 +23,10 @@ from relpos_jax.errors import RelposError
 from relpos_jax.model.architectures import build
 from relpos_jax.model.config import ModelConfig
 from relpos_jax.model.generate import generate
-from relpos_jax.runs import base_files, code, weights
-from relpos_jax.runs.base_models import base_model_of, open_base_model
+from relpos_jax.runs import base_files, weights
+from relpos_jax.runs.base_models import open_base_model
 from relpos_jax.runs.folder import RunFolder
+from relpos_jax.runs.subjects import OnlyMeasured, subject_of
 
 log = logging.getLogger(__name__)
 
@@ -36,9 +37,9 @@ class Run:
 
     Attributes:
         model: A `Transformer`, or the model of your own that the run names.
-        variables: For `model.apply`.
+        variables: The variables for `model.apply`.
         step: The step of the checkpoint that they came from. It is 0 for a pretrained model as it came.
-        revision: Of the pretrained model, or the run, that it started from.
+        revision: The revision of the pretrained model, or the run, that it started from.
         base_files: Returns the files that its pretrained base model came with, such as the chat template.
     """
 
@@ -71,25 +72,25 @@ class Run:
 
     @property
     def most_positions(self) -> int | None:
-        """In one pass, where the scheme has a limit."""
+        """The most positions in one pass, if the scheme has a limit."""
         return self.model.config.longest_segment(self._lengths.positions)
 
     def __repr__(self) -> str:
-        """One line, because a notebook shows what a cell returns."""
+        """Keeps to one line, because a notebook shows what a cell returns."""
         parameters = sum(x.size for x in jax.tree.leaves(self.variables))
         return f"<Run: {self.model.config.kind}, {parameters:,} parameters, step {self.step}>"
 
     def encode(self, text: str) -> np.ndarray:
-        """The tokens of a document that starts with `text`, after one start token, even if `text` has its own."""
+        """Returns the tokens of a document that starts with `text`. They have one start token, even if `text` does."""
         parts = self.tokenizer.encode([text.encode(errors="surrogateescape")])
         return np.array(self.tokenizer.after_start([i for part in parts for i in part.ids.tolist()]), np.int32)
 
     def encode_prompt(self, text: str) -> np.ndarray:
-        """The tokens that the model reads as a prompt. They have a start token only if it was trained with one."""
+        """Returns the tokens of a prompt. They have a start token only if the model was trained with one."""
         return np.array(self.tokenizer.prompt_ids(text), np.int32)
 
     def decode(self, tokens: Sequence[int] | np.ndarray | jax.Array) -> str:
-        """The text that `tokens` add to a document, with any space that they start with."""
+        """Returns the text that `tokens` add to a document, with any space that they start with."""
         return self.tokenizer.decode(np.asarray(tokens).tolist())
 
     def generate(
@@ -102,7 +103,7 @@ class Run:
         key: jax.Array | None = None,
         window: int | None = None,
     ) -> str:
-        """The text that follows `prompt`, up to a stop token. The default `window` is `context_length`."""
+        """Returns the text that follows `prompt`, up to a stop token. The default `window` is `context_length`."""
         window = self.context_length if window is None else window
         choices: Any = {"temperature": temperature, "top_k": top_k, "key": key, "stop_tokens": self.stop_tokens}
         encoded = self.encode_prompt(prompt)[None]
@@ -112,28 +113,19 @@ class Run:
 
 
 def load(folder: RunFolder, checkpoint: Checkpoint) -> Run:
-    code.look_again()
-    config = folder.read_config().replaced(eval={"checkpoint": checkpoint})
+    config = folder.read_config().replaced(eval={"checkpoint": checkpoint, "model": {}})
     if folder.has_other_code(config):
-        log.warning("The model's code has changed since %s trained. Its weights are used with the new.", folder.path)
-    tokenizer = folder.tokenizer(config.data.tokenizer)
-    if not config.train.steps:
-        return _untrained(config, config.model, tokenizer)
-    step, params = folder.read_weights(config.model, _here(), checkpoint)
-    return as_run(config, config.model, step, params, tokenizer, folder)
+        log.warning(
+            "The model's code has changed since %s trained. Its weights now run with the new code.", folder.path
+        )
+    step, params = subject_of(config).weights(folder, _here())
+    return as_run(config, config.model, step, params, folder.tokenizer(config.data.tokenizer), folder)
 
 
 def load_untrained(config: RunConfig) -> Run:
-    """The base model of `config` as it is, under that config's model."""
-    code.look_again()
-    return _untrained(config, config.eval_model, load_tokenizer(config.data.tokenizer))
-
-
-def _untrained(config: RunConfig, model: ModelConfig, tokenizer: Tokenizer) -> Run:
-    base = base_model_of(config)
-    if reason := weights.why_untrained(base, model):
-        raise RelposError(reason)
-    return as_run(config, model, 0, weights.weights_to_measure(base, model, _here()), tokenizer)
+    """Loads the base model of `config` as it is, with the changes that `config` makes to the model."""
+    step, params = OnlyMeasured(config).weights(None, _here())
+    return as_run(config, config.eval_model, step, params, load_tokenizer(config.data.tokenizer))
 
 
 def load_base_model(name: str, dtype: str) -> Run:
@@ -162,8 +154,7 @@ def as_run(
     anywhere = build(dataclasses.replace(model, backend="auto"))  # It may have trained on other hardware.
     data, revision = config.data, config.origin.revision if config.origin else None
     eos = (NEWLINE,) if data.task and not is_in_haystack(data.task) else data.eos
-    starts_prompts = bool(config.train.steps) or base_model_of(config).starts_prompts(data.prime)
-    tokenizer = tokenizer.with_ends(data.prime, eos, starts_prompts)
+    tokenizer = tokenizer.with_ends(data.prime, eos, subject_of(config).starts_prompts())
     files = functools.partial(base_files.read, config.origin, folder.path if folder else None)
     return Run(anywhere, _free_of_our_mesh(params), step, config.trained_lengths, tokenizer, revision, files)
 
@@ -173,7 +164,7 @@ def _here() -> Mesh:
 
 
 def _free_of_our_mesh(params: Params) -> dict[str, Params]:
-    """To be used under any. Each weight gives way to its copy, so that a large model is never there twice."""
+    """Copies the weights so that they work under any mesh. Each is deleted in turn, so none is there twice."""
 
     def copy(x: jax.Array) -> jax.Array:
         on_the_host = np.array(x)

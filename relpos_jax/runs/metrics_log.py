@@ -1,4 +1,4 @@
-"""metrics.jsonl, with each step once."""
+"""Reads and writes metrics.jsonl, which has each step once."""
 
 import json
 import logging
@@ -21,7 +21,7 @@ _BUCKET_SECONDS = 30
 
 
 def read_metrics(path: epath.Path) -> list[LogRow]:
-    """The rows, less a last line that a killed job left unfinished, and any that a power cut has damaged."""
+    """Reads the rows. It skips a last line that a killed job left unfinished, and any that a power cut damaged."""
     # Zeros end a line, or the halves on either side of them might join into a row that was never logged.
     lines = re.split(b"[\n\0]", path.read_bytes())[:-1] if path.exists() else []
     rows = [_parse(line) for line in lines if line.strip()]
@@ -39,7 +39,7 @@ def _parse(line: bytes) -> LogRow | None:
 
 
 def best_validation(rows: list[LogRow]) -> LogRow | None:
-    """The first row with the lowest validation loss, among those that scored as many tokens as the last did."""
+    """Returns the first row with the lowest validation loss, among those that scored as many tokens as the last."""
     validated = [row for row in rows if "validation_loss" in row]
     alike = [row for row in validated if row.get("validation_tokens") == validated[-1].get("validation_tokens")]
     return min(alike, key=lambda row: row["validation_loss"], default=None)

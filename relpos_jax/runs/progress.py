@@ -9,7 +9,7 @@ from relpos_jax import distributed
 
 
 def progress_bar(label: str, total: int, initial: int = 0, leave: bool = True) -> tqdm:
-    """A log file gets one too, but seldom. Only a terminal gets the codes that move the cursor."""
+    """Makes a progress bar, which a log file gets only seldom. Only a terminal gets the codes that move the cursor."""
     terminal = os.isatty(2)
     watched = terminal or "ipykernel" in sys.modules
     return tqdm(

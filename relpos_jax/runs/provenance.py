@@ -24,10 +24,10 @@ class Stretch:
     """What held from `first_step` until the next stretch.
 
     Attributes:
-        settings: Those that affect the weights, by dotted key.
+        settings: The settings that affect the weights, by dotted key.
         code: The digest of this package and its libraries.
         software: The versions, the devices and the backend, unless the run is older than this record.
-        model: The digest of the model's traced program. Formats 1 and 2 have none.
+        model: The digest of the model's traced program, if that was recorded.
     """
 
     first_step: int
@@ -37,10 +37,10 @@ class Stretch:
     model: str | None = None
 
     @classmethod
-    def now(cls, config: RunConfig, first_step: int, backend: str) -> Self:
-        software = runtime.describe() | {"backend": backend}
-        model = code.of_model(config.model, config.train.segment_length) if config.train.steps else None
-        return cls(first_step, config.select(NAMES_A_RUN), code.package(), software, model)
+    def now(cls, config: RunConfig, first_step: int, backend: str, model: str | None) -> Self:
+        return cls(
+            first_step, config.select(NAMES_A_RUN), code.package(), runtime.describe() | {"backend": backend}, model
+        )
 
     @classmethod
     def unrecorded(cls, config: RunConfig) -> Self:
@@ -80,7 +80,7 @@ class Provenance:
 
 
 def followed_by(stretches: list[Stretch], new: Stretch) -> list[Stretch]:
-    """Stretches whose steps were never saved are dropped, and one that changes nothing is not added."""
+    """Appends a stretch unless it changes nothing, and drops those whose steps were never saved."""
     kept = [each for each in stretches if each.first_step < new.first_step]
     if kept and dataclasses.replace(kept[-1], first_step=new.first_step) == new:
         return kept

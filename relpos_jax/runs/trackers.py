@@ -20,7 +20,7 @@ SECONDS_TO_FINISH = 20
 
 
 def open_trackers(folder: RunFolder, config: RunConfig, step: int, label: str) -> list[Tracker]:
-    """Opens those that the settings ask for, to take the steps after `step`."""
+    """Opens the trackers that the settings ask for, to take the steps after `step`."""
     trackers: list[Tracker] = [_TensorBoard(folder, step)] if config.train.tensorboard else []
     return [*trackers, _WeightsAndBiases(folder, config, label)] if config.train.wandb else trackers
 

@@ -16,58 +16,42 @@ from jaxtyping import Array
 
 from relpos_jax import sharding
 from relpos_jax.arrays import Params
-from relpos_jax.config.schema import RunConfig
-from relpos_jax.errors import printable
+from relpos_jax.config.schema import paired_schemes, takes_over
+from relpos_jax.errors import RelposError, printable
 from relpos_jax.model.config import ModelConfig
 from relpos_jax.model.transformer import owner_of_shared
 from relpos_jax.model.weights import initial_weights, run_keys, weight_shapes
-from relpos_jax.runs.base_models import BaseModel, base_model_of
-from relpos_jax.runs.folder import RunFolder
+from relpos_jax.runs.base_models import BaseModel
 from relpos_jax.runtime import RUN_ONCE
-from relpos_jax.schemes.base import Scheme, is_built_in
+from relpos_jax.schemes.base import Scheme
 
 log = logging.getLogger(__name__)
 
 
-def trained_weights(folder: RunFolder, config: RunConfig, model: ModelConfig, mesh: Mesh) -> tuple[int, Params]:
-    """The step and weights of the checkpoint that `config.eval` names. A run of no steps has its base model's."""
-    if not config.train.steps:
-        return 0, weights_to_measure(base_model_of(config), model, mesh)
-    step, params = folder.read_weights(config.model, mesh, config.eval.checkpoint)
-    if model.schemes != config.model.schemes:
-        params = _carry_over(flatten_dict(params, sep="/").items(), config.model, model, mesh, config.train.seed)
-    return step, params
-
-
-def fitting_weights(base: BaseModel, model: ModelConfig, mesh: Mesh, seed: int = 0) -> Params:
-    """The base model's weights that apply to `model`, on the mesh. Any others are new, as from scratch with `seed`."""
-    return _carry_over(base.weights(mesh), base.model, model, mesh, seed)
+class NeedsTraining(RelposError):
+    """A model has weights that its base model has no values for."""
 
 
 def weights_to_measure(base: BaseModel, model: ModelConfig, mesh: Mesh) -> Params:
-    """Matrices and embeddings are held in the model's dtype, to which each product would round them anyway."""
-    return _carry_over(base.weights(mesh), base.model, model, mesh, seed=0, is_only_measured=True)
+    """Loads a base model's weights. Matrices are held in the model's dtype, to which each product would round them."""
+    if new := _new_weights(base, model):
+        raise NeedsTraining(f"{printable(base.record.source)} has no values for {new}, so they need training.")
+    return carry_over(base.weights(mesh), base.model, model, mesh, seed=0, is_only_measured=True)
 
 
 def measured_dtype(model: ModelConfig, name: str, ndim: int) -> str:
     return model.dtype if ndim > 1 and not (name.startswith("positions_") or model.is_a_users_model) else "float32"
 
 
-def why_untrained(base: BaseModel, model: ModelConfig) -> str | None:
-    """Why `model` is of no use before it has trained, if that is so."""
-    new = _new_weights(base, model)
-    return f"{printable(base.record.source)} has no values for {new}, so they need training." if new else None
-
-
 def _new_weights(base: BaseModel, model: ModelConfig) -> str:
-    """The names of those in `model` that the base model has no values for."""
-    sources = _sources(base.model, model)
-    return _in_short([name for name in _shapes(model) if name not in sources])
+    """Names the weights of `model` that the base model has no values for."""
+    origins = _origins(base.model, model)
+    return _in_short([name for name in _shapes(model) if name not in origins])
 
 
 def announce_start(base: BaseModel, model: ModelConfig) -> None:
     """Says what of the base model a training run does not take."""
-    used = {source.name for source in _sources(base.model, model).values()}
+    used = {origin.name for origin in _origins(base.model, model).values()}
     if dropped := [name for name in _shapes(base.model) if name not in used]:
         log.warning("These weights of %s are not used: %s.", base.record.source, _in_short(dropped))
     if new := _new_weights(base, model):
@@ -76,14 +60,14 @@ def announce_start(base: BaseModel, model: ModelConfig) -> None:
         log.warning("%s", not_taken)
 
 
-class _Source(NamedTuple):
+class _Origin(NamedTuple):
     """The trained weight that a weight starts from. `resize` fits it, given the values that would be drawn."""
 
     name: str
     resize: Callable[[Array, Array], Array | None] | None = None
 
 
-def _carry_over(
+def carry_over(
     weights: Iterable[tuple[str, np.ndarray | Array]],
     trained: ModelConfig,
     model: ModelConfig,
@@ -91,8 +75,9 @@ def _carry_over(
     seed: int,
     is_only_measured: bool = False,
 ) -> Params:
-    wanted, sources = flatten_dict(sharding.placed_weights(mesh, model), sep="/"), _sources(trained, model)
-    to_draw = {name: shape for name, shape in wanted.items() if name not in sources or sources[name].resize}
+    """Places the `trained` model's weights that apply to `model` on the mesh, and draws any others from `seed`."""
+    wanted, origins = flatten_dict(sharding.placed_weights(mesh, model), sep="/"), _origins(trained, model)
+    to_draw = {name: shape for name, shape in wanted.items() if name not in origins or origins[name].resize}
 
     def draw() -> dict[str, Array]:
         every = flatten_dict(initial_weights(model, run_keys(seed)[0]), sep="/")
@@ -102,8 +87,8 @@ def _carry_over(
     for old_name, stored in weights:
         dtype = jnp.dtype(measured_dtype(model, old_name, stored.ndim) if is_only_measured else "float32")
         x = np.ascontiguousarray(stored, dtype) if isinstance(stored, np.ndarray) else stored.astype(dtype)
-        for copies, name in enumerate(name for name, source in sources.items() if source.name == old_name):
-            placed, resize = wanted[name].sharding, sources[name].resize
+        for copies, name in enumerate(name for name, origin in origins.items() if origin.name == old_name):
+            placed, resize = wanted[name].sharding, origins[name].resize
             if resize:
                 found[name] = jax.jit(resize, out_shardings=placed)(x, found[name])
             elif isinstance(x, np.ndarray):
@@ -113,43 +98,37 @@ def _carry_over(
     return unflatten_dict(found, sep="/")
 
 
-def _sources(trained: ModelConfig, model: ModelConfig) -> dict[str, _Source]:
-    """For each weight of `model` that has one."""
+def _origins(trained: ModelConfig, model: ModelConfig) -> dict[str, _Origin]:
+    """Maps each weight of `model` to the trained weight that it starts from, if there is one."""
     old, new = _shapes(trained), _shapes(model)
-    sources = {name: _Source(name) for name in new if name in old and not name.startswith("positions_")}
+    origins = {name: _Origin(name) for name in new if name in old and not name.startswith("positions_")}
     if "unembedding" in new and trained.tie_embeddings:
-        sources["unembedding"] = _Source("embedding")
+        origins["unembedding"] = _Origin("embedding")
 
     def link(owner: str, scheme: Scheme, old_owners: list[str], old_scheme: Scheme) -> None:
-        for name in (name for name in new if name.startswith(f"{owner}/") and name not in sources):
+        for name in (name for name in new if name.startswith(f"{owner}/") and name not in origins):
             own = name.partition("/")[2]
             for old_name in (each for old_owner in old_owners if (each := f"{old_owner}/{own}") in old):
                 resize = functools.partial(scheme.resized, own, old_scheme)
                 if scheme == old_scheme and old[old_name].shape == new[name].shape:
-                    sources[name] = _Source(old_name)
+                    origins[name] = _Origin(old_name)
                 elif jax.eval_shape(resize, old[old_name], new[name]) is not None:
-                    sources[name] = _Source(old_name, resize)
+                    origins[name] = _Origin(old_name, resize)
 
-    pairs = [(i, model.layer(i).scheme, trained.layer(i).scheme) for i in range(model.num_layers)]
-    for i, scheme, old_scheme in pairs if model.is_relative else [*pairs, (-1, model.scheme, trained.scheme)]:
-        if _meaning(scheme) == _meaning(old_scheme):
+    for i, scheme, old_scheme in paired_schemes(model, trained):
+        if takes_over(scheme, old_scheme):
             old_shared = owner_of_shared(trained, old_scheme)
             link(f"positions_{i}", scheme, [f"positions_{i}", old_shared], old_scheme)
             link(owner_of_shared(model, scheme), scheme, [old_shared], old_scheme)
-    return sources
+    return origins
 
 
 def _shapes(model: ModelConfig) -> dict[str, jax.ShapeDtypeStruct]:
     return flatten_dict(weight_shapes(model), sep="/")
 
 
-def _meaning(scheme: Scheme) -> tuple[str, bool]:
-    """Two schemes may give one name to weights that mean different things. So may ours and a user's of one kind."""
-    return scheme.stands_in_for or scheme.kind, is_built_in(scheme)
-
-
 def _in_short(names: list[str]) -> str:
-    """With each name that several layers have given once."""
+    """Lists weights by name, and gives a name that several layers share only once."""
     counts = collections.Counter(re.sub(r"_\d+/", "_*/", name) for name in names)
     singles = {re.sub(r"_\d+/", "_*/", name): name for name in names}
     return ", ".join(f"{name} ({count} layers)" if count > 1 else singles[name] for name, count in counts.items())

@@ -1,6 +1,5 @@
 """A study's first step: each variant with its data, and the runs that it needs."""
 
-import contextlib
 import dataclasses
 import functools
 from typing import Self
@@ -8,13 +7,11 @@ from typing import Self
 import jax
 from etils import epath
 
-from relpos_jax import legacy
 from relpos_jax.attention.dispatch import check_platform
 from relpos_jax.config import identity
-from relpos_jax.config.layering import Settings, flatten
+from relpos_jax.config.layering import Settings, flatten, merge
 from relpos_jax.config.resolve import refuse_idle_options
 from relpos_jax.config.schema import RunConfig
-from relpos_jax.data.config import RULES
 from relpos_jax.data.corpus import Corpus
 from relpos_jax.data.dataset import Dataset
 from relpos_jax.data.mixture import short_names
@@ -25,9 +22,10 @@ from relpos_jax.evaluation import run
 from relpos_jax.evaluation.evaluator import Evaluator
 from relpos_jax.evaluation.harness.measuring import benchmarks_of
 from relpos_jax.evaluation.run import make_evaluator
-from relpos_jax.runs import history
 from relpos_jax.runs.folder import RunFolder
 from relpos_jax.runs.history import History
+from relpos_jax.runs.subjects import is_only_measured, subject_of
+from relpos_jax.study import legacy
 from relpos_jax.study.corpora import Corpora
 from relpos_jax.study.variants import Study, in_variant, read_study
 from relpos_jax.training.optimizer import check_schedule
@@ -38,10 +36,13 @@ ONE_DEVICE = MeshConfig(data=1)
 
 @dataclasses.dataclass(frozen=True)
 class Variant:
-    """
+    """One variant of a study or, with a seed and a learning rate filled in, one of its runs.
+
     Attributes:
-        measured_on: Less what any variant that is measured on it was trained on, so that all score the same text.
-        validated_on: `dataset`, in the same way.
+        measured_on: The data to score, less what any variant that is scored on it trained on.
+        validated_on: The training data, with the same left out of its validation split.
+        seeds: The seeds that it runs with.
+        learning_rates: The rates that it picks among, if any.
         compared: The settings of speed in which the study's variants differ. Each value gets runs of its own.
     """
 
@@ -50,10 +51,21 @@ class Variant:
     dataset: Dataset
     measured_on: Dataset
     validated_on: Dataset
+    seeds: tuple[int, ...]
+    learning_rates: tuple[float, ...] | None
     compared: tuple[str, ...] = ()
 
     def replaced(self, **sections: Settings) -> Self:
-        return dataclasses.replace(self, config=self.config.replaced(**sections))
+        config = dataclasses.replace(self.config.replaced(**sections), given=merge(self.config.given, sections))
+        return dataclasses.replace(self, config=config)
+
+    def at_rate(self, rate: float) -> list[Self]:
+        """Returns a run for each seed."""
+        return [self.replaced(train={"seed": seed, "learning_rate": rate}) for seed in self.seeds]
+
+    @property
+    def runs(self) -> list[Self]:
+        return [run for rate in self.learning_rates or [self.config.train.learning_rate] for run in self.at_rate(rate)]
 
     @functools.cached_property
     def run_name(self) -> str:
@@ -77,30 +89,23 @@ class Variant:
 
 @dataclasses.dataclass(frozen=True)
 class StudyPlan:
-    """`trained_on` is what any of its runs trained on, so that all are scored on the same problems of the harness."""
+    """A study's variants. `trained_on` is what any run trained on, which the harness leaves out for all."""
 
     variants: list[Variant]
-    seeds: tuple[int, ...]
-    learning_rates: tuple[float, ...] | None
     warnings: list[str]
-    trained_on: History = dataclasses.field(default_factory=History)
+    trained_on: History
 
-    def runs(self, variant: Variant) -> dict[float, list[Variant]]:
-        """For each learning rate, a run for each seed. With no training, neither changes anything."""
-        if not variant.config.train.steps:
-            return {variant.config.train.learning_rate: [variant.replaced(train={"seed": self.seeds[0]})]}
-        return {
-            rate: [variant.replaced(train={"seed": seed, "learning_rate": rate}) for seed in self.seeds]
-            for rate in self.learning_rates or (variant.config.train.learning_rate,)
-        }
+    @property
+    def seeds(self) -> tuple[int, ...]:
+        return max((variant.seeds for variant in self.variants), key=len)
 
     @property
     def all_runs(self) -> list[Variant]:
-        return [run for variant in self.variants for runs in self.runs(variant).values() for run in runs]
+        return [run for variant in self.variants for run in variant.runs]
 
     @property
     def devices(self) -> list[jax.Device]:
-        """One for each run that can go on at a time. The profiler traces one run in a process."""
+        """A device for each run that can go on at a time. The profiler can trace only one run in a process."""
         configs = [variant.config for variant in self.variants]
         if all(each.mesh == ONE_DEVICE and not each.train.profile_steps for each in configs):
             return jax.local_devices()
@@ -111,17 +116,11 @@ def make_plan(settings: Settings, root: epath.Path | None = None) -> StudyPlan:
     """Checks every variant, so that a mistake in the last does not wait for the first to train.
 
     Args:
-        root: The study's folder, whose runs may have begun on an earlier release's split.
+        root: The study's folder, with any runs that it has already.
     """
     study = read_study(settings)
-    plan = _first_plan(study, Corpora(root))
-    if root and any(each.dataset.rules < RULES for each in plan.variants):
-        with contextlib.suppress(RelposError):  # Today's rules may refuse a source that earlier ones read.
-            by_todays_rules = _first_plan(study, Corpora(None))
-            stored = {each.run_name for each in plan.all_runs if each.folder(root).config.exists()}
-            if stored <= {each.run_name for each in by_todays_rules.all_runs}:  # No stored run needs the earlier rules.
-                plan = by_todays_rules
-    plan = _without_trained_data(plan, root)
+    opened = legacy.corpora_for(root, lambda each: {run.run_name for x in _variants(study, each) for run in x.runs})
+    plan = _without_trained_data(_variants(study, opened), root)
 
     # Variants may train at different lengths, and must still be measured at the same ones.
     shortest, variants = min(each.config.training_length for each in plan.variants), []
@@ -136,63 +135,61 @@ def make_plan(settings: Settings, root: epath.Path | None = None) -> StudyPlan:
         refuse_idle_options(study.given(name), protocols)
 
     of_the_data = [warning for each in variants for warning in (*each.dataset.warnings, *each.measured_on.warnings)]
-    warnings = list(dict.fromkeys([*plan.warnings, *of_the_data]))
+    warnings = list(dict.fromkeys([*opened.warnings, *plan.warnings, *of_the_data]))
     return dataclasses.replace(plan, variants=_with_training_lengths(variants), warnings=warnings)
 
 
-def _first_plan(study: Study, opened: Corpora) -> StudyPlan:
+def _variants(study: Study, opened: Corpora) -> list[Variant]:
     variants = []
     for name in study.variants:
         with in_variant(name):
             variants += _make_variants(name, study, opened)
-    seeds = study.options.seeds or (variants[0].seed,)
-    return StudyPlan(_told_apart(variants), seeds, study.options.learning_rates, opened.warnings)
+    return _told_apart(variants)
 
 
 def _make_variants(name: str, study: Study, opened: Corpora) -> list[Variant]:
-    """One, or one for each source of a mixture. Those share their runs."""
-    config = study.config(name)
+    """Returns the variant or, for a mixture, one for each source. Those share their runs."""
+    config = opened.config(study, name)
     if study.options.learning_rates and config.eval.source is None and config.eval.split in ("validation", "all"):
         raise RelposError("study.learning_rates picks on validation, so eval.split must be another split.")
-    dataset = opened.open(config.data) if config.train.steps else opened.measured_by(config.by_source()[0])
-    if config.train.steps and isinstance(dataset, Corpus) and dataset.rules < 3:
-        config = study.config(name, legacy.OF_A_STUDY_ON_TEXT)
+    seeds, rates = study.options.seeds or (config.train.seed,), study.options.learning_rates
+    if is_only_measured(config):  # Then no seed and no rate changes anything, and there is no training data.
+        seeds, rates, dataset = seeds[:1], None, opened.measured_by(config.by_source()[0], None)
+    else:
         dataset = opened.open(config.data)
+    opened.check(config, dataset)
     if config.mesh == MeshConfig() and jax.default_backend() == "cpu" and jax.process_count() == 1:
         # A run on each core is faster than a share of each run: compiling overlaps, and no core waits.
         config = dataclasses.replace(config, mesh=ONE_DEVICE)
 
-    fitted, dataset = config.fitted_to(dataset), config.in_training_order(dataset)
+    fitted, dataset = subject_of(config).fitted_to(dataset)
     check_schedule(fitted.train, 0)
-    if config.train.steps and isinstance(dataset, Task):  # A single run of an earlier release may go on, but no study.
-        cut = config.train.segment_length, config.train.segments_per_step
-        dataclasses.replace(dataset, rules=RULES).check_segments(config.model, *cut)
     for model in (config.model, config.eval_model):
         check_platform(model.backend, jax.default_backend())
     check_size(fitted, mesh_of_a_run(config))
     if not config.measured_task and "eval.protocols" not in flatten(study.given(name)):
         # The report says from this protocol who gains from length.
         fitted = fitted.replaced(eval={"protocols": (*config.eval.protocols, "context")})
-    if fitted.by_source() == [fitted]:
-        return [Variant(name, fitted, dataset, opened.measured_by(config), dataset)]
-    names = short_names(fitted.data.sources)
+    parts = {name: fitted}
+    if fitted.by_source() != [fitted]:
+        names = short_names(fitted.data.sources)
+        parts = {printable(f"{name} on {names[str(each.eval.source)]}"): each for each in fitted.by_source()}
     return [
-        Variant(printable(f"{name} on {names[source]}"), each, dataset, opened.measured_by(each), dataset)
-        for source, each in zip(fitted.data.sources, fitted.by_source(), strict=False)
+        Variant(x, each, dataset, opened.measured_by(each, dataset), dataset, seeds, rates) for x, each in parts.items()
     ]
 
 
-def _without_trained_data(plan: StudyPlan, root: epath.Path | None) -> StudyPlan:
+def _without_trained_data(variants: list[Variant], root: epath.Path | None) -> StudyPlan:
     """Leaves out of each dataset what any variant that is measured on it trained on."""
     of_runs: dict[str, History] = {}
     used_by: dict[str, set[str]] = {}
-    datasets = {id(data): data for each in plan.variants for data in (each.measured_on, each.dataset)}
-    warnings = list(plan.warnings)
-    for variant in plan.variants:
-        runs = [each for at_a_rate in plan.runs(variant).values() for each in at_a_rate]
+    datasets = {id(data): data for each in variants for data in (each.measured_on, each.dataset)}
+    warnings = []
+    for variant in variants:
+        runs = variant.runs
         for each in runs if isinstance(variant.dataset, Task) else runs[:1]:  # Every seed has the same documents.
             if (name := each.run_name) not in of_runs:
-                of_runs[name] = history.of_run(each.folder(root) if root else None, each.config, each.dataset)
+                of_runs[name] = subject_of(each.config).history(each.folder(root) if root else None, each.dataset)
             for data in (variant.measured_on, variant.dataset):
                 used_by.setdefault(data.fingerprint, set()).add(name)
             warnings += of_runs[name].warnings if isinstance(variant.measured_on, Corpus) else []
@@ -207,16 +204,16 @@ def _without_trained_data(plan: StudyPlan, root: epath.Path | None) -> StudyPlan
 
     variants = [
         dataclasses.replace(each, measured_on=datasets[id(each.measured_on)], validated_on=datasets[id(each.dataset)])
-        for each in plan.variants
+        for each in variants
     ]
-    for variant in {each.run_name: each for each in variants}.values():
+    for variant in variants:
         with in_variant(variant.name):
-            warnings += run.check_validation(variant.config, variant.validated_on, bool(plan.learning_rates))
-    return dataclasses.replace(plan, variants=variants, warnings=warnings, trained_on=History.join(of_runs.values()))
+            warnings += run.check_validation(variant.config, variant.validated_on, bool(variant.learning_rates))
+    return StudyPlan(variants, warnings, History.join(of_runs.values()))
 
 
 def _with_training_lengths(variants: list[Variant]) -> list[Variant]:
-    """On text, a score past a model's training length means something only beside its score at that length."""
+    """Adds the training lengths to those measured on text, since a longer one means something only beside them."""
 
     def added(variant: Variant) -> list[int]:
         evaluator, corpus = variant.evaluator, variant.measured_on
@@ -230,7 +227,7 @@ def _with_training_lengths(variants: list[Variant]) -> list[Variant]:
 
 
 def _told_apart(variants: list[Variant]) -> list[Variant]:
-    """Variants that differ only in how they compute, as by a backend, would otherwise be one run reported twice."""
+    """Gives variants that differ only in how they compute, as by a backend, runs of their own."""
     values: dict[tuple[str, str], set[object]] = {}
     for variant in variants:
         config = variant.config

@@ -1,6 +1,6 @@
 """Decides whether a run in a study's folder is the one that today's code and settings would train.
 
-checked.json, format 2, holds the run's `Identity` and what `steps_past` gave. Format 1 has no `program`.
+checked.json, format 2, holds the run's `Identity` and what `steps_past` gave.
 """
 
 import contextlib
@@ -21,6 +21,7 @@ from relpos_jax.errors import DamagedError, RelposError
 from relpos_jax.runs import code
 from relpos_jax.runs.folder import RunFolder
 from relpos_jax.scopes import NAMES_A_RUN
+from relpos_jax.study import legacy
 from relpos_jax.study.plan import Variant
 from relpos_jax.training.optimizer import learning_rate
 from relpos_jax.training.replay import repeats, steps_past
@@ -49,8 +50,6 @@ class Identity(NamedTuple):
     @classmethod
     def of(cls, run: Variant) -> Self:
         config, train = run.config, run.config.train
-        if not train.steps:
-            return cls("", "", [], "")
         program = program_of_a_run(config)  # Tracing it runs the self-tests that `ruled_out` reports.
         where = runtime.__file__  # An accelerator's compiled kernel holds the path of its source.
         mesh = mesh_of_a_run(config)
@@ -97,7 +96,10 @@ def why_outdated(folder: RunFolder, run: Variant, now: Identity, record: Setting
         return "its batches or its schedule have changed"
     if record.get("code") == now.code:
         return "your code has changed what it computes"
-    is_kept = repeats(folder, run.config, run.dataset, record, is_same_program=record.get("program") == now.program)
+    if "program" in record:
+        is_kept = repeats(folder, run.config, run.dataset, record, is_last_step_known=record["program"] == now.program)
+    else:
+        is_kept = legacy.repeats_what_it_stored(folder, run.config, run.dataset, record)
     return None if is_kept else "today's code does not repeat its steps"
 
 
@@ -115,6 +117,6 @@ def _other_settings(folder: RunFolder, config: RunConfig) -> str | None:
     for settings in [saved.select(NAMES_A_RUN), *(each.settings for each in stretches)]:
         if differing := [key for key, value in settings.items() if wanted.get(key) != value]:
             return f"it was trained with another {differing[0]}"
-    if config.train.steps and identity.how_it_picks_the_best(config) not in ({}, identity.how_it_picks_the_best(saved)):
+    if identity.how_it_picks_the_best(config) not in ({}, identity.how_it_picks_the_best(saved)):
         return "it did not keep the checkpoint that is best by this validation"
     return None

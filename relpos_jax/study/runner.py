@@ -23,9 +23,9 @@ from relpos_jax.evaluation.measuring import Measurer
 from relpos_jax.evaluation.metrics import KEY_TOKEN_GAIN, KEY_TOKEN_PERPLEXITY, Missing
 from relpos_jax.evaluation.results import Key, Results
 from relpos_jax.model.invariants import check_users_code
-from relpos_jax.runs import code
 from relpos_jax.runs.folder import RunFolder
 from relpos_jax.runs.metrics_log import read_metrics
+from relpos_jax.runs.subjects import is_only_measured
 from relpos_jax.study.analysis import Outcome
 from relpos_jax.study.plan import ONE_DEVICE, StudyPlan, Variant, make_plan
 from relpos_jax.study.probes import Probed, probe_run
@@ -37,16 +37,14 @@ from relpos_jax.training.run import train_run
 log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
-Sweep = dict[float, list[float]]  # For each learning rate, each metric's mean on validation, the headline first.
+ScoresByRate = dict[float, list[float]]  # Each metric's mean on validation, the headline first.
 
 
-def run_study(workdir: epath.PathLike, settings: Settings, shard: str = "0/1") -> list[Outcome]:
-    """Each variant's outcome. Shard "I/N" of several does every Nth run from the Ith, and returns none."""
+def run_study(folder: RunFolder, settings: Settings, shard: str = "0/1") -> list[Outcome]:
+    """Returns each variant's outcome. Shard "I/N" of several does every Nth run from the Ith, and returns none."""
     index, count = _parse_shard(shard)
-    root = storage.resolve(workdir)
-    code.look_again()
-    plan = make_plan(settings, root)
-    if RunFolder(root).config.exists():
+    plan = make_plan(settings, root := folder.path)
+    if folder.config.exists():
         raise RelposError(f"{root} is the folder of a single run. Give the study a workdir of its own.")
     for description in dict.fromkeys(each.describe() for v in plan.variants for each in (v.dataset, v.measured_on)):
         log.info("%s", description)
@@ -84,13 +82,13 @@ class _Runner:
         self._runs = plan.all_runs
         self._locks = {run.run_name: threading.Lock() for run in self._runs}  # Variants may share a folder.
         self._trainers = {run.run_name: run for run in sorted(self._runs, key=_wants_the_best_checkpoint)}
-        self._trained: dict[str, Identity] = {}
+        self._trained: dict[str, Identity | None] = {}
         self._why_failed: dict[str, str] = {}
 
     def run_shard(self, index: int, count: int) -> None:
         own = list(self._locks)[index::count]
         runs = [run for run in self._runs if run.run_name in own]
-        self._train_and(lambda run: self._validate(run) if self._is_swept(run) else self._measure_and_probe(run), runs)
+        self._train_and(lambda run: self._validate(run) if run.learning_rates else self._measure_and_probe(run), runs)
 
     def run(self) -> list[Outcome]:
         sweeps = self._sweep()
@@ -103,7 +101,8 @@ class _Runner:
         groups: dict[str, list[str]] = {}
         for outcome in (each for each in outcomes if each.measured and all(work for _, work in each.results.work)):
             run, origin = outcome.variant, outcome.variant.config.origin
-            training = self._trained[run.run_name]._replace(code=""), run.seed, origin and origin.revision
+            identity = self._trained[run.run_name]
+            training = identity and identity._replace(code=""), run.seed, origin and origin.revision
             groups.setdefault(storage.digest([training, outcome.results.work]), []).append(outcome.name)
         for names in (each for each in groups.values() if len(each) > 1):
             yield (
@@ -112,7 +111,7 @@ class _Runner:
             )
 
     def _train_and(self, then: Callable[[Variant], Result], runs: list[Variant]) -> list[Result]:
-        """All the training goes first, so that the last jobs are short ones, and no device idles for long."""
+        """Trains the runs and calls `then` on each. Training goes first, so that the last jobs are short ones."""
 
         def train(run: Variant) -> None:
             with self._locks[run.run_name]:
@@ -127,32 +126,27 @@ class _Runner:
         by_scheme = [list(own) for _, own in itertools.groupby(runs, lambda run: run.config.model.schemes)]
         return side_by_side(train, follow, by_scheme, self._plan.devices, self._stop)
 
-    def _is_swept(self, run: Variant) -> bool:
-        return bool(self._plan.learning_rates and run.config.train.steps)
-
-    def _sweep(self) -> dict[str, Sweep]:
-        """For each variant. It is empty unless the study has `learning_rates`."""
+    def _sweep(self) -> dict[str, ScoresByRate]:
+        """Validates each variant at each of its `learning_rates`, if it has any."""
         scores: dict[str, dict[float, list[list[float]]]] = {variant.name: {} for variant in self._plan.variants}
-        if swept := list(filter(self._is_swept, self._runs)):
+        if swept := [run for run in self._runs if run.learning_rates]:
             for run, score in zip(swept, self._train_and(self._validate, swept), strict=True):
                 scores[run.name].setdefault(run.config.train.learning_rate, []).append(score)
         return {name: {rate: np.mean(each, 0).tolist() for rate, each in own.items()} for name, own in scores.items()}
 
-    def _at_best_rate(self, variant: Variant, sweep: Sweep) -> list[Variant]:
-        """A run for each seed. The next metric breaks a tie, such as an exact match of 0 at every rate."""
-        by_rate = self._plan.runs(variant)
+    def _at_best_rate(self, variant: Variant, sweep: ScoresByRate) -> list[Variant]:
+        """Returns a run for each seed. The next metric breaks a tie, such as an exact match of 0 at every rate."""
         if not sweep:
-            (runs,) = by_rate.values()
-            return runs
+            return variant.runs
         metrics = variant.validators[0][2].metrics
 
         def costs(rate: float) -> list[float]:
             scores = zip(metrics, sweep[rate], strict=True)
             return [metric.cost(score) if math.isfinite(score) else math.inf for metric, score in scores]
 
-        return by_rate[min(by_rate, key=costs)]
+        return variant.at_rate(min(sweep, key=costs))
 
-    def _outcome(self, runs: list[Variant], measured: list[tuple[Results, Probed]], sweep: Sweep) -> Outcome:
+    def _outcome(self, runs: list[Variant], measured: list[tuple[Results, Probed]], sweep: ScoresByRate) -> Outcome:
         failures = {run.seed: self._why_failed[run.run_name] for run in runs if self._failed(run)}
         whole = [(run, *own) for run, own in zip(runs, measured, strict=True) if not self._failed(run)]
         by_distance = None
@@ -177,7 +171,7 @@ class _Runner:
 
     def _label(self, run: Variant) -> str:
         label = f"{run.name}, seed {run.seed}"
-        if self._is_swept(run):
+        if run.learning_rates:
             label += f", rate {run.config.train.learning_rate:g}"
         return label
 
@@ -188,12 +182,16 @@ class _Runner:
         """Trains a run unless it is done. One that failed is tried again only if anything about it has changed."""
         if run.run_name in self._trained:
             return
+        if is_only_measured(run.config):  # Its folder gets only its settings.
+            train_run(self._folder(run), run.config, run.dataset, self._label(run), self._stop)
+            self._trained[run.run_name] = None
+            return
         folder, now = self._folder(run), Identity(*distributed.on_leader(functools.partial(Identity.of, run)))
         note, record = folder.path / "diverged.txt", distributed.on_leader(lambda: read_record(folder))
         if reason := why_outdated(folder, run, now, record):
             place, record = distributed.on_leader(lambda: _set_aside(folder)), {}
             log.warning("%s: %s, so it trains again. The old run is in %s.", self._label(run), reason, place)
-        if run.config.train.steps and not now.is_in(record):
+        if not now.is_in(record):
             distributed.on_leader(functools.partial(note.unlink, missing_ok=True))
             record = write_record(folder, run, now)
 
@@ -217,7 +215,7 @@ class _Runner:
         return Measurer(self._folder(run), run.config, self._label(run), self._stop, reuse=True, mesh=mesh)
 
     def _validate(self, run: Variant) -> list[float]:
-        """Each metric on validation, at the training length. A mixture's sources count by their shares."""
+        """Returns each metric on validation, at the training length. A mixture's sources count by their shares."""
         scores = []
         for _, share, validator in run.validators:
             measurer = dataclasses.replace(self._measurer(run), config=validator.config)
@@ -253,7 +251,7 @@ class _Runner:
 
     @functools.cached_property
     def _shares_key_tokens(self) -> bool:
-        """A model that picks its own gains on them by construction, and so cannot be compared with another."""
+        """Whether one model picks the key tokens for all. One that picks its own gains on them by construction."""
         configs = [variant.config.eval for variant in self._plan.variants if "context" in variant.config.eval.protocols]
         pickers = {each.key_tokens_from for each in configs}
         return len(pickers) == 1 and None not in pickers
@@ -266,7 +264,7 @@ class _Runner:
 
 
 def _wants_the_best_checkpoint(run: Variant) -> bool:
-    """Of the variants that share a run, such a one must train it, so that it keeps that checkpoint."""
+    """Among variants that share a run, one that wants the best checkpoint must train it, so that it is kept."""
     return run.config.eval.checkpoint == "best"
 
 

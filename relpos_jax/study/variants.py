@@ -8,8 +8,8 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Annotated, NamedTuple
 
-from relpos_jax import legacy, options
-from relpos_jax.config.layering import Settings, flatten, merge, nest, spell
+from relpos_jax import options
+from relpos_jax.config.layering import Defaults, Settings, flatten, merge, nest, spell
 from relpos_jax.config.resolve import resolve
 from relpos_jax.config.schema import RunConfig
 from relpos_jax.errors import RelposError, printable
@@ -61,8 +61,8 @@ class Study(NamedTuple):
     variants: dict[str, list[Settings]]
     open_base: Callable[[str, str | None], BaseModel]
 
-    def config(self, name: str, earlier: legacy.Defaults | None = None) -> RunConfig:
-        return resolve(self.shared, self.open_base, variant=self.variants[name], earlier=earlier)
+    def config(self, name: str, defaults: Defaults | None = None) -> RunConfig:
+        return resolve(self.shared, self.open_base, variant=self.variants[name], defaults=defaults)
 
     def given(self, name: str) -> Settings:
         return functools.reduce(merge, self.variants[name], self.shared)
@@ -100,7 +100,7 @@ def in_variant(name: str) -> Iterator[None]:
 
 
 def _axes(study: StudyConfig, base: Settings) -> list[list[_Choice]]:
-    """A variant takes one choice from each axis."""
+    """Returns the axes of a study. A variant takes one choice from each."""
     values = Annotated[tuple[object, ...], NOT_EMPTY, DISTINCT]
     grid = {key: options.convert(each, values, f"study.grid.{key}") for key, each in flatten(study.grid).items()}
     variants = [_Choice(name, flatten(changes)) for name, changes in study.variants.items()]
@@ -139,7 +139,7 @@ def _check_varied(study: StudyConfig, in_the_grid: set[str], in_variants: set[st
 
 
 def _grid_prefix(key: str, grid_keys: list[str]) -> str:
-    """What stands before a value in a name: the key's last word, unless another key ends in it too."""
+    """Returns what stands before a value in a name: the key's last word, unless another key ends in it too."""
     if key in _KIND_KEYS:
         return ""
     last_words = [each.rpartition(".")[2] for each in grid_keys]

@@ -22,7 +22,7 @@ def side_by_side(
     devices: Sequence[jax.Device],
     stop: Stop,
 ) -> list[Result]:
-    """What `then` gives for each item. It starts once no item is waiting for `first`, though some may still be in it.
+    """Calls `first` on every item and, once none is waiting for that, `then`. Returns what `then` gives.
 
     Each device has a thread, since XLA compiles and runs without Python's lock. A program is compiled for each device
     that runs it. So a group, whose items need the same programs, stays on one device for both calls, while the others
@@ -56,7 +56,7 @@ class _Waiting:
         self._groups = [collections.deque(itertools.islice(numbers, len(group))) for group in groups]
 
     def hand_out(self, own_groups: Iterable[int]) -> Iterator[int]:
-        """To one thread: the groups of its own, and then what the others have yet to start."""
+        """Gives one thread the items of its own groups, and then those that the other threads have yet to start."""
         for group in itertools.chain((self._groups[each] for each in own_groups), self._groups):
             with contextlib.suppress(IndexError):
                 while True:

@@ -79,7 +79,7 @@ class Loop:
         self.writer.save(step, state, also_keep=self.validator.step_to_keep)
 
     def _batches(self, start: int) -> Iterator[Batch]:
-        """This host's rows of each batch, read and sent to the devices a few steps ahead."""
+        """Yields this host's rows of each batch, read and sent to the devices a few steps ahead."""
         train = self.config.train
         rows = sharding.own_rows(self.mesh, train.batch_size)
 

@@ -30,7 +30,7 @@ _FIELDS_FOR_ARGUMENTS = {"hyperparams", "learning_rate"}
 
 
 class Optimizer(NamedTuple):
-    """What is compiled into a step. The learning rate is an argument, so that a sweep compiles once."""
+    """The optimizer as it is compiled into a step. The learning rate is an argument, so that a sweep compiles once."""
 
     factory: optimizers.Factory
     arguments: tuple[tuple[str, object], ...]
@@ -113,7 +113,7 @@ def check_schedule(config: TrainConfig, start: int) -> None:
 
 
 def learning_rate(config: TrainConfig, step: int) -> float:
-    """The rate of the update that follows `step` finished ones."""
+    """Returns the rate of the update that follows `step` finished ones."""
     total = config.schedule_steps or config.steps
     warmup = round(config.warmup * total)
     if step < warmup:

@@ -2,22 +2,18 @@
 
 import functools
 import math
-import re
 from collections.abc import Sequence
 
 import jax
 import numpy as np
 import optax
 
-from relpos_jax import distributed, sharding, tables
+from relpos_jax import distributed, sharding
 from relpos_jax.arrays import Params
 from relpos_jax.config.layering import Settings
-from relpos_jax.config.schema import EvalConfig, RunConfig
+from relpos_jax.config.schema import RunConfig
 from relpos_jax.data.dataset import Dataset
 from relpos_jax.errors import RelposError
-from relpos_jax.evaluation.measuring import Measurer
-from relpos_jax.evaluation.results import Key
-from relpos_jax.evaluation.run import make_evaluator
 from relpos_jax.runs import checkpoints
 from relpos_jax.runs.folder import RunFolder
 from relpos_jax.runs.metrics_log import read_metrics
@@ -39,12 +35,14 @@ def steps_past(config: RunConfig, dataset: Dataset, state: TrainState) -> Settin
     return {"from_step": int(state.step), "steps": _take_steps(config, dataset, state, rates)}
 
 
-def repeats(folder: RunFolder, config: RunConfig, dataset: Dataset, record: Settings, *, is_same_program: bool) -> bool:
+def repeats(
+    folder: RunFolder, config: RunConfig, dataset: Dataset, record: Settings, *, is_last_step_known: bool
+) -> bool:
     """Whether today's code repeats the run's first steps, and what is known of those past its last checkpoint.
 
     Args:
-        record: It has what `steps_past` gave, unless the job was killed. An earlier release's has no `program`, and
-            any `steps` in it start from the first weights.
+        record: It has what `steps_past` gave, unless the job was killed.
+        is_last_step_known: Something else vouches for the last checkpoint, so the steps past it need no record.
     """
     newest, log = distributed.on_leader(lambda: (folder.newest_step() or 0, read_metrics(folder.metrics)))
 
@@ -64,18 +62,16 @@ def repeats(folder: RunFolder, config: RunConfig, dataset: Dataset, record: Sett
             return False
         numbers = replay(start, [learning_rate(config.train, step) for step in range(start, int(rows[-1]["step"]))])
         by_step = dict(enumerate(zip(numbers[::2], numbers[1::2], strict=False), start + 1))
-        return all(_agree(config, by_step[int(row["step"])], (row["loss"], row["gradient_norm"])) for row in rows)
+        return all(agree(config, by_step[int(row["step"])], (row["loss"], row["gradient_norm"])) for row in rows)
 
     if not repeats_the_log(0, _FIRST_STEPS):
         return False
     start, stored = record.get("from_step", 0), record.get("steps")
     if stored and start in (0, newest):
         rates = [config.train.learning_rate] * (len(stored) // 2)
-        if not _agree(config, replay(start, rates), stored):
+        if not agree(config, replay(start, rates), stored):
             return False
-    if "program" not in record:
-        return _repeats_a_score(folder, config, dataset, newest)
-    return start == newest or is_same_program or repeats_the_log(newest, 1)
+    return start == newest or is_last_step_known or repeats_the_log(newest, 1)
 
 
 def _take_steps(config: RunConfig, dataset: Dataset, state: TrainState, rates: Sequence[float]) -> list[float]:
@@ -92,24 +88,7 @@ def _take_steps(config: RunConfig, dataset: Dataset, state: TrainState, rates: S
     return [*numbers, float(_norm(state.params))]
 
 
-def _repeats_a_score(folder: RunFolder, config: RunConfig, dataset: Dataset, newest: int) -> bool:
-    """An earlier release stored no steps past the last checkpoint, so one of its scores stands in for those."""
-    wanted = {"corpus": dataset.fingerprint[:12], "step": newest}
-    rows = distributed.on_leader(lambda: tables.read(folder.results, Key._fields))
-    for row in () if config.model.follows_the_length else reversed(rows):
-        is_plain = wanted.items() <= row.items() and re.fullmatch(r"(eval\.(max_tokens|problems)=\d+)?", row["changes"])
-        is_as_today = row["protocol"] == "chunked" or row.get("protocol_version") == 3
-        if is_plain and is_as_today and row["metric"] in ("bits_per_byte", "token_accuracy") and row["value"]:
-            options: Settings = {name: int(count) for name, count in re.findall(r"eval\.(\w+)=(\d+)", row["changes"])}
-            then = config.replaced(eval=vars(EvalConfig(split=row["split"], **options)))
-            found = Measurer(folder, then).results(make_evaluator(then, dataset), row["protocol"], row["length"])
-            (now,) = found.where({"metric": row["metric"]}).rows
-            is_of_other_text = now["tokens"] != row["tokens"]  # Then it shows nothing.
-            return is_of_other_text or _agree(config, [now["value"]], [row["value"]])
-    return True
-
-
-def _agree(config: RunConfig, now: Sequence[float], stored: Sequence[float]) -> bool:
+def agree(config: RunConfig, now: Sequence[float], stored: Sequence[float]) -> bool:
     """Whether the numbers differ by no more than another order of adding up would make them."""
     tolerance = 1e-2 if config.model.dtype == "bfloat16" else 1e-4
     return np.allclose(now, stored, rtol=tolerance, atol=0, equal_nan=True)

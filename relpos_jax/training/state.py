@@ -7,7 +7,6 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from flax.traverse_util import flatten_dict
 from jax.sharding import Mesh
 from jaxtyping import Array, PyTree
 
@@ -19,14 +18,15 @@ from relpos_jax.errors import RelposError
 from relpos_jax.model.architectures import language_model
 from relpos_jax.model.config import ModelConfig
 from relpos_jax.model.weights import initial_weights, run_keys, weight_shapes
-from relpos_jax.runs.base_models import BaseModel, base_model_of
-from relpos_jax.runs.weights import fitting_weights, measured_dtype
+from relpos_jax.runs.base_models import base_model_of
+from relpos_jax.runs.subjects import subject_of
+from relpos_jax.runs.weights import announce_start, carry_over
 from relpos_jax.runtime import RUN_ONCE, memory_of_a_device
 from relpos_jax.training.optimizer import Optimizer
 
 
 class TrainState(NamedTuple):
-    """Its field names are those in a checkpoint."""
+    """All that a step reads and writes. Checkpoints use the names of its fields."""
 
     step: Array
     params: Params
@@ -36,7 +36,7 @@ class TrainState(NamedTuple):
 
 
 def state_shapes(model: ModelConfig, optimizer: Optimizer, batch_size: int, mesh: Mesh) -> TrainState:
-    """The state's shapes, dtypes and shardings."""
+    """Returns the state's shapes, dtypes and shardings."""
 
     def whole(shape: tuple[int, ...], dtype: str) -> PyTree:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding.replicated(mesh))
@@ -60,17 +60,20 @@ def shapes_of_a_run(config: RunConfig, mesh: Mesh) -> TrainState:
     return state_shapes(config.model, Optimizer.of(config.train), config.train.batch_size, mesh)
 
 
-def initial_state(config: RunConfig, mesh: Mesh, base: BaseModel | None = None) -> TrainState:
-    """`base` is the config's, if it is open already."""
+def initial_state(config: RunConfig, mesh: Mesh, *, announce: bool = False) -> TrainState:
+    """Makes the state before the first step. With `announce`, it says what of a base model is not taken."""
     train, params = config.train, None
     if config.origin:
-        params = fitting_weights(base or base_model_of(config), config.model, mesh, train.seed)
+        base = base_model_of(config)
+        if announce:
+            announce_start(base, config.model)
+        params = carry_over(base.weights(mesh), base.model, config.model, mesh, train.seed)
     static = config.model, Optimizer.of(train), train.batch_size, mesh
     return _initial_state(*static, params, train.seed, train.learning_rate)
 
 
 def trace_initial_state(config: RunConfig, mesh: Mesh) -> jax.stages.Traced:
-    """The program that draws every first weight, even those that a base model would supply."""
+    """Traces the program that draws every first weight, even those that a base model would supply."""
     train = config.train
     static = config.model, Optimizer.of(train), train.batch_size, mesh
     return _initial_state.trace(*static, None, train.seed, train.learning_rate)
@@ -93,7 +96,7 @@ def _initial_state(
 
 
 def as_in(state: TrainState, shapes: TrainState) -> TrainState:
-    """With the same types in every step, weak ones included, so that one program serves them all and a resume."""
+    """Casts and places a state as `shapes` says, so that one program serves every step and a resume."""
     return sharding.constrain(jax.tree.map(lambda x, like: jnp.asarray(x, like.dtype), state, shapes), shapes)
 
 
@@ -106,12 +109,7 @@ def check_size(config: RunConfig, mesh: Mesh) -> None:
         raise RelposError(f"A step would read {tokens:,} tokens, and the limit is {MOST_TOKENS_IN_A_STEP:,}.")
 
     state = shapes_of_a_run(config, mesh)
-    weights = flatten_dict(state.params, sep="/").items()
-    held = (
-        state
-        if config.train.steps
-        else [x.update(dtype=measured_dtype(config.eval_model, n, x.ndim)) for n, x in weights]
-    )
+    held = subject_of(config).held(state)
     needed = sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(held))
     room = memory_of_a_device(mesh.local_devices)
     if needed > room:

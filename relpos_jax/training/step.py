@@ -47,7 +47,7 @@ class Measured(NamedTuple):
 def losses_in_training(
     model: LanguageModel, params: Params, memory: Memory, segment: Batch, key: Array
 ) -> tuple[Array, Memory]:
-    """Each token's loss in nats, with dropout, and the memory after the segment."""
+    """Returns each token's loss in nats, with dropout, and the memory after the segment."""
     apply: Callable[..., Any] = functools.partial(model.apply, {"params": params}, method="token_losses")
     arrays = segment.inputs, segment.targets, memory, segment.document_ids
     losses, memory = apply(*arrays, deterministic=False, rngs={"dropout": key})
@@ -57,7 +57,7 @@ def losses_in_training(
 def loss_and_gradient(
     model: LanguageModel, segment_length: int, params: Params, memory: Memory, batch: Batch, key: Array
 ) -> Totals:
-    """The mean loss over the batch's scored tokens.
+    """Returns the mean loss over the batch's scored tokens, and its gradient.
 
     Gradients stop at the memory, so each segment is differentiated inside the scan, and only one
     segment's activations exist at a time.
@@ -118,12 +118,12 @@ def _trace_step(config: RunConfig, mesh: Mesh) -> jax.stages.Traced:
 
 
 def backend_of_a_step(config: RunConfig, mesh: Mesh) -> str:
-    """The attention backend or kernel that is in the program."""
+    """Names the attention backend or kernel that is in the step's program."""
     return kernels_in(_trace_step(config, mesh).jaxpr.jaxpr)
 
 
 def program_of_a_run(config: RunConfig) -> str:
-    """The digests of the real programs that draw the run's first weights and take its steps."""
+    """Returns the digests of the real programs that draw the run's first weights and take its steps."""
     train, mesh = config.train, mesh_of_a_run(config)
     key = config.model, Optimizer.of(train), train.batch_size, train.segment_length, train.step_length, mesh
     traces = (trace_initial_state, _trace_step)
@@ -131,6 +131,6 @@ def program_of_a_run(config: RunConfig) -> str:
 
 
 def batch_shapes(train: TrainConfig, mesh: Mesh) -> Batch:
-    """A batch's shapes, dtypes and shardings, to compile a step with no data."""
+    """Returns a batch's shapes, dtypes and shardings, to compile a step with no data."""
     shape, rows = (train.batch_size, train.step_length), sharding.by_row(mesh)
     return Batch._make(jax.ShapeDtypeStruct(shape, kind, sharding=rows) for kind in ("int32", "int32", "int32", bool))

@@ -33,7 +33,7 @@ PEAK_TFLOPS = {
 
 
 def flops_per_token(config: RunConfig) -> float:
-    """Of the products in a training step: two for each multiply-add forward, and four backward.
+    """Counts the FLOPs of a training step's products: two for each multiply-add forward, and four backward.
 
     Attention counts the keys within the causal mask and the window. A scheme's own work, recomputing under
     `remat`, and projecting the memory again are left out, so that schemes are held to the same count.
@@ -66,7 +66,7 @@ class Usage:
         return row
 
     def _peak_bytes(self) -> int:
-        """Of this host's fullest device or, where devices keep no count, as on a CPU, of the process."""
+        """Returns the peak of this host's fullest device or, where devices keep no count, that of the process."""
         counts = [stats for device in self._devices if (stats := device.memory_stats())]
         if counts:  # A TPU counts a program's temporary memory as reserved.
             return max(each.get("peak_bytes_in_use", 0) + each.get("peak_bytes_reserved", 0) for each in counts)

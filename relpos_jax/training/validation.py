@@ -22,7 +22,7 @@ class _CutShort(Exception):
 
 @dataclasses.dataclass(frozen=True)
 class Validator:
-    """`history` has a row for each step that was validated, those before a resume included."""
+    """Validates a run. `history` has a row for each step that was validated, those before a resume included."""
 
     config: RunConfig
     dataset: Dataset
@@ -48,7 +48,7 @@ class Validator:
         return self.is_due(step) and all(row["step"] != step for row in self.history)
 
     def score(self, step: int, params: Params) -> LogRow:
-        """Gives nothing if the job must stop meanwhile. A resume makes up for that, so the last step's is finished."""
+        """Scores a step. If the job must stop before its last step, this gives nothing, and a resume redoes it."""
 
         def look() -> None:
             if self.stop.is_requested() and step < self.config.train.steps:

@@ -34,7 +34,7 @@ def at_unit_size(params: Params, model: ModelConfig, optimizer: AtRate) -> Param
 
 
 def _enlarged(x: Array) -> Array:
-    """Keeps the direction, which weight decay follows."""
+    """Scales `x` to a size of at least 1. It keeps its direction, which weight decay follows."""
     size = jnp.sqrt(jnp.mean(jnp.square(x)))
     return jnp.where(size > 0, x / jnp.minimum(size, 1), 1)
 
@@ -69,7 +69,7 @@ def _follows_size(model: ModelConfig, optimizer: AtRate) -> PyTree[bool]:
 
 
 def _starts_at_zero(model: ModelConfig) -> PyTree[bool]:
-    """The layers' matrices are left out, so that a large model's are not drawn."""
+    """Finds the weights that start at zero. It skips the layers' matrices, so that those are never drawn."""
 
     @_once
     def are_zero(key: Array) -> PyTree:

@@ -56,8 +56,8 @@ def test_a_layer_names_a_run_by_what_it_sets():
 
 def test_a_new_option_is_fixed_on_resuming_as_it_declares():
     begun = config(None, LaterTrainConfig())
-    assert identity.fixed_difference(begun, config(None, LaterTrainConfig(colour="blue"))) is None
-    assert "train.epsilon" in identity.fixed_difference(begun, config(None, LaterTrainConfig(epsilon=1.0)))
+    changed = config(None, LaterTrainConfig(colour="blue", epsilon=1.0))
+    assert identity.differences(begun, changed, scopes.FIXED_ONCE_BEGUN).keys() == {"train.epsilon"}
 
 
 def test_a_run_that_is_older_than_a_section_or_an_option_opens(tmp_path):

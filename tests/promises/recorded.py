@@ -17,7 +17,7 @@ from relpos_jax.config.layering import flatten
 from relpos_jax.config.schema import RunConfig
 from relpos_jax.data.dataset import open_dataset
 from relpos_jax.distributed import one_device
-from relpos_jax.study.corpora import Corpora
+from relpos_jax.study import legacy as earlier_studies
 from relpos_jax.study.plan import make_plan
 from relpos_jax.training.state import initial_state
 
@@ -97,7 +97,9 @@ STUDIES += [["model.scheme=none", change] for change in CHANGES.split()]
 def run_names(assignments, corpus):
     """In a folder whose runs began under the first release's rules."""
     protocols = ["eval.protocols=[sliding]"] * ("eval.stride=3" in assignments)  # Or it is refused as idle.
-    with mock.patch.object(Corpora, "_as_begun", lambda _, config: open_dataset(config, rules=legacy.SECOND_RULES)):
+    corpora = earlier_studies._AsBegun({})
+    corpora._open = lambda config: open_dataset(config, rules=legacy.SECOND_RULES)
+    with mock.patch.object(earlier_studies, "corpora_for", return_value=corpora):
         plan = make_plan(parse.read(None, [f"data.source={corpus}", *assignments, *protocols]))
     return [run.run_name for run in plan.all_runs]
 

@@ -127,8 +127,8 @@ def test_a_log_that_a_power_cut_has_damaged_does_not_stop_a_resume(run, relpos, 
 
 
 def test_a_newer_format_is_refused(run):
-    (run / "config.json").write_text(json.dumps(json.loads((run / "config.json").read_text()) | {"format_version": 3}))
-    with pytest.raises(rp.RelposError, match="has format 3"):
+    (run / "config.json").write_text(json.dumps(json.loads((run / "config.json").read_text()) | {"format_version": 4}))
+    with pytest.raises(rp.RelposError, match="has format 4"):
         rp.load_run(run)
 
 
