@@ -20,6 +20,7 @@ from jax.experimental import mesh_utils, multihost_utils
 from jax.sharding import AxisType, Mesh
 
 from relpos_jax import storage
+from relpos_jax.attention.sharding import BATCH_AXES, HEAD_AXIS
 from relpos_jax.errors import RelposError
 from relpos_jax.options import Checked, Count
 from relpos_jax.scopes import Scope, setting
@@ -28,7 +29,7 @@ log = logging.getLogger(__name__)
 
 Plain = TypeVar("Plain")  # Anything that JSON can hold.
 
-# Long enough for a host that must first check its kernels.
+# A scheduler may start the hosts of a job minutes apart.
 _SECONDS_TO_JOIN = 900
 
 
@@ -52,7 +53,7 @@ def join(coordinator: str | None, count: int | None, index: int | None, detect: 
 
 
 def _gpus_of_a_slurm_task() -> list[int] | None:
-    """JAX gives each task one GPU, whatever its node has. We share them all out. No ids means all that it can see."""
+    """Shares out all of a node's GPUs, where JAX would give each task one. An empty list means all that it sees."""
     env = os.environ
     if "JAX_LOCAL_DEVICE_IDS" in env or not {"SLURM_STEP_TASKS_PER_NODE", "SLURM_NODEID", "SLURM_LOCALID"} <= {*env}:
         return None
@@ -81,12 +82,12 @@ def check_flags(coordinator: str | None, count: int | None, index: int | None) -
 
 
 def is_leader() -> bool:
-    """Whether this process writes the run's files."""
+    """Returns whether this process is the one that writes the run's files."""
     return jax.process_index() == 0
 
 
 def gather(value: Plain) -> list[Plain]:
-    """Every process's value."""
+    """Returns the value that each process passed, in their order."""
     if jax.process_count() == 1:
         return [value]
     message = json.dumps(value).encode()
@@ -120,9 +121,6 @@ def on_leader(function: Callable[[], Plain]) -> Plain:
     return gather(results)[0][0]
 
 
-BATCH_AXES = ("data", "fsdp")
-HEAD_AXIS = "tensor"
-
 _AXIS_NAMES = (*BATCH_AXES, HEAD_AXIS)
 # Auto, because jax.make_mesh's default, Explicit, cannot look up an embedding that FSDP has split.
 _AXIS_TYPES = (AxisType.Auto,) * 3
@@ -130,7 +128,7 @@ _AXIS_TYPES = (AxisType.Auto,) * 3
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MeshConfig(Checked):
-    """How many ways the work is split. The product is the number of devices used.
+    """These settings say how many ways the work is split. Their product is the number of devices used.
 
     Attributes:
         data: Splits the batch. The default is as many ways as the devices and the batch size allow.
@@ -146,7 +144,7 @@ class MeshConfig(Checked):
 def make_mesh(
     config: MeshConfig, batch_size: int | None, num_heads: int, devices: Sequence[jax.Device] | None = None
 ) -> Mesh:
-    """The mesh for batches of `batch_size` rows, or of any size if that is None."""
+    """Makes the mesh for batches of `batch_size` rows, or of any size if that is None."""
     devices = devices or jax.devices()
 
     def divides_the_batch(data: int) -> bool:
@@ -175,7 +173,7 @@ def make_mesh(
 
 
 def arrange(devices: Sequence[jax.Device], shape: tuple[int, ...]) -> np.ndarray:
-    """Accelerators in a grid that follows their wiring.
+    """Puts accelerators in a grid that follows their wiring.
 
     The links between TPU slices, or GPU nodes, are the slowest. They go to the first axes, which talk the least.
     """
@@ -199,25 +197,25 @@ def one_device(device: jax.Device | None = None) -> Mesh:
 
 
 def _default_device() -> jax.Device | None:
-    """What `jax.default_device` has set in this thread."""
+    """Returns the device that `jax.default_device` has set in this thread."""
     device = jax.config.values["jax_default_device"]
     return device if isinstance(device, jax.Device) else None
 
 
 class Interrupted(KeyboardInterrupt):
-    """Ctrl-C, or a notebook's stop button, after any run in training had saved a checkpoint."""
+    """Ctrl-C or a notebook's stop button ended the work. Any run in training has saved a checkpoint."""
 
 
 class Terminated(RelposError):
-    """SIGTERM, after any run in training had saved a checkpoint."""
+    """SIGTERM ended the work. Any run in training has saved a checkpoint."""
 
 
 class Cancelled(Exception):
-    """Work that was stopped because other work beside it had failed."""
+    """The work was stopped because other work beside it had failed."""
 
 
 class _Preemption:
-    """Whether any host of a distributed job has had SIGTERM. Every host gets its first yes at the same call.
+    """Tells whether any host of a job has had SIGTERM. Every host gets its first yes at the same call.
 
     XLA takes the highest number that any host has passed, and answers yes to the next number alone, once in a
     job. So the numbers count this process's calls, and every host must make the same ones.
@@ -237,7 +235,7 @@ _PREEMPTION = _Preemption()
 
 
 class Stop:
-    """Whether work has been asked to stop. Any thread may ask, and work looks between its steps.
+    """Tells whether work has been asked to stop. Any thread may ask, and work looks between its steps.
 
     In a distributed job every host must look at the same points in the work.
     """
@@ -268,7 +266,7 @@ class Stop:
 
 @contextlib.contextmanager
 def holding_sigterm() -> Iterator[None]:
-    """For a block that ends by starting `jax.distributed`, which then gets any SIGTERM that came meanwhile.
+    """Holds back SIGTERM until the end of a block that starts `jax.distributed`, which then handles it.
 
     Otherwise this host would die alone, and the others would wait for it.
     """

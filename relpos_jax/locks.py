@@ -107,7 +107,7 @@ def _wait_for_the_others(own: epath.Path, refusal: str) -> None:
 
 
 def _claims(own: epath.Path) -> dict[str, str]:
-    """All that there are to the same lock."""
+    """Reads every claim to the same lock as `own`."""
     folder, prefix = own.parent, own.name.rpartition("-")[0]
     storage.forget_listings(folder)
     claims = {}

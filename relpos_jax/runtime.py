@@ -29,7 +29,7 @@ def configure(use_every_core: bool, side_by_side: bool = False, shared_folder: s
     """Turns on the persistent compilation cache, and makes each CPU core a device.
 
     Args:
-        shared_folder: One that every host of a job can reach. Only the first host writes compiled programs,
+        shared_folder: A folder that every host of a job can reach. Only the first host writes compiled programs,
             so the others would never find any in a cache of their own.
     """
     if jax.config.values["jax_compilation_cache_dir"] is None:
@@ -58,14 +58,14 @@ def configure(use_every_core: bool, side_by_side: bool = False, shared_folder: s
 
 
 def usable_cores() -> int:
-    """Within the process's affinity, and a container's CPU quota."""
+    """Counts the cores within the process's affinity and a container's CPU quota."""
     import joblib
 
     return joblib.cpu_count()
 
 
 def may_have_an_accelerator() -> bool:
-    """By what is installed and asked for. No device is opened."""
+    """Judges by what is installed and asked for, and opens no device."""
     is_installed = importlib.util.find_spec("libtpu") or importlib.metadata.entry_points(group="jax_plugins")
     return bool(is_installed) and jax.config.values["jax_platforms"] != "cpu"
 
@@ -86,7 +86,7 @@ def keep_freed_memory(side_by_side: bool = False) -> None:
 
 
 def memory_of_a_device(devices: Sequence[jax.Device]) -> float:
-    """In bytes. CPU devices share the host's."""
+    """Returns one device's memory in bytes. CPU devices share the host's."""
     if devices[0].platform == "cpu":
         return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / len(devices)
     return (devices[0].memory_stats() or {}).get("bytes_limit", math.inf)
@@ -98,7 +98,7 @@ def is_out_of_memory(error: Exception) -> bool:
 
 @functools.cache
 def versions(packages: tuple[str, ...]) -> dict[str, str]:
-    """Of those that are installed."""
+    """Returns the versions of those packages that are installed."""
     found = {}
     for package in packages:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
@@ -107,7 +107,7 @@ def versions(packages: tuple[str, ...]) -> dict[str, str]:
 
 
 def digest_of_sources() -> str:
-    """Of this package's code, as it is on the disk."""
+    """Hashes this package's code as it is on the disk."""
     paths = Path(__file__).parent.rglob("[!.]*")
     return storage.digest_of_files(path for path in paths if path.suffix in (".py", ".cc", ".h"))
 
@@ -120,7 +120,7 @@ def software() -> dict[str, str]:
 
 
 def describe() -> dict[str, str]:
-    """The software and the devices, for a record."""
+    """Describes the software and the devices, for a record."""
     record = software() | {"devices": f"{jax.device_count()} x {jax.devices()[0].device_kind}"}
     if precision := chosen_precision():
         record["matmul precision"] = precision

@@ -26,14 +26,14 @@ def is_local(path: epath.PathLike) -> bool:
 
 @epath.register_path_cls
 class _LiteralPath(PosixGPath):
-    """A path whose own brackets are not wildcards in a glob below it. Orbax finds a checkpoint's parts by one."""
+    """Brackets in this path are not wildcards in a glob below it. Orbax finds a checkpoint's parts by a glob."""
 
     def glob(self, pattern: str) -> Iterator[Self]:
         return (self / name for name in glob.glob(pattern, root_dir=self))
 
 
 def resolve(path: epath.PathLike) -> epath.Path:
-    """An absolute path, which Orbax needs."""
+    """Returns an absolute path, which Orbax needs."""
     if is_local(path):
         return _LiteralPath(os.path.abspath(os.path.expanduser(path)))
     forget_listings(in_a_bucket := epath.Path(path))
@@ -48,13 +48,13 @@ def forget_listings(path: epath.Path) -> None:
 
 
 def cache_folder(name: str) -> Path:
-    """Where things that can be made again are kept."""
+    """Returns the folder for one kind of thing that can be made again."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "relpos_jax"
     return Path(os.environ.get("RELPOS_CACHE") or default).expanduser().absolute() / name
 
 
 def writable_cache_folder(name: str) -> Path:
-    """`cache_folder` or, if that is read-only, one that lasts as long as this process."""
+    """Returns `cache_folder` or, if that is read-only, one that lasts as long as this process."""
     folder = cache_folder(name)
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -138,12 +138,12 @@ def read_json(path: epath.Path | Path) -> dict[str, Any]:
 
 
 def digest(value: object) -> str:
-    """A SHA-256 of anything that JSON can hold."""
+    """Returns the SHA-256 of anything that JSON can hold."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
 def digest_of_files(paths: Iterable[Path]) -> str:
-    """Of their contents, wherever they lie."""
+    """Hashes the contents of the files, whatever their names and order."""
     return digest(sorted(hashlib.sha256(path.read_bytes()).hexdigest() for path in paths))[:16]
 
 

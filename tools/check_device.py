@@ -7,23 +7,50 @@ time stops no other. The report is rewritten after each.
 import argparse
 import contextlib
 import json
+import os
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from relpos_jax import runtime, storage, tables
-from relpos_jax.attention import selftest
-from relpos_jax.attention.kernels import Device, kernels_of
 from relpos_jax.runs.metrics_log import read_metrics
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 SECONDS = 525
 
 Record = dict[str, Any]
+
+
+class Device(NamedTuple):
+    """`runtime` names the build of CUDA or libtpu."""
+
+    platform: str
+    kind: str
+    runtime: str
+
+
+def on_one_device() -> dict[str, str]:
+    """Returns the environment for a process that takes one chip of a TPU slice, and so waits for no other host."""
+    one_chip = {"TPU_PROCESS_BOUNDS": "1,1,1", "TPU_CHIPS_PER_PROCESS_BOUNDS": "1,1,1", "TPU_VISIBLE_CHIPS": "0"}
+    return {key: value for key, value in os.environ.items() if not key.startswith("MEGASCALE_")} | one_chip
+
+
+def python(*arguments: str, seconds: float) -> subprocess.CompletedProcess[str]:
+    command = [sys.executable, *arguments]
+    return subprocess.run(command, env=on_one_device(), capture_output=True, text=True, timeout=seconds)
+
+
+def find_device() -> Device:
+    script = (
+        "import jax; x = jax.local_devices()[0]; print(x.platform, x.device_kind, x.client.platform_version, sep='|')"
+    )
+    if (done := python("-c", script, seconds=300)).returncode:
+        sys.exit(f"JAX could not open a device.\n{done.stderr}")
+    return Device(*done.stdout.strip().split("|", 2))
 
 
 class Failure(Exception):
@@ -35,7 +62,7 @@ class OutOfTime(Failure):
 
 
 class Stage:
-    """One stage's folder, deadline and part of the report."""
+    """This holds one stage's folder, deadline and part of the report."""
 
     def __init__(self, device: Device, short: bool, folder: Path, seconds: float) -> None:
         self.device, self.short, self.folder = device, short, storage.resolve(folder)
@@ -48,10 +75,10 @@ class Stage:
 
     @contextlib.contextmanager
     def started(self, *arguments: object, settings: Record) -> Iterator[subprocess.Popen[bytes]]:
-        """A `relpos` command, which does not outlive the block."""
+        """Starts a `relpos` command, which does not outlive the block."""
         words = [*map(str, arguments), *(f"--set={key}={json.dumps(value)}" for key, value in settings.items())]
         with tempfile.TemporaryFile() as output:
-            command, env = [sys.executable, "-m", "relpos_jax", *words], selftest.apart_from_a_pod()
+            command, env = [sys.executable, "-m", "relpos_jax", *words], on_one_device()
             process = subprocess.Popen(command, stdout=output, stderr=output, env=env)
             try:
                 yield process
@@ -74,20 +101,18 @@ class Stage:
 
 
 def backends(stage: Stage) -> str:
-    """Checks each against the reference anew, and keeps the kernels' results for `auto`."""
-    found = {
-        kernel.name: selftest.run_and_store(kernel, stage.device, stage.seconds_left) if kernel.is_installed else None
-        for kernel in kernels_of(stage.device.platform)
-    }
-    found["blockwise"] = selftest.run_in_a_process("blockwise", stage.device, stage.seconds_left)
-
-    stage.record["self_tests"] = {name: result and result._asdict() for name, result in found.items()}
+    """Checks each kernel, and `blockwise`, against the reference."""
+    done = python("-m", "tools.check_kernels", seconds=stage.seconds_left)
+    found = stage.record["self_tests"] = {}
+    for line in done.stdout.splitlines():
+        found |= json.loads(line) if line.startswith("{") else {}
     words = []
-    for name, result in found.items():
-        outcome = "not checked" if result is None else result.fault or f"within {result.error:.0e}"
-        left_out = [case for case, fault in (result.cases if result else {}).items() if fault]
-        words.append(f"{name}: {outcome}" + f", but {' and '.join(left_out)} did not run" * bool(left_out))
-    if not all(result and not result.fault for result in found.values()):
+    for name, cases in found.items():
+        faults = [f"{case['dtype']} {case['head_dim']}: {case['fault']}" for case in cases if case["fault"]]
+        words.append(f"{name}: " + (", ".join(faults) or f"within {max(case['error'] for case in cases):.0e}"))
+    if done.returncode:
+        words.append(f"the check ended with status {done.returncode}: {done.stderr[-600:]}")
+    if done.returncode or any(case["fault"] for cases in found.values() for case in cases):
         raise Failure("; ".join(words))
     return "; ".join(words)
 
@@ -187,9 +212,7 @@ def main() -> None:
     arguments = parser.parse_args()
     deadline = time.monotonic() + arguments.seconds
 
-    device = selftest.find_device()
-    if device is None:
-        sys.exit("JAX could not open a device. `python -c 'import jax; jax.devices()'` will say why.")
+    device = find_device()
     print(f"Checking {device.kind}.", flush=True)
     report: Record = {"format_version": FORMAT_VERSION, "device": device._asdict(), "software": runtime.software()}
     stages = report["stages"] = {}

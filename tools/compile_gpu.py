@@ -12,13 +12,15 @@ from typing import Any
 
 import jax
 import triton
+from check_kernels import CASES
 
 import relpos_jax as rp
 from relpos_jax import runtime
-from relpos_jax.attention.dispatch import Backend, Unnamed
+from relpos_jax.attention.dispatch import Unnamed
 from relpos_jax.attention.gpu import backend as gpu
 from relpos_jax.attention.gpu import launch
-from relpos_jax.attention.selftest import CASES, Case
+from relpos_jax.attention.kernels import Backend
+from relpos_jax.attention.selftest import Case
 from relpos_jax.bench.attention import with_gradients
 
 CARDS = {80: "A100", 89: "L4, L40S, RTX 40", 90: "H100"}
@@ -60,7 +62,7 @@ def lower_scheme(kind: str, head_dim: int, dtype: str, backend: Backend, vmap: b
 
 
 def lower_case(case: Case, backend: Backend) -> int:
-    return count_calls(case.with_gradients(backend, case.dtype), *case.inputs())
+    return count_calls(case.with_gradients(backend), *case.inputs())
 
 
 def show(capability: int, name: str, lower: Callable[[Backend], int], has_tables: bool = True) -> None:

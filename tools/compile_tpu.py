@@ -1,19 +1,20 @@
 """Compiles for TPUs with no device, and reports memory per chip. Run it only through tools/offline.sh."""
 
 import argparse
+import dataclasses
 import os
 import sys
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from check_kernels import CASES
 from jax.experimental import topologies
 
 import relpos_jax as rp
 from relpos_jax import distributed, sharding
 from relpos_jax.attention import dispatch
 from relpos_jax.attention.kernels import KERNELS
-from relpos_jax.attention.selftest import CASES
 from relpos_jax.bench.attention import with_gradients
 from relpos_jax.config import parse
 from relpos_jax.config.resolve import resolve
@@ -29,7 +30,7 @@ MIB = 2**20
 def temporary_mib(
     device: Any, kind: str, queries: int, head_dim: int = 64, dtype: Any = jnp.bfloat16, all_in_hbm: bool = False
 ) -> float:
-    """Of forward and backward attention in 8 heads, with as much memory as there are queries.
+    """Measures forward and backward attention in 8 heads, with as much memory as there are queries.
 
     The compiler counts HBM alone, and keeps in on-chip memory whichever arrays fit there, unless `all_in_hbm`.
     """
@@ -45,22 +46,19 @@ def temporary_mib(
 
 
 def the_check(device: Any) -> None:
-    """The conformance check must compile, or no TPU could pass it. So must a user's own precision."""
+    """The self-test must compile, or no TPU could pass it. So must a user's own precision."""
     on_device = sharding.replicated(distributed.one_device(device))
-    trials = [(KERNELS[name].attend, case, None) for name in ("pallas", "splash") for case in CASES[name]]
+    trials = [(KERNELS[name].load(), case) for name in ("pallas", "splash") for case in CASES[name]]
     for precision in ("highest", "tensorfloat32"):
-        trials += [
-            (dispatch.as_function("tpu"), case, precision) for case in (*CASES["pallas"][:2], CASES["splash"][0])
-        ]
-    for attend, case, precision in trials:
-        with jax.default_matmul_precision(precision):
-            run = jax.jit(case.with_gradients(attend, case.dtype), in_shardings=on_device)
-            run.lower(*case.inputs()).compile()
-    print(f"{device.device_kind:12} compiles the conformance check.", flush=True)
+        cases = (dataclasses.replace(case, precision=precision) for case in (*CASES["pallas"][:2], CASES["splash"][0]))
+        trials += [(dispatch.as_function("tpu"), case) for case in cases]
+    for attend, case in trials:
+        jax.jit(case.with_gradients(attend), in_shardings=on_device).lower(*case.inputs()).compile()
+    print(f"{device.device_kind:12} compiles the self-test.", flush=True)
 
 
 def slices() -> None:
-    """Meshes that need a physical axis to be split."""
+    """Makes meshes that need a physical axis to be split."""
     for topology, config in [("v6e:4x4", {"tensor": 2}), ("v6e:8x8", {"fsdp": 4}), ("v5p:4x4x4", {"fsdp": 8})]:
         devices = topologies.get_topology_desc(topology, "tpu").devices
         mesh = distributed.make_mesh(distributed.MeshConfig(**config), None, 8, devices)
@@ -86,7 +84,7 @@ def step(config: RunConfig, topology: str) -> None:
     if config.data.tokenizer != "bytes" and config.model.vocab_size == rp.ModelConfig.vocab_size:
         raise rp.RelposError("The tokenizer is not loaded here, so set model.vocab_size to its size.")
     if config.model.backend == "auto":
-        config = config.replaced(model={"backend": "tpu"})  # As it will be once the kernels have passed.
+        config = config.replaced(model={"backend": "tpu"})  # `auto` takes no kernel that it cannot test here.
     mesh = distributed.make_mesh(config.mesh, train.batch_size, config.model.num_heads, devices)
     state, batch = shapes_of_a_run(config, mesh), batch_shapes(train, mesh)
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):

@@ -1,4 +1,4 @@
-"""Chooses the kernel for a call, and runs it."""
+"""Chooses the kernel for a call, and runs it. The kernels and their self-test are imported when they are needed."""
 
 import dataclasses
 import functools
@@ -9,15 +9,12 @@ from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 import jax
-import jax.numpy as jnp
 from jax.extend import core
 
 from relpos_jax.arrays import Keys, Queries
 from relpos_jax.attention import reference, sharding
-from relpos_jax.attention.blockwise import backend as blockwise
-from relpos_jax.attention.cpu import build
 from relpos_jax.attention.dropout import Dropout
-from relpos_jax.attention.kernels import KERNELS, SelfTestResults, kernels_of, results_in_force
+from relpos_jax.attention.kernels import KERNELS, Backend, Kernel, kernels_of, refusal
 from relpos_jax.attention.masks import Mask
 from relpos_jax.attention.operands import Operands
 from relpos_jax.attention.terms import OffsetTerms
@@ -26,7 +23,6 @@ from relpos_jax.errors import RelposError
 log = logging.getLogger(__name__)
 
 BackendName = Literal["auto", "reference", "blockwise", "cpu", "tpu", "gpu"]
-Backend = Callable[[Operands], Queries]
 
 # What a user may pass in place of a name. It takes the fields of `Operands` one by one.
 OwnBackend = Callable[[Queries, Keys, Keys, OffsetTerms, Mask, Dropout | None, float], Queries]
@@ -38,40 +34,28 @@ _MOST_DENSE_SCORES = 1 << 20
 _MOST_DENSE_SCORES_ON_AN_ACCELERATOR = 1 << 24
 
 
-def choose_kernel(operands: Operands, backend: str, platform: str, tested: SelfTestResults) -> str:
-    """The name of the kernel, or of the pure JAX backend, that computes this call.
+def choose_kernel(operands: Operands, backend: str, platform: str) -> str:
+    """Returns the name of the kernel, or of the pure JAX backend, that computes this call.
 
-    `auto` takes the first kernel that has passed its self-test and takes the operands, and otherwise pure JAX.
-    A platform's backend that is asked for by name takes any that has not failed, and never falls back.
+    It is the first kernel that takes the call and passes its self-test. If there is none, `auto` takes pure JAX, and a
+    backend that was asked for by name raises.
     """
     if backend in ("reference", "blockwise"):
         return backend
-    if operands.needs_whole_rows and "cpu" not in (backend, platform):
-        return "blockwise"
-    faults = {name: fault for name, result in tested.items() if result and (fault := result.fault_on(operands))}
-    passed = {name for name, result in tested.items() if result and name not in faults}
+    is_named = backend != "auto"
+    fitting = [kernel for kernel in kernels_of(backend if is_named else platform) if kernel.takes(operands)]
+    if is_named and not fitting:
+        raise RelposError(f"{refusal(backend, operands)} Try 'auto'.")
+    if platform in ("gpu", "tpu") and not fitting:
+        _warn_once(refusal(platform, operands))
+    elif not is_named and platform == "tpu" and jax.device_count() > 1 and sharding.mesh_of(operands).empty:
+        # `jit` may yet split the program over the chips, which a TPU kernel cannot survive.
+        _warn_once("On several TPU chips, `auto` takes a kernel only under a mesh. Use jax.set_mesh, or ask for 'tpu'.")
+        fitting = []
+    for kernel in fitting:
+        if _is_usable(kernel, operands, is_named, is_needed=is_named and kernel is fitting[-1]):
+            return kernel.name
 
-    if backend != "auto":
-        kernels = kernels_of(backend)
-        fitting = [each.name for each in kernels if each.takes(operands)]
-        if not fitting:
-            given = f"{operands.q.dtype} at a head size of {operands.head_dim}"
-            if operands.terms.queries is not None:
-                given += ", with a table of queries"
-            raise RelposError(f"The {backend} backend takes {kernels[-1].limits}. It was given {given}. Try 'auto'.")
-        if usable := [name for name in fitting if name not in faults]:
-            return usable[0]
-        raise RelposError(f"The kernel {fitting[-1]!r} failed its self-test here: {faults[fitting[-1]]}. Try 'auto'.")
-
-    if platform == "cpu" and KERNELS["cpu"].takes(operands) and has_cpu_kernel():
-        return "cpu"
-    # With no mesh in sight, `jit` may yet split the program over several chips, which a TPU kernel cannot survive.
-    may_be_split = platform == "tpu" and jax.device_count() > 1 and sharding.mesh_of(operands).empty
-    is_tested = operands.q.dtype in (jnp.float32, jnp.bfloat16)
-    if platform != "cpu" and is_tested and not may_be_split:
-        for kernel in kernels_of(platform):
-            if kernel.name in passed and kernel.takes(operands):
-                return kernel.name
     if operands.needs_whole_rows:
         return "blockwise"
     most_dense = _MOST_DENSE_SCORES_ON_AN_ACCELERATOR
@@ -80,31 +64,41 @@ def choose_kernel(operands: Operands, backend: str, platform: str, tested: SelfT
     return "reference" if math.prod(operands.q.shape[:3]) * operands.key_length <= most_dense else "blockwise"
 
 
-def has_cpu_kernel() -> bool:
-    """The project's own tests execute this kernel, so only a failed self-test rules it out."""
-    result = results_in_force().get("cpu")
-    return not (result and result.fault) and can_build_cpu_kernel()
+def _is_usable(kernel: Kernel, operands: Operands | None, is_named: bool = False, is_needed: bool = False) -> bool:
+    from relpos_jax.attention import selftest
 
-
-def ruled_out() -> list[str]:
-    """Returns the kernels of this platform that are not installed, or that have failed a self-test."""
-    return sorted(name for name, result in results_in_force().items() if result and result.fault)
+    is_alone = jax.process_count() == 1
+    if (reason := selftest.why_not(kernel, operands, may_be_untested=is_named and is_alone)) is None:
+        return True
+    if not is_alone:  # Another host might keep the kernel, and hosts must compile the same program.
+        raise RelposError(f"{reason} A job on several hosts never falls back. To do without it, ask for 'blockwise'.")
+    if is_needed:
+        raise RelposError(f"{reason} Try 'auto'.")
+    _warn_once(reason)
+    return False
 
 
 @functools.cache
-def can_build_cpu_kernel() -> bool:
-    try:
-        build.target()
-    except RelposError as error:
-        log.warning("Attention runs in pure JAX, at about half the speed. %s", error)
-        return False
-    return True
+def _warn_once(reason: str) -> None:
+    log.warning("%s Where no kernel serves, attention runs in pure JAX, which is slower.", reason)
+
+
+def has_cpu_kernel() -> bool:
+    """Builds and tests the C++ kernel if that has not been done, and warns once if it cannot be used."""
+    return _is_usable(KERNELS["cpu"], None)
+
+
+def ruled_out() -> list[str]:
+    """Names this platform's kernels that are not installed, and the self-tests that have failed here in any job."""
+    from relpos_jax.attention import selftest
+
+    return [] if jax.process_count() > 1 else sorted(selftest.ruled_out(sharding.platform()))
 
 
 # As one jitted function, attention is traced and lowered once for all the layers of a model.
 @functools.partial(jax.jit, static_argnames="backend")
 def attend(operands: Operands, backend: str | OwnBackend) -> Queries:
-    """The formula, on each device's own share of the operands."""
+    """Computes the formula, with each device on its own share of the operands."""
     operands.assert_shapes()
     with jax.named_scope("attention"):
         may_use_a_kernel = backend not in ("reference", "blockwise") and not operands.needs_whole_rows
@@ -112,8 +106,10 @@ def attend(operands: Operands, backend: str | OwnBackend) -> Queries:
 
 
 def as_function(backend: str | OwnBackend) -> Backend:
+    """Returns the function of one device's operands that a backend's name, or a user's function, stands for."""
+
     def on(platform: str, operands: Operands) -> Queries:
-        choose = functools.partial(choose_kernel, backend=str(backend), platform=platform, tested=results_in_force())
+        choose = functools.partial(choose_kernel, backend=str(backend), platform=platform)
         name = choose(operands)
         if platform == "gpu" and not operands.mask.by_offset_alone:
             # cuDNN takes no documents, so each batch goes to it if that turns out to have no boundary or padding.
@@ -127,8 +123,10 @@ def as_function(backend: str | OwnBackend) -> Backend:
         operands = operands if name == "cpu" else operands.plain()
         with jax.named_scope(f"backend:{name}"):  # A profile, and a run's record, show what ran.
             if name == "blockwise":
+                from relpos_jax.attention.blockwise import backend as blockwise
+
                 return blockwise.attend(operands, platform=platform)
-            return reference.attend(operands) if name == "reference" else KERNELS[name].attend(operands)
+            return reference.attend(operands) if name == "reference" else KERNELS[name].load()(operands)
 
     def by_name(operands: Operands) -> Queries:
         here = sharding.platform()
@@ -143,8 +141,17 @@ def as_function(backend: str | OwnBackend) -> Backend:
         x = operands.plain()
         if isinstance(backend, Unnamed):
             return backend.attend(x)
-        if x.terms.queries is not None:
-            raise RelposError("A backend of your own is not given a table of queries, which this scheme has.")
+        left_out = {
+            "a table of queries": x.terms.queries,
+            "the positions that were passed": x.positions,
+            "a bias for each key": x.key_bias,
+            "far pairs": x.far,
+            "rewritten scores": x.rewrite,
+            "sinks": x.elsewhere,
+        }
+        for name, value in left_out.items():
+            if value is not None:
+                raise RelposError(f"A backend of your own is not given {name}, which this call needs. Try 'auto'.")
         return backend(x.q, x.k, x.v, x.terms, x.mask, x.dropout, x.scale)
 
     return by_name if isinstance(backend, str) else of_the_user
@@ -166,7 +173,7 @@ def check_takes(backend: str | OwnBackend, scheme: str, *, rewrites: bool, has_m
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Unnamed:
-    """A function of `Operands`, in the form that `RelativeAttention` takes. Each one is traced anew."""
+    """Wraps a function of `Operands` so that `RelativeAttention` takes it as a backend. Each one is traced anew."""
 
     attend: Backend
 
@@ -175,7 +182,7 @@ class Unnamed:
 
 
 def kernels_in(program: core.Jaxpr) -> str:
-    """What attends in a traced program, as words."""
+    """Names the kernels and backends that attend in a traced program."""
     return " and ".join(sorted(set(_scopes(program))))
 
 

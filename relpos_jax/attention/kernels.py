@@ -1,68 +1,72 @@
-"""The kernels that a backend can launch, and the stored results of their self-tests.
+"""The kernels, and which calls each of them takes. A kernel's module is imported only when it is needed."""
 
-A result holds for one kind of device and one set of versions, and is a small file in the cache.
-"""
-
-import contextlib
-import functools
 import importlib
-import importlib.util
-import json
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable
+from typing import NamedTuple
 
-import jax
-from etils import epath
+import jax.numpy as jnp
 
-from relpos_jax import runtime, storage
-from relpos_jax.arrays import Queries
-from relpos_jax.attention.cpu import build
+from relpos_jax.arrays import Queries, chosen_precision
 from relpos_jax.attention.operands import Operands
-from relpos_jax.errors import DamagedError
+
+Backend = Callable[[Operands], Queries]
+
+_LARGEST_HEAD = 256
+_DTYPES = {"gpu": ("float32", "bfloat16", "float16"), "tpu": ("float32", "bfloat16")}
 
 
 class Kernel(NamedTuple):
-    """Its module is imported on first use, and has `takes(operands)` and `attend(operands)`.
+    """One fast form of the formula.
 
     Attributes:
-        platform: Also the name of its backend.
-        needs: A library that is not always installed.
+        platform: The kind of device that it runs on, which is also the name of its backend.
+        module: The module in this package that has its function `attend`.
+        is_vendors: Whether it is NVIDIA's or Google's. Those take the shape of the mask as a static argument.
     """
 
     name: str
     platform: str
     module: str
-    needs: str | None = None
+    takes: Callable[[Operands], bool]
+    is_vendors: bool = False
 
-    @property
-    def is_installed(self) -> bool:
-        return self.needs is None or importlib.util.find_spec(self.needs) is not None
-
-    def takes(self, operands: Operands) -> bool:
-        return self._find("takes")(operands)
-
-    @property
-    def limits(self) -> str:
-        """What `takes` asks for, in words."""
-        return self._find("LIMITS")
-
-    def attend(self, operands: Operands) -> Queries:
-        return self._find("attend")(operands)
-
-    def _find(self, name: str) -> Any:
-        return getattr(importlib.import_module(f"relpos_jax.attention.{self.module}"), name)
+    def load(self) -> Backend:
+        """Imports the kernel. It raises `RelposError` if a library that the kernel needs is missing."""
+        return importlib.import_module(f"relpos_jax.attention.{self.module}").attend
 
 
-# For each platform, the preferred first.
+def _ours_take(platform: str, x: Operands) -> bool:
+    fits = x.q.dtype.name in _DTYPES[platform] and x.head_dim <= _LARGEST_HEAD
+    return fits and x.terms.queries is None and not x.needs_whole_rows
+
+
+def _vendors_take(x: Operands) -> bool:
+    has_extras = any(each is not None for each in (x.dropout, x.elsewhere, x.key_bias, x.far))
+    is_plain = not (x.terms.offsets or has_extras or x.needs_whole_rows)
+    in_whole_blocks = x.query_length % 128 == 0 and x.key_length % 128 == 0 and {x.head_dim, x.value_dim} <= {64, 128}
+    return is_plain and in_whole_blocks and x.q.dtype == jnp.bfloat16
+
+
+def _cudnn_takes(x: Operands) -> bool:
+    """It has no segment ids and no two-sided window. JAX aligns its causal mask with the first key, so T must be S."""
+    has_its_shape = x.mask.offsets[-1] == 0 or x.mask.offsets == range(1 - x.key_length, x.query_length)
+    return _vendors_take(x) and x.mask.by_offset_alone and has_its_shape and x.query_length == x.key_length
+
+
+def _splash_takes(x: Operands) -> bool:
+    """Its products would take a higher default precision, which a TPU refuses for bfloat16."""
+    return _vendors_take(x) and x.mask.is_self_attention and chosen_precision() in (None, "default", "bfloat16")
+
+
+# For each platform, the preferred one comes first.
 KERNELS = {
     kernel.name: kernel
     for kernel in (
-        Kernel("cpu", "cpu", "cpu.backend"),
-        Kernel("cudnn", "gpu", "gpu.cudnn"),
-        Kernel("triton", "gpu", "gpu.backend", needs="triton"),
-        Kernel("splash", "tpu", "tpu.splash"),
-        Kernel("pallas", "tpu", "tpu.backend"),
+        Kernel("cpu", "cpu", "cpu.backend", lambda x: x.q.dtype != jnp.float64),
+        Kernel("cudnn", "gpu", "gpu.cudnn", _cudnn_takes, is_vendors=True),
+        Kernel("triton", "gpu", "gpu.backend", lambda x: _ours_take("gpu", x)),
+        Kernel("splash", "tpu", "tpu.splash", _splash_takes, is_vendors=True),
+        Kernel("pallas", "tpu", "tpu.backend", lambda x: _ours_take("tpu", x)),
     )
 }
 
@@ -71,100 +75,12 @@ def kernels_of(platform: str) -> list[Kernel]:
     return [kernel for kernel in KERNELS.values() if kernel.platform == platform]
 
 
-FORMAT_VERSION = 2
-
-
-class Device(NamedTuple):
-    """A kind of device. `runtime` names the build of CUDA or libtpu."""
-
-    platform: str
-    kind: str
-    runtime: str
-
-    @classmethod
-    def local(cls) -> Self:
-        device = jax.local_devices()[0]
-        return cls(device.platform, device.device_kind, device.client.platform_version)
-
-
-class SelfTestResult(NamedTuple):
-    """
-    Attributes:
-        fault: A wrong result or a crash, which rules the kernel out.
-        error: The largest difference from the reference, if the kernel got that far.
-        cases: For each dtype and head size that was tried, as in "float32 128", why it did not compile or launch.
-    """
-
-    fault: str | None
-    error: float | None = None
-    cases: Mapping[str, str | None] = {}
-
-    def fault_on(self, operands: Operands) -> str | None:
-        """A call goes by the case of its dtype with the next head size up."""
-        tried = sorted((int(name.split()[1]), name) for name in self.cases if name.split()[0] == operands.q.dtype.name)
-        return self.fault or next((self.cases[name] for size, name in tried if size >= operands.head_dim), None)
-
-
-# By each kernel's name. None is for one that has not been tested.
-SelfTestResults = Mapping[str, SelfTestResult | None]
-
-_in_force: dict[str, SelfTestResult | None] = {}
-
-
-def results_in_force() -> SelfTestResults:
-    """A process reads them once, so that all its programs use the same kernels.
-
-    Hosts must compile the same program. So among several, none holds until they have agreed and called `adopt`.
-    """
-    if not _in_force and jax.process_count() == 1:
-        _in_force.update(stored_results(Device.local()))
-    return _in_force
-
-
-def adopt(results: SelfTestResults) -> None:
-    """Puts these in force. A program that was traced under others is traced again."""
-    if any(_in_force.get(name, result) != result for name, result in results.items()):
-        jax.clear_caches()
-    _in_force.update(results)
-
-
-def stored_results(device: Device) -> dict[str, SelfTestResult | None]:
-    return {kernel.name: _read(kernel, device) for kernel in kernels_of(device.platform)}
-
-
-def _read(kernel: Kernel, device: Device) -> SelfTestResult | None:
-    for folder in (storage.cache_folder, storage.writable_cache_folder):
-        with contextlib.suppress(OSError, DamagedError, KeyError):
-            stored = storage.read_json(folder("self-tests") / _file_name(kernel, device))
-            return SelfTestResult(stored["fault"], stored["error"], stored["cases"])
-    return None
-
-
-def store(kernel: Kernel, device: Device, result: SelfTestResult) -> None:
-    record = _subject(kernel, device) | result._asdict()
-    storage.write(epath.Path(path_of_result(kernel, device)), json.dumps(record, indent=2) + "\n")
-
-
-def path_of_result(kernel: Kernel, device: Device) -> Path:
-    return storage.writable_cache_folder("self-tests") / _file_name(kernel, device)
-
-
-def _file_name(kernel: Kernel, device: Device) -> str:
-    return f"{kernel.name}-{storage.digest(_subject(kernel, device))[:16]}.json"
-
-
-def _subject(kernel: Kernel, device: Device) -> dict[str, object]:
-    """All that a result depends on."""
-    return {
-        "format_version": FORMAT_VERSION,
-        "kernel": kernel.name,
-        "device": device._asdict(),
-        "versions": runtime.versions(runtime.KERNEL_PACKAGES),
-        "code": _code(),
-        "build": build.name_of_build() if kernel.platform == "cpu" else None,
-    }
-
-
-@functools.cache
-def _code() -> str:
-    return storage.digest_of_files(Path(__file__).parent.rglob("*.py"))
+def refusal(platform: str, x: Operands) -> str:
+    """Says why none of a platform's kernels takes this call."""
+    if platform == "cpu":
+        return f"The cpu backend computes in float32, and was given {x.q.dtype}."
+    if x.needs_whole_rows:
+        return f"The {platform} backend cannot rewrite scores, or find offsets from the positions that were passed."
+    limits = f"{' or '.join(_DTYPES[platform])}, a head size of at most {_LARGEST_HEAD}, and no table of queries"
+    given = f"{x.q.dtype} at a head size of {x.head_dim}" + ", with a table of queries" * (x.terms.queries is not None)
+    return f"The {platform} backend takes {limits}. It was given {given}."

@@ -1,349 +1,304 @@
-"""The self-test that a kernel must pass on a device before `auto` takes it.
+"""The test that a kernel must pass on a device before it is used there.
 
-Outputs and gradients are compared with the reference. Each runs in a process of its own, since a kernel may crash:
-`python -m relpos_jax.attention.selftest NAME`.
+The first time that a kind of call is traced, a small call of that kind is compared with the reference: the output and
+every gradient. The verdict holds for one kind of device, one set of libraries and one version of this folder's code.
+
+It is kept in `self-tests` in the cache, as JSON of format 3. A test that is under way is stored as a crash with
+`tries_left`, so that a kernel which kills its process is ruled out too.
 """
 
+import contextlib
 import dataclasses
 import functools
 import json
 import logging
-import os
-import signal
-import subprocess
-import sys
+import math
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from relpos_jax import distributed, locks, runtime, storage
-from relpos_jax.attention import dispatch, kernels, reference
+from relpos_jax import arrays, locks, runtime, storage
+from relpos_jax.attention import reference
 from relpos_jax.attention.cpu import build, product
 from relpos_jax.attention.cpu.einsum import einsum
-from relpos_jax.attention.dispatch import Backend
 from relpos_jax.attention.dropout import Dropout
-from relpos_jax.attention.kernels import KERNELS, Device, Kernel, SelfTestResult, SelfTestResults, kernels_of
+from relpos_jax.attention.kernels import Backend, Kernel, kernels_of
 from relpos_jax.attention.key_bias import KeyBias
-from relpos_jax.attention.masks import make_mask
+from relpos_jax.attention.masks import make_mask, visible_offsets
 from relpos_jax.attention.operands import Operands
 from relpos_jax.attention.terms import OffsetTerms
-from relpos_jax.errors import RelposError
-from relpos_jax.runtime import is_out_of_memory
+from relpos_jax.errors import DamagedError, RelposError
 
 log = logging.getLogger(__name__)
 
-# Of the norm of the difference from the float32 reference, over the reference's norm.
-TOLERANCES = {"float32": 1e-4, "bfloat16": 3e-2}
+FORMAT_VERSION = 3
 
-# The line after which a process that dies has been killed by the kernel.
-STARTED = "The self-test has started."
+# These bound the norm of the difference from the float32 reference, over the reference's norm.
+TOLERANCES = {"float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-2}
 
+TABLES = ("bias", "keys", "values", "queries")
 _BATCH, _HEADS = 2, 2
 
-# On a GPU, XLA would spend longer on tuning a case's products than on all the rest.
-_jit = functools.partial(jax.jit, compiler_options={"xla_gpu_autotune_level": 0})
+# One process that dies during a test may have been killed from outside.
+_TRIES = 2
+
+# XLA would spend longer on optimising a case, and on a GPU on tuning its products, than on all the rest.
+_jit = functools.partial(jax.jit, compiler_options=runtime.RUN_ONCE | {"xla_gpu_autotune_level": 0})
 
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    """By default there is memory, no length is a multiple of a tile, and the tables end within sight."""
+    """A small call. By default it has memory, a window, documents and padding, and no length is a multiple of a tile.
+
+    Its tables end within sight, so it reaches the tiles that are skewed and those that are not.
+    """
 
     dtype: str
     head_dim: int
+    value_dim: int
     tables: tuple[str, ...] = ()
-    offsets: range = range(-40, 1)
+    key_bias: bool = False
+    dropout: bool = False
+    causal: bool = True
+    precision: str | None = None
     queries: int = 530
     keys: int = 700
-    causal: bool = True
-    window: int | None = None
-    documents_and_padding: bool = False
-    dropout: float = 0.0
-    key_bias: bool = False
+    window: int | None = 600
+    documents_and_padding: bool = True
+
+    @classmethod
+    def like(cls, x: Operands) -> Self:
+        """Returns the case that has what a kernel of ours is compiled for. To those, the mask is data."""
+        tables = tuple(name for name in TABLES if getattr(x.terms, name) is not None)
+        extras = x.key_bias is not None, x.dropout is not None, x.mask.offsets[-1] == 0
+        return cls(x.q.dtype.name, x.head_dim, x.value_dim, tables, *extras, arrays.chosen_precision())
+
+    @property
+    def tolerance(self) -> float:
+        return TOLERANCES[self.dtype if self.precision in (None, "float32", "highest") else "bfloat16"]
 
     def inputs(self) -> tuple[np.ndarray, PyTree]:
-        """The output's gradient, and (q, k, v, terms, a key bias's steps).
-
-        All are float32, and exact in `dtype`.
-        """
-        rng = np.random.default_rng(0)
+        """Draws the output's gradient, and (q, k, v, terms, a key bias's steps), as float32 that `dtype` holds."""
+        rng, offsets = np.random.default_rng(0), range(-200, 1 if self.causal else 201)
 
         def draw(*shape: int) -> np.ndarray:
             return rng.standard_normal(shape, np.float32).astype(self.dtype).astype(np.float32)
 
-        g, q, k, v = (draw(_BATCH, n, _HEADS, self.head_dim) for n in (self.queries,) * 2 + (self.keys,) * 2)
-        rows = (_HEADS, len(self.offsets))
-        tables: PyTree = {name: draw(*rows) if name == "bias" else draw(*rows, self.head_dim) for name in self.tables}
+        q, k = (draw(_BATCH, n, _HEADS, self.head_dim) for n in (self.queries, self.keys))
+        g, v = (draw(_BATCH, n, _HEADS, self.value_dim) for n in (self.queries, self.keys))
+        widths = {"bias": (), "keys": (self.head_dim,), "values": (self.value_dim,), "queries": (self.head_dim,)}
+        tables: PyTree = {name: draw(_HEADS, len(offsets), *widths[name]) for name in self.tables}
         steps = -abs(draw(_BATCH, self.keys, _HEADS)) / 64 if self.key_bias else None
-        return g, (q, k, v, OffsetTerms(**tables, first_offset=self.offsets.start), steps)
+        return g, (q, k, v, OffsetTerms(**tables, first_offset=offsets.start), steps)
 
-    def with_gradients(self, backend: Backend, dtype: str) -> Callable[[Array, PyTree], PyTree]:
-        """A function of `inputs()` that computes in `dtype`."""
+    def with_gradients(self, backend: Backend) -> Callable[[Array, PyTree], PyTree]:
+        """Returns the function from `inputs()` to the output and every gradient."""
         j = np.arange(_BATCH * self.keys).reshape(_BATCH, self.keys)
-        masks: PyTree = {"key_mask": j % 7 > 0, "document_ids": j // 450} if self.documents_and_padding else {}
+        # Only the first row has padding, so that the second has tiles which need no mask.
+        masks: PyTree = {"key_mask": (j % 7 > 0) | (j >= self.keys), "document_ids": j // (self.keys * 2 // 3)}
+        masks = masks if self.documents_and_padding else {}
         seeds = np.random.default_rng(1).integers(2**32, size=(_BATCH, self.queries, _HEADS), dtype=np.uint32)
-        dropout = Dropout(jnp.asarray(seeds), self.dropout) if self.dropout else None
 
         def attend(q: Array, k: Array, v: Array, terms: OffsetTerms, steps: Array | None) -> Array:
             mask = make_mask(_BATCH, self.queries, self.keys, causal=self.causal, window=self.window, **masks)
-            q, k, v = (x.astype(dtype) for x in (q, k, v))
+            q, k, v = (x.astype(self.dtype) for x in (q, k, v))
+            dropout = Dropout(jnp.asarray(seeds), 0.1) if self.dropout else None
             key_bias = None if steps is None else KeyBias.between(steps).for_the_last(self.queries)
             operands = Operands(q, k, v, terms, mask, dropout, self.head_dim**-0.5, key_bias=key_bias)
-            return dispatch.attend(operands, dispatch.Unnamed(backend)).astype(jnp.float32)
+            return backend(operands.prepared().plain()).astype(jnp.float32)
 
         def run(g: Array, inputs: PyTree) -> PyTree:
-            out, pull_back = jax.vjp(attend, *inputs)
-            return out, pull_back(g)
+            with jax.default_matmul_precision(self.precision):
+                out, pull_back = jax.vjp(attend, *inputs)
+                return out, pull_back(g)
 
         return run
 
 
-_EVERY_TABLE = ("bias", "keys", "values")
-_EVERYTHING = Case("float32", 24, _EVERY_TABLE, window=600, documents_and_padding=True, dropout=0.1, key_bias=True)
-_BIDIRECTIONAL = Case("bfloat16", 64, ("bias",), range(-40, 41), causal=False)
-
-# A GPU or TPU kernel is compiled anew for each dtype, head size and set of tables. Those that need the most room
-# on the chip are here.
-_FOR_OUR_KERNELS = (
-    _EVERYTHING,
-    _BIDIRECTIONAL,
-    Case("bfloat16", 64, _EVERY_TABLE, range(-699, 1), documents_and_padding=True),
-    Case("bfloat16", 64, key_bias=True),
-    Case("bfloat16", 128, _EVERY_TABLE, range(-699, 1)),
-    Case("bfloat16", 128, ("bias",), queries=1, documents_and_padding=True),
-    Case("float32", 128, _EVERY_TABLE, range(-699, 1)),
-    Case("bfloat16", 256, _EVERY_TABLE, range(-699, 1)),
-    Case("float32", 256, _EVERY_TABLE, range(-699, 1)),
+# One build of the CPU kernel serves every call. A single query has code of its own.
+CPU_CASES = (
+    Case("float32", 24, 20, TABLES, key_bias=True, dropout=True, queries=70),
+    Case("float32", 24, 20, queries=1, keys=1100, window=None, documents_and_padding=False),
 )
 
-# The window is short, so that one key too many stands out from bfloat16's rounding.
-_FOR_VENDORS = (
-    Case("bfloat16", 64, queries=512, keys=512),
-    Case("bfloat16", 128, queries=512, keys=512, window=9),
-    Case("bfloat16", 64, queries=256, keys=256, causal=False),
-)
 
-# A single query has code of its own. This one sees more keys than the kernel takes at a time.
-_FOR_THE_CPU = (
-    dataclasses.replace(_EVERYTHING, tables=(*_EVERY_TABLE, "queries"), queries=150, keys=300, window=200),
-    Case("float32", 24, queries=1, keys=1100),
-)
+def case_for(kernel: Kernel, x: Operands) -> Case:
+    """Returns the case that stands for this call on a GPU's or a TPU's kernel."""
+    case, queries, keys = Case.like(x), x.query_length, x.key_length
+    if not kernel.is_vendors:  # A TPU has smaller tiles for fewer queries.
+        return dataclasses.replace(case, queries=150) if kernel.platform == "tpu" and queries < 512 else case
+    block, has_window = (
+        math.gcd(queries, keys, 512),
+        x.mask.offsets != visible_offsets(queries, keys, case.causal, None),
+    )
+    return dataclasses.replace(
+        case,
+        queries=2 * block,
+        keys=(3 if keys > queries else 2) * block,
+        window=9 if has_window else None,  # It is short, so that one key too many stands out from the rounding.
+        documents_and_padding=not x.mask.by_offset_alone,
+    )
 
-CASES = {
-    "blockwise": (_EVERYTHING, _BIDIRECTIONAL),
-    "cpu": _FOR_THE_CPU,
-    "triton": _FOR_OUR_KERNELS,
-    "pallas": _FOR_OUR_KERNELS,
-    "cudnn": _FOR_VENDORS,
-    "splash": (*_FOR_VENDORS, Case("bfloat16", 64, queries=256, keys=640, documents_and_padding=True)),
-}
+
+class Verdict(NamedTuple):
+    """What is wrong with a backend, if anything, and otherwise its largest relative difference from the reference."""
+
+    fault: str | None
+    error: float | None = None
+
+
+def check(backend: Backend, *cases: Case) -> Verdict:
+    """Compares a backend with the reference. An error that says nothing about the backend is raised."""
+    errors = []
+    for case in cases:
+        inputs, exact = case.inputs(), dataclasses.replace(case, dtype="float32", precision=None)
+        expected = _jit(exact.with_gradients(reference.attend))(*inputs)
+        try:
+            found = jax.block_until_ready(_jit(case.with_gradients(backend))(*inputs))
+        except Exception as error:  # On untried hardware, finding out what fails is the point.
+            # The device is full, or a library is missing. A TPU's VMEM is the kernel's alone.
+            if isinstance(error, RelposError) or (runtime.is_out_of_memory(error) and "vmem" not in f"{error}".lower()):
+                raise
+            return Verdict(f"{type(error).__name__}: {' '.join(str(error).split())[-600:]}")
+        errors.append(relative_error(found, expected))
+        if not errors[-1] <= case.tolerance:
+            return Verdict(f"it differs from the reference by {errors[-1]:.1e}")
+    return Verdict(None, max(errors))
 
 
 def relative_error(found: PyTree, expected: PyTree) -> float:
-    """The largest among the arrays. A NaN in any gives NaN."""
+    """Returns the largest relative error among the arrays. A NaN in any of them gives NaN."""
     as_float64 = functools.partial(np.asarray, dtype=np.float64)
     pairs = zip(*(map(as_float64, jax.tree.leaves(tree)) for tree in (found, expected)), strict=True)
     return float(np.max([np.linalg.norm(a - e) / np.linalg.norm(e) for a, e in pairs]))
 
 
-def check(backend: Backend, cases: tuple[Case, ...]) -> SelfTestResult:
-    """A case that cannot run, as for want of shared memory, rules out only itself. A wrong number rules out all."""
-    with ThreadPoolExecutor(runtime.usable_cores()) as pool:  # Nearly all the time goes on compiling.
-        outcomes = list(pool.map(functools.partial(_try_case, backend), cases))
-
-    errors: list[float] = []
-    not_run: dict[str, str | None] = {}
-    for case, outcome in zip(cases, outcomes, strict=True):
-        not_run.setdefault(name := f"{case.dtype} {case.head_dim}")
-        if isinstance(outcome, str):
-            not_run[name] = outcome
-        elif outcome <= TOLERANCES[case.dtype]:
-            errors.append(outcome)
-        else:
-            return SelfTestResult(
-                f"it differs from the reference by {outcome:.1e} in {case.dtype}, at head size {case.head_dim}"
-            )
-    if all(not_run.values()):
-        return SelfTestResult(next(iter(not_run.values())))
-    return SelfTestResult(None, max(errors), not_run)
+def check_kernel(kernel: Kernel, *cases: Case) -> Verdict:
+    """Tests a kernel anew. The matrix products that are built with the CPU kernel share its verdict."""
+    if kernel.platform != "cpu":
+        return check(kernel.load(), *cases)
+    build.start_in_the_background()  # The reference, which takes most of the test's time, compiles meanwhile.
+    verdict = check(kernel.load(), *cases)
+    rng, shapes = np.random.default_rng(0), ((1, 1, 388), (388, 259), (388, 50), (50, 259))
+    x, w, y, g = (rng.standard_normal(shape, np.float32) for shape in shapes)  # x @ w has three uneven shares.
+    run = _jit(lambda x, w, y, g: (product.multiply(x, w), einsum("ni,no->io", y, w), einsum("io,no->ni", g, w)))
+    if (error := relative_error(run(x, w, y, g), (x @ w, y.T @ w, w @ g.T))) <= TOLERANCES["float32"]:
+        return verdict
+    return Verdict(f"it differs from the reference by {error:.1e} in a product with weights")
 
 
-def _try_case(backend: Backend, case: Case) -> float | str:
-    """The relative error, or why the case did not run."""
-    inputs = case.inputs()
-    with jax.default_matmul_precision(None):  # A user's lower one would read as a fault.
-        expected = _jit(case.with_gradients(reference.attend, "float32"))(*inputs)
-        try:
-            found = jax.block_until_ready(_jit(case.with_gradients(backend, case.dtype))(*inputs))
-        except Exception as error:  # On untried hardware, finding out what fails is the point.
-            if _says_nothing_of_the_kernel(error):
-                raise
-            return _in_short(error)
-    return relative_error(found, expected)
+def why_not(kernel: Kernel, operands: Operands | None, may_be_untested: bool = False) -> str | None:
+    """Says why a kernel must not be used for this call, if it must not. It tests any kind of call that is new.
+
+    Args:
+        operands: The CPU kernel needs none.
+        may_be_untested: Whether the kernel may be compiled for a device that is not here.
+    """
+    if (device := local_device(kernel.platform)) is None:
+        advice = f"To compile it untested, ask for the backend {kernel.platform!r}."
+        return None if may_be_untested else f"This host has no such device on which to test {kernel.name}. {advice}"
+    cases = CPU_CASES if operands is None or kernel.platform == "cpu" else (case_for(kernel, operands),)
+    return _why_not(kernel, cases, device)
 
 
-def _says_nothing_of_the_kernel(error: Exception) -> bool:
-    """The device is busy, or a compiler or a library is missing. A TPU's VMEM is the kernel's alone."""
-    return isinstance(error, RelposError) or (is_out_of_memory(error) and "vmem" not in str(error).lower())
-
-
-def _in_short(error: Exception) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())[-600:]}"
-
-
-def _check_products() -> SelfTestResult | None:
-    """The fault, if any, of the products that are built with the CPU kernel and share its result."""
-    rng = np.random.default_rng(0)
-    shapes = (1, 1, 388), (388, 259), (388, 50), (50, 259)  # The first product has three uneven shares.
-    x, w, y, g = (rng.standard_normal(shape, np.float32) for shape in shapes)
-
-    def products(x: Array, w: Array, y: Array, g: Array) -> PyTree:
-        return product.multiply(x, w), einsum("ni,no->io", y, w), einsum("io,no->ni", g, w)
-
-    error = relative_error(jax.jit(products)(x, w, y, g), (x @ w, y.T @ w, w @ g.T))
-    if error <= TOLERANCES["float32"]:
-        return None
-    return SelfTestResult(f"it differs from the reference by {error:.1e} in a product with weights")
-
-
-MOST_SECONDS = 300
-
-
-def apart_from_a_pod() -> dict[str, str]:
-    """The environment for a process that takes one chip of a TPU slice, and so waits for no other host."""
-    one_chip = {"TPU_PROCESS_BOUNDS": "1,1,1", "TPU_CHIPS_PER_PROCESS_BOUNDS": "1,1,1", "TPU_VISIBLE_CHIPS": "0"}
-    return {key: value for key, value in os.environ.items() if not key.startswith("MEGASCALE_")} | one_chip
-
-
-# A process that one of these ends was stopped from outside, which says nothing about the kernel.
-_FROM_OUTSIDE = (-signal.SIGINT, -signal.SIGTERM, -signal.SIGKILL)
-
-
-@functools.cache
-def run_on_accelerator() -> None:
-    """Call it before this process opens a device, because a TPU serves one process at a time."""
-    if runtime.may_have_an_accelerator() and (device := find_device()) and device.platform != "cpu":
-        _run_what_is_missing(device)
-
-
-def agree_on_results(*, run_on_cpu: bool) -> None:
-    """Puts in force the results on which all hosts agree, and warns once of the kernels that are ruled out."""
-    device = Device.local()
-    if run_on_cpu and device.platform == "cpu" and build.name_of_build():
-        build.start_in_the_background()  # While the self-test's process starts.
-        _run_what_is_missing(device)
-    everywhere = distributed.gather(own := kernels.stored_results(device))
-    agreed = {name: _worst([each.get(name) for each in everywhere]) for name in own}
-    kernels.adopt(agreed)
-    if reasons := " ".join(_why_ruled_out(device, agreed)):
-        _warn_once(reasons)
-
-
-def _worst(found: list[SelfTestResult | None]) -> SelfTestResult | None:
-    given = [SelfTestResult(*each) for each in found if each is not None]
-    failures = [each for each in given if each.fault]
-    if failures:
-        return failures[0]
-    if len(given) < len(found):
-        return None
-    cases = {name: next(filter(None, (each.cases.get(name) for each in given)), None) for name in given[0].cases}
-    return given[0]._replace(cases=cases)
-
-
-@functools.cache
-def _warn_once(reasons: str) -> None:
-    log.warning("Where no other kernel serves, attention runs in pure JAX, which is slower. %s", reasons)
-
-
-def _why_ruled_out(device: Device, agreed: SelfTestResults) -> Iterator[str]:
-    for kernel in kernels_of(device.platform):
-        result = agreed[kernel.name]
-        if result and result.fault:
-            record = kernels.path_of_result(kernel, device)
-            yield f"{kernel.name} failed its self-test: {result.fault}. To test it again, delete {record}."
-        elif result:
-            failed = [name.replace(" ", " at head size ") for name, fault in result.cases.items() if fault]
-            yield from (f"{kernel.name} does not run here in {name}." for name in failed)
-        elif device.platform == "cpu":
+def ruled_out(platform: str) -> Iterator[str]:
+    """Names the platform's kernels that cannot be used at all, and every stored failure of the others."""
+    for kernel in kernels_of(platform):
+        if (device := local_device(platform)) is None or (platform == "cpu" and why_not(kernel, None)):
+            yield kernel.name
             continue
-        elif not kernel.is_installed:
-            yield f"{kernel.name} needs relpos_jax's extra {kernel.platform!r}."
-        else:
-            yield f"{kernel.name} has not been tested. Run `relpos bench` while the device is free."
+        try:
+            names = {path.name for folder in _folders() for path in folder.glob(f"{_prefix(kernel, device)}-*.json")}
+            yield from (name for name in names if (stored := _read(name)).get("fault") and not stored["tries_left"])
+        except RelposError:
+            yield kernel.name
 
 
-def _run_what_is_missing(device: Device) -> None:
-    with locks.lock(storage.writable_cache_folder("self-tests") / ".lock"):  # Jobs that start together wait for one.
-        for kernel in kernels_of(device.platform):
-            if kernel.is_installed and not kernels.stored_results(device)[kernel.name]:
-                run_and_store(kernel, device)
-
-
-def run_and_store(kernel: Kernel, device: Device, seconds: float = MOST_SECONDS) -> SelfTestResult | None:
-    log.info("Testing the kernel %s on %s. This happens once for each set of versions.", kernel.name, device.kind)
-    if result := run_in_a_process(kernel.name, device, seconds):
-        kernels.store(kernel, device, result)
-    return result
-
-
-def run_in_a_process(name: str, device: Device, seconds: float = MOST_SECONDS) -> SelfTestResult | None:
-    """Tests a kernel or a backend. None says that the check could not be made, as on a machine too busy to finish."""
-    status, lines, last_words = _in_a_new_process(name, seconds)
-    if STARTED not in lines or json.dumps(device) not in lines or status in _FROM_OUTSIDE:
-        log.info("%s could not be tested. %s", name, last_words)
-        return None
-    if status is None:
-        log.warning("The test of %s did not finish in %.0f seconds. The next job will try it again.", name, seconds)
-        return None
-    if status != 0:
-        ending = signal.Signals(-status).name if status < 0 else f"status {status}"
-        return SelfTestResult(f"it crashed with {ending}" + (f" ({last_words})" if last_words else ""))
-    result = json.loads(lines[-1])
-    return result and SelfTestResult(*result)
-
-
-def find_device() -> Device | None:
-    """What a new process gets, if it can open a device at all."""
-    status, lines, _ = _in_a_new_process("device", MOST_SECONDS)
-    return Device(*json.loads(lines[-1])) if status == 0 else None
-
-
-def _in_a_new_process(argument: str, seconds: float) -> tuple[int | None, list[str], str]:
-    """The status, which is None if time ran out, the lines printed, and the last line of any errors."""
-    env = apart_from_a_pod() | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "JAX_NUM_CPU_DEVICES": "1"}
-    env["CUDA_VISIBLE_DEVICES"] = env.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]  # The first of this job's.
-    env["JAX_PLATFORMS"] = jax.config.values["jax_platforms"] or ""
-    env["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
-    command = [sys.executable, "-P", "-m", "relpos_jax.attention.selftest", argument]
-    done: subprocess.CompletedProcess[bytes] | subprocess.TimeoutExpired
+def local_device(platform: str) -> jax.Device | None:
+    """Finds a device of this process that is of the kind which is being compiled for."""
     try:
-        done = subprocess.run(command, env=env, stdin=subprocess.DEVNULL, capture_output=True, timeout=seconds)
-    except subprocess.TimeoutExpired as timeout:
-        done = timeout
-    out, errors = ((each or b"").decode(errors="replace").splitlines() for each in (done.stdout, done.stderr))
-    return getattr(done, "returncode", None), out, "".join(errors[-1:])[:600]
+        devices = sorted(
+            jax.local_devices(backend=platform), key=lambda x: x != jax.config.values["jax_default_device"]
+        )
+    except RuntimeError:
+        return None
+    target = jax.sharding.get_abstract_mesh().abstract_device
+    return next((each for each in devices if target is None or each.device_kind == target.device_kind), None)
 
 
-def main(name: str) -> None:
-    """Prints the device, `STARTED`, and the result. That is null if the kernel could not be tried."""
-    print(json.dumps(Device.local()), flush=True)
-    if name == "device":
-        return
-    backend = KERNELS[name].attend if name in KERNELS else dispatch.as_function(name)
-    jnp.zeros(1).block_until_ready()
-    print(STARTED, flush=True)
-    result: SelfTestResult | None
+def _prefix(kernel: Kernel, device: jax.Device) -> str:
+    """Loads the kernel, and names all that its verdicts depend on."""
+    kernel.load()
+    binary = build.name_of_build() if kernel.platform == "cpu" else device.client.platform_version
+    versions = runtime.versions(runtime.KERNEL_PACKAGES)
+    return f"{kernel.name}-{storage.digest([FORMAT_VERSION, device.device_kind, binary, versions, _code()])[:12]}"
+
+
+@functools.cache
+def _code() -> str:
+    return storage.digest_of_files([*Path(__file__).parent.rglob("*.py"), Path(arrays.__file__)])
+
+
+@functools.cache
+def _why_not(kernel: Kernel, cases: tuple[Case, ...], device: jax.Device) -> str | None:
     try:
-        result = check(backend, CASES[name])
-        if name == "cpu":
-            result = _check_products() or result
-    except Exception as error:
-        result = None if _says_nothing_of_the_kernel(error) else SelfTestResult(_in_short(error))
-    print(json.dumps(result), flush=True)
+        name = f"{_prefix(kernel, device)}-{storage.digest(repr(cases))[:12]}.json"
+        if (stored := _read(name)).get(
+            "fault", "untested"
+        ) is not None:  # A stored crash may be a test that is under way.
+            with ThreadPoolExecutor(1) as thread:  # Another thread is outside the caller's trace, mesh and settings.
+                stored = thread.submit(_test_once, kernel, cases, device, name).result()
+        if kernel.platform == "cpu":
+            build.target()
+    except RelposError as error:  # A library or a compiler is missing.
+        return str(error)
+    if stored["fault"] is None:
+        return None
+    kind = "" if kernel.platform == "cpu" else f" in {cases[0].dtype} at a head size of {cases[0].head_dim}"
+    path = next((path for folder in _folders() if (path := folder / name).exists()), name)
+    return f"The kernel {kernel.name} failed its self-test{kind}: {stored['fault']}. To test it again, delete {path}."
 
 
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+def _test_once(kernel: Kernel, cases: tuple[Case, ...], device: jax.Device, name: str) -> dict[str, Any]:
+    """Runs the test and stores its verdict, unless another process has done so."""
+    path = _folders()[0] / name
+    subject = {"format_version": FORMAT_VERSION, "device": device.device_kind, "cases": [*map(vars, cases)]}
+
+    def store(verdict: Verdict, tries_left: int) -> dict[str, Any]:
+        record = subject | verdict._asdict() | {"tries_left": tries_left}
+        with contextlib.suppress(OSError):  # With a full disk, the verdict lasts for this process.
+            storage.write(storage.resolve(path), json.dumps(record, indent=2) + "\n")
+        return record
+
+    with locks.lock(path.with_suffix(".lock")), jax.default_device(device):
+        if not (tries_left := (stored := _read(name)).get("tries_left", _TRIES)):
+            return stored
+        log.info("Testing the kernel %s on %s. The result is kept for later jobs.", kernel.name, device.device_kind)
+        store(Verdict(f"{_TRIES} processes crashed or were killed while they tested it"), tries_left - 1)
+        try:
+            with jax.enable_x64(False), jax.transfer_guard("allow"):
+                return store(check_kernel(kernel, *cases), tries_left=0)
+        except Exception as error:
+            path.unlink(missing_ok=True)
+            error.add_note(f"This happened in the self-test of the kernel {kernel.name}. The next call runs it again.")
+            raise
+
+
+def _folders() -> tuple[Path, Path]:
+    """Returns the folder to write in, and the user's own. They differ if the user's is read-only."""
+    return storage.writable_cache_folder("self-tests"), storage.cache_folder("self-tests")
+
+
+def _read(name: str) -> dict[str, Any]:
+    """Returns a stored verdict, or nothing if it is missing or damaged."""
+    for folder in _folders():
+        with contextlib.suppress(OSError, DamagedError):
+            if (stored := storage.read_json(folder / name)).keys() >= {"fault", "tries_left"}:
+                return stored
+    return {}

@@ -10,21 +10,24 @@ from jaxtyping import Array, PyTree
 
 from relpos_jax.arrays import Queries
 from relpos_jax.attention.operands import Operands
-from relpos_jax.distributed import BATCH_AXES, HEAD_AXIS
 
 MeshAxes = tuple[str, ...] | None
+
+# These name the axes of the mesh that a job of ours makes.
+BATCH_AXES = ("data", "fsdp")
+HEAD_AXIS = "tensor"
 
 _USUAL_HEAD_AXES = (HEAD_AXIS, "model", "heads", "tp", "mp")
 
 
 def platform() -> str:
-    """Of the mesh's devices, this host's or not: "cpu", "gpu" or "tpu". With no mesh, of the default devices."""
+    """Returns "cpu", "gpu" or "tpu", for the devices of the mesh or, with no mesh, for the default devices."""
     device = jax.sharding.get_abstract_mesh().abstract_device
     return jax.default_backend() if device is None else device.platform
 
 
 def mesh_of(operands: Operands) -> AbstractMesh:
-    """The one that is set or, with none, the one that `q` was placed on."""
+    """Returns the mesh that is set or, with none, the one that `q` was placed on."""
     mesh = jax.sharding.get_abstract_mesh()
     return jax.typeof(operands.q).sharding.mesh if mesh.empty else mesh
 
@@ -67,7 +70,7 @@ def on_each_device(backend: Callable[[Operands], Queries], operands: Operands, m
 
 
 def _dividing(mesh: AbstractMesh, size: int, names: Sequence[str]) -> MeshAxes:
-    """Those of `names` that the mesh splits, as long as together they divide `size`."""
+    """Returns those of `names` that the mesh splits, as long as together they divide `size`."""
     chosen: list[str] = []
     for name in (name for name in names if name in mesh.auto_axes and mesh.shape[name] > 1):
         if size % math.prod(mesh.shape[each] for each in (*chosen, name)) == 0:

@@ -10,20 +10,18 @@ import jax
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from relpos_jax.attention.dispatch import BackendName, OwnBackend, as_function
-from relpos_jax.attention.kernels import SelfTestResult
-from relpos_jax.attention.selftest import Case, check
+from relpos_jax.attention.dispatch import BackendName, OwnBackend, Unnamed, as_function
+from relpos_jax.attention.kernels import kernels_of
+from relpos_jax.attention.operands import Operands
+from relpos_jax.attention.selftest import Case, Verdict, check
 from relpos_jax.model.attention import RelativeAttention
-from relpos_jax.model.config import ModelConfig
-from relpos_jax.model.transformer import Transformer
-from relpos_jax.model.weights import weight_shapes
 from relpos_jax.runtime import is_out_of_memory
 from relpos_jax.schemes.base import make_scheme
 from relpos_jax.tables import Row
 
 
 def median_ms(call: Callable[[], object], repeats: int) -> float:
-    """After one call that is not counted."""
+    """Times `call` in milliseconds, after one call that is not counted."""
     seconds = []
     for _ in range(repeats + 1):
         start = time.perf_counter()
@@ -39,7 +37,7 @@ def temporary_mib(compiled: jax.stages.Compiled) -> float:
 
 
 def attempt(measure: Callable[[], Row], deadline: float) -> Row:
-    """A measurement, or a note of why there is none."""
+    """Returns a measurement, or a note of why there is none."""
     if time.monotonic() > deadline:
         return {"note": "Skipped: bench.seconds ran out."}
     try:
@@ -49,7 +47,7 @@ def attempt(measure: Callable[[], Row], deadline: float) -> Row:
 
 
 def with_gradients(layer: RelativeAttention, **masks: Array | np.ndarray | None) -> Callable[..., PyTree]:
-    """(cotangent, variables, q, k, v) -> (output, every gradient)"""
+    """Returns the function from (cotangent, variables, q, k, v) to the output and every gradient."""
 
     apply: Callable[..., PyTree] = layer.apply
 
@@ -64,7 +62,7 @@ def with_gradients(layer: RelativeAttention, **masks: Array | np.ndarray | None)
 
 
 def make_inputs(kind: str, shape: tuple[int, ...], key_length: int, dtype: str) -> tuple[PyTree, ...]:
-    """The arguments of `with_gradients`, with random parameters, because some start at zero."""
+    """Draws the arguments of `with_gradients`. The parameters are random too, because some start at zero."""
     rng, key_shape = np.random.default_rng(0), (shape[0], key_length, *shape[2:])
     g, q, k, v = (rng.standard_normal(s, np.float32).astype(dtype) for s in (shape, shape, key_shape, key_shape))
     layer = RelativeAttention(make_scheme(kind), backend="reference")
@@ -78,18 +76,25 @@ def _as_inputs(v: Array | np.ndarray) -> Array | np.ndarray:
     return v.reshape(*v.shape[:2], -1)
 
 
-def self_test(kind: str, backend: BackendName | OwnBackend, head_dim: int, dtype: str) -> SelfTestResult:
-    """On the tables that the scheme gives. A baseline takes only causal attention with no memory and no masks."""
-    model = ModelConfig(scheme=make_scheme(kind), num_layers=1, num_heads=2, head_dim=head_dim)
-    bind = functools.partial(Transformer(model).apply, query_length=1, key_length=700, method="bind_positions")
-    terms = jax.eval_shape(bind, {"params": weight_shapes(model)}).layers[0].terms
-    tables = tuple(name for name in ("bias", "keys", "values") if getattr(terms, name) is not None)
-    plain = Case(dtype, head_dim, tables, terms.offsets or range(1), queries=256, keys=256)
-    masked = dataclasses.replace(plain, queries=530, keys=700, window=600, documents_and_padding=True)
-    masked = dataclasses.replace(masked, key_bias=model.scheme.overrides("bias_keys"))
+def self_test(kind: str, backend: BackendName | OwnBackend, head_dim: int, dtype: str) -> Verdict:
+    """Tests a backend anew on a call like the scheme's. A baseline takes no memory and no masks."""
+    calls: list[Case] = []
+
+    def note(operands: Operands) -> Array:
+        calls.append(Case.like(operands))
+        return operands.q[..., : operands.value_dim]
+
+    def attend(x: Operands) -> Array:
+        """A kernel is called directly, since `dispatch` would hide one that has failed."""
+        kernel = next((each for each in kernels_of(str(backend)) if each.takes(x)), None)
+        return (kernel.load() if kernel else as_function(backend))(x)
+
+    layer = RelativeAttention(make_scheme(kind), backend=Unnamed(note))
+    jax.eval_shape(with_gradients(layer), *make_inputs(kind, (1, 2, 2, head_dim), 2, dtype))
+    masked = calls[0]
+    plain = dataclasses.replace(masked, queries=256, keys=256, window=None, documents_and_padding=False)
     # Without tables, the plain case reaches the vendor's kernel, and the masked one ours.
-    cases = (plain,) if callable(backend) else (masked,) if tables else (plain, masked)
-    return check(as_function(backend), cases)
+    return check(attend, *([plain] if callable(backend) else [masked] if masked.tables else [plain, masked]))
 
 
 def time_backend(

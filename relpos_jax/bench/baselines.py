@@ -26,7 +26,7 @@ _FLEX_OPTIONS = {"t5": {"fwd_BLOCK_M": 128, "fwd_BLOCK_N": 64, "bwd_num_stages":
 
 @Unnamed
 def vendor(operands: Operands) -> Queries:
-    """cuDNN on a GPU, splash or flash attention on a TPU, and `jax.nn` elsewhere. A bias is made dense."""
+    """Calls cuDNN on a GPU, splash or flash attention on a TPU, and `jax.nn` elsewhere. A bias is made dense."""
     q, k, v, scale = operands.q, operands.k, operands.v, operands.scale
     batch, length, heads, _ = q.shape
     bias = operands.terms.over(range(-length, length)).bias
@@ -52,7 +52,7 @@ def vendor(operands: Operands) -> Queries:
 def flex_attention(
     kind: str, shape: tuple[int, ...], device: str, compiled: bool = True
 ) -> tuple[Callable[..., "Tensor"], "Tensor"]:
-    """PyTorch's FlexAttention under T5 or ALiBi, as a function of [B, H, T, D] tensors, and T5's table."""
+    """Returns PyTorch's FlexAttention under T5 or ALiBi as a function of [B, H, T, D] tensors, and T5's table."""
     import torch
     from torch.nn.attention import flex_attention as flex
 

@@ -6,19 +6,16 @@ import functools
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float
 
 from relpos_jax.arrays import dot
-from relpos_jax.attention.cpu import product
-from relpos_jax.attention.cpu.einsum import einsum
 from relpos_jax.attention.dispatch import OwnBackend, has_cpu_kernel
 from relpos_jax.attention.sharding import platform
 
 
 @dataclasses.dataclass(frozen=True)
 class Role:
-    """How training treats a parameter.
+    """A role says how training treats a parameter.
 
     Attributes:
         is_matrix: Whether it is a layer's weight matrix. Weight decay and Muon apply only to those.
@@ -34,7 +31,7 @@ SPLIT_INPUT = Role(is_matrix=True, tensor_axis=0)
 
 
 class Linear(nn.Module):
-    """`nn.Dense`, with its parameters, in the dtype of its input. It uses C++ only if attention's `backend` may."""
+    """This is `nn.Dense` in the dtype of its input. On a CPU it uses C++ only if attention's `backend` may."""
 
     features: int
     kernel_role: Role
@@ -53,7 +50,7 @@ class Linear(nn.Module):
 
 
 def match_rows(x: Float[Array, "B T in"], rows: Float[Array, "out in"]) -> Float[Array, "B T out"]:
-    """`matmul` with the transpose. For one token, XLA would write that out in every step of a decoder."""
+    """Returns x @ rows.T. For one token, XLA would write out that transpose in every step of a decoder."""
     if _is_one_token_on_a_cpu(x):
         return dot("oi,i->o", rows.astype(x.dtype), x[0, 0])[None, None]
     return matmul(x, rows.T)
@@ -66,8 +63,10 @@ def _is_one_token_on_a_cpu(x: Array) -> bool:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
 def matmul(x: Float[Array, "B T in"], w: Float[Array, "in out"], may_use_cpp: bool = False) -> Float[Array, "B T out"]:
-    """x @ w with w rounded to the dtype of x. The result, and the gradient of w, are float32."""
-    if may_use_cpp and _is_one_token_on_a_cpu(x) and product.takes(x) and has_cpu_kernel():
+    """Returns x @ w, with w rounded to the dtype of x. The result, and the gradient of w, are float32."""
+    if may_use_cpp and _is_one_token_on_a_cpu(x) and len(w) % 4 == 0 and x.dtype != jnp.float64 and has_cpu_kernel():
+        from relpos_jax.attention.cpu import product
+
         # A trace on a CPU may yet be lowered for another platform.
         return jax.lax.platform_dependent(x, w, cpu=product.multiply, default=matmul)
     return dot("bti,io->bto", x, w.astype(x.dtype))
@@ -77,7 +76,9 @@ def _backward(may_use_cpp: bool, saved: tuple[Array, Array], g: Array) -> tuple[
     x, w = saved
     g = g.astype(x.dtype)
     if may_use_cpp and _is_split_by_rows_on_a_cpu(x) and has_cpu_kernel():
-        d_w = jax.lax.platform_dependent(x, g, cpu=_weight_gradient_in_cpp, default=_weight_gradient)
+        from relpos_jax.attention.cpu import product
+
+        d_w = jax.lax.platform_dependent(x, g, cpu=product.weight_gradient, default=_weight_gradient)
     else:
         d_w = _weight_gradient(x, g)
     return dot("bto,io->bti", g, w.astype(x.dtype)).astype(x.dtype), d_w.astype(w.dtype)
@@ -93,21 +94,8 @@ def _weight_gradient(x: Float[Array, "B T in"], g: Float[Array, "B T out"]) -> F
     return jax.lax.optimization_barrier(d_w) if platform() == "cpu" else d_w
 
 
-@jax.jit
-def _weight_gradient_in_cpp(x: Float[Array, "B T in"], g: Float[Array, "B T out"]) -> Float[Array, "in out"]:
-    """It transposes nothing. Each device takes its own rows."""
-
-    def of_rows(x: Array, g: Array) -> Array:
-        return einsum("ni,no->io", jax.lax.collapse(x, 0, 2), jax.lax.collapse(g, 0, 2))
-
-    if jax.sharding.get_abstract_mesh().size <= 1:
-        return of_rows(x, g)
-    on_each_device = jax.shard_map(in_specs=PartitionSpec("data"), out_specs=PartitionSpec())
-    return on_each_device(lambda x, g: jax.lax.psum(of_rows(x, g), "data"))(x, g)
-
-
 def _is_split_by_rows_on_a_cpu(x: Float[Array, "B T in"]) -> bool:
-    """Or not split at all. float64 is left to XLA."""
+    """An array that is not split at all counts too. float64 is left to XLA."""
     mesh = jax.sharding.get_abstract_mesh()
     by_rows = mesh.are_all_axes_auto and mesh.size == mesh.shape.get("data") and len(x) % mesh.size == 0
     is_whole = mesh.empty and jax.typeof(x).sharding.mesh.size <= 1

@@ -14,7 +14,7 @@ Weights = Float[Array, " E"]
 
 
 class LayerNorm(nn.Module):
-    """`nn.LayerNorm` or, if not `centered`, `nn.RMSNorm`, with their parameters. It computes in float32 or wider."""
+    """This is `nn.LayerNorm` or, if it is not `centered`, `nn.RMSNorm`. It computes in float32 or wider."""
 
     epsilon: float
     dtype: str
@@ -31,7 +31,7 @@ class LayerNorm(nn.Module):
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))
 def _normalize(x: Rows, scale: Weights, epsilon: float, centered: bool) -> Rows:
-    """z * scale, where z = (x - mean) / deviation."""
+    """Returns z * scale, where z = (x - mean) / deviation."""
     return _forward(x, scale, epsilon, centered)[0]
 
 

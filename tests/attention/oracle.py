@@ -10,7 +10,7 @@ def visible(batch, queries, keys, causal, window=None, key_mask=None, document_i
         i = keys - queries + t
         seen[b, t, j] = (
             (not causal or j <= i)
-            and (window is None or i - j < window)
+            and (window is None or abs(i - j) < window)
             and (key_mask is None or key_mask[b, j])
             and (document_ids is None or len(set(document_ids[b, min(i, j) : max(i, j) + 1])) == 1)
         )
@@ -24,19 +24,24 @@ def sums_between(steps, queries):
     return jnp.einsum("ijl,blh->bhij", signs, steps, precision="highest")
 
 
-def attend(q, k, v, terms, seen, scale, pairs=0, far=None):
+def attend(q, k, v, terms, seen, scale, pairs=0, far=None, positions=None):
+    """`positions` are those of the keys, as [B, S]. The queries have the last of them."""
     queries, keys = q.shape[1], k.shape[1]
-    offset = np.arange(keys) - np.arange(keys - queries, keys)[:, None]
+    offset = (np.arange(keys) - np.arange(keys - queries, keys)[:, None])[None]
+    if positions is not None:
+        offset = positions[:, None] - positions[:, -queries:, None]
     n = np.clip(offset - terms.first_offset, 0, max(len(terms.offsets) - 1, 0))
+
+    def rows(table):
+        return 0 if table is None else table[:, n].swapaxes(0, 1)
 
     def products(q, k):
         q, k = q.swapaxes(1, 2)[:, :, :, None], k.swapaxes(1, 2)[:, :, None]
-        s = (q * (k if terms.keys is None else k + terms.keys[:, n])).sum(-1)
-        return s if terms.queries is None else s + (terms.queries[:, n] * k).sum(-1)
+        return (q * (k + rows(terms.keys)) + rows(terms.queries) * k).sum(-1)
 
     s, v = products(q, k), v.swapaxes(1, 2)[:, :, None]
-    s = scale * (s if far is None else jnp.where(-offset < far.distance, s, products(far.q, far.k)))
-    s = s if terms.bias is None else s + terms.bias[:, n]
+    s = scale * (s if far is None else jnp.where(-offset[:, None] < far.distance, s, products(far.q, far.k)))
+    s += rows(terms.bias)
     p = jnp.exp(s + pairs) * seen[:, None]
     p /= p.sum(-1, keepdims=True) + ~seen.any(-1)[:, None, :, None]
-    return (p[..., None] * (v if terms.values is None else v + terms.values[:, n])).sum(-2).swapaxes(1, 2)
+    return (p[..., None] * (v + rows(terms.values))).sum(-2).swapaxes(1, 2)

@@ -7,8 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import relpos_jax as rp
 from relpos_jax.attention import dispatch
@@ -60,17 +58,22 @@ def test_recorded_vectors(backend, name, request):
 
 CASES = {
     "one token": Case(1, 1),
-    "decoding": Case(1, 37, masked=True),
+    "decoding": Case(1, 37, masked=True, value_dim=3, packed="ring"),
     "past both ends": Case(35, 41, causal=False, masked=True, table_heads=1),
     "bidirectional documents": Case(21, 29, causal=False, documents=True, offsets=range(-40, 40)),
     "window and documents": Case(27, 50, window=22, documents=True, masked=True),
+    "two-sided window": Case(35, 41, causal=False, window=14, documents=True, value_dim=2, packed="row"),
+    "any interval": Case(27, 50, causal=False, masked=True, intervals="any", head_dim=20, value_dim=3),
+    "documents of their own": Case(21, 29, causal=False, tables=("bias",), intervals="documents"),
     "window of one": Case(17, 17, window=1, tables=("values",)),
     "table in the far past": Case(19, 45, offsets=range(-20, -17), tables=("bias", "keys")),
     "table out of sight": Case(9, 30, offsets=range(4, 7)),
     "a bias for each key": Case(21, 29, causal=False, masked=True, tables=(), key_bias="of"),
     "a summed bias and every table": Case(27, 50, window=30, documents=True, masked=True, key_bias="between"),
     "a summed bias in decoding": Case(1, 37, tables=(), key_bias="between"),
-    "far pairs and every table": Case(27, 50, window=40, documents=True, masked=True, key_bias="of", far=7),
+    "far pairs and every table": Case(
+        27, 50, window=40, documents=True, masked=True, key_bias="of", far=7, value_dim=3
+    ),
     "far pairs in decoding": Case(1, 37, tables=(), far=1),
     "far pairs out of sight": Case(9, 12, tables=(), far=12),
 }
@@ -85,7 +88,7 @@ def test_edge_cases(backend, name):
 @pytest.mark.parametrize(
     "case",
     [
-        Case(35, 41, causal=False, masked=True, table_heads=1, tables=TABLES),
+        Case(35, 41, causal=False, masked=True, table_heads=1, tables=TABLES, value_dim=3),
         Case(60, 570, documents=True, offsets=range(-70, 1), tables=("queries",), far=30),
         Case(1, 37, masked=True, offsets=range(-20, 1), tables=("keys", "queries")),
     ],
@@ -94,29 +97,22 @@ def test_a_table_of_queries(backend, case):
     assert_close(case.run(backend), case.expected())
 
 
-@st.composite
-def cases(draw):
-    queries, causal, first = draw(st.integers(1, 30)), draw(st.booleans()), draw(st.integers(-30, 4))
-    return Case(
-        queries,
-        queries + draw(st.integers(0, 25)),
-        causal,
-        draw(st.none() | st.integers(1, 40)) if causal else None,
-        tuple(name for name in ("bias", "keys", "values") if not draw(st.booleans())),
-        range(first, first + draw(st.integers(1, 40))),
-        draw(st.integers(1, 2)),
-        draw(st.booleans()),
-        draw(st.booleans()),
-        draw(st.integers(0, 99)),
-        key_bias=draw(st.sampled_from([None, "of", "between"])),
-        far=draw(st.none() | st.integers(1, 20)) if causal else None,
-    )
+WITH_POSITIONS = [
+    Case(35, 41, False, 30, TABLES, range(-9, 7), masked=True, intervals="any", value_dim=3, positions=True),
+    Case(27, 50, tables=("bias", "keys"), documents=True, key_bias="of", far=7, packed="ring", positions=True),
+]
 
 
-@settings(max_examples=6)
-@given(case=cases())
-def test_any_shape_mask_and_tables(backend, case):
+@pytest.mark.parametrize("backend", BACKENDS.values(), ids=BACKENDS)
+@pytest.mark.parametrize("case", WITH_POSITIONS)
+def test_tables_follow_the_positions_that_are_given(backend, case):
     assert_close(case.run(backend), case.expected())
+
+
+@pytest.mark.parametrize("backend", [*KERNEL_NAMES, lambda q, *_: q])
+def test_a_backend_that_cannot_take_positions_refuses_them(backend):
+    with pytest.raises(rp.RelposError, match="the positions that were passed"):
+        Case(5, 9, positions=True).run(backend)
 
 
 MASKED = Case(19, 33, window=25, masked=True, documents=True)

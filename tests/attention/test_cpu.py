@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import logging
 import os
 import shlex
 import shutil
@@ -16,7 +15,7 @@ from scipy import special
 
 import relpos_jax as rp
 from relpos_jax import storage
-from relpos_jax.attention import dispatch
+from relpos_jax.attention import dispatch, selftest
 from relpos_jax.attention.cpu import build
 from relpos_jax.attention.cpu.einsum import einsum
 from relpos_jax.attention.dropout import make_dropout
@@ -28,14 +27,15 @@ from tests.jobs import finish, python
 
 # Each runs past a strip of 48 queries, a chunk of 128 and a panel, and ends within the next.
 LARGE = {
-    "every offset": Case(151, 300, offsets=range(-299, 1), head_dim=19, masked=True),
-    "short tables": Case(151, 270, causal=False, offsets=range(-140, 9), table_heads=1, head_dim=33),
+    "every offset": Case(151, 300, offsets=range(-299, 1), head_dim=19, value_dim=5, masked=True),
+    "short tables": Case(151, 270, causal=False, offsets=range(-140, 9), table_heads=1, head_dim=33, intervals="any"),
     "window": Case(200, 333, window=131, offsets=range(-60, 1), head_dim=7, documents=True),
     "tall strips": Case(250, 4400, offsets=range(-4399, 1), tables=("bias", "keys")),
     "wide heads": Case(50, 50, tables=("keys",), head_dim=136),
-    "one query": Case(1, 700, offsets=range(-200, 1), head_dim=19, masked=True, key_bias="between"),
+    "one query": Case(1, 700, offsets=range(-200, 1), head_dim=19, value_dim=9, masked=True, key_bias="between"),
     "three spans": Case(60, 1100, causal=False, offsets=range(-600, 9), masked=True, key_bias="of"),
-    "a window that misses a span": Case(60, 1100, window=520, offsets=range(-300, 1), head_dim=70),
+    "a window that misses a span": Case(60, 1100, window=520, offsets=range(-300, 1), head_dim=70, value_dim=35),
+    "strips with positions": Case(150, 170, False, 90, ("bias", "keys"), range(-99, 50), value_dim=3, positions=True),
     "two shares of a head": Case(790, 800, window=40, offsets=range(-9, 1), masked=True, key_bias="between"),
 }
 
@@ -56,11 +56,12 @@ def use_compiler(monkeypatch):
 
     def use(compiler, backend="cpu"):
         monkeypatch.setenv("CXX", compiler)
-        dispatch.can_build_cpu_kernel.cache_clear()
+        selftest._why_not.cache_clear()
+        dispatch._warn_once.cache_clear()
         return dispatch.Unnamed(dispatch.as_function(backend))
 
     yield use
-    dispatch.can_build_cpu_kernel.cache_clear()
+    selftest._why_not.cache_clear()
 
 
 @pytest.mark.parametrize("name", LARGE)
@@ -100,6 +101,16 @@ def test_packed_keys_are_read_where_they_are_whatever_their_padding_holds(querie
 
     found = with_gradients(packed, g, q, *(np.where(is_read, x, np.nan) for x in (k, v)))
     assert_close(found, with_gradients(one_by_one, g, q, k, v), 1e-5)
+
+
+@pytest.mark.parametrize("oldest", [-4, 23])
+def test_a_ring_wraps_whatever_its_oldest_slot_is(oldest):
+    (q, k), mask = normal(0, (1, 2, 1, 4), (1, 1, 9, 4)), make_mask(1, 2, 9, causal=True)
+    found, expected = (
+        dispatch.attend(Operands(q, k, k, rp.OffsetTerms(), mask, None, 0.4, oldest=jnp.int32(slot)), "cpu")
+        for slot in (oldest, 5)
+    )
+    np.testing.assert_array_equal(found, expected)
 
 
 def test_weights_are_right_to_float32_rounding_however_small():
@@ -195,12 +206,11 @@ def test_auto_uses_the_kernel_on_a_cpu_alone():
 
 
 @pytest.mark.parametrize(("compiler", "cause"), [("no-such-compiler", "no-such-compiler"), ("false", "status 1")])
-def test_with_no_compiler_auto_says_so_once_and_cpu_raises(use_compiler, caplog, monkeypatch, compiler, cause):
-    monkeypatch.setattr(logging.getLogger("relpos_jax"), "propagate", True)
+def test_with_no_compiler_auto_says_so_once_and_cpu_raises(use_compiler, warned, compiler, cause):
     backend = use_compiler(compiler, "auto")
     assert "stablehlo.while" not in lowered(backend, 64)  # Dense while that is small, and then in tiles.
     assert "stablehlo.while" in lowered(backend, 2048)
-    assert [cause in record.getMessage() for record in caplog.records] == [True]
+    assert warned().count(cause) == 1 and dispatch.ruled_out() == ["cpu"]
     with pytest.raises(rp.RelposError, match=f"needs a C.. ?17 compiler.*{cause}"):
         lowered(use_compiler(compiler), 64)
 

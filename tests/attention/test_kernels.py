@@ -16,20 +16,25 @@ from jax.sharding import PartitionSpec as P
 
 import relpos_jax as rp
 from relpos_jax import distributed
-from relpos_jax.attention import dispatch, kernels, selftest
+from relpos_jax.attention import dispatch, selftest
 from relpos_jax.attention.gpu import cudnn
-from relpos_jax.attention.kernels import KERNELS, SelfTestResult
+from relpos_jax.attention.kernels import KERNELS
 from relpos_jax.attention.masks import make_mask
-from relpos_jax.attention.operands import Operands
+from relpos_jax.attention.operands import Operands, Positions
 from relpos_jax.attention.tiled import fused
 from relpos_jax.attention.tpu import splash
 from relpos_jax.bench import baselines
 from relpos_jax.bench.attention import make_inputs, with_gradients
 from tests.attention import interpreters
 from tests.helpers import assert_close
+from tools.check_kernels import CASES
 
 pytestmark = pytest.mark.kernels
 both_kernels = pytest.mark.parametrize("kernel", [interpreters.tpu, interpreters.gpu])
+STAND_INS = {
+    "splash": functools.partial(splash.attend, interpret=True),
+    "cudnn": functools.partial(cudnn.attend, implementation="xla"),
+}
 
 
 def run(kind, backend, inputs, **options):
@@ -70,7 +75,7 @@ def test_every_walk_visits_just_the_tiles_that_are_not_masked(options):
         return [shape and jnp.zeros(shape.shape) for shape in rest[-1]]
 
     terms = rp.OffsetTerms(bias=jnp.zeros((1, 99)), first_offset=-90)
-    jax.grad(lambda q: fused.sweep(launch, 8, 4, Operands(q, x, x, terms, mask, None, 1.0)).out.sum())(x[:, :45])
+    jax.grad(lambda q: fused.sweep(launch, 8, int, Operands(q, x, x, terms, mask, None, 1.0)).out.sum())(x[:, :45])
     live = np.pad(mask.dense()[0], ((0, 3), (0, 0))).reshape(6, 8, 8, 8).any((1, 3))
     live, along_diagonals = list(map(tuple, np.argwhere(live).tolist())), visited.pop()
     assert visited == 3 * [live] and {j - i for i, j in along_diagonals} == {j - i for i, j in live}
@@ -85,7 +90,7 @@ def test_a_walk_leaves_out_the_mask_on_its_first_run_of_tiles_that_hide_nothing(
     j, x = np.arange(45)[None], jnp.zeros((1, 45, 1, 4))
     mask = make_mask(1, 30, 45, causal=causal, key_mask=j != padded, document_ids=j > border).narrowed(window)
     operands = Operands(x[:, :30], x, x, rp.OffsetTerms(), mask, None, 1.0)
-    plan = dataclasses.replace(fused._make_plan(operands, 4, 4), along=along)
+    plan = dataclasses.replace(fused._make_plan(operands, 4, int), along=along)
     spans = jax.jit(fused.unmasked_spans, static_argnums=0)(plan, fused._lay_out_masks(operands, plan))
 
     unmasked = np.argwhere(np.pad(mask.dense()[0], ((0, 2), (0, 3))).reshape(8, 4, 12, 4).all((1, 3))).tolist()
@@ -105,9 +110,9 @@ def test_the_tpu_kernel_lowers(kind, dtype):
     assert "attention_backward_along_columns" in lowered_for_tpu(kind, "tpu", dtype=dtype).mlir_module()
 
 
-@pytest.mark.parametrize("case", [case for case in selftest.CASES["pallas"] if case.key_bias])
-def test_the_tpu_kernel_lowers_with_a_key_bias(case):
-    function = jax.jit(case.with_gradients(dispatch.as_function("tpu"), case.dtype))
+@pytest.mark.parametrize("case", [case for case in CASES["pallas"] if case.key_bias or case.value_dim < case.head_dim])
+def test_the_tpu_kernel_lowers_with_a_key_bias_and_narrow_values(case):
+    function = jax.jit(case.with_gradients(dispatch.as_function("tpu")))
     lowered = jax.export.export(function, platforms=["tpu"])(*case.inputs())
     assert "attention_backward_along_columns" in lowered.mlir_module()
 
@@ -129,7 +134,7 @@ AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
     ],
 )
 def test_auto_lowers_to_a_tpu_kernel_under_any_mesh(monkeypatch, kind, axes, types, rows, spec, is_set):
-    monkeypatch.setattr(kernels, "_in_force", dict.fromkeys(KERNELS, SelfTestResult(None, 0.0)))
+    monkeypatch.setattr(selftest, "why_not", lambda *_, **__: None)
     mesh = AbstractMesh(
         tuple(axes.values()), tuple(axes), types, abstract_device=AbstractDevice("TPU v5 lite", 1, "tpu")
     )
@@ -141,12 +146,6 @@ def test_auto_lowers_to_a_tpu_kernel_under_any_mesh(monkeypatch, kind, axes, typ
     jax.clear_caches()
 
 
-def test_with_no_mesh_in_sight_auto_takes_no_kernel_on_several_tpu_chips():
-    x = jnp.zeros((4, 128, 1, 64), jnp.bfloat16)
-    operands = Operands(x, x, x, rp.OffsetTerms(), make_mask(4, 128, 128, causal=True), None, 1.0)
-    assert dispatch.choose_kernel(operands, "auto", "tpu", dict.fromkeys(KERNELS, SelfTestResult(None))) == "reference"
-
-
 def test_a_scheme_with_no_terms_lowers_to_splash():
     assert "splash_mha" in lowered_for_tpu("rope", "tpu", queries=1024).mlir_module()
 
@@ -156,20 +155,24 @@ def test_the_benchmarks_tpu_baseline_lowers(monkeypatch):
     assert "tpu_custom_call" in lowered_for_tpu("t5", baselines.vendor, 256, 256).mlir_module()
 
 
-@pytest.mark.parametrize("options", [{}, {"window": 50}, {"causal": False}])
+@pytest.mark.parametrize("options", [{}, {"window": 50}, {"causal": False}, {"causal": False, "window": 1}])
 @pytest.mark.parametrize("vendor", ["splash", "cudnn"])
 def test_the_vendors_kernels_are_asked_for_the_right_attention(vendor, options):
-    calls = {
-        "splash": functools.partial(splash.attend, interpret=True),
-        "cudnn": functools.partial(cudnn.attend, implementation="xla"),
-    }
     inputs = make_inputs("rope", (1, 128, 1, 64), 256 if vendor == "splash" else 128, "float32")
-    found = run("rope", dispatch.Unnamed(calls[vendor]), inputs, **options)
+    found = run("rope", dispatch.Unnamed(STAND_INS[vendor]), inputs, **options)
     assert_close(found, run("rope", "reference", inputs, **options))
 
 
 @pytest.mark.parametrize(
-    ("keys", "options"), [(128, {}), (256, {}), (256, {"window": 50}), (256, {"window": 1}), (256, {"causal": False})]
+    ("keys", "options"),
+    [
+        (128, {}),
+        (256, {}),
+        (256, {"window": 50}),
+        (256, {"window": 1}),
+        (256, {"causal": False}),
+        (256, {"causal": False, "window": 20}),
+    ],
 )
 def test_splash_takes_documents_and_padding_as_segment_ids(keys, options):
     rng = np.random.default_rng(keys)
@@ -185,38 +188,65 @@ def test_splash_takes_documents_and_padding_as_segment_ids(keys, options):
     assert_close(found, expected)
 
 
+def plain_call(keys=128, head_dim=64, value_dim=64, causal=True, **masks):
+    q, k, v = (jnp.zeros((1, n, 1, d), jnp.bfloat16) for n, d in [(128, head_dim), (keys, head_dim), (keys, value_dim)])
+    return Operands(q, k, v, rp.OffsetTerms(), make_mask(1, 128, keys, causal=causal, **masks), None, 1.0)
+
+
 @pytest.mark.parametrize(
-    ("name", "attend"),
+    ("name", "options"),
     [
-        ("splash", functools.partial(splash.attend, interpret=True)),
-        ("cudnn", functools.partial(cudnn.attend, implementation="xla")),
+        ("cudnn", {"head_dim": 128}),
+        ("cudnn", {"causal": False}),
+        ("splash", {"head_dim": 128, "keys": 256}),
+        ("splash", {"causal": False, "window": 30}),
+        ("splash", {"causal": False, "window": 30, "keys": 256, "key_mask": np.ones((1, 256), bool)}),
     ],
 )
-def test_the_check_on_a_device_reaches_the_vendors_kernel_and_sees_one_key_too_many(name, attend):
+def test_a_vendors_kernel_takes_and_passes_the_case_for_its_call(name, options):
     def taken(operands):
         assert KERNELS[name].takes(operands)
-        return attend(operands)
+        return STAND_INS[name](operands)
 
+    assert KERNELS[name].takes(call := plain_call(**options))
+    assert selftest.check(taken, selftest.case_for(KERNELS[name], call)).fault is None
+
+
+@pytest.mark.parametrize("name", STAND_INS)
+def test_the_case_for_a_vendors_window_shows_one_key_too_many(name):
     def too_wide(operands):
         wider = make_mask(2, operands.query_length, operands.key_length, causal=True, window=10)
-        return attend(dataclasses.replace(operands, mask=wider))
+        return STAND_INS[name](dataclasses.replace(operands, mask=wider))
 
-    assert selftest.check(taken, selftest.CASES[name]).fault is None
-    assert "differs" in selftest.check(too_wide, selftest.CASES[name][1:2]).fault
+    assert "differs" in selftest.check(too_wide, selftest.case_for(KERNELS[name], plain_call(window=50))).fault
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "causal"),
+    [("pallas", "bfloat16", False), ("triton", "bfloat16", True), ("triton", "float16", True)],
+)
+def test_our_kernels_pass_their_self_test_in_16_bits(name, dtype, causal):
+    case = selftest.Case(dtype, 64, 32, ("bias", "keys", "values"), True, True, causal, queries=150)
+    attend = interpreters.gpu.attend if name == "triton" else functools.partial(KERNELS[name].load(), interpret=True)
+    assert selftest.check(attend, case).error < case.tolerance / 2
 
 
 def test_the_vendors_kernels_get_nothing_that_they_would_ignore():
-    x, none, everything = jnp.zeros((1, 128, 1, 64), jnp.bfloat16), rp.OffsetTerms(), np.ones((1, 128), int)
-    plain = make_mask(1, 128, 128, causal=True)
-    assert cudnn.takes(Operands(x, x, x, none, plain, None, 1.0))
-    longer = jnp.tile(x, (1, 2, 1, 1))
-    assert not cudnn.takes(Operands(x, longer, longer, none, make_mask(1, 128, 256, causal=True), None, 1.0))
-    assert not splash.takes(Operands(x, x, x, rp.OffsetTerms(bias=jnp.zeros((1, 2))), plain, None, 1.0))
+    def taken_by(call):
+        return [name for name in ("cudnn", "splash") if KERNELS[name].takes(call)]
+
+    plain, ones = plain_call(), np.ones((1, 128), np.int32)
+    assert taken_by(plain) == ["cudnn", "splash"]
+    for options in ({"keys": 256}, {"key_mask": ones > 0}, {"document_ids": ones}, {"causal": False, "window": 9}):
+        assert taken_by(plain_call(**options)) == ["splash"]
     with jax.default_matmul_precision("highest"):
-        assert not splash.takes(Operands(x, x, x, none, plain, None, 1.0))
-    for masks in ({"key_mask": everything > 0}, {"document_ids": everything}):
-        masked = Operands(x, x, x, none, make_mask(1, 128, 128, causal=True, **masks), None, 1.0)
-        assert splash.takes(masked) and not cudnn.takes(masked)
+        assert taken_by(plain) == ["cudnn"]
+    for change in (
+        {"terms": rp.OffsetTerms(bias=jnp.zeros((1, 2)))},
+        {"mask": plain.mask.for_queries(ones, ones)},
+        {"positions": Positions(ones, ones)},
+    ):
+        assert taken_by(dataclasses.replace(plain, **change)) == []
 
 
 @pytest.mark.parametrize(

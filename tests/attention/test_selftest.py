@@ -1,12 +1,14 @@
-"""`auto` and the self-tests. The CPU kernel is tested for real. For a GPU, stand-ins take the kernels' places."""
+"""`auto` and the self-tests. The CPU kernel is tested for real. Stand-ins take the places of a GPU's kernels."""
 
 import dataclasses
 import json
 import os
+import re
 import shlex
 import shutil
 import signal
-import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax
@@ -16,15 +18,15 @@ import pytest
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 import relpos_jax as rp
-from relpos_jax import distributed, runtime
-from relpos_jax.attention import dispatch, kernels, reference, selftest
+from relpos_jax import runtime, storage
+from relpos_jax.attention import dispatch, reference, selftest
 from relpos_jax.attention.cpu import build
-from relpos_jax.attention.dispatch import kernels_in
-from relpos_jax.attention.kernels import KERNELS, Device, Kernel, SelfTestResult
+from relpos_jax.attention.dropout import Dropout
+from relpos_jax.attention.kernels import KERNELS, Kernel
+from relpos_jax.attention.masks import Mask, make_mask
+from relpos_jax.attention.operands import Operands
+from relpos_jax.attention.selftest import Verdict
 from tests.jobs import finish, flags, python
-
-H100 = Device("gpu", "NVIDIA H100 80GB HBM3", "cuda 13000")
-PASSED, FAILED = SelfTestResult(None, 1e-3), SelfTestResult("it crashed with SIGSEGV")
 
 
 @pytest.fixture
@@ -60,177 +62,288 @@ def miscompile(tmp_path, monkeypatch):
 )
 def test_the_check_reaches_what_only_long_texts_and_decoders_use(miscompile, old, new):
     miscompile(old, new)
-    assert "it differs from the reference" in selftest.run_in_a_process("cpu", Device.local()).fault
+    assert "it differs from the reference" in selftest.check_kernel(KERNELS["cpu"], *selftest.CPU_CASES).fault
 
 
 @pytest.mark.jobs
 @pytest.mark.parametrize(
-    ("statement", "fault"),
-    [("std::abort();", "it crashed with SIGABRT"), ("scale *= 1.01;", "it differs from the reference")],
+    ("statement", "crashes", "fault"),
+    [("std::abort();", 2, "2 processes crashed"), ("scale *= 1.01;", 0, "it differs from the reference")],
 )
-def test_a_kernel_that_fails_costs_one_warning_and_is_not_checked_again(tmp_path, corpus, miscompile, statement, fault):
+def test_a_kernel_that_fails_costs_one_warning_and_is_not_checked_again(
+    tmp_path, corpus, miscompile, statement, crashes, fault
+):
     miscompile("return share_out<Head>(", f"{statement} return share_out<Head>(")
 
     def train(*more, status=0):
         with python("-m", "relpos_jax", "train", "--workdir", tmp_path / "run", *flags(corpus), *more) as job:
             return finish(job, status)
 
-    first, second = train(), train("--set=train.steps=7")
-    assert "Testing the kernel" in first and "Testing the kernel" not in second
-    for printed in (first, second):
-        assert printed.count("warning:") == 1 and fault in printed and "runs on the backend reference" in printed
+    printed = [*(train(status=-signal.SIGABRT) for _ in range(crashes)), train(), train("--set=train.steps=7")]
+    assert ["Testing the kernel" in each for each in printed] == [True, crashes > 0, *[False] * crashes]
+    for each in printed[-2:]:
+        assert each.count("warning:") == 1 and fault in each and "runs on the backend reference" in each
     (stretch, _) = json.loads((tmp_path / "run" / "provenance.json").read_text())["stretches"]
     assert stretch["software"]["backend"] == "reference"
     assert fault in train("--set=train.steps=8", "--set=model.backend=cpu", status=2).splitlines()[-1]
 
 
-def takes_by_cudnn(operands):
-    return not operands.terms.offsets and operands.mask.by_offset_alone
+class Machine:
+    """The CPU stands for a GPU, and the reference for its kernels. A test finds what `outcomes` says, or passes."""
+
+    def __init__(self):
+        self.outcomes, self.missing, self.tested = {}, set(), []
+
+    def restart(self):
+        selftest._why_not.cache_clear()
+        dispatch._warn_once.cache_clear()
+
+    def load(self, kernel):
+        if kernel.name in self.missing:
+            raise rp.RelposError("The gpu backend needs relpos_jax's extra 'gpu'.")
+        return reference.attend
+
+    def check_kernel(self, kernel, case):
+        self.tested.append(kernel.name)
+        return self.outcomes.get(kernel.name, lambda _: Verdict(None, 0.0))(case)
 
 
 @pytest.fixture
 def gpu(monkeypatch, tmp_path):
-    """A GPU machine in name. `outcomes` is what each check will find, and `checked` lists those that ran."""
-
-    class Machine:
-        def __init__(self):
-            self.outcomes, self.checked = dict.fromkeys(KERNELS, PASSED), []
-
-        def start_a_job(self, device=H100):
-            monkeypatch.setattr(Device, "local", lambda: device)
-            monkeypatch.setattr(selftest, "find_device", lambda: device)
-            monkeypatch.setattr(kernels, "_in_force", {})
-            selftest._warn_once.cache_clear()
-            selftest.run_on_accelerator.__wrapped__()
-            selftest.agree_on_results(run_on_cpu=True)
-            selftest.agree_on_results(run_on_cpu=True)
-
-        def run_in_a_process(self, name, *_):
-            self.checked.append(name)
-            return self.outcomes[name]
-
-    machine = Machine()
+    machine, cpus = Machine(), jax.local_devices(backend="cpu")
     monkeypatch.setenv("RELPOS_CACHE", str(tmp_path))
-    monkeypatch.setattr(kernels, "_in_force", {})
-    monkeypatch.setattr(runtime, "may_have_an_accelerator", lambda: True)
-    monkeypatch.setattr(selftest, "run_in_a_process", machine.run_in_a_process)
-    monkeypatch.setattr(Kernel, "is_installed", True)
-    monkeypatch.setattr(Kernel, "takes", lambda kernel, x: kernel.name != "cudnn" or takes_by_cudnn(x))
-    monkeypatch.setattr(Kernel, "attend", lambda kernel, x: reference.attend(x))
-    return machine
+    monkeypatch.setattr(jax, "local_devices", lambda **_: cpus)
+    monkeypatch.setattr(dispatch.sharding, "platform", lambda: "gpu")
+    monkeypatch.setattr(Kernel, "load", lambda kernel: machine.load(kernel))
+    monkeypatch.setattr(selftest, "check_kernel", machine.check_kernel)
+    machine.restart()
+    yield machine
+    machine.restart()
 
 
-def traced_on_a_gpu(kind, length=4096):
-    x, layer = jax.ShapeDtypeStruct((1, length, 8, 64), jnp.bfloat16), rp.RelativeAttention(rp.make_scheme(kind))
-    layer = layer.clone(
-        backend=dispatch.Unnamed(dispatch.as_function("auto"))
-    )  # A new function, which no trace has seen.
-    mesh = AbstractMesh((1,), ("x",), (AxisType.Auto,), abstract_device=AbstractDevice(H100.kind, 1, "gpu"))
-    with jax.sharding.use_abstract_mesh(mesh):
-        return jax.jit(jax.grad(lambda x: layer.apply({}, x, x, x).sum().astype(jnp.float32))).trace(x).jaxpr
+def wrong(_):
+    return Verdict("it differs from the reference by 1")
 
 
-def choices():
-    return [kernels_in(traced_on_a_gpu(kind).jaxpr) for kind in ("rope", "alibi")]
+def call(bias=True, head_dim=64, length=8192, dtype=jnp.bfloat16):
+    x, ends = jax.ShapeDtypeStruct((1, length, 8, head_dim), dtype), np.zeros((1, length), np.int32)
+    mask = Mask(ends, ends, ends == 0, range(1 - length, 1), by_offset_alone=True)
+    return Operands(x, x, x, rp.OffsetTerms(bias=np.zeros((8, 9), np.float32) if bias else None), mask, None, 1.0)
 
 
-def test_auto_takes_what_has_passed_and_a_result_holds_for_one_device_and_set_of_versions(gpu, warned, monkeypatch):
-    assert choices() == ["blockwise", "blockwise"]
-    gpu.start_a_job()
-    gpu.start_a_job()
-    assert (choices(), gpu.checked, warned()) == (["cudnn", "triton"], ["cudnn", "triton"], "")
-    gpu.start_a_job(H100._replace(kind="NVIDIA L4"))
-    monkeypatch.setattr(runtime, "versions", lambda _: {"jax": "99"})
-    gpu.start_a_job()
-    assert len(gpu.checked) == 6
+def choices(backend="auto"):
+    """Returns what attends with no table, and with one."""
+    return [dispatch.choose_kernel(call(bias), backend, "gpu") for bias in (False, True)]
 
 
-@pytest.mark.parametrize(
-    ("failing", "expected"),
-    [
-        (["cudnn"], ["triton", "triton"]),
-        (["triton"], ["cudnn", "blockwise"]),
-    ],
-)
-def test_a_failure_rules_out_that_kernel_alone(gpu, warned, failing, expected):
-    gpu.outcomes = gpu.outcomes | dict.fromkeys(failing, FAILED)
-    gpu.start_a_job()
-    (warning,) = warned().splitlines()
-    assert choices() == expected and all(f"{name} failed its self-test: it crashed" in warning for name in failing)
-
-
-def test_a_check_that_could_not_be_made_or_a_damaged_result_is_tried_again(gpu, warned):
-    gpu.outcomes = gpu.outcomes | {"triton": None}
-    gpu.start_a_job()
-    assert choices() == ["cudnn", "blockwise"] and "triton has not been tested" in warned()
-    gpu.outcomes["triton"] = PASSED
-    kernels.path_of_result(KERNELS["cudnn"], H100).write_text("{")
-    gpu.start_a_job()
-    assert choices() == ["cudnn", "triton"] and gpu.checked == 2 * ["cudnn", "triton"]
-
-
-@pytest.mark.parametrize(("case", "expected"), [("float32 128", "triton"), ("bfloat16 64", "blockwise")])
-def test_a_case_that_cannot_run_rules_out_only_itself(gpu, warned, case, expected):
-    def attend(operands):
-        if f"{operands.q.dtype} {operands.head_dim}" == case:
-            raise NotImplementedError("It needs too much shared memory.")
-        return reference.attend(operands)
-
-    cases = [
-        selftest.Case(*each, queries=4, keys=4) for each in [("float32", 128), ("bfloat16", 64), ("bfloat16", 128)]
-    ]
-    gpu.outcomes["triton"] = selftest.check(attend, cases)
-    gpu.start_a_job()
-    assert (
-        choices() == ["cudnn", expected] and f"does not run here in {case.replace(' ', ' at head size ')}" in warned()
+def anew(kind, backend="auto", **options):
+    """Returns a layer whose backend is a new function, which no trace has seen."""
+    return rp.RelativeAttention(
+        rp.make_scheme(kind), backend=dispatch.Unnamed(dispatch.as_function(backend)), **options
     )
+
+
+def on_one(kind):
+    mesh = AbstractMesh((1,), ("x",), (AxisType.Auto,), abstract_device=AbstractDevice(kind, 1, "gpu"))
+    return jax.sharding.use_abstract_mesh(mesh)
+
+
+@pytest.mark.parametrize(("factor", "expected"), [(1, "triton"), (1.001, "reference")])
+def test_the_first_call_tests_its_kernel_from_within_any_trace(gpu, monkeypatch, warned, factor, expected):
+    def stand_in(operands):
+        assert jax.sharding.get_abstract_mesh().empty or operands.query_length == 5
+        return factor * reference.attend(operands)
+
+    monkeypatch.setattr(gpu, "load", lambda _: stand_in)
+    gpu.outcomes["triton"] = lambda case: selftest.check(stand_in, case)
+    layer, x = anew("alibi"), np.ones((3, 2, 5, 2, 4), np.float32)
+    gradient = jax.grad(lambda x: jax.lax.map(jax.checkpoint(lambda x: layer.apply({}, x, x, x)), x).sum())
+    with jax.set_mesh(jax.sharding.Mesh(jax.local_devices()[:2], ("x",))):
+        assert dispatch.kernels_in(jax.jit(gradient).trace(x).jaxpr.jaxpr) == expected
+    assert gpu.tested == ["triton"] and ("differs" in warned()) == (factor != 1)
+
+
+def test_a_verdict_holds_for_one_kind_of_call_one_set_of_versions_and_one_source(gpu, warned, monkeypatch):
+    def tests_for(*calls):
+        gpu.restart()
+        gpu.tested.clear()
+        assert {dispatch.choose_kernel(each, "auto", "gpu") for each in calls} == {"triton"}
+        return len(gpu.tested)
+
+    assert (choices(), gpu.tested) == (["cudnn", "triton"], ["cudnn", "triton"])
+    assert tests_for(call(), call(length=7)) == 0
+    assert tests_for(call(head_dim=32), call(dtype=jnp.float16), call(bias=False, length=7)) == 3
+    with jax.default_matmul_precision("tensorfloat32"):
+        assert tests_for(call()) == 1
+    monkeypatch.setattr(runtime, "versions", lambda _: {"jax": "99"})
+    assert tests_for(call()) == 1
+    monkeypatch.setattr(selftest, "_code", lambda: "an upgrade")
+    assert (tests_for(call()), warned(), dispatch.ruled_out()) == (1, "", [])
+
+
+def test_the_case_has_all_that_the_call_has():
+    x, terms = np.zeros((1, 3, 1, 8), np.float32), rp.OffsetTerms(keys=np.zeros((1, 2, 8), np.float32))
+    mask, dropout = make_mask(1, 3, 3, causal=False), Dropout(np.zeros((1, 3, 1), np.uint32), 0.5)
+    operands = Operands(x, x, x[..., :2], terms, mask, dropout, 1.0, key_bias=rp.KeyBias.of(x[..., 0]))
+    case, seen = selftest.case_for(KERNELS["triton"], operands), []
+    jax.eval_shape(case.with_gradients(lambda x: seen.append(x) or x.q[..., :2]), *case.inputs())
+    assert selftest.Case.like(*seen) == case == selftest.Case("float32", 8, 2, ("keys",), True, True, causal=False)
+
+
+@pytest.mark.parametrize(("failing", "expected"), [("cudnn", ["triton", "triton"]), ("triton", ["cudnn", "blockwise"])])
+def test_a_failure_rules_out_that_kernel_alone_and_each_job_warns_once(gpu, warned, failing, expected):
+    gpu.outcomes[failing] = wrong
+    for _ in range(2):
+        gpu.restart()
+        assert choices() == choices() == expected
+        (warning,) = warned().splitlines()
+        assert f"{failing} failed its self-test in bfloat16 at a head size of 64: it differs" in warning
+    assert gpu.tested.count(failing) == 1
+
+    Path(re.search(r"delete (\S+json)", warning)[1]).unlink()
+    gpu.outcomes.clear()
+    gpu.restart()
+    assert choices() == ["cudnn", "triton"]
+
+
+def test_a_kind_that_cannot_run_rules_out_only_itself_whichever_was_traced_first(gpu, warned):
+    def too_large(_):
+        raise NotImplementedError("It needs too much shared memory.")
+
+    small = selftest.Case("float32", 1, 1, queries=1, keys=2)
+    gpu.outcomes["triton"] = lambda case: selftest.check(too_large, small) if case.head_dim > 64 else Verdict(None)
+    assert [dispatch.choose_kernel(call(head_dim=n), "auto", "gpu") for n in (256, 64)] == ["blockwise", "triton"]
+    assert "too much shared memory" in warned() and len(ruled_out := dispatch.ruled_out()) == 1
+    gpu.restart()
+    assert dispatch.ruled_out() == ruled_out
+    with pytest.raises(rp.RelposError, match=r"too much shared memory.*Try 'auto'"):
+        dispatch.choose_kernel(call(head_dim=256), "gpu", "gpu")
+
+
+def test_a_missing_library_is_named_once(gpu, warned):
+    gpu.missing.add("triton")
+    assert choices() == choices() == ["cudnn", "blockwise"] and dispatch.ruled_out() == ["triton"]
+    assert warned().count("extra 'gpu'") == 1
+    with pytest.raises(rp.RelposError, match="extra 'gpu'"):
+        choices("gpu")
+
+
+def test_a_call_that_no_kernel_takes_says_why_once(gpu, warned):
+    assert {dispatch.choose_kernel(call(head_dim=512), "auto", "gpu") for _ in range(2)} == {"blockwise"}
+    assert warned().count("a head size of at most 256") == 1
+
+
+def test_with_no_mesh_in_sight_auto_takes_no_kernel_on_several_tpu_chips(gpu, warned, monkeypatch):
+    monkeypatch.setattr(jax, "device_count", lambda: 4)
+    assert dispatch.choose_kernel(call(), "auto", "tpu") == "blockwise" and "jax.set_mesh" in warned()
+    assert dispatch.choose_kernel(call(), "tpu", "tpu") == "pallas"
+
+
+def test_a_device_that_is_not_here_gets_a_kernel_only_by_name(gpu, warned):
+    with on_one("NVIDIA H100"):
+        assert choices() == ["blockwise", "blockwise"] and "no such device" in warned()
+        assert choices("gpu") == ["cudnn", "triton"] and not gpu.tested
+
+
+@pytest.mark.parametrize("backend", ["auto", "gpu"])
+@pytest.mark.parametrize("trouble", ["wrong", "missing", "elsewhere"])
+def test_one_of_several_hosts_never_falls_back(gpu, monkeypatch, backend, trouble):
+    monkeypatch.setattr(jax, "process_count", lambda: 2)
+    gpu.outcomes = {"cudnn": wrong} if trouble == "wrong" else {}
+    gpu.missing = {"triton"} if trouble == "missing" else set()
+    with on_one("another" if trouble == "elsewhere" else "cpu"), pytest.raises(rp.RelposError, match="several hosts"):
+        choices(backend)
+    assert dispatch.ruled_out() == []
+
+
+def test_a_full_device_says_nothing_about_the_kernel(gpu):
+    def full(_):
+        raise MemoryError
+
+    gpu.outcomes["triton"] = lambda _: selftest.check(full, selftest.Case("float32", 1, 1, queries=1, keys=2))
+    for _ in range(3):
+        with pytest.raises(MemoryError, match="self-test"):
+            choices()
+    gpu.outcomes.clear()
+    assert choices() == ["cudnn", "triton"] and dispatch.ruled_out() == []
+
+
+@pytest.mark.parametrize(("deaths", "expected"), [(1, "triton"), (2, "blockwise")])
+def test_a_kernel_is_ruled_out_once_two_processes_have_died_in_its_test(gpu, deaths, expected):
+    def die(_):
+        raise SystemExit  # Nothing cleans up after this, as nothing does after a crash.
+
+    gpu.outcomes["triton"] = die
+    for _ in range(deaths):
+        with pytest.raises(SystemExit):
+            choices()
+    gpu.outcomes.clear()
+    assert len(dispatch.ruled_out()) == deaths - 1 and choices() == ["cudnn", expected]
+
+
+def test_jobs_that_start_together_share_one_test(gpu):
+    def slow(_):
+        time.sleep(0.1)
+        return Verdict(None)
+
+    gpu.outcomes = {"cudnn": slow, "triton": slow}
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(choices, 4 * ["auto"])) == 4 * [["cudnn", "triton"]]
+    assert gpu.tested == ["cudnn", "triton"]
+
+
+@pytest.mark.parametrize("damage", ["{", "{}", "[]"])
+def test_a_damaged_verdict_is_made_again(gpu, tmp_path, damage):
+    choices()
+    next(tmp_path.glob("self-tests/cudnn-*.json")).write_text(damage)
+    gpu.restart()
+    assert choices() == ["cudnn", "triton"] and gpu.tested == ["cudnn", "triton", "cudnn"]
+
+
+@pytest.mark.parametrize("is_full", [False, True])
+def test_a_cache_that_cannot_be_written_costs_a_test_in_each_process(gpu, tmp_path, monkeypatch, is_full):
+    def no_room(*_):
+        raise OSError("No space left on device")
+
+    if is_full:
+        monkeypatch.setattr(storage, "write", no_room)
+    else:
+        (tmp_path / "self-tests").write_text("A file, where a folder should be.")
+    gpu.outcomes["triton"] = wrong
+    assert choices() == choices() == ["cudnn", "blockwise"] and gpu.tested == ["cudnn", "triton"]
 
 
 @pytest.mark.parametrize("window", [None, 5])
 def test_a_batch_with_no_boundary_and_no_padding_takes_cudnn(gpu, monkeypatch, window):
-    monkeypatch.setattr(Kernel, "attend", lambda kernel, x: jnp.full_like(x.q, kernel.name == "cudnn"))
-    monkeypatch.setattr(dispatch.sharding, "platform", lambda: "gpu")
-    gpu.start_a_job()
-    layer = rp.RelativeAttention(rp.RoPE(), window=window, backend=dispatch.Unnamed(dispatch.as_function("gpu")))
-    x, ids, real = np.ones((2, 16, 1, 4), np.float32), np.repeat([[3], [4]], 16, axis=1), np.ones((2, 16), bool)
-    last = np.arange(32).reshape(2, 16) == 31
+    monkeypatch.setattr(gpu, "load", lambda kernel: lambda x: jnp.full_like(x.q, kernel.name == "cudnn"))
+    x, ids, real = np.ones((2, 128, 1, 64), jnp.bfloat16), np.repeat([[3], [4]], 128, axis=1), np.ones((2, 128), bool)
+    last, attend = np.arange(256).reshape(2, 128) == 255, jax.jit(anew("none", "gpu", window=window).apply)
     masks = [(real, ids), (real, ids + last), (~last, ids)]
-    assert [jax.jit(layer.apply)({}, x, x, x, *each).mean() for each in masks] == [1, 0, 0]
-
-
-def test_the_self_test_runs_on_the_first_gpu_that_the_job_was_given(monkeypatch):
-    def run(command, env, **_):
-        return subprocess.CompletedProcess(command, 0, env["CUDA_VISIBLE_DEVICES"].encode(), b"")
-
-    monkeypatch.setattr(subprocess, "run", run)
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,6")
-    assert selftest._in_a_new_process("device", 1)[1] == ["5"]
-
-
-def test_hosts_take_only_what_has_passed_on_all_of_them(gpu, monkeypatch):
-    monkeypatch.setattr(distributed, "gather", lambda own: json.loads(json.dumps([own, own | {"cudnn": None}])))
-    gpu.start_a_job()
-    assert choices() == ["triton", "triton"]
-
-
-@pytest.mark.parametrize(
-    ("status", "has_started", "fault"),
-    [
-        (-signal.SIGSEGV, True, "it crashed with SIGSEGV (last words)"),
-        (None, True, None),
-        (-signal.SIGTERM, True, None),
-        (1, False, None),
-    ],
-)
-def test_only_what_the_kernel_did_counts_against_it(monkeypatch, status, has_started, fault):
-    lines = [json.dumps(H100), selftest.STARTED][: 1 + has_started]
-    monkeypatch.setattr(selftest, "_in_a_new_process", lambda *_: (status, lines, "last words"))
-    assert selftest.run_in_a_process("triton", H100) == (fault and SelfTestResult(fault))
+    assert [attend({}, x, x, x, *each).mean() for each in masks] == [1, 0, 0]
 
 
 @pytest.mark.parametrize("length", [64, 4096])
-def test_on_a_gpu_pure_jax_has_no_loop_that_the_data_ends(length):
-    assert "while[" not in str(traced_on_a_gpu("alibi", length))
+def test_on_a_gpu_pure_jax_has_no_loop_that_the_data_ends(gpu, length):
+    layer, x = anew("alibi"), jax.ShapeDtypeStruct((1, length, 8, 64), jnp.bfloat16)
+    with on_one("NVIDIA H100"):
+        program = jax.jit(jax.grad(lambda x: layer.apply({}, x, x, x).sum().astype(jnp.float32))).trace(x).jaxpr
+    assert "while[" not in str(program) and dispatch.kernels_in(program.jaxpr) in ("reference", "blockwise")
+
+
+def test_the_core_imports_no_kernel_and_the_cpu_kernel_no_cluster():
+    """The package's own `__init__` is left out, since it gathers every public name."""
+    script = """
+import importlib.util, sys
+sys.modules["relpos_jax"] = importlib.util.module_from_spec(importlib.util.find_spec("relpos_jax"))
+from relpos_jax.attention import dispatch
+from relpos_jax.model import linear
+words = {word for name in sys.modules if name.startswith("relpos_jax") for word in name.split(".")}
+heavy = {"distributed", "locks", "runtime", "storage", "selftest", "cpu", "gpu", "tpu", "tiled", "blockwise"}
+assert not heavy & words, heavy & words
+assert dispatch.has_cpu_kernel() and "relpos_jax.distributed" not in sys.modules
+"""
+    with python("-c", script) as process:
+        finish(process)
 
 
 @pytest.mark.parametrize("factor", [1.0, 1.001, np.nan])
@@ -245,4 +358,6 @@ def test_the_check_sees_a_small_fault_in_one_tables_gradient(factor):
         terms = dataclasses.replace(operands.terms, values=spoilt(operands.terms.values))
         return reference.attend(dataclasses.replace(operands, terms=terms))
 
-    assert (selftest.check(attend, selftest.CASES["cpu"]).fault is None) == (factor == 1)
+    assert (selftest.check(attend, selftest.Case("float32", 4, 3, ("values",), queries=9, keys=12)).fault is None) == (
+        factor == 1
+    )

@@ -1,4 +1,4 @@
-"""Random shapes, masks and extreme values, on which the fast backends agree with the reference. See `make sweep`."""
+"""Random shapes, masks and extreme values, against the oracle and the reference. `make sweep` draws more."""
 
 import functools
 import os
@@ -6,6 +6,8 @@ import os
 import jax
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import relpos_jax as rp
 from relpos_jax.attention import dispatch
@@ -13,11 +15,46 @@ from relpos_jax.attention.blockwise import backend as blockwise
 from relpos_jax.attention.blockwise.tiling import Tiling
 from relpos_jax.attention.dropout import make_dropout
 from relpos_jax.attention.masks import make_mask
-from relpos_jax.attention.operands import Operands
-from tests.attention.cases import with_gradients
+from relpos_jax.attention.operands import Operands, Positions
+from tests.attention.cases import Case, with_gradients
+from tests.attention.conftest import BACKENDS
+from tests.helpers import assert_close
 
 LOWEST = np.finfo(np.float32).min
 EXTREMES = ["none", "large scores", "tiny values", "huge values", "huge bias", "hiding bias", "junk in padding"]
+COUNT = int(os.environ.get("SWEEP_CASES", len(EXTREMES)))
+
+
+@st.composite
+def small_cases(draw):
+    queries, causal, first = draw(st.integers(1, 30)), draw(st.booleans()), draw(st.integers(-30, 4))
+    return Case(
+        queries,
+        queries + draw(st.integers(0, 25)),
+        causal,
+        draw(st.none() | st.integers(1, 40)),
+        tuple(name for name in ("bias", "keys", "values") if not draw(st.booleans())),
+        range(first, first + draw(st.integers(1, 40))),
+        draw(st.integers(1, 2)),
+        draw(st.booleans()),
+        draw(st.booleans()),
+        draw(st.integers(0, 99)),
+        key_bias=draw(st.sampled_from([None, "of", "between"])),
+        far=draw(st.none() | st.integers(1, 20)) if causal else None,
+        value_dim=draw(st.none() | st.integers(1, 3)),
+        intervals=draw(st.sampled_from([None, "any", "documents"])),
+        positions=draw(st.sampled_from([False, False, True])),
+        packed=draw(st.sampled_from([None, "row", "ring"])),
+    )
+
+
+@settings(max_examples=max(COUNT // 8, 6))
+@given(case=small_cases())
+def test_every_backend_agrees_with_the_oracle(backend, case):
+    case = case._replace(positions=case.positions and backend in BACKENDS.values())  # The others refuse them.
+    assert_close(case.run(backend), case.expected())
+    if COUNT > 100:
+        jax.clear_caches()
 
 
 def draw(seed):
@@ -34,14 +71,15 @@ def draw(seed):
     keys, causal = queries + size(800) - 1, rng.random() < 0.7
     masks = {
         "causal": causal,
-        "window": size(keys + 9) if causal and rng.random() < 0.5 else None,
+        "window": size(keys + 9) if rng.random() < 0.5 else None,
         "key_mask": rng.random((batch, keys)) < rng.choice([0.05, 0.7, 1, 1]),
         "document_ids": np.cumsum(rng.random((batch, keys)) < rng.choice([0, 0.01, 0.3]), axis=1),
     }
-    g, q = normal(2, batch, queries, heads, head_dim)
-    k, v = normal(2, batch, keys, heads, head_dim)
+    value_dim = rng.choice([head_dim, size(head_dim)])
+    q, k = (normal(batch, n, heads, head_dim) for n in (queries, keys))
+    g, v = (normal(batch, n, heads, value_dim) for n in (queries, keys))
     rows = (rng.choice([1, heads]), size(2 * keys))
-    tables = {"bias": normal(*rows), "keys": normal(*rows, head_dim), "values": normal(*rows, head_dim)}
+    tables = {"bias": normal(*rows), "keys": normal(*rows, head_dim), "values": normal(*rows, value_dim)}
     wanted = [name for name in tables if rng.random() < 0.6 or name in extreme]
 
     if extreme == "large scores":
@@ -60,17 +98,22 @@ def draw(seed):
     terms = rp.OffsetTerms(**{name: tables[name] for name in wanted}, first_offset=int(rng.integers(-keys - 3, 4)))
     dropout = make_dropout(jax.random.key(seed), 0.3, q.shape[:3]) if rng.random() < 0.2 else None
     tiling = Tiling(size(64), size(64) + 3, 1) if rng.random() < 0.5 else None
-    return (g, q, k, v, terms), masks, dropout, tiling
+    bounds = rng.integers(-2, keys + 2, (2, batch, queries), np.int32) if rng.random() < 0.25 else None
+    places = rng.integers(-1, 4, (batch, keys)).cumsum(1, np.int32)
+    positions = Positions(places[:, -queries:], places) if rng.random() < 0.25 else None
+    return (g, q, k, v, terms), masks, bounds, positions, dropout, tiling
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("SWEEP_CASES", len(EXTREMES)))))
+@pytest.mark.parametrize("seed", range(COUNT))
 def test_cpu_and_blockwise_agree_with_the_reference(seed):
-    inputs, masks, dropout, tiling = draw(seed)
+    inputs, masks, bounds, positions, dropout, tiling = draw(seed)
 
     def run(backend):
         def attend(q, k, v, terms):
             mask = make_mask(*q.shape[:2], k.shape[1], **masks)
-            return dispatch.attend(Operands(q, k, v, terms, mask, dropout, q.shape[3] ** -0.5), backend)
+            mask = mask if bounds is None else mask.for_queries(*bounds)
+            operands = Operands(q, k, v, terms, mask, dropout, q.shape[3] ** -0.5, positions=positions)
+            return dispatch.attend(operands, backend)
 
         return jax.tree.leaves_with_path(jax.device_get(with_gradients(attend, *inputs)))
 

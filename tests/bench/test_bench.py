@@ -5,6 +5,7 @@ import pytest
 
 import relpos_jax as rp
 from relpos_jax.attention.dispatch import as_function
+from relpos_jax.attention.kernels import Kernel
 from relpos_jax.attention.operands import Operands
 from relpos_jax.bench import attention, baselines, run
 from tests.helpers import assert_close, normal
@@ -29,6 +30,11 @@ def test_a_slightly_wrong_backend_fails_its_check(factor):
         return as_function("blockwise")(Operands(q, k, v, terms.map(lambda table: factor * table), *rest))
 
     assert "differs" in attention.self_test("alibi", wrong, 4, "float32").fault
+
+
+def test_a_kernel_that_dispatch_would_hide_fails_in_the_benchmark(monkeypatch):
+    monkeypatch.setattr(Kernel, "load", lambda _: lambda x: 1.01 * as_function("reference")(x))
+    assert "differs" in attention.self_test("alibi", "cpu", 4, "float32").fault
 
 
 def test_only_our_own_correct_and_full_size_backends_are_recommended():

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, UInt32
 from relpos_jax.arrays import Queries, ceil_div, pad_length
 from relpos_jax.attention import sharding
 from relpos_jax.attention.blockwise import whole_rows
-from relpos_jax.attention.blockwise.strips import Asking, Geometry, Softmax, Source, Strip, attend_strips
+from relpos_jax.attention.blockwise.strips import Asking, Geometry, Lookups, Softmax, StripMask, attend_strips
 from relpos_jax.attention.blockwise.tiling import Tiling, choose_tiling, whole_rows_at_once
 from relpos_jax.attention.operands import Operands
 from relpos_jax.attention.parts import Part
@@ -18,7 +18,7 @@ from relpos_jax.attention.tiled.split import attend_in_parts
 
 
 def attend(operands: Operands, tiling: Tiling | None = None, platform: str | None = None) -> Queries:
-    """The formula. By default the tiling is chosen from the shapes, for `platform` or the devices at hand."""
+    """Computes the formula. By default the tiling is chosen from the shapes, for `platform` or the devices at hand."""
     platform = platform or sharding.platform()
     if operands.needs_whole_rows:
         return whole_rows.attend(operands, tiling.rows if tiling else whole_rows_at_once(platform))
@@ -35,7 +35,7 @@ def _sweep(operands: Operands, tiling: Tiling | None, platform: str) -> Part:
     strip_count = ceil_div(query_length, rows)
 
     def to_strips(x: Array, fill: int = 0) -> Array:
-        """[B, T, ...] as [strips, B, rows, ...]."""
+        """Reshapes [B, T, ...] to [strips, B, rows, ...]."""
         padded = pad_length(x, strip_count * rows, fill)
         return padded.reshape(batch, strip_count, rows, *x.shape[2:]).swapaxes(0, 1)
 
@@ -63,20 +63,20 @@ def _sweep(operands: Operands, tiling: Tiling | None, platform: str) -> Part:
     first = to_strips(jnp.where(blind, key_length, mask.first), fill=key_length)
     last = to_strips(jnp.where(blind, -1, mask.last), fill=-1)
 
-    def attend_group(asking: Asking, seeds: UInt32[Array, "n H B t"] | None, source: Source) -> Softmax:
+    def attend_group(asking: Asking, seeds: UInt32[Array, "n H B t"] | None, lookups: Lookups) -> Softmax:
         starts = jnp.arange(strip_count, dtype=jnp.int32) * rows
-        return attend_strips(geometry, asking, source, Strip(starts, first, last, seeds), mask.key_mask)
+        return attend_strips(geometry, asking, lookups, StripMask(starts, first, last, seeds), mask.key_mask)
 
     seeds = operands.dropout.seeds if operands.dropout else None
     asking = Asking(operands.q, operands.key_bias.query if operands.key_bias else None)
     asking, seeds = jax.tree.map(lambda x: to_groups(to_strips(x), 3, to=2), (asking, seeds))
-    source = jax.tree.map(lambda x: to_groups(x, 0, to=1), _source(operands, covered))
-    found = lax.map(lambda group: attend_group(*group), (asking, seeds, source))
+    lookups = jax.tree.map(lambda x: to_groups(x, 0, to=1), _lookups(operands, covered))
+    found = lax.map(lambda group: attend_group(*group), (asking, seeds, lookups))
     return Part(restore(found.out.mT), restore(lax.stop_gradient(found.peak)), restore(found.total))
 
 
-def _source(operands: Operands, offsets: range) -> Source:
-    """Keys, values and tables, with the heads first and the length last."""
+def _lookups(operands: Operands, offsets: range) -> Lookups:
+    """Lays out the keys, values and tables with the heads first and the length last."""
     heads = operands.q.shape[2]
 
     def lay_out(table: Array) -> Array:
@@ -87,4 +87,4 @@ def _source(operands: Operands, offsets: range) -> Source:
     key_bias = rest = None
     if operands.key_bias is not None:
         key_bias, rest = (x.transpose(2, 0, 1) for x in (operands.key_bias.key, operands.key_bias.rest))
-    return Source(k, v, key_bias, rest, tables.bias, tables.keys, tables.values, tables.queries)
+    return Lookups(k, v, key_bias, rest, tables.bias, tables.keys, tables.values, tables.queries)

@@ -17,7 +17,7 @@ Band = Float[Array, "H D t+s"]
 
 
 def match(x: Float[Array, "H B t D"], y: Float[Array, "H B D s"], band: Band | None) -> Tile:
-    """x_i . (y_j + band[offset]): the scores, and the gradient of the weights."""
+    """Returns x_i . (y_j + band[offset]), which gives the scores and the gradient of the weights."""
     pairs = dot("hbtd,hbds->hbts", x, y)
     if band is None:
         return pairs
@@ -25,13 +25,13 @@ def match(x: Float[Array, "H B t D"], y: Float[Array, "H B D s"], band: Band | N
 
 
 def match_keys(band: Band, k: Float[Array, "H B D s"]) -> Tile:
-    """band[offset] . k_j. It is the skew with queries and keys exchanged, and so with the offsets reversed."""
+    """Returns band[offset] . k_j. It is the skew with queries and keys exchanged, and so with the offsets reversed."""
     reversed_band = jnp.roll(band[..., ::-1], 1, axis=-1)
     return skew(dot("hbds,hdn->hbsn", k, reversed_band)).mT
 
 
 class Weights(NamedTuple):
-    """A tile by key and, if a table needs it, by offset."""
+    """This holds a tile by key and, if a table needs it, by offset."""
 
     by_key: Tile
     by_offset: Float[Array, "H B t t+s"] | None
@@ -41,7 +41,7 @@ class Weights(NamedTuple):
         return cls(tile, None if band is None else unskew(tile))
 
     def mix(self, y: Float[Array, "H B D s"], band: Band | None) -> Float[Array, "H B D t"]:
-        """sum_j w_ij (y_j + band[offset]): the output, and the gradient of the queries."""
+        """Returns sum_j w_ij (y_j + band[offset]), which gives the output and the gradient of the queries."""
         mixed = dot("hbds,hbts->hbdt", y, self.by_key.astype(y.dtype))
         if band is None or self.by_offset is None:
             return mixed
@@ -49,14 +49,14 @@ class Weights(NamedTuple):
         return mixed + dot("hbdn,hbtn->hbdt", band_by_example, self.by_offset.astype(y.dtype))
 
     def credit(self, x: Float[Array, "H B D t"]) -> tuple[Float[Array, "H B D s"], Band | None]:
-        """sum_i w_ij x_i for each key and for each offset: the gradients of y and of its band."""
+        """Returns sum_i w_ij x_i for each key and for each offset, which are the gradients of y and of its band."""
         d_y = dot("hbdt,hbts->hbds", x, self.by_key.astype(x.dtype))
         if self.by_offset is None:
             return d_y, None
         return d_y, dot("hbdt,hbtn->hbdn", x, self.by_offset.astype(x.dtype)).sum(1)
 
     def by_offset_total(self) -> Float[Array, "H t+s"]:
-        """The gradient of the bias."""
+        """Adds up the weights at each offset, which gives the gradient of the bias."""
         if self.by_offset is None:
             return unskew(self.by_key.sum(1)).sum(1)
         return self.by_offset.sum((1, 2))

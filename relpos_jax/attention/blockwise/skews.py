@@ -14,7 +14,7 @@ __all__ = ["skew", "spread", "unskew"]
 
 
 def spread(band: Float[Array, "H t+s"], rows: int) -> Float[Array, "H t s"]:
-    """The skew of a band that is the same for every query."""
+    """Skews a band that is the same for every query."""
     heads, width = band.shape
 
     def by_gather(band: Array) -> Array:

@@ -25,7 +25,7 @@ KeyMask = Bool[Array, "B S"]
 
 
 class Geometry(NamedTuple):
-    """What is static in a sweep. The band of the tile at query 0 and key 0 starts at table row `band_origin`.
+    """This is static in a sweep. The band of the tile at query 0 and key 0 starts at table row `band_origin`.
 
     With `fixed_tiles`, every walk visits that many, masked or not.
     """
@@ -38,8 +38,8 @@ class Geometry(NamedTuple):
     fixed_tiles: int | None
 
 
-class Strip(NamedTuple):
-    """What belongs to a strip of queries. A sweep holds these stacked over its strips."""
+class StripMask(NamedTuple):
+    """This says where a strip of queries lies and what it sees. A sweep holds these stacked over its strips."""
 
     start: Int[Array, ""]
     first: Int[Array, "B t"]
@@ -48,14 +48,14 @@ class Strip(NamedTuple):
 
 
 class Asking(NamedTuple):
-    """A strip's queries, and their side of a `KeyBias`. A sweep holds these stacked too."""
+    """These are a strip's queries, and their side of a `KeyBias`. A sweep holds these stacked too."""
 
     q: Float[Array, "H B t D"]
     bias: Float[Array, "H B t"] | None
 
 
-class Source(NamedTuple):
-    """What queries read, whole or for one tile. Its gradient has the same form."""
+class Lookups(NamedTuple):
+    """Queries read these, whole or for one tile. Their gradient has the same form."""
 
     k: Float[Array, "H B D S"]
     v: Float[Array, "H B D S"]
@@ -68,10 +68,10 @@ class Source(NamedTuple):
 
 
 class _Visit(NamedTuple):
-    """One tile of a walk. `starts` says where each part of `source` lies in the whole."""
+    """This is one tile of a walk. `starts` says where each part of `lookups` lies in the whole."""
 
-    source: Source
-    starts: Source
+    lookups: Lookups
+    starts: Lookups
     scores: Tile
     keep: Tile | None
 
@@ -80,7 +80,7 @@ class _Visit(NamedTuple):
 
 
 class Softmax(NamedTuple):
-    """A softmax over the tiles so far. `total` is scaled by exp(-peak), and so is `out` until the last tile."""
+    """This is the softmax so far. `total` is scaled by exp(-peak), and so is `out` until the last tile."""
 
     peak: Float[Array, "H B t"]
     total: Float[Array, "H B t"]
@@ -90,46 +90,47 @@ class Softmax(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class _Saved:
-    """What the backward pass needs. A fixed bias, such as ALiBi's, does not learn, and is spared its gradient."""
+    """The backward pass needs these. A fixed bias, such as ALiBi's, does not learn, and is spared its gradient."""
 
-    inputs: tuple[Asking, Source, Strip, KeyMask]
+    inputs: tuple[Asking, Lookups, StripMask, KeyMask]
     results: Softmax
     bias_learns: bool = dataclasses.field(metadata={"static": True})
 
 
-def _forward(geometry: Geometry, asking: Asking, source: Source, strips: Strip, key_mask: KeyMask) -> Softmax:
+def _forward(geometry: Geometry, asking: Asking, lookups: Lookups, strips: StripMask, key_mask: KeyMask) -> Softmax:
     def add_tile(so_far: Softmax, tile: _Visit) -> Softmax:
         peak = jnp.maximum(so_far.peak, tile.scores.max(-1))
         p = jnp.exp(tile.scores - peak[..., None])
         decay = jnp.exp(so_far.peak - peak)
-        value_band = tile.source.value_table
-        mixed = Weights.of(tile.dropped(p), value_band).mix(tile.source.v, value_band)
+        value_band = tile.lookups.value_table
+        mixed = Weights.of(tile.dropped(p), value_band).mix(tile.lookups.v, value_band)
         return Softmax(peak, so_far.total * decay + p.sum(-1), so_far.out * decay[:, :, None] + mixed)
 
-    def attend_strip(asking: Asking, strip: Strip) -> Softmax:
-        out = jnp.zeros_like(asking.q.mT, jnp.promote_types(asking.q.dtype, jnp.float32))
+    def attend_strip(asking: Asking, strip: StripMask) -> Softmax:
+        shape = (*lookups.v.shape[:3], geometry.rows)
+        out = jnp.zeros_like(asking.q, jnp.promote_types(asking.q.dtype, jnp.float32), shape)
         total = jnp.zeros_like(out[:, :, 0])
         nothing_yet = Softmax(total + EMPTY, total, out)
-        peak, total, out = _walk(geometry, asking, source, strip, key_mask, add_tile, nothing_yet)
+        peak, total, out = _walk(geometry, asking, lookups, strip, key_mask, add_tile, nothing_yet)
         return Softmax(peak, total, out / or_one(total)[:, :, None])
 
     return lax.map(lambda each: attend_strip(*each), (asking, strips))
 
 
 def _forward_and_save(geometry: Geometry, *primals: PyTree) -> tuple[Softmax, _Saved]:
-    _, source, _, _ = primals
-    bias_learns = source.bias is not None and source.bias.perturbed
+    _, lookups, _, _ = primals
+    bias_learns = lookups.bias is not None and lookups.bias.perturbed
     inputs = custom_vjp_primal_tree_values(primals)
     results = _forward(geometry, *inputs)
     return results, _Saved(inputs, results, bias_learns)
 
 
-def _backward(geometry: Geometry, saved: _Saved, cotangents: Softmax) -> tuple[Asking, Source, None, None]:
-    asking, source, strips, key_mask = saved.inputs
+def _backward(geometry: Geometry, saved: _Saved, cotangents: Softmax) -> tuple[Asking, Lookups, None, None]:
+    asking, lookups, strips, key_mask = saved.inputs
     peak, total, out = saved.results
     _, d_total, d_out = (jnp.zeros(x.shape, x.dtype) if isinstance(x, SymbolicZero) else x for x in cotangents)
 
-    def differentiate_strip(d_source: Source, of_strip: PyTree) -> tuple[Source, Asking]:
+    def differentiate_strip(d_lookups: Lookups, of_strip: PyTree) -> tuple[Lookups, Asking]:
         asking, strip, out, peak, total, d_out, d_total = of_strip
         q = asking.q
         delta = (out * d_out).sum(2) - total * d_total
@@ -137,9 +138,9 @@ def _backward(geometry: Geometry, saved: _Saved, cotangents: Softmax) -> tuple[A
         g_by_feature = d_out.astype(q.dtype)
         q_by_feature, g = lax.optimization_barrier((q.mT, g_by_feature.mT))
 
-        def add_tile(gradients: tuple[Asking, Source], tile: _Visit) -> tuple[Asking, Source]:
-            (d_q, d_query_bias), d_source = gradients
-            k, v, _, rest, bias, key_band, value_band, query_band = tile.source
+        def add_tile(gradients: tuple[Asking, Lookups], tile: _Visit) -> tuple[Asking, Lookups]:
+            (d_q, d_query_bias), d_lookups = gradients
+            k, v, _, rest, bias, key_band, value_band, query_band = tile.lookups
             p = jnp.exp(tile.scores - peak[..., None]) * share[..., None]
             d_p = tile.dropped(match(g, v, value_band))
             d_scores = Weights.of(p * (d_p - delta[..., None]), key_band)
@@ -155,19 +156,19 @@ def _backward(geometry: Geometry, saved: _Saved, cotangents: Softmax) -> tuple[A
                 d_query_band, more_d_k = pull_back(d_scores.by_key)
                 d_k += more_d_k
             d_rest = jax.tree.map(jnp.zeros_like, rest)
-            d_tile = Source(d_k, d_v, d_key_bias, d_rest, d_bias, d_key_band, d_value_band, d_query_band)
-            d_source = jax.tree.map(_add_at, d_source, d_tile, tile.starts)
-            return Asking(d_q + d_scores.mix(k, key_band), d_query_bias), d_source
+            d_tile = Lookups(d_k, d_v, d_key_bias, d_rest, d_bias, d_key_band, d_value_band, d_query_band)
+            d_lookups = jax.tree.map(_add_at, d_lookups, d_tile, tile.starts)
+            return Asking(d_q + d_scores.mix(k, key_band), d_query_bias), d_lookups
 
         d_asking = jax.tree.map(lambda x: jnp.zeros_like(x, out.dtype), asking._replace(q=q_by_feature))
-        d_asking, d_source = _walk(geometry, asking, source, strip, key_mask, add_tile, (d_asking, d_source))
-        return d_source, d_asking._replace(q=(geometry.scale * d_asking.q.mT).astype(q.dtype))
+        d_asking, d_lookups = _walk(geometry, asking, lookups, strip, key_mask, add_tile, (d_asking, d_lookups))
+        return d_lookups, d_asking._replace(q=(geometry.scale * d_asking.q.mT).astype(q.dtype))
 
-    zeros = jax.tree.map(lambda x: jnp.zeros_like(x, out.dtype), source)
-    d_source, d_asking = lax.scan(differentiate_strip, zeros, (asking, strips, out, peak, total, d_out, d_total))
-    scaled = {name: getattr(d_source, name) for name in ("k", "key_table", "query_table")}
-    d_source = d_source._replace(**jax.tree.map(lambda d: geometry.scale * d, scaled))
-    return d_asking, jax.tree.map(lambda d, x: d.astype(x.dtype), d_source, source), None, None
+    zeros = jax.tree.map(lambda x: jnp.zeros_like(x, out.dtype), lookups)
+    d_lookups, d_asking = lax.scan(differentiate_strip, zeros, (asking, strips, out, peak, total, d_out, d_total))
+    scaled = {name: getattr(d_lookups, name) for name in ("k", "key_table", "query_table")}
+    d_lookups = d_lookups._replace(**jax.tree.map(lambda d: geometry.scale * d, scaled))
+    return d_asking, jax.tree.map(lambda d, x: d.astype(x.dtype), d_lookups, lookups), None, None
 
 
 attend_strips = jax.custom_vjp(_forward, nondiff_argnums=(0,))
@@ -177,8 +178,8 @@ attend_strips.defvjp(_forward_and_save, _backward, symbolic_zeros=True)
 def _walk(
     geometry: Geometry,
     asking: Asking,
-    source: Source,
-    strip: Strip,
+    lookups: Lookups,
+    strip: StripMask,
     key_mask: KeyMask,
     add_tile: Callable[[Carry, _Visit], Carry],
     carry: Carry,
@@ -192,11 +193,11 @@ def _walk(
         wanted = lowest + index * columns
         start = jnp.minimum(wanted, key_length - columns)  # The last tile steps back, and masks what it repeats.
         band_start = geometry.band_origin + start - strip.start
-        tables = (source.bias, source.key_table, source.value_table, source.query_table)
+        tables = (lookups.bias, lookups.key_table, lookups.value_table, lookups.query_table)
         bands = jax.tree.map(lambda table: _slice(table, band_start, rows + columns), tables)
-        by_key = (source.k, source.v, source.key_bias, source.key_bias_rest)
-        tile = Source(*jax.tree.map(lambda x: _slice(x, start, columns), by_key), *bands)
-        starts = Source(*jax.tree.map(lambda _: start, by_key), *jax.tree.map(lambda _: band_start, tables))
+        by_key = (lookups.k, lookups.v, lookups.key_bias, lookups.key_bias_rest)
+        tile = Lookups(*jax.tree.map(lambda x: _slice(x, start, columns), by_key), *bands)
+        starts = Lookups(*jax.tree.map(lambda _: start, by_key), *jax.tree.map(lambda _: band_start, tables))
 
         j = start + jnp.arange(columns, dtype=jnp.int32)
         visible = (jnp.maximum(strip.first, wanted)[..., None] <= j) & (j <= strip.last[..., None])

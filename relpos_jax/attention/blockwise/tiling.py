@@ -12,7 +12,7 @@ _CPU_TILE = 1 << 18
 
 
 class Tiling(NamedTuple):
-    """The queries, keys and heads in a tile. `heads` divides the number of heads."""
+    """A tile has this many queries, keys and heads. `heads` divides the number of heads."""
 
     rows: int
     columns: int
@@ -35,7 +35,7 @@ def choose_tiling(operands: Operands, platform: str) -> Tiling:
 
 
 def whole_rows_at_once(platform: str) -> int:
-    """For `whole_rows`. The number for an accelerator has not been tuned."""
+    """Returns the height of a strip in `whole_rows`. The number for an accelerator has not been tuned."""
     return 64 if platform == "cpu" else 256
 
 
@@ -49,6 +49,6 @@ def _most_rows(span: int, platform: str) -> int:
 
 
 def _even_share(total: int, most: int) -> int:
-    """The size, a multiple of 16, of the fewest equal parts of at most `most` that cover `total`."""
+    """Returns the size, a multiple of 16, of the fewest equal parts of at most `most` that cover `total`."""
     parts = ceil_div(total, most)
     return ceil_div(total, 16 * parts) * 16

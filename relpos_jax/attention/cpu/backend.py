@@ -20,8 +20,6 @@ from relpos_jax.attention.parts import Part, merge
 
 Table = Float[Array, "1 H N D"]
 
-LIMITS = "types up to float32, in which it computes"
-
 # Threads share a backward pass by head or, where there are fewer than this, by shares of a head's queries. Each share
 # needs memory for its own gradients. Their number follows the shapes alone, so that rounding does not follow the cores.
 _LEAST_TASKS = 8
@@ -35,7 +33,7 @@ class _Static(NamedTuple):
 
 
 class _Inputs(NamedTuple):
-    """What has a gradient, in float32. An absent table has no rows.
+    """These arrays have a gradient, and are in float32. An absent table has no rows.
 
     Of a `KeyBias`, `key_bias` has two rows, the key's side and the rest, and `query_bias` one.
     `query_table` is scaled already. `scores`, if they are given, stand in for the products of `q` and `k`.
@@ -53,8 +51,8 @@ class _Inputs(NamedTuple):
     scores: Float[Array, "B H T S"]
 
 
-class _Masks(NamedTuple):
-    """With no dropout, `seeds` is empty. With no ring buffer, `oldest` is None."""
+class _Pairs(NamedTuple):
+    """These arrays say which pairs count. With no dropout, `seeds` is empty. With no ring buffer, `oldest` is None."""
 
     first: Int[Array, "B T"]
     last: Int[Array, "B T"]
@@ -63,17 +61,13 @@ class _Masks(NamedTuple):
     oldest: Slot | None
 
     def as_arguments(self) -> tuple[Array, ...]:
-        """With an empty array for None."""
+        """Returns the arrays for the kernel, with an empty one in place of None."""
         oldest = jnp.zeros_like(self.first, shape=0) if self.oldest is None else self.oldest.astype(jnp.int32)
         return self.first, self.last, self.key_mask, self.seeds, oldest
 
 
-def takes(operands: Operands) -> bool:
-    return operands.q.dtype != jnp.float64
-
-
 def attend(operands: Operands) -> Queries:
-    """The formula, computed in float32."""
+    """Computes the formula in float32."""
     if operands.needs_whole_rows:
         return whole_rows.attend(operands.plain(), whole_rows_at_once("cpu"), _attend_to_rewritten_scores)
     return merge(*map(_sweep, operands.passes()), operands.elsewhere).out.astype(operands.v.dtype)
@@ -106,42 +100,46 @@ def _sweep(operands: Operands, scores: Float[Array, "B H T S"] | None = None) ->
     arrays = (q, operands.k, operands.v, *tables, key_bias, query_bias, as_table(None) if scores is None else scores)
     inputs = _Inputs._make(x.astype(jnp.float32) for x in arrays)
     seeds = operands.dropout.seeds if operands.dropout else jnp.zeros_like(q, jnp.uint32, shape=0)
-    masks = _Masks(mask.first.astype(jnp.int32), mask.last.astype(jnp.int32), mask.key_mask, seeds, operands.oldest)
+    oldest = (
+        None if operands.oldest is None else operands.oldest % operands.k.shape[2]
+    )  # The kernel reads memory by it.
+    pairs = _Pairs(mask.first.astype(jnp.int32), mask.last.astype(jnp.int32), mask.key_mask, seeds, oldest)
     static = _Static(terms.first_offset, operands.scale, operands.dropout_rate)
-    out, peak, total = _attend(static, inputs, masks)
+    out, peak, total = _attend(static, inputs, pairs)
     return Part(out, jax.lax.stop_gradient(peak), total)
 
 
-_Saved = tuple[_Inputs, _Masks]
+_Saved = tuple[_Inputs, _Pairs]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend(static: _Static, inputs: _Inputs, masks: _Masks) -> Part:
+def _attend(static: _Static, inputs: _Inputs, pairs: _Pairs) -> Part:
     like_q = jax.typeof(inputs.q)
-    out, sums = _call(static, [like_q, like_q.update(shape=(*like_q.shape[:3], 2))], *inputs, *masks.as_arguments())
+    types = [like_q.update(shape=(*like_q.shape[:3], width)) for width in (inputs.v.shape[3], 2)]
+    out, sums = _call(static, types, *inputs, *pairs.as_arguments())
     return Part(out, peak=sums[..., 0], total=sums[..., 1])
 
 
-def _attend_and_save(static: _Static, inputs: _Inputs, masks: _Masks) -> tuple[Part, _Saved]:
+def _attend_and_save(static: _Static, inputs: _Inputs, pairs: _Pairs) -> tuple[Part, _Saved]:
     """No result is saved, so `jax.checkpoint` has no reason to attend again."""
-    return _attend(static, inputs, masks), (inputs, masks)
+    return _attend(static, inputs, pairs), (inputs, pairs)
 
 
 def _backward(static: _Static, saved: _Saved, cotangents: Part) -> tuple[_Inputs, None]:
     """Each task gets a gradient of its own for the keys, the values and each table, so no two threads add to one."""
-    inputs, masks = saved
+    inputs, pairs = saved
     d_out, d_total = cotangents.out, cotangents.total[..., None]
     q, k, v, *tables = inputs
-    (batch, query_length, heads, _), key_length = q.shape, masks.key_mask.shape[1]
+    (batch, query_length, heads, _), key_length = q.shape, pairs.key_mask.shape[1]
     shares = max(min(_LEAST_TASKS // (batch * heads), query_length // _LEAST_QUERIES_IN_A_SHARE), 1)
 
     of_keys = [(batch, key_length, heads * shares, x.shape[3]) for x in (k, v)]
     shapes = [q.shape, *of_keys, *((batch, heads * shares, *table.shape[2:]) for table in tables)]
     types = [jax.typeof(d_out).update(shape=shape) for shape in shapes]
-    d_q, d_k, d_v, *d_tables = _call(static, types, *inputs, *masks.as_arguments(), d_out, d_total)
+    d_q, d_k, d_v, *d_tables = _call(static, types, *inputs, *pairs.as_arguments(), d_out, d_total)
 
     def pack(d_keys: Array, keys: PackedKeys) -> PackedKeys:
-        (packed,) = jax.linear_transpose(lambda x: unpack(x, masks.oldest, key_length, heads * shares), keys)(d_keys)
+        (packed,) = jax.linear_transpose(lambda x: unpack(x, pairs.oldest, key_length, heads * shares), keys)(d_keys)
         return packed
 
     def add_up(d_table: Array, table: Table) -> Table:

@@ -22,37 +22,41 @@ _FLAGS = "-std=c++17 -O2 -ftree-vectorize -ffp-contract=fast -fno-fast-math -fPI
 # How to ask for this processor's instructions. Older Clang on Arm refuses the first.
 _NATIVE = ("-march=native", "-mcpu=native")
 _BUILDING = threading.Lock()
+_FAILURES = (OSError, ValueError, RuntimeError)
 _FUNCTIONS = ("attend", "multiply", "einsum")
 
 
 def target(function: str = "attend") -> str:
-    """The name by which XLA calls one of the functions of calls.cc. They are built on first use."""
+    """Returns the name by which XLA calls a function of calls.cc. They are built on first use."""
     with _BUILDING:
         found = _register(_compiler())
     if isinstance(found, Exception):
-        raise RelposError(
-            f"The backend 'cpu' needs a C++17 compiler, GCC or Clang, as `c++` or in $CXX. Building it failed: {found}"
-        )
+        raise _no_kernel(found)
     return f"{found}_{function}"
+
+
+def name_of_build() -> str:
+    """Returns what each `target` starts with, and builds nothing."""
+    try:
+        return _recipe(_compiler())[1]
+    except _FAILURES as error:
+        raise _no_kernel(error) from None
+
+
+def _no_kernel(error: Exception) -> RelposError:
+    needs = "The backend 'cpu' needs a C++17 compiler, GCC or Clang, as `c++` or in $CXX."
+    return RelposError(f"{needs} Building it failed: {str(error).rstrip('.')}.")
 
 
 def start_in_the_background() -> None:
     """Builds into the cache. It loads nothing, and leaves any failure for `target` to report."""
 
     def build(compiler: str, folder: Path) -> None:
-        with contextlib.suppress(OSError, ValueError, RuntimeError):
+        with contextlib.suppress(*_FAILURES):
             command, name = _recipe(compiler)
             _built(command, folder, name)
 
     threading.Thread(target=build, args=(_compiler(), storage.cache_folder("kernels"))).start()
-
-
-def name_of_build() -> str | None:
-    """What each `target` starts with, with nothing built or loaded. None if there is no compiler."""
-    try:
-        return _recipe(_compiler())[1]
-    except (OSError, ValueError, RuntimeError):
-        return None
 
 
 def _compiler() -> str:
@@ -75,7 +79,7 @@ def _register(compiler: str) -> str | Exception:
         except OSError:  # The cache cannot be written, or its file system does not allow programs.
             with tempfile.TemporaryDirectory() as folder:
                 library = ctypes.CDLL(os.fspath(_built(command, Path(folder), name)))
-    except (OSError, ValueError, RuntimeError) as error:
+    except _FAILURES as error:
         return error
     for function in _FUNCTIONS:
         handler = jax.ffi.pycapsule(library[f"relpos_{function}"])

@@ -17,7 +17,7 @@ from relpos_jax.attention.cpu import build
 
 
 def einsum(subscripts: str, a: Array, b: Array) -> Array:
-    """In float32. Each array has two axes that make it a matrix, its last among them, and up to two common to all."""
+    """Multiplies in float32. Each array is a matrix in its last axis and one more. Up to two others are in all."""
     multiply = _einsum if a.size and b.size else jnp.einsum
     return multiply(subscripts, a.astype(jnp.float32), b.astype(jnp.float32))
 

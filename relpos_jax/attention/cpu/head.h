@@ -42,7 +42,7 @@ class Head {
  public:
   void forward(const Arrays& x, const Setting& setting, Share share, Matrix out, Matrix sums) {
     for (start(x, setting, share); next_strip();) {
-      Matrix q = scaled_queries(), mixed = zeroed(mixed_.matrix(q.rows, padded(q.columns)));
+      Matrix q = scaled_queries(), mixed = zeroed(mixed_.matrix(q.rows, padded(out.columns)));
       softmaxes_.assign(q.rows, {});
       for (Index key = all_seen_.begin; key < all_seen_.end; key += kSpan) {
         look_at({key, std::min(key + kSpan, all_seen_.end)});
@@ -69,7 +69,7 @@ class Head {
     Matrix d_key_bias = zeroed(d_key_bias_.matrix(d.key_bias.rows, padded(setting.key_length)));
     Matrix d_queries = zeroed(d_queries_.matrix(d.queries.rows, padded(d.queries.columns)));
     for (start(x, setting, share); next_strip();) {
-      Matrix q = scaled_queries(), g = copy(d_out.slice(queries_), g_.matrix(q.rows, q.columns));
+      Matrix q = scaled_queries(), g = copy(d_out.slice(queries_), g_.matrix(q.rows, d_out.columns));
       look_at(all_seen_);
       Matrix weights = scores(q), d_s = match(g, values_, d_scores_);
       drop(d_s);

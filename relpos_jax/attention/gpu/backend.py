@@ -9,21 +9,14 @@ from jaxtyping import Array
 from relpos_jax.arrays import Queries
 from relpos_jax.attention.operands import Operands
 from relpos_jax.attention.tiled import fused
-from relpos_jax.attention.tiled.fused import Inputs, Masks, Plan, ResultShapes, Spans, Upstream
+from relpos_jax.attention.tiled.fused import Inputs, Plan, ResultShapes, Spans, TiledMask, Upstream
 from relpos_jax.attention.tiled.split import attend_in_parts
 from relpos_jax.errors import needs_extra
 
 with needs_extra("gpu", "The gpu backend"):
     from relpos_jax.attention.gpu import kernels, launch
 
-_DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
-_LARGEST_HEAD = 256
 _SMALL_SHARED_BYTES = 128 << 10  # As on an L4, an A10 or an RTX card.
-LIMITS = f"float32, bfloat16 or float16, a head size of at most {_LARGEST_HEAD}, and no table of queries"
-
-
-def takes(operands: Operands) -> bool:
-    return operands.q.dtype in _DTYPES and operands.head_dim <= _LARGEST_HEAD and operands.terms.queries is None
 
 
 def attend(
@@ -32,15 +25,20 @@ def attend(
     call: launch.TritonCall = launch.call,
     capability: int | None = None,
 ) -> Queries:
-    """The formula. Another `call` can interpret the kernels. A compute `capability` stands for a card not at hand."""
-    head_dim = max(1 << (operands.head_dim - 1).bit_length(), 16)
+    """Computes the formula. Another `call` can interpret the kernels, and a `capability` names a card not at hand."""
+    head_dim = _width(operands.head_dim)
     capability = capability or launch.local_capability()
     if tile is None:  # The largest that fit the card's shared memory, as `make compile-gpu` checks.
         is_float32 = operands.q.dtype == jnp.float32
         is_wide = head_dim > 128 or (head_dim == 128 and is_float32 and not _is_roomy(capability))
         tile = (32 if is_float32 else 64) // (2 if is_wide else 1)
-    sweep = functools.partial(fused.sweep, functools.partial(_launch, call, capability), tile, head_dim)
+    sweep = functools.partial(fused.sweep, functools.partial(_launch, call, capability), tile, _width)
     return attend_in_parts(sweep, operands, min_keys=tile)
+
+
+def _width(size: int) -> int:
+    """Triton's blocks are powers of two, and its products need at least 16."""
+    return max(1 << (size - 1).bit_length(), 16)
 
 
 def _is_roomy(capability: int) -> bool:
@@ -53,7 +51,7 @@ def _launch(
     plan: Plan,
     spans: Spans,
     inputs: Inputs,
-    masks: Masks,
+    masks: TiledMask,
     upstream: Upstream | None,
     shapes: ResultShapes,
 ) -> list[Array | None]:
@@ -88,7 +86,7 @@ def _warps(plan: Plan) -> int:
 
 
 def _stages(plan: Plan, capability: int) -> int:
-    """Two fetch the next tile's inputs during this one's products, and take twice the shared memory."""
+    """Two stages fetch the next tile's inputs during this one's products, and take twice the shared memory."""
     if not _is_roomy(capability) or (capability < 90 and plan.along == "columns"):  # There two would spill on an A100.
         return 1
     if plan.skews:

@@ -29,15 +29,15 @@ def forward(
 ) -> None:  # fmt: skip
     n: tl.constexpr = plan.tile
     i = tl.program_id(0)
-    queries = tl.load(_block(q, _head() * plan.rows + i, plan))
+    queries = tl.load(_block(q, _head() * plan.rows + i, plan.head_dim, plan))
     peak = tl.full([n], _EMPTY, tl.float32)
     total = tl.full([n], 0.0, tl.float32)
-    mixed = tl.full([n, plan.head_dim], 0.0, tl.float32)
+    mixed = tl.full([n, plan.value_dim], 0.0, tl.float32)
     start, stop = _span(spans)
     unmasked_start, unmasked_stop = _span(unmasked_spans)
     for j in range(start, stop):
         column, band = _head() * plan.columns + j, _band(i, j, plan)
-        s = _scores(queries, tl.load(_block(k, column, plan)), bias, key_table, band, plan)
+        s = _scores(queries, tl.load(_block(k, column, plan.head_dim, plan)), bias, key_table, band, plan)
         s = _with_key_bias(s, key_bias, query_bias, rest, _head() * plan.rows + i, column, plan)
         if (j < unmasked_start) | (j >= unmasked_stop):
             s = _masked(s, first, last, key_mask, i, j, plan)
@@ -45,10 +45,10 @@ def forward(
         p, decay = _exp(s - new_peak[:, None]), _exp(peak - new_peak)
         peak, total = new_peak, total * decay + tl.sum(p, 1)
         kept = _dropped(p, seeds, i, j, plan)
-        mixed = _mix(
-            mixed * decay[:, None], kept, tl.load(_block(v, column, plan)), value_table, band, plan.has_values, plan
-        )
-    tl.store(_block(out, _line(), plan), mixed / tl.where(total == 0, 1.0, total)[:, None])
+        mixed *= decay[:, None]
+        v_tile = tl.load(_block(v, column, plan.value_dim, plan))
+        mixed = _mix(mixed, kept, v_tile, value_table, band, plan.has_values, plan)
+    tl.store(_block(out, _line(), plan.value_dim, plan), mixed / tl.where(total == 0, 1.0, total)[:, None])
     tl.store(_strip(peaks, _line(), plan), peak)
     tl.store(_strip(totals, _line(), plan), total)
 
@@ -65,8 +65,9 @@ def backward(
     """The results are (d_q, d_query_bias) along rows, (d_k, d_v, d_key_bias) along columns, and
     (d_bias, d_keys, d_values) along diagonals."""
     zeros = tl.full([plan.tile, plan.head_dim], 0.0, tl.float32)
-    d_q, d_k, d_v = zeros, zeros, zeros
-    d_keys_low, d_keys_high, d_values_low, d_values_high = zeros, zeros, zeros, zeros
+    d_q, d_k, d_keys_low, d_keys_high = zeros, zeros, zeros, zeros
+    d_v = tl.full([plan.tile, plan.value_dim], 0.0, tl.float32)
+    d_values_low, d_values_high = d_v, d_v
     d_bias = tl.full([plan.tile, plan.tile], 0.0, tl.float32)
     line_totals = tl.full([plan.tile], 0.0, tl.float32)
     start, stop = _span(spans)
@@ -74,15 +75,17 @@ def backward(
     for step in range(start, stop):
         i, j = _locate(tl.program_id(0), step, plan)
         row, column, band = _head() * plan.rows + i, _head() * plan.columns + j, _band(i, j, plan)
-        q_tile, k_tile = tl.load(_block(q, row, plan)), tl.load(_block(k, column, plan))
-        g_tile = tl.load(_block(g, row, plan))
+        q_tile = tl.load(_block(q, row, plan.head_dim, plan))
+        k_tile = tl.load(_block(k, column, plan.head_dim, plan))
+        g_tile = tl.load(_block(g, row, plan.value_dim, plan))
         s = _scores(q_tile, k_tile, bias, key_table, band, plan)
         s = _with_key_bias(s, key_bias, query_bias, rest, row, column, plan)
         if (step < unmasked_start) | (step >= unmasked_stop):
             s = _masked(s, first, last, key_mask, i, j, plan)
         p = _exp(s - _by_query(peaks, row, plan)) * _by_query(shares, row, plan)
         kept = _dropped(p, seeds, i, j, plan)
-        d_p = _match(g_tile, tl.load(_block(v, column, plan)), value_table, band, plan.has_values, plan)
+        v_tile = tl.load(_block(v, column, plan.value_dim, plan))
+        d_p = _match(g_tile, v_tile, value_table, band, plan.has_values, plan)
         d_s = kept * d_p - p * _by_query(delta, row, plan)
         if plan.along == "rows":
             d_q = _mix(d_q, d_s, k_tile, key_table, band, plan.has_keys, plan)
@@ -106,12 +109,12 @@ def backward(
                 d_values_high = _credit(d_values_high, high, g_tile, plan)
 
     if plan.along == "rows":
-        tl.store(_block(result_0, _line(), plan), d_q * plan.scale)
+        tl.store(_block(result_0, _line(), plan.head_dim, plan), d_q * plan.scale)
         if plan.has_key_bias:
             tl.store(_strip(result_1, _line(), plan), -line_totals)
     elif plan.along == "columns":
-        tl.store(_block(result_0, _line(), plan), d_k * plan.scale)
-        tl.store(_block(result_1, _line(), plan), d_v)
+        tl.store(_block(result_0, _line(), plan.head_dim, plan), d_k * plan.scale)
+        tl.store(_block(result_1, _line(), plan.value_dim, plan), d_v)
         if plan.has_key_bias:
             tl.store(_strip(result_2, _line(), plan), line_totals)
     else:
@@ -120,11 +123,11 @@ def backward(
             tl.store(_strip(result_0, 2 * _line(), plan), tl.sum(bias_low, 0))
             tl.store(_strip(result_0, 2 * _line() + 1, plan), tl.sum(bias_high, 0))
         if plan.has_keys:
-            tl.store(_block(result_1, 2 * _line(), plan), d_keys_low * plan.scale)
-            tl.store(_block(result_1, 2 * _line() + 1, plan), d_keys_high * plan.scale)
+            tl.store(_block(result_1, 2 * _line(), plan.head_dim, plan), d_keys_low * plan.scale)
+            tl.store(_block(result_1, 2 * _line() + 1, plan.head_dim, plan), d_keys_high * plan.scale)
         if plan.has_values:
-            tl.store(_block(result_2, 2 * _line(), plan), d_values_low)
-            tl.store(_block(result_2, 2 * _line() + 1, plan), d_values_high)
+            tl.store(_block(result_2, 2 * _line(), plan.value_dim, plan), d_values_low)
+            tl.store(_block(result_2, 2 * _line() + 1, plan.value_dim, plan), d_values_high)
 
 
 # The formula's parts.
@@ -151,11 +154,11 @@ def _with_key_bias(
 
 @triton.jit
 def _match(x: Tensor, y: Tensor, table: Tensor, band: Tensor, present: tl.constexpr, plan: tl.constexpr) -> Tensor:
-    """x_i . (y_j + table[offset])"""
+    """Returns x_i . (y_j + table[offset])."""
     pairs = _dot(y, tl.trans(x), None, plan) if plan.along == "columns" else _dot(x, tl.trans(y), None, plan)
     if present:
-        low = _dot(x, tl.trans(tl.load(_block(table, band, plan))), None, plan)
-        high = _dot(x, tl.trans(tl.load(_block(table, band + 1, plan))), None, plan)
+        low = _dot(x, tl.trans(tl.load(_block(table, band, x.shape[1], plan))), None, plan)
+        high = _dot(x, tl.trans(tl.load(_block(table, band + 1, x.shape[1], plan))), None, plan)
         # Row r needs the band's columns from n - r on. They are all different modulo n, so they fit in one tile.
         r, c = _indices(plan)
         query, key = _query_and_key(plan)
@@ -167,24 +170,24 @@ def _match(x: Tensor, y: Tensor, table: Tensor, band: Tensor, present: tl.conste
 def _mix(
     total: Tensor, w: Tensor, y: Tensor, table: Tensor, band: Tensor, present: tl.constexpr, plan: tl.constexpr
 ) -> Tensor:
-    """total_i + sum_j w_ij (y_j + table[offset])"""
+    """Returns total_i + sum_j w_ij (y_j + table[offset])."""
     total = _dot(w.to(y.dtype), y, total, plan)
     if present:
         low, high = _unskew(w.to(y.dtype), plan)
-        total = _dot(low, tl.load(_block(table, band, plan)), total, plan)
-        total = _dot(high, tl.load(_block(table, band + 1, plan)), total, plan)
+        total = _dot(low, tl.load(_block(table, band, y.shape[1], plan)), total, plan)
+        total = _dot(high, tl.load(_block(table, band + 1, y.shape[1], plan)), total, plan)
     return total
 
 
 @triton.jit
 def _credit(total: Tensor, w: Tensor, x: Tensor, plan: tl.constexpr) -> Tensor:
-    """total_j + sum_i w_ij x_i"""
+    """Returns total_j + sum_i w_ij x_i."""
     return _dot(tl.trans(w.to(x.dtype)), x, total, plan)
 
 
 @triton.jit
 def _unskew(w: Tensor, plan: tl.constexpr) -> tuple[Tensor, Tensor]:
-    """A tile by offset: the two halves of its band."""
+    """Arranges a tile by offset, as the two halves of its band."""
     r, c = _indices(plan)
     rolled = _entries(w, r, (c + r) & (plan.tile - 1), plan)
     zeros = tl.zeros_like(rolled)
@@ -215,7 +218,7 @@ def _masked(
 
 @triton.jit
 def _dropped(p: Tensor, seeds: Tensor, i: Tensor, j: Tensor, plan: tl.constexpr) -> Tensor:
-    """p times `dropout.multiplier`."""
+    """Returns p times `dropout.multiplier`."""
     if plan.dropout_rate > 0:
         key = (j * plan.tile + _query_and_key(plan)[1]).to(tl.uint32)
         x = _by_query(seeds, _head() * plan.rows + i, plan) + key * 0x9E3779B9
@@ -262,9 +265,9 @@ def _band(i: Tensor, j: Tensor, plan: tl.constexpr) -> Tensor:
 
 
 @triton.jit
-def _block(array: Tensor, index: Tensor, plan: tl.constexpr) -> Tensor:
-    within = tl.arange(0, plan.tile)[:, None] * plan.head_dim + tl.arange(0, plan.head_dim)[None, :]
-    return array + index * (plan.tile * plan.head_dim) + within
+def _block(array: Tensor, index: Tensor, width: tl.constexpr, plan: tl.constexpr) -> Tensor:
+    within = tl.arange(0, plan.tile)[:, None] * width + tl.arange(0, width)[None, :]
+    return array + index * (plan.tile * width) + within
 
 
 @triton.jit
@@ -277,20 +280,20 @@ def _strip(array: Tensor, index: Tensor, plan: tl.constexpr) -> Tensor:
 
 @triton.jit
 def _indices(plan: tl.constexpr) -> tuple[Tensor, Tensor]:
-    """Each entry's row and column."""
+    """Returns each entry's row and column."""
     return tl.arange(0, plan.tile)[:, None], tl.arange(0, plan.tile)[None, :]
 
 
 @triton.jit
 def _query_and_key(plan: tl.constexpr) -> tuple[Tensor, Tensor]:
-    """Of each score."""
+    """Returns the query and the key of each score, counted within the tile."""
     r, c = _indices(plan)
     return (c, r) if plan.along == "columns" else (r, c)
 
 
 @triton.jit
 def _by_query(array: Tensor, index: Tensor, plan: tl.constexpr) -> Tensor:
-    """A strip with a number for each query, in a shape that broadcasts against the scores."""
+    """Loads a number for each query, in a shape that broadcasts against the scores."""
     return tl.expand_dims(tl.load(_strip(array, index, plan)), 0 if plan.along == "columns" else 1)
 
 
@@ -301,13 +304,13 @@ def _by_key(array: Tensor, index: Tensor, plan: tl.constexpr) -> Tensor:
 
 @triton.jit
 def _take(vector: Tensor, indices: Tensor, plan: tl.constexpr) -> Tensor:
-    """vector[indices], for a tile of indices. Triton gathers from a vector through shared memory, which is fastest."""
+    """Returns vector[indices] for a tile of indices. Triton does that through shared memory, which is fastest."""
     return tl.gather(vector, indices.reshape(plan.tile * plan.tile), 0).reshape(plan.tile, plan.tile)
 
 
 @triton.jit
 def _entries(tile: Tensor, rows: Tensor, columns: Tensor, plan: tl.constexpr) -> Tensor:
-    """tile[rows, columns]. It is flattened eight columns at a time, which spreads a warp's reads over the banks."""
+    """Returns tile[rows, columns]. Flattening eight columns at a time spreads a warp's reads over the banks."""
     n: tl.constexpr = plan.tile
     flat = tile.reshape(n, n // 8, 8).permute(1, 0, 2).reshape(n * n)
     return _take(flat, ((columns >> 3) * n + rows) * 8 + (columns & 7), plan)

@@ -28,7 +28,7 @@ _ALIGNMENT = 16  # Bytes. XLA's buffers have it, and with it Triton loads whole 
 def compile_kernel(
     kernel: triton.JITFunction, dtypes: tuple[str, ...], plan: Hashable, compute_capability: int, **options: int
 ) -> CompiledKernel:
-    """For a kernel that takes a pointer to each of `dtypes`, and then `plan`. It needs no device."""
+    """Compiles a kernel that takes a pointer to each of `dtypes`, and then `plan`. It needs no device."""
     signature = dict(zip(kernel.arg_names, [*(_POINTERS[dtype] for dtype in dtypes), "constexpr"], strict=True))
     aligned = {(i,): [["tt.divisibility", _ALIGNMENT]] for i in range(len(dtypes))}
     source = ASTSource(kernel, signature, {"plan": plan}, aligned)
@@ -62,12 +62,12 @@ def call(
 
 
 def shared_bytes(capability: int) -> int:
-    """The most that one block may have. Any card that is not listed has at least an L4's."""
+    """Returns the most shared memory that one block may have. Any card that is not listed has at least an L4's."""
     return _SHARED_BYTES.get(capability, 101_376 if capability > 80 else 65_536)
 
 
 def local_capability() -> int:
-    """Such as 90 for an H100."""
+    """Returns the compute capability of this host's card, such as 90 for an H100."""
     if jax.default_backend() != "gpu":
         raise RelposError(f"The gpu backend needs a CUDA build of JAX, and its devices are {jax.default_backend()!r}.")
     return int(jax.local_devices()[0].compute_capability.replace(".", ""))

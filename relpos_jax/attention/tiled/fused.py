@@ -32,13 +32,14 @@ Direction = Literal["rows", "columns", "diagonals"]
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """What is static in a kernel. `rows`, `columns` and `diagonals` count tiles.
+    """A kernel is compiled for one plan. `rows`, `columns` and `diagonals` count tiles.
 
     `may_round` says that the user lets a product round float32 to the 10 bits of TensorFloat-32.
     """
 
     tile: int
     head_dim: int
+    value_dim: int
     rows: int
     columns: int
     diagonals: int
@@ -65,7 +66,7 @@ class Plan:
         return self.columns if self.along == "rows" else self.rows
 
     def locate(self, line: Array, step: Array) -> tuple[Array, Array]:
-        """The tile (i, j) at a step along a line."""
+        """Returns the tile (i, j) at a step along a line."""
         if self.along == "rows":
             return line, step
         if self.along == "columns":
@@ -74,7 +75,7 @@ class Plan:
 
 
 class Inputs(NamedTuple):
-    """Padded to whole tiles. The tables start with the band of the first diagonal."""
+    """These have gradients, and are padded to whole tiles. The tables start with the band of the first diagonal."""
 
     q: Float[Array, "B H T D"]
     k: Float[Array, "B H S D"]
@@ -87,7 +88,7 @@ class Inputs(NamedTuple):
     key_bias_rest: Float[Array, "B H 1 S"] | None
 
 
-class Masks(NamedTuple):
+class TiledMask(NamedTuple):
     first: Int[Array, "B T 1"]
     last: Int[Array, "B T 1"]
     key_mask: Int[Array, "B 1 S"]
@@ -95,7 +96,7 @@ class Masks(NamedTuple):
 
 
 class Upstream(NamedTuple):
-    """The gradient of the output, a row's peak and 1 / its total, and what the softmax's gradient subtracts."""
+    """These are the output's gradient, a row's peak and 1 / its total, and what the softmax's gradient subtracts."""
 
     g: Float[Array, "B H T D"]
     peak: Float[Array, "B H T 1"]
@@ -110,19 +111,19 @@ Spans = Int[Array, "B*lines*2"]
 ResultShapes = list[jax.ShapeDtypeStruct | None]
 
 # Runs the forward kernel or, given an Upstream, the backward one.
-Launch = Callable[[Plan, Spans, Inputs, Masks, Upstream | None, ResultShapes], Sequence[Array | None]]
+Launch = Callable[[Plan, Spans, Inputs, TiledMask, Upstream | None, ResultShapes], Sequence[Array | None]]
 
 
-def sweep(launch: Launch, tile: int, head_dim: int, operands: Operands) -> Part:
-    """A `Sweep`, given its first three arguments. Heads are padded with zeros to `head_dim`."""
-    plan = _make_plan(operands, tile, head_dim)
+def sweep(launch: Launch, tile: int, width: Callable[[int], int], operands: Operands) -> Part:
+    """Attends to the keys that the mask admits. A head of size d is padded with zeros to `width(d)`."""
+    plan = _make_plan(operands, tile, width)
     out, peak, total = _attend(launch, plan, _lay_out_inputs(operands, plan), _lay_out_masks(operands, plan))
-    out = out.swapaxes(1, 2)[:, : operands.query_length, :, : operands.head_dim]
+    out = out.swapaxes(1, 2)[:, : operands.query_length, :, : operands.value_dim]
     peak, total = (x.swapaxes(1, 2)[:, : operands.query_length, :, 0] for x in (peak, total))
     return Part(out, jax.lax.stop_gradient(peak), total)
 
 
-def _make_plan(operands: Operands, tile: int, head_dim: int) -> Plan:
+def _make_plan(operands: Operands, tile: int, width: Callable[[int], int]) -> Plan:
     rows = ceil_div(operands.query_length, tile)
     columns = ceil_div(operands.key_length, tile)
 
@@ -134,7 +135,8 @@ def _make_plan(operands: Operands, tile: int, head_dim: int) -> Plan:
 
     return Plan(
         tile=tile,
-        head_dim=head_dim,
+        head_dim=width(operands.head_dim),
+        value_dim=width(operands.value_dim),
         rows=rows,
         columns=columns,
         diagonals=last_diagonal - first_diagonal + 1,
@@ -153,7 +155,8 @@ def _lay_out_inputs(operands: Operands, plan: Plan) -> Inputs:
     heads = operands.q.shape[2]
 
     def widen(x: Array) -> Array:
-        return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, plan.head_dim - operands.head_dim)])
+        width = plan.head_dim if x.shape[-1] == operands.head_dim else plan.value_dim
+        return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, width - x.shape[-1])])
 
     def lay_out_table(table: Array) -> Array:
         table = jnp.broadcast_to(table, (heads, *table.shape[1:]))
@@ -174,11 +177,11 @@ def _lay_out_inputs(operands: Operands, plan: Plan) -> Inputs:
     return Inputs(q, k, v, tables.bias, tables.keys, tables.values, key, query, rest)
 
 
-def _lay_out_masks(operands: Operands, plan: Plan) -> Masks:
+def _lay_out_masks(operands: Operands, plan: Plan) -> TiledMask:
     seeds = None
     if operands.dropout is not None:
         seeds = _whole_tiles(operands.dropout.seeds, plan).swapaxes(1, 2)[..., None]
-    return Masks(
+    return TiledMask(
         first=_whole_tiles(operands.mask.first, plan)[..., None],
         last=_whole_tiles(operands.mask.last, plan, fill=-1)[..., None],
         key_mask=_whole_tiles(operands.mask.key_mask.astype(jnp.int32), plan)[:, None],
@@ -191,18 +194,18 @@ def _whole_tiles(x: Array, plan: Plan, fill: int = 0) -> Array:
 
 
 _Results = tuple[Array, Array, Array]  # The output, the peak and the total.
-_Saved = tuple[Inputs, Masks, _Results]
+_Saved = tuple[Inputs, TiledMask, _Results]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _attend(launch: Launch, plan: Plan, inputs: Inputs, masks: Masks) -> _Results:
-    blocks = [(plan.tile, plan.head_dim), (plan.tile, 1), (plan.tile, 1)]
+def _attend(launch: Launch, plan: Plan, inputs: Inputs, masks: TiledMask) -> _Results:
+    blocks = [(plan.tile, plan.value_dim), (plan.tile, 1), (plan.tile, 1)]
     by_line = _walk(launch, plan, inputs, masks, None, "rows", blocks)
     out, peak, total = (x.reshape(*inputs.q.shape[:3], -1) for x in by_line)
     return out, peak, total
 
 
-def _attend_and_save(launch: Launch, plan: Plan, inputs: Inputs, masks: Masks) -> tuple[_Results, _Saved]:
+def _attend_and_save(launch: Launch, plan: Plan, inputs: Inputs, masks: TiledMask) -> tuple[_Results, _Saved]:
     results = _attend(launch, plan, inputs, masks)
     return results, (inputs, masks, results)
 
@@ -214,15 +217,15 @@ def _backward(launch: Launch, plan: Plan, saved: _Saved, cotangents: _Results) -
     upstream = Upstream(d_out.astype(inputs.q.dtype), peak, 1 / or_one(total), delta)
     walk = functools.partial(_walk, launch, plan, inputs, masks, upstream)
 
-    block = (plan.tile, plan.head_dim)
+    block, of_values = (plan.tile, plan.head_dim), (plan.tile, plan.value_dim)
     d_q, d_query_bias = walk("rows", [block, (plan.tile, 1) if plan.has_key_bias else None])
-    d_k, d_v, d_key_bias = walk("columns", [block, block, (1, plan.tile) if plan.has_key_bias else None])
+    d_k, d_v, d_key_bias = walk("columns", [block, of_values, (1, plan.tile) if plan.has_key_bias else None])
 
     band = 2 * plan.tile
     bands = [
         (1, band) if plan.has_bias else None,
         (band, plan.head_dim) if plan.has_keys else None,
-        (band, plan.head_dim) if plan.has_values else None,
+        (band, plan.value_dim) if plan.has_values else None,
     ]
     d_bias = d_keys = d_values = None
     if any(bands):  # If no table learns, as in ALiBi, the compiler drops this walk.
@@ -240,7 +243,7 @@ def _walk(
     launch: Launch,
     plan: Plan,
     inputs: Inputs,
-    masks: Masks,
+    masks: TiledMask,
     upstream: Upstream | None,
     along: Direction,
     blocks: Sequence[tuple[int, int] | None],
@@ -252,7 +255,7 @@ def _walk(
     return list(launch(plan, _spans(plan, masks), inputs, masks, upstream, shapes))
 
 
-def _spans(plan: Plan, masks: Masks) -> Spans:
+def _spans(plan: Plan, masks: TiledMask) -> Spans:
     # The columns of tiles that each row of tiles sees.
     first = masks.first.reshape(-1, plan.rows, plan.tile)
     last = masks.last.reshape(-1, plan.rows, plan.tile)
@@ -266,8 +269,8 @@ def _spans(plan: Plan, masks: Masks) -> Spans:
     return jnp.stack([start, stop], -1).ravel()
 
 
-def unmasked_spans(plan: Plan, masks: Masks) -> Spans:
-    """Each line's first run of tiles in which every query sees every key. A kernel need not apply the mask there."""
+def unmasked_spans(plan: Plan, masks: TiledMask) -> Spans:
+    """Finds each line's first run of tiles in which every query sees every key, and which so need no mask."""
     lowest = ceil_div(masks.first.reshape(-1, plan.rows, plan.tile).max(-1), plan.tile)
     highest = (masks.last.reshape(-1, plan.rows, plan.tile).min(-1) + 1) // plan.tile - 1
     has_no_padding = masks.key_mask.reshape(-1, plan.columns, plan.tile).all(-1)
@@ -280,7 +283,7 @@ def unmasked_spans(plan: Plan, masks: Masks) -> Spans:
 
 
 def _between(plan: Plan, lowest: Int[Array, "B rows"], highest: Int[Array, "B rows"]) -> Bool[Array, "B lines steps"]:
-    """Whether each tile's column is within its row's bounds. Its row is its line along rows, and otherwise its step."""
+    """Marks the tiles that lie within their row's bounds. A tile's row is its line along rows, and else its step."""
     column, other_axis = _columns(plan), 2 if plan.along == "rows" else 1
     return (jnp.expand_dims(lowest, other_axis) <= column) & (column <= jnp.expand_dims(highest, other_axis))
 

@@ -2,7 +2,7 @@
 
 Past a table's end each term is one constant row, which moves out of the softmax. Those parts are
 plain attention, and only the keys near the diagonal pay for a skew. Every tiled backend supplies
-one function, a `Sweep`, and gets the rest, gradients included, from here.
+one function, an `AttendPart`, and gets the rest, gradients included, from here.
 """
 
 import dataclasses
@@ -16,12 +16,12 @@ from relpos_jax.attention.operands import Operands
 from relpos_jax.attention.parts import EMPTY, Part, merge
 from relpos_jax.attention.terms import OffsetTerms
 
-# Attention over the keys that the mask admits, in float32.
-Sweep = Callable[[Operands], Part]
+# It sweeps over the keys that the mask admits, and gives their attention in float32.
+AttendPart = Callable[[Operands], Part]
 
 
-def attend_in_parts(sweep: Sweep, operands: Operands, min_keys: int) -> Queries:
-    """The formula, by one to three calls of `sweep` for each pass.
+def attend_in_parts(sweep: AttendPart, operands: Operands, min_keys: int) -> Queries:
+    """Computes the formula by one to three calls of `sweep` for each pass.
 
     Args:
         min_keys: How many offsets must lie past an end of the table to be worth a sweep of their own.
@@ -31,7 +31,7 @@ def attend_in_parts(sweep: Sweep, operands: Operands, min_keys: int) -> Queries:
     return merge(*parts, operands.elsewhere).out.astype(operands.v.dtype)
 
 
-def _parts(sweep: Sweep, operands: Operands, min_keys: int) -> list[Part]:
+def _parts(sweep: AttendPart, operands: Operands, min_keys: int) -> list[Part]:
     table, visible = operands.terms.offsets, operands.mask.offsets
     before = range(visible.start, table.start)
     after = range(table.stop, visible.stop)
@@ -43,8 +43,8 @@ def _parts(sweep: Sweep, operands: Operands, min_keys: int) -> list[Part]:
     return [sweep(operands.with_keys_within(within)), *(_past_an_end(sweep, operands, offsets) for offsets in ends)]
 
 
-def _past_an_end(sweep: Sweep, operands: Operands, offsets: range) -> Part:
-    """A sweep over `offsets`, which all use one row of the tables."""
+def _past_an_end(sweep: AttendPart, operands: Operands, offsets: range) -> Part:
+    """Sweeps over `offsets`, which all use one row of the tables."""
     row = operands.terms.over(offsets[:1]).map(lambda table: table[:, 0])
     plain = dataclasses.replace(operands, terms=OffsetTerms())
     if row.values is not None:

@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable
 
 import jax
-import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, PyTree
@@ -12,7 +11,7 @@ from jaxtyping import Array, PyTree
 from relpos_jax.arrays import Queries
 from relpos_jax.attention.operands import Operands
 from relpos_jax.attention.tiled import fused
-from relpos_jax.attention.tiled.fused import Inputs, Masks, Plan, ResultShapes, Spans, Upstream
+from relpos_jax.attention.tiled.fused import Inputs, Plan, ResultShapes, Spans, TiledMask, Upstream
 from relpos_jax.attention.tiled.split import attend_in_parts
 from relpos_jax.attention.tpu import kernels
 from relpos_jax.attention.tpu.kernels import Place
@@ -20,20 +19,11 @@ from relpos_jax.attention.tpu.kernels import Place
 Interpret = bool | pltpu.InterpretParams
 
 
-_DTYPES = (jnp.float32, jnp.bfloat16)
-_LARGEST_HEAD = 256
-LIMITS = f"float32 or bfloat16, a head size of at most {_LARGEST_HEAD}, and no table of queries"
-
-
-def takes(operands: Operands) -> bool:
-    return operands.q.dtype in _DTYPES and operands.head_dim <= _LARGEST_HEAD and operands.terms.queries is None
-
-
 def attend(operands: Operands, tile: int | None = None, interpret: Interpret = False) -> Queries:
-    """The formula. `interpret` is passed to Pallas, and a compiled `tile` is a multiple of 128."""
+    """Computes the formula. `interpret` is passed to Pallas, and a compiled `tile` is a multiple of 128."""
     if tile is None:
         tile = 256 if operands.query_length >= 512 else 128
-    sweep = functools.partial(fused.sweep, functools.partial(_launch, interpret), tile, operands.head_dim)
+    sweep = functools.partial(fused.sweep, functools.partial(_launch, interpret), tile, lambda size: size)
     return attend_in_parts(sweep, operands, min_keys=tile)
 
 
@@ -42,7 +32,7 @@ def _launch(
     plan: Plan,
     spans: Spans,
     inputs: Inputs,
-    masks: Masks,
+    masks: TiledMask,
     upstream: Upstream | None,
     shapes: ResultShapes,
 ) -> list[Array | None]:
@@ -70,15 +60,22 @@ def _launch(
 
 
 def _input_blocks(plan: Plan) -> list[PyTree[pl.BlockSpec]]:
-    """The block of each field of `Inputs`, `Masks` and `Upstream` that a tile needs."""
-    n, width = plan.tile, plan.head_dim
+    """Says which block of each field of `Inputs`, `TiledMask` and `Upstream` a tile needs."""
+    n = plan.tile
 
     def block(shape: tuple[int | None, ...], index: Callable[[Place], tuple[Array | int, ...]]) -> pl.BlockSpec:
         return pl.BlockSpec(shape, lambda *program: index(kernels.place(plan, *program)))
 
-    by_query = block((None, None, n, width), lambda at: (at.example, at.head, at.row, 0))
-    one_per_query = block((None, None, n, 1), lambda at: (at.example, at.head, at.row, 0))
-    by_key = block((None, None, n, width), lambda at: (at.example, at.head, at.column, 0))
+    def by_query(width: int) -> pl.BlockSpec:
+        return block((None, None, n, width), lambda at: (at.example, at.head, at.row, 0))
+
+    def by_key(width: int) -> pl.BlockSpec:
+        return block((None, None, n, width), lambda at: (at.example, at.head, at.column, 0))
+
+    def band(width: int) -> tuple[pl.BlockSpec, pl.BlockSpec]:
+        low = block((None, n, width), lambda at: (at.head, at.diagonal, 0))
+        return low, block((None, n, width), lambda at: (at.head, at.diagonal + 1, 0))
+
     one_per_key = block((None, None, 1, n), lambda at: (at.example, at.head, 0, at.column))
     bound = block((None, n, 1), lambda at: (at.example, at.row, 0))
     key_mask = block((None, 1, n), lambda at: (at.example, 0, at.column))
@@ -86,14 +83,12 @@ def _input_blocks(plan: Plan) -> list[PyTree[pl.BlockSpec]]:
         block((None, 1, n), lambda at: (at.head, 0, at.diagonal)),
         block((None, 1, n), lambda at: (at.head, 0, at.diagonal + 1)),
     )
-    table_band = (
-        block((None, n, width), lambda at: (at.head, at.diagonal, 0)),
-        block((None, n, width), lambda at: (at.head, at.diagonal + 1, 0)),
-    )
+    wide, narrow = plan.head_dim, plan.value_dim
+    tables, key_bias = (bias_band, band(wide), band(narrow)), (one_per_key, by_query(1), one_per_key)
     return [
-        (by_query, by_key, by_key, bias_band, table_band, table_band, one_per_key, one_per_query, one_per_key),
-        (bound, bound, key_mask, one_per_query),
-        (by_query, one_per_query, one_per_query, one_per_query),
+        (by_query(wide), by_key(wide), by_key(narrow), *tables, *key_bias),
+        (bound, bound, key_mask, by_query(1)),
+        (by_query(narrow), by_query(1), by_query(1), by_query(1)),
     ]
 
 
@@ -104,7 +99,7 @@ def _of_those_present(arrays: PyTree[Array], blocks: PyTree[pl.BlockSpec]) -> Py
 
 
 def _result_block(result: jax.ShapeDtypeStruct) -> pl.BlockSpec:
-    """A line's own part of a result, which stays on chip for the whole walk."""
+    """Returns a line's own part of a result, which stays on chip for the whole walk."""
     return pl.BlockSpec(
         (None, None, None, *result.shape[3:]), lambda example, head, line, *_: (example, head, line, 0, 0)
     )

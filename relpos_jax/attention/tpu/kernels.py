@@ -16,14 +16,14 @@ from jaxtyping import Array, Float, PyTree
 from relpos_jax.arrays import chosen_precision
 from relpos_jax.attention.dropout import multiplier
 from relpos_jax.attention.parts import EMPTY, or_one
-from relpos_jax.attention.tiled.fused import Inputs, Masks, Plan, Spans, Upstream
+from relpos_jax.attention.tiled.fused import Inputs, Plan, Spans, TiledMask, Upstream
 
 Tile = Float[Array, "n n"]
 Refs: TypeAlias = PyTree[jax.Ref]
 
 
 class Place(NamedTuple):
-    """The tile that a program of the grid names, and whether it has work to do there."""
+    """This says which tile a program of the grid names, and whether it has work to do there."""
 
     example: Array
     head: Array
@@ -44,7 +44,7 @@ def place(plan: Plan, example: Array, head: Array, line: Array, count: Array, sp
     return Place(example, head, row, column, diagonal, has_work=start + count < stop)
 
 
-def forward(plan: Plan, spans: Spans, inputs: Refs, masks: Masks, _: None, results: Refs) -> None:
+def forward(plan: Plan, spans: Spans, inputs: Refs, masks: TiledMask, _: None, results: Refs) -> None:
     out, peak, total = results
 
     @pl.when(pl.program_id(3) == 0)
@@ -68,7 +68,7 @@ def forward(plan: Plan, spans: Spans, inputs: Refs, masks: Masks, _: None, resul
         out[...] = out[...] / or_one(total[...])
 
 
-def backward(plan: Plan, spans: Spans, inputs: Refs, masks: Masks, upstream: Upstream, results: Refs) -> None:
+def backward(plan: Plan, spans: Spans, inputs: Refs, masks: TiledMask, upstream: Upstream, results: Refs) -> None:
     @pl.when(pl.program_id(3) == 0)
     def _start() -> None:
         for result in jax.tree.leaves(results):
@@ -103,7 +103,7 @@ def backward(plan: Plan, spans: Spans, inputs: Refs, masks: Masks, upstream: Ups
 
 
 def _visit_unless_masked(
-    plan: Plan, spans: Spans, inputs: Refs, masks: Masks, visit: Callable[[Inputs, Tile, Tile | float], None]
+    plan: Plan, spans: Spans, inputs: Refs, masks: TiledMask, visit: Callable[[Inputs, Tile, Tile | float], None]
 ) -> None:
     """Calls `visit(this tile's inputs, its masked scores, its dropout multiplier)`."""
     example, head, line, count = (pl.program_id(axis) for axis in range(4))
@@ -137,7 +137,7 @@ def _read_band(halves: Refs, axis: int) -> Array | None:
 
 
 def _match(x: Array, y: Array, band: Array | None) -> Tile:
-    """x_i . (y_j + band[offset])"""
+    """Returns x_i . (y_j + band[offset])."""
     pairs = _dot(x, y, (1, 1))
     if band is not None:
         pairs += _skew(_dot(x, band, (1, 1)))
@@ -145,7 +145,7 @@ def _match(x: Array, y: Array, band: Array | None) -> Tile:
 
 
 def _mix(w: Tile, y: Array, band: Array | None) -> Array:
-    """sum_j w_ij (y_j + band[offset])"""
+    """Returns sum_j w_ij (y_j + band[offset])."""
     w = w.astype(y.dtype)
     mixed = _dot(w, y)
     if band is not None:

@@ -4,15 +4,9 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.pallas.ops.tpu import splash_attention
 
-from relpos_jax.arrays import Queries, chosen_precision
+from relpos_jax.arrays import Queries
 from relpos_jax.attention.masks import Mask, query_positions
 from relpos_jax.attention.operands import Operands
-from relpos_jax.attention.tiled.vendors import suits_vendors
-
-
-def takes(operands: Operands) -> bool:
-    # Its products would take a higher default precision, and a TPU refuses that for bfloat16.
-    return suits_vendors(operands) and chosen_precision() in (None, "default", "bfloat16")
 
 
 def attend(operands: Operands, interpret: bool = False) -> Queries:
