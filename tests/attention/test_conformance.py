@@ -24,7 +24,7 @@ KERNEL_NAMES = ("tpu", "gpu")
 
 
 def test_all_recorded_files_are_found():
-    assert len(FILES) == 30
+    assert len(FILES) == 33
 
 
 @pytest.mark.parametrize("name", FILES)
@@ -49,8 +49,8 @@ def test_recorded_vectors(backend, name, request):
     assert {f"d_{key}" for key in [*params, *inputs, "out"]} == {key for key in z if key[:2] == "d_"}
 
     def attend(params, x):
-        on_the_backend = layer.clone(backend=backend)
-        return on_the_backend.apply({"params": params}, x["q"], x["k"], x["v"], z.get("key_mask"), inputs=x.get("x"))
+        named = {"key_mask": z.get("key_mask"), "positions": z.get("positions"), "inputs": x.get("x")}
+        return layer.clone(backend=backend).apply({"params": params}, x["q"], x["k"], x["v"], **named)
 
     gradients = tuple({key: z[f"d_{key}"] for key in each} for each in (params, inputs))
     assert_close(with_gradients(attend, z["d_out"], params, inputs), (z["out"], gradients))
@@ -109,10 +109,13 @@ def test_tables_follow_the_positions_that_are_given(backend, case):
     assert_close(case.run(backend), case.expected())
 
 
-@pytest.mark.parametrize("backend", [*KERNEL_NAMES, lambda q, *_: q])
-def test_a_backend_that_cannot_take_positions_refuses_them(backend):
-    with pytest.raises(rp.RelposError, match="the positions that were passed"):
-        Case(5, 9, positions=True).run(backend)
+@pytest.mark.parametrize(
+    ("options", "lacked"),
+    [({"positions": True}, "the positions"), ({"far": 2}, "far pairs"), ({"key_bias": "of"}, "a bias for each key")],
+)
+def test_a_users_function_is_refused_what_it_would_ignore(options, lacked):
+    with pytest.raises(rp.RelposError, match=f"not given {lacked}"):
+        Case(5, 9, **options).run(lambda q, *_: q)
 
 
 MASKED = Case(19, 33, window=25, masked=True, documents=True)
@@ -164,6 +167,45 @@ def test_cross_attention_takes_more_queries_than_keys_and_grouped_keys(backend):
         return oracle.attend(q, k.repeat(2, axis=2), v.repeat(2, axis=2), terms, seen, 0.5)
 
     assert_close(*(with_gradients(each, g, q, k, v, table) for each in (by_layer, by_oracle)))
+
+
+def under_shaw(backend, case, cut=slice(None), **named):
+    """Runs the queries in `cut` through a layer that has the case's tables, which every head shares."""
+    g, q, k, v, terms = case.inputs()
+    layer = rp.RelativeAttention(rp.Shaw(3, 2), case.causal, case.window, 0.4, backend)
+
+    def attend(q, k, v, terms):
+        params = {"key_table": terms.keys[0], "value_table": terms.values[0]}
+        traced = {name: x + (0 * q[0, 0, 0, 0]).astype(int) for name, x in named.items() if name != "max_offset"}
+        return layer.apply({"params": params}, q[:, cut], k, v, **named | traced)
+
+    return with_gradients(attend, g[:, cut], q, k, v, terms)
+
+
+SHAW = Case(29, 29, window=12, tables=("keys", "values"), table_heads=1, value_dim=3)
+
+
+@functools.cache
+def rows_of_the_oracle(causal):
+    (g, *inputs), seen = SHAW.inputs(), oracle.visible(2, 29, 29, causal, SHAW.window)
+    return with_gradients(lambda *inputs: oracle.attend(*inputs, seen, 0.4)[:, 7:16], g[:, 7:16], *inputs)
+
+
+@pytest.mark.parametrize("causal", [True, False])
+def test_queries_at_a_traced_offset_are_those_rows_of_the_whole(backend, causal):
+    found = under_shaw(backend, SHAW._replace(causal=causal), slice(7, 16), query_offset=7)
+    assert_close(found, rows_of_the_oracle(causal))
+
+
+@pytest.mark.parametrize("backend", [*BACKENDS.values(), *KERNEL_NAMES], ids=[*BACKENDS, *KERNEL_NAMES])
+def test_a_layers_tables_follow_traced_positions_or_are_refused(backend):
+    case = SHAW._replace(positions=True)
+    run = functools.partial(under_shaw, backend, case, positions=case.given_positions(), max_offset=90)
+    if backend in KERNEL_NAMES:
+        with pytest.raises(rp.RelposError, match="the positions that were passed"):
+            run()
+    else:
+        assert_close(run(), case.expected())
 
 
 def test_the_gradient_of_a_summed_bias_survives_bfloat16(backend):

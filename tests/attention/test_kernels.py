@@ -226,7 +226,7 @@ def test_the_case_for_a_vendors_window_shows_one_key_too_many(name):
     [("pallas", "bfloat16", False), ("triton", "bfloat16", True), ("triton", "float16", True)],
 )
 def test_our_kernels_pass_their_self_test_in_16_bits(name, dtype, causal):
-    case = selftest.Case(dtype, 64, 32, ("bias", "keys", "values"), True, True, causal, queries=150)
+    case = selftest.Case(dtype, 64, 32, ("bias", "keys", "values"), True, True, causal, queries=100, keys=400)
     attend = interpreters.gpu.attend if name == "triton" else functools.partial(KERNELS[name].load(), interpret=True)
     assert selftest.check(attend, case).error < case.tolerance / 2
 
