@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from relpos_jax.arrays import Queries, chosen_precision
 from relpos_jax.attention.operands import Operands
+from relpos_jax.errors import RelposError
 
 Backend = Callable[[Operands], Queries]
 
@@ -31,8 +32,11 @@ class Kernel(NamedTuple):
     is_vendors: bool = False
 
     def load(self) -> Backend:
-        """Imports the kernel. It raises `RelposError` if a library that the kernel needs is missing."""
-        return importlib.import_module(f"relpos_jax.attention.{self.module}").attend
+        """Imports the kernel. It raises `RelposError` if a library that the kernel needs is missing or has changed."""
+        try:
+            return importlib.import_module(f"relpos_jax.attention.{self.module}").attend
+        except (ImportError, AttributeError) as error:
+            raise RelposError(f"The kernel {self.name} does not work with this version of JAX ({error}).") from error
 
 
 def _ours_take(platform: str, x: Operands) -> bool:

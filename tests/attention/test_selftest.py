@@ -228,6 +228,11 @@ def test_a_missing_library_is_named_once(gpu, warned):
         choices("gpu")
 
 
+def test_a_kernel_that_cannot_be_imported_is_a_reason_and_no_crash():
+    kernel = KERNELS["cpu"]._replace(module="tpu.gone")
+    assert "does not work with this version of JAX" in selftest.why_not(kernel, None)
+
+
 def test_a_call_that_no_kernel_takes_says_why_once(gpu, warned):
     assert {dispatch.choose_kernel(call(head_dim=512), "auto", "gpu") for _ in range(2)} == {"blockwise"}
     assert warned().count("a head size of at most 256") == 1
