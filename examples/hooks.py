@@ -50,6 +50,17 @@ class Salience(rp.Scheme):
         return rp.KeyBias.of(context.features)
 
 
+@rp.register_scheme("line_starts")
+class LineStarts(rp.Scheme):
+    """s_ij = scale * q_i . k_j + gain[h] * ln(1 + position of j), where token j is a newline"""
+
+    @nn.compact
+    def bias_keys(self, context):
+        gain = self.param("gain", nn.initializers.zeros, (context.num_heads,))
+        by_key = (context.tokens == ord("\n")) * jnp.log1p(context.positions)
+        return rp.KeyBias.of(by_key[..., None] * gain)
+
+
 @rp.register_scheme("adaptive")
 class Adaptive(rp.Scheme):
     """After DAPE (Zheng et al. 2024): a network reads all the heads' scores and the distance, and corrects them."""

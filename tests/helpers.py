@@ -35,6 +35,13 @@ OTHERS = {
     "deberta": rp.DeBERTa(max_distance=8, num_buckets=4),
     "rerope": rp.ReRoPE(max_distance=3, leak_factor=4, log_length=3),
 }
+SCHEMES = RELATIVE | OTHERS
+TWO_SIDED = [kind for kind, scheme in SCHEMES.items() if not scheme.needs_causal_mask]
+WITH_SINKS = [
+    kind
+    for kind, scheme in SCHEMES.items()
+    if not any(map(scheme.overrides, ("transform_far", "bias_keys", "rewrite_scores")))
+]
 
 
 def unpack(fixture, folder):

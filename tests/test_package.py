@@ -2,6 +2,7 @@
 
 import ast
 import doctest
+import graphlib
 import re
 
 import pytest
@@ -36,24 +37,50 @@ LAYERS = [
 ]
 
 
-def test_imports_point_down():
-    for path in set((ROOT / "relpos_jax").rglob("*.py")) - {ROOT / "relpos_jax" / "__init__.py"}:
-        own = path.relative_to(ROOT).parts[1].removesuffix(".py")
+def imports_by_module():
+    """Of the package's own modules. It counts imports inside functions and for type checking too."""
+    paths = {".".join(x.relative_to(ROOT).with_suffix("").parts): x for x in (ROOT / "relpos_jax").rglob("*.py")}
+    paths = {name.removesuffix(".__init__"): path for name, path in paths.items()}
+
+    def imported(node):
+        if isinstance(node, ast.ImportFrom):
+            return [next((x for x in [f"{node.module}.{each.name}"] if x in paths), node.module) for each in node.names]
+        return [each.name for each in node.names] if isinstance(node, ast.Import) else []
+
+    return {
+        name: {each for node in ast.walk(ast.parse(path.read_text("utf-8"))) for each in imported(node)} & paths.keys()
+        for name, path in paths.items()
+    }
+
+
+def test_imports_point_down_and_make_no_cycle():
+    imports = imports_by_module()
+    graphlib.TopologicalSorter(imports).prepare()
+    del imports["relpos_jax"]
+    for name, others in imports.items():
+        own = name.split(".")[1]
         (level,) = (i for i, names in enumerate(LAYERS) if own in names)
         allowed = {own}.union(*LAYERS[level + 1 :])
-        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                for package, *parts in ((prefix + name.name).split(".") for name in node.names):
-                    # The package itself gathers the public names, and only the commands stand above it.
-                    assert package != "relpos_jax" or (parts[0] in allowed if parts else own == "cli"), (path, parts)
+        for _, *parts in (each.split(".") for each in others):
+            # The package itself gathers the public names, and only the commands stand above it.
+            assert parts[0] in allowed if parts else own == "cli", (name, parts)
 
 
-def test_importing_loads_nothing_heavy_and_touches_no_device():
+def test_the_tour_names_every_file_of_the_core():
+    imports, core, left = imports_by_module(), set(), ["relpos_jax.model.generate", "relpos_jax.model.attention"]
+    while left:
+        core.add(name := left.pop())
+        left += imports[name] - core if name != "relpos_jax.attention.dispatch" else []
+    tour = (ROOT / "docs" / "tour.md").read_text("utf-8")
+    assert sorted(name for name in core if f"{name.replace('.', '/')}.py" not in tour) == []
+
+
+def test_importing_loads_only_the_core_and_touches_no_device():
     script = """
 import sys, relpos_jax, jax
 heavy = {"matplotlib", "orbax.checkpoint", "triton", "jax.experimental.pallas", "jinja2", "tokenizers", "pooch"}
-heavy |= {"huggingface_hub", "safetensors"}
+heavy |= {"huggingface_hub", "safetensors", "filelock", "optax"}
+heavy |= {f"relpos_jax.{name}" for name in ("lab", "data", "distributed", "locks", "runtime", "storage")}
 assert not heavy & set(sys.modules), heavy & set(sys.modules)
 jax.config.update("jax_num_cpu_devices", 3)  # This raises once a device has been used.
 """
@@ -68,8 +95,8 @@ def test_every_public_name_is_documented():
     assert [name for name in rp.__all__ if not re.search(rf"[`.]{name}\b", manual)] == []
 
 
-def test_the_docstrings_example_runs():
-    assert doctest.testmod(rp.schemes.base) == (0, 1)
+def test_the_docstrings_examples_run():
+    assert [doctest.testmod(each) for each in (rp.schemes.base, rp.attention.call)] == [(0, 1), (0, 2)]
 
 
 def readme_examples():

@@ -3,12 +3,12 @@ import numpy as np
 import pytest
 
 import relpos_jax as rp
-from tests.helpers import RELATIVE, assert_close, random_tokens, tiny_model
+from tests.helpers import SCHEMES, assert_close, random_tokens, tiny_model
 
 
-@pytest.mark.parametrize("kind", RELATIVE)
+@pytest.mark.parametrize("kind", SCHEMES)
 def test_generation_has_the_logits_of_the_full_pass_across_three_boundaries(kind):
-    (model, variables), prompt = tiny_model(RELATIVE[kind], window=4, memory_length=4), random_tokens(2, 6)
+    (model, variables), prompt = tiny_model(SCHEMES[kind], window=4, memory_length=4), random_tokens(2, 6)
     sample = rp.generate(model, variables, prompt, 9, temperature=1.0, key=jax.random.key(0))
     assert_close(sample.logits, jax.jit(model.apply)(variables, np.hstack([prompt, sample.tokens]))[0][:, 5:-1])
 

@@ -9,9 +9,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import relpos_jax as rp
-from tests.helpers import OTHERS, RELATIVE, assert_close, random_tokens, tiny_model
+from tests.helpers import SCHEMES, WITH_SINKS, assert_close, random_tokens, tiny_model
 
-SCHEMES = RELATIVE | OTHERS
 apply = jax.jit(rp.Transformer.apply, static_argnums=0)
 scan = jax.jit(rp.scan_segments, static_argnums=(0, 4))
 
@@ -62,7 +61,7 @@ def test_the_oldest_key_in_view_has_its_predecessor(kind, state):
 
 @settings(max_examples=6)
 @given(
-    kind=st.sampled_from(list(RELATIVE)),
+    kind=st.sampled_from(WITH_SINKS),
     state=st.sampled_from(["memory", "cache", "ring"]),
     backend=st.sampled_from(["cpu", "blockwise", "reference"]),
     sizes=st.tuples(st.integers(0, 3), st.integers(1, 4), st.integers(0, 2)),

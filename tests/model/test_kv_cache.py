@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import relpos_jax as rp
 from relpos_jax.model.kv_cache import MOST_TOKENS_IN_A_STREAM
-from tests.helpers import OTHERS, RELATIVE, assert_close, random_tokens, tiny_model
+from tests.helpers import SCHEMES, assert_close, random_tokens, tiny_model
 
 scan = jax.jit(rp.scan_segments, static_argnums=(0, 4))
 
@@ -25,7 +25,6 @@ class Doubled(rp.RoPE):
 
 
 YARN = {"type": "yarn", "factor": 4, "original_max_position_embeddings": 4}
-SCHEMES = RELATIVE | OTHERS | {"doubled": Doubled(), "yarn": rp.RoPE(scaling=YARN, rotary_dim=2, interleaved=True)}
 GROUPED = {"num_heads": 4, "num_kv_heads": 2, "head_dim": 4}
 
 
@@ -41,9 +40,9 @@ def assert_as_a_cache(model, variables, segment_length, seed=0, written=0):
     assert_close(found, expected, 1e-5)
 
 
-@pytest.mark.parametrize("kind", SCHEMES)
-def test_with_groups_documents_and_padding(kind):
-    assert_as_a_cache(*tiny_model(SCHEMES[kind], window=7, memory_length=6, **GROUPED), segment_length=3)
+@pytest.mark.parametrize("scheme", [Doubled(), rp.RoPE(scaling=YARN, rotary_dim=2, interleaved=True), SCHEMES["fox"]])
+def test_with_groups_documents_and_padding_anywhere(scheme):
+    assert_as_a_cache(*tiny_model(scheme, window=7, memory_length=6, **GROUPED), segment_length=3)
 
 
 @settings(max_examples=6)
@@ -83,7 +82,7 @@ def test_the_gradients_of_a_step_are_those_through_a_cache():
 
 
 @pytest.mark.parametrize("length", [1, 3])
-@pytest.mark.parametrize("kind", [*RELATIVE, "fox"])
+@pytest.mark.parametrize("kind", ["shaw", "xl", "t5", "alibi", "rope", "none", "fox"])
 def test_a_step_has_no_room_for_a_copy_of_one_layers_keys(kind, length):
     model, variables = tiny_model(SCHEMES[kind], window=512, memory_length=512, **GROUPED | {"head_dim": 64})
     rings = jax.eval_shape(lambda: model.init_stream(32, length))

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import relpos_jax as rp
-from tests.helpers import OTHERS, RELATIVE, assert_close, random_tokens, tiny_model
+from tests.helpers import SCHEMES, WITH_SINKS, assert_close, random_tokens, tiny_model
 
 apply = jax.jit(rp.Transformer.apply, static_argnums=0)
 scan = jax.jit(rp.scan_segments, static_argnums=(0, 4))
@@ -20,36 +20,33 @@ def by_cutting(model, variables, tokens):
     window, sinks = model.config.window, model.config.sinks
     plain = rp.Transformer(dataclasses.replace(model.config, sinks=0, window=None, backend="reference"))
     texts = [np.r_[tokens[:sinks], tokens[end - window + sinks : end]] for end in range(window + 1, len(tokens) + 1)]
-    start, _ = plain.apply(variables, tokens[None, :window])
-    rest, _ = plain.apply(variables, np.array(texts))
-    return jax.numpy.concatenate([start[0], rest[:, -1]])
+    logits, _ = plain.apply(variables, np.array([tokens[:window], *texts]))
+    return jax.numpy.concatenate([logits[0], logits[1:, -1]])
 
 
 # Shaw has tables for both keys and values, so it asks the most of a backend.
 @pytest.mark.parametrize(
     ("kind", "backend"),
-    [*((kind, "cpu") for kind in (*RELATIVE, "deberta")), ("shaw", "reference"), ("shaw", "blockwise")],
+    [*((kind, "cpu") for kind in WITH_SINKS), ("shaw", "reference"), ("shaw", "blockwise")],
 )
 def test_logits_and_gradients_are_those_of_the_cut_text(kind, backend):
-    model, variables = tiny_model(
-        (RELATIVE | OTHERS)[kind], num_layers=1, num_kv_heads=1, window=7, sinks=3, backend=backend
-    )
+    model, variables = tiny_model(SCHEMES[kind], num_layers=1, num_kv_heads=1, window=7, sinks=3, backend=backend)
     tokens = random_tokens(1, 14)
 
     def with_gradient(logits):
-        return jax.jit(lambda v: (logits(v), jax.grad(lambda v: logits(v).std())(v)))(variables)
+        return jax.jit(jax.grad(lambda v: ((x := logits(v)).std(), x), has_aux=True))(variables)
 
     expected = with_gradient(lambda v: by_cutting(model, v, tokens[0]))
     assert_close(with_gradient(lambda v: model.apply(v, tokens)[0][0]), expected)
 
 
 @settings(max_examples=8)
-@given(kind=st.sampled_from(list(RELATIVE)), data=st.data())
+@given(kind=st.sampled_from(WITH_SINKS), data=st.data())
 def test_segmentation_invariance_with_documents_and_left_padding(kind, data):
     sinks = data.draw(st.integers(1, 4))
     window = sinks + data.draw(st.integers(1, 5))
     memory_length = window - 1 + data.draw(st.integers(0, 3))
-    model, variables = tiny_model(RELATIVE[kind], window=window, sinks=sinks, memory_length=memory_length)
+    model, variables = tiny_model(SCHEMES[kind], window=window, sinks=sinks, memory_length=memory_length)
     tokens, (padding, second) = random_tokens(1, 30), (data.draw(st.integers(0, 7)), data.draw(st.integers(8, 20)))
     ids, real = np.arange(30)[None] >= second, np.arange(30)[None] >= padding
 

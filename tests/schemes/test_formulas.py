@@ -1,16 +1,21 @@
+import functools
 import json
+from decimal import ROUND_CEILING, Decimal
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import relpos_jax as rp
+from relpos_jax.schemes import deberta
 from relpos_jax.schemes.alibi import paper_slopes
 from relpos_jax.schemes.sinusoids import frequencies, sin_cos, sin_cos_at
 from relpos_jax.schemes.t5 import buckets
-from tests.helpers import RELATIVE, assert_close, load_vectors, normal, random_variables
+from tests.attention.cases import with_gradients
+from tests.helpers import SCHEMES, assert_close, load_vectors, normal, random_tokens, random_variables, tiny_model
 
 
 def test_t5_buckets_match_the_recorded_ones():
@@ -71,7 +76,7 @@ def test_shaw_per_head_is_a_shared_table_in_each_head():
 @pytest.mark.parametrize("kind", ["shaw", "xl", "t5", "alibi"])
 def test_clamping_gives_far_keys_the_terms_of_the_last_distance(kind):
     q, k = normal(0, (1, 1, 2, 4), (1, 8, 2, 4))
-    layers = [rp.RelativeAttention(RELATIVE[kind].clone(clamp_len=n)) for n in (None, 2)]
+    layers = [rp.RelativeAttention(SCHEMES[kind].clone(clamp_len=n)) for n in (None, 2)]
     free, clamped = (each.apply(random_variables(each, q, k, k), q, k, method="scores") for each in layers)
     expected = (free.position + free.position_bias)[..., [5, 5, 5, 5, 5, 5, 6, 7]]
     assert_close(clamped.position + clamped.position_bias, expected)
@@ -81,7 +86,7 @@ YARN = {"type": "yarn", "factor": 4, "original_max_position_embeddings": 64}
 
 
 @pytest.mark.parametrize(
-    "scheme", [*RELATIVE.values(), rp.RoPE(scaling=YARN), rp.ALiBi(slopes=[1, 0.5]), rp.Learned(), rp.Sinusoidal()]
+    "scheme", [*SCHEMES.values(), rp.RoPE(scaling=YARN), rp.ALiBi(slopes=[1, 0.5]), rp.Learned(), rp.Sinusoidal()]
 )
 def test_options_are_hashable_and_survive_json(scheme):
     again = rp.make_scheme(**json.loads(json.dumps(scheme.to_plain())))
@@ -110,3 +115,96 @@ def test_options_are_hashable_and_survive_json(scheme):
 def test_a_wrong_option_is_refused_by_name(kind, options, message):
     with pytest.raises(rp.RelposError, match=message):
         rp.ModelConfig(scheme=rp.make_scheme(kind, **options))
+
+
+def test_xpos_in_float16_takes_more_queries_than_would_overflow():
+    q, k, v = normal(0, *[(1, 200, 2, 4)] * 3)
+    layer = rp.RelativeAttention(rp.XPos(decay_length=4), dropout=0.3)
+
+    def run(dtype):
+        heads = [x.astype(dtype) for x in (q, k, v)]
+        dropped = layer.apply({}, *heads, deterministic=False, rngs={"dropout": jax.random.key(0)})
+        return dropped, layer.apply({}, *heads[:2], method="scores").weights
+
+    assert_close(*(jax.jit(run, static_argnums=0)(dtype) for dtype in ("float16", "float32")), 1e-2)
+
+
+@pytest.mark.parametrize(("num_buckets", "max_distance"), [(256, 512), (12, 32), (4, 4), (9, 65), (8, 33)])
+def test_debertas_buckets_are_the_formula_in_exact_arithmetic(num_buckets, max_distance):
+    e = num_buckets // 2
+
+    def bucket(d):
+        steps = (e - 1) * (Decimal(d) / e).ln() / (Decimal(max_distance - 1) / e).ln()
+        return e + int(round(steps, 20).to_integral_value(ROUND_CEILING))
+
+    d = np.arange(4 * max_distance)
+    expected = np.minimum([bucket(int(n)) if n > e else n for n in d], num_buckets)
+    assert (np.minimum(deberta.buckets(d, num_buckets, max_distance), num_buckets) == expected).all()
+    assert (np.maximum(deberta.buckets(-d, num_buckets, max_distance), -num_buckets) == -expected).all()
+
+
+def test_a_kerple_parameter_past_its_limit_counts_as_the_limit_and_can_come_back():
+    (q,), layer = normal(0, (1, 5, 1, 4)), rp.RelativeAttention(rp.KERPLE(kernel="power"))
+
+    def run(amplitude, exponent):
+        params = {"amplitude": jnp.array([amplitude]), "exponent": jnp.array([exponent])}
+        return with_gradients(lambda params: layer.apply({"params": params}, q, q, q), q, params)
+
+    assert_close(run(-1.0, 3.0), run(0.01, 2.0), 0)
+
+
+def test_rerope_is_rope_within_its_distance_and_flat_beyond():
+    options = {"base": 50.0, "rotary_dim": 4, "interleaved": True}
+    options["scaling"] = {"type": "yarn", "factor": 4, "original_max_position_embeddings": 8}
+    q, k = (np.tile(x, (1, 12, 1, 1)) for x in normal(0, *[(1, 1, 1, 6)] * 2))
+
+    def last_row(scheme):
+        return sum(rp.RelativeAttention(scheme).apply({}, q, k, method="scores")[1:])[0, 0, -1, ::-1]
+
+    by_distance = last_row(rp.RoPE(**options))
+    assert_close(last_row(rp.ReRoPE(max_distance=5, **options)), by_distance[np.minimum(np.arange(12), 5)])
+
+
+def test_randomized_positions_rise_and_spread_over_their_whole_range():
+    # With one slow pair and q = k, a score is the cosine of the distance.
+    scheme = rp.RandomizedPositions(max_length=100, scaling={"type": "linear", "factor": 40})
+    q, v = np.tile(np.float32([1, 0]), (1, 2, 1, 1)), np.eye(2, dtype=np.float32)[None, :, None]
+    layer = rp.RelativeAttention(scheme, scale=1, backend="reference")
+
+    def distance(key):
+        weights = layer.apply({}, q, q, v, deterministic=False, rngs={"dropout": key})[0, 1, 0]
+        return 40 * jnp.arccos(1 + jnp.log(weights[0] / weights[1]))
+
+    distances = jax.vmap(distance)(jax.random.split(jax.random.key(0), 2000))
+    assert_close(distances, distances.round(), 0.01)
+    assert distances.round().min() == 1 and distances.mean() == pytest.approx(101 / 3, rel=0.05)
+
+
+def test_randomized_positions_that_fill_their_range_are_rope_and_generate_by_recomputing():
+    (model, variables), tokens = tiny_model(rp.RandomizedPositions(max_length=7)), random_tokens(1, 3)
+    sample = rp.generate(model, variables, tokens, 5)
+    assert_close(sample.logits, rp.generate(tiny_model(rp.RoPE())[0], variables, tokens, 5).logits)
+
+
+X = np.zeros((1, 4, 2, 4), np.float32)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        *(
+            (functools.partial(rp.RelativeAttention, SCHEMES[kind], causal=False), f"'{kind}'.* needs causal=True")
+            for kind in ("fire", "xpos", "fox", "cope", "rerope")
+        ),
+        (lambda: rp.ModelConfig(scheme="randomized", memory_length=4), "'randomized'.* memory_length must be 0"),
+        (lambda: rp.RelativeAttention(rp.RandomizedPositions()).apply({}, X[:, 1:], X, X), "cannot have memory"),
+        (lambda: rp.RelativeAttention(rp.RandomizedPositions(max_length=3)).apply({}, X, X, X), "short of 4 tokens"),
+        (lambda: rp.ModelConfig(scheme="cope", backend="gpu"), "'cope'.* the kernel 'gpu' cannot"),
+        (lambda: rp.ModelConfig(scheme="fox", window=8, sinks=2), "'fox'.* does not support attention sinks"),
+        (lambda: rp.RelativeAttention(SCHEMES["fox"]).init(jax.random.key(0), X, X, X), "Pass it as inputs="),
+        (lambda: rp.DeBERTa(max_distance=8, num_buckets=14), "num_buckets must be from 4"),
+    ],
+)
+def test_what_a_scheme_cannot_do_is_refused_by_name(make, message):
+    with pytest.raises(rp.RelposError, match=message):
+        make()

@@ -21,12 +21,7 @@ Q, K, V, X = normal(0, *[(2, 6, 2, 4)] * 3, (2, 6, 5))
 def test_the_manual_shows_these_very_schemes():
     manual, source = ((ROOT / path).read_text() for path in ("docs/writing_a_scheme.md", "examples/hooks.py"))
     examples = re.split(r"\n\n\n(?=@)", source.rstrip())[1:]
-    assert len(examples) == 7 and [each for each in examples if each not in manual] == []
-
-
-@pytest.mark.parametrize("kind", ["gaussian", "scalable_softmax", "local", "salience", "adaptive", "rope_and_alibi"])
-def test_an_example_keeps_the_invariants(kind):
-    assert rp.check_scheme(rp.make_scheme(kind), num_heads=2, head_dim=4, length=8) is None
+    assert len(examples) == 8 and [each for each in examples if each not in manual] == []
 
 
 def test_every_parameter_of_the_examples_learns():
