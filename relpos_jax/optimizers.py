@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, cast
 
 import jax
 import optax
@@ -13,6 +13,7 @@ from jaxtyping import PyTree
 from relpos_jax import options
 from relpos_jax.errors import RelposError, unknown
 from relpos_jax.options import Count, Positive, Rate
+from relpos_jax.schemes.registry import is_built_in
 
 Factory = Callable[..., optax.GradientTransformation]
 F = TypeVar("F", bound=Factory)
@@ -70,10 +71,6 @@ class OptimizerConfig:
             raise RelposError(f"{unknown('optimizer', self.kind, _factories)} {advice}")
         return _factories[self.kind]
 
-    @property
-    def is_built_in(self) -> bool:
-        return self.kind in _factories and self.factory.__module__ == __name__
-
     def arguments(self, shared: Mapping[str, float], changed: list[str]) -> dict[str, object]:
         """Returns the factory's arguments. A `shared` setting that was not `changed` gives way to its own default."""
         known, own = _arguments(self.factory), dict(self.given)
@@ -98,7 +95,7 @@ def _arguments(factory: Factory) -> dict[str, inspect.Parameter]:
     """Returns the arguments after the learning rate. Only our own annotations count, since a user's may be optax's."""
     _, *others = inspect.signature(factory).parameters.values()
     named = [each for each in others if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
-    return {each.name: each if factory.__module__ == __name__ else each.replace(annotation=Any) for each in named}
+    return {each.name: each if is_built_in(cast(Any, factory)) else each.replace(annotation=Any) for each in named}
 
 
 def _hashable(value: object, path: str) -> object:

@@ -16,6 +16,7 @@ from relpos_jax.config.schema import RunConfig
 from relpos_jax.training.monitor import Monitor
 from tests.helpers import assert_close
 from tests.jobs import flags, losses
+from tests.programs import keep_programs  # noqa: F401
 
 LOGGERS = (None, "relpos_jax", "absl", "asyncio")
 

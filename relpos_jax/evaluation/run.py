@@ -104,7 +104,9 @@ def _open(folder: RunFolder, config: RunConfig, is_its_own: bool) -> list[tuple[
     if is_apart(config):
         tokenizer = folder.tokenizer(config.data.tokenizer)
         return [(each, folder.suited(open_apart(each, tokenizer))) for each in config.by_source()]
-    dataset = subject_of(config).open_dataset(folder, as_trained=is_its_own)
+    dataset = folder.open_dataset(config)
+    if is_its_own and folder.newest_step() is not None:
+        folder.check_corpus(config, dataset, advice="To score the run on that, set data.source yourself.")
     return [(each, data) for each, (*_, data) in zip(config.by_source(), parts_of(dataset), strict=False)]
 
 

@@ -9,6 +9,7 @@ checkpoints/<step>/, format 2, holds:
 """
 
 import contextlib
+import functools
 import logging
 import re
 import shutil
@@ -344,12 +345,17 @@ def describe(arrays: dict[str, Array]) -> dict[str, ArrayRecord]:
     facts = {}
     for name, x in arrays.items():
         # One at a time: with dozens of sharded sums in flight, XLA's CPU runtime can deadlock.
-        checksum, finite = jax.device_get(_checksum(x))
+        checksum, finite = jax.device_get(_compiled_checksum(x.shape, x.dtype, x.sharding)(x))
         facts[name] = ArrayRecord(shape=list(x.shape), dtype=str(x.dtype), checksum=int(checksum), finite=bool(finite))
     return facts
 
 
-@jax.jit
+@functools.lru_cache(maxsize=256)
+def _compiled_checksum(shape: tuple[int, ...], dtype: np.dtype, placed: jax.sharding.Sharding) -> jax.stages.Compiled:
+    """Keeps each program when a job clears JAX's caches, since none of a user's code is in it."""
+    return jax.jit(_checksum).lower(jax.ShapeDtypeStruct(shape, dtype, sharding=placed)).compile()
+
+
 def _checksum(x: Array) -> tuple[Array, Array]:
     """Sums a bijective mix of each element's bits and index, modulo 2^32, so that one changed element always shows."""
     bits = x if x.dtype == bool else jax.lax.bitcast_convert_type(x, f"uint{8 * x.dtype.itemsize}")

@@ -23,7 +23,7 @@ from relpos_jax.model.config import ModelConfig
 from relpos_jax.runs import checkpoints
 from relpos_jax.runs.metrics_log import best_validation, read_metrics
 from relpos_jax.runs.provenance import Provenance, Stretch, followed_by
-from relpos_jax.scopes import FIXED_ONCE_BEGUN
+from relpos_jax.scopes import FIXED_ONCE_BEGUN, NAMES_A_RUN
 
 FORMAT_VERSION = 3
 _REQUIRED = {"corpus": str, "batches": str, "rules": int, "data.source": str, "data.tokenizer": str, "given": dict}
@@ -95,11 +95,9 @@ class RunFolder:
 
     def write(self, config: RunConfig, dataset: Dataset, step: int, backend: str, program: str | None = None) -> None:
         """Records what the steps after `step` are made with. `program` is the digest of a model that trains."""
-        stretches = []
-        if step:
-            record = self.read_provenance()
-            stretches = record.stretches if record else [Stretch.unrecorded(self.read_config())]
-        stretches = followed_by(stretches, Stretch.now(config, step + 1, backend, program))
+        record = self.read_provenance() if step else Provenance([], [], {})
+        earlier = record.stretches if record else [Stretch(1, self.read_config().select(NAMES_A_RUN), "", None)]
+        stretches = followed_by(earlier, Stretch.now(config, step + 1, backend, program))
         Provenance(stretches, [dataset.describe(), *dataset.warnings], dataset.files).write(self._provenance)
 
         if dataset.tokenizer.definition is not None:

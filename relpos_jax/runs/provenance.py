@@ -42,10 +42,6 @@ class Stretch:
             first_step, config.select(NAMES_A_RUN), code.package(), runtime.describe() | {"backend": backend}, model
         )
 
-    @classmethod
-    def unrecorded(cls, config: RunConfig) -> Self:
-        return cls(1, config.select(NAMES_A_RUN), "", None)
-
     def has_other_code(self, config: RunConfig) -> bool:
         """Whether the model traces to another program, where no upgrade or other kind of device can be the cause."""
         then, now = self.software or {}, runtime.describe()

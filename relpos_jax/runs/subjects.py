@@ -41,13 +41,6 @@ class Subject:
             train={"schedule_steps": train.schedule_steps or train.steps}
         ), dataset
 
-    def open_dataset(self, folder: RunFolder, *, as_trained: bool) -> Dataset:
-        """Opens `config.data`. With `as_trained`, it must still be what the weights were trained on."""
-        dataset = folder.open_dataset(self.config)
-        if as_trained:
-            folder.check_corpus(self.config, dataset, advice="To score the run on that, set data.source yourself.")
-        return dataset
-
     def weights(self, folder: RunFolder, mesh: Mesh) -> tuple[int, Params]:
         """Returns the step and the weights that `config.eval` asks for, fitted to `config.eval_model`."""
         trained, model = self.config.model, self.config.eval_model
@@ -87,9 +80,6 @@ class OnlyMeasured(Subject):
 
     def fitted_to(self, dataset: Dataset) -> tuple[RunConfig, Dataset]:
         return self.config.fitted_to(dataset), dataset
-
-    def open_dataset(self, folder: RunFolder, *, as_trained: bool) -> Dataset:
-        return folder.open_dataset(self.config)
 
     def weights(self, folder: RunFolder | None, mesh: Mesh) -> tuple[int, Params]:
         return 0, weights.weights_to_measure(self._base(), self.config.eval_model, mesh)

@@ -81,7 +81,8 @@ class _Runner:
         self._root, self._plan, self._stop = root, plan, stop
         self._runs = plan.all_runs
         self._locks = {run.run_name: threading.Lock() for run in self._runs}  # Variants may share a folder.
-        self._trainers = {run.run_name: run for run in sorted(self._runs, key=_wants_the_best_checkpoint)}
+        # Of the variants that share a run, one that wants its best checkpoint trains it, so that it is kept.
+        self._trainers = {x.run_name: x for x in sorted(self._runs, key=lambda x: x.config.eval.checkpoint == "best")}
         self._trained: dict[str, Identity | None] = {}
         self._why_failed: dict[str, str] = {}
 
@@ -170,10 +171,8 @@ class _Runner:
         return run.folder(self._root)
 
     def _label(self, run: Variant) -> str:
-        label = f"{run.name}, seed {run.seed}"
-        if run.learning_rates:
-            label += f", rate {run.config.train.learning_rate:g}"
-        return label
+        rate = f", rate {run.config.train.learning_rate:g}" if run.learning_rates else ""
+        return f"{run.name}, seed {run.seed}{rate}"
 
     def _failed(self, run: Variant) -> bool:
         return run.run_name in self._why_failed
@@ -261,11 +260,6 @@ class _Runner:
         keys = [Key.of(evaluator, protocol, length, {}) for protocol, length in evaluator.measurements]
         parts = [Results.of(evaluator, key.protocol, missing).labelled(key._asdict()) for key in keys]
         return Results.join(parts).labelled({"step": None})
-
-
-def _wants_the_best_checkpoint(run: Variant) -> bool:
-    """Among variants that share a run, one that wants the best checkpoint must train it, so that it is kept."""
-    return run.config.eval.checkpoint == "best"
 
 
 def _set_aside(folder: RunFolder) -> str:

@@ -13,7 +13,7 @@ from etils import epath
 from jax.sharding import Mesh
 
 from relpos_jax import distributed, sharding
-from relpos_jax.config.schema import RunConfig
+from relpos_jax.config.schema import RunConfig, TrainConfig
 from relpos_jax.data.batch import Batch
 from relpos_jax.data.dataset import Dataset
 from relpos_jax.distributed import Stop
@@ -49,7 +49,7 @@ class Loop:
 
         first_traced, last_traced = train.profile_steps or (0, 0)
         with contextlib.ExitStack() as trace:
-            for step, batch in enumerate(self._batches(start), start + 1):
+            for step, batch in enumerate(batches(train, self.dataset, self.mesh, start, train.steps), start + 1):
                 if step == max(first_traced, start + 1) and step <= last_traced:
                     trace.enter_context(jax.profiler.trace(os.fspath(self.profile_folder)))
 
@@ -78,19 +78,19 @@ class Loop:
         distributed.on_leader(self.monitor.flush)
         self.writer.save(step, state, also_keep=self.validator.step_to_keep)
 
-    def _batches(self, start: int) -> Iterator[Batch]:
-        """Yields this host's rows of each batch, read and sent to the devices a few steps ahead."""
-        train = self.config.train
-        rows = sharding.own_rows(self.mesh, train.batch_size)
 
-        def load(step: int) -> Batch:
-            own = self.dataset.training_batch(train.seed, step, rows, train.batch_size, train.step_length)
-            return sharding.from_own_rows(self.mesh, train.batch_size, own)
+def batches(train: TrainConfig, dataset: Dataset, mesh: Mesh, start: int, end: int) -> Iterator[Batch]:
+    """Yields this host's rows of each step's batch, read and sent to the devices a few steps ahead."""
+    rows = sharding.own_rows(mesh, train.batch_size)
 
-        with ThreadPoolExecutor(1) as pool:
-            ahead: collections.deque[Future[Batch]] = collections.deque()
-            for step in range(start, train.steps):
-                ahead.append(pool.submit(load, step))
-                if len(ahead) > _BATCHES_AHEAD:
-                    yield ahead.popleft().result()
-            yield from (future.result() for future in ahead)
+    def load(step: int) -> Batch:
+        own = dataset.training_batch(train.seed, step, rows, train.batch_size, train.step_length)
+        return sharding.from_own_rows(mesh, train.batch_size, own)
+
+    with ThreadPoolExecutor(1) as pool:
+        ahead: collections.deque[Future[Batch]] = collections.deque()
+        for step in range(start, end):
+            ahead.append(pool.submit(load, step))
+            if len(ahead) > _BATCHES_AHEAD:
+                yield ahead.popleft().result()
+        yield from (future.result() for future in ahead)

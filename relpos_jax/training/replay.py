@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import optax
 
-from relpos_jax import distributed, sharding
+from relpos_jax import distributed
 from relpos_jax.arrays import Params
 from relpos_jax.config.layering import Settings
 from relpos_jax.config.schema import RunConfig
@@ -18,6 +18,7 @@ from relpos_jax.runs import checkpoints
 from relpos_jax.runs.folder import RunFolder
 from relpos_jax.runs.metrics_log import read_metrics
 from relpos_jax.runtime import RUN_ONCE
+from relpos_jax.training.loop import batches
 from relpos_jax.training.optimizer import learning_rate
 from relpos_jax.training.state import TrainState, initial_state, mesh_of_a_run, shapes_of_a_run
 from relpos_jax.training.step import step_function
@@ -76,14 +77,11 @@ def repeats(
 
 def _take_steps(config: RunConfig, dataset: Dataset, state: TrainState, rates: Sequence[float]) -> list[float]:
     """Uses up `state`, and returns each step's loss and gradient norm in turn, and last the norm of the weights."""
-    train, mesh = config.train, mesh_of_a_run(config)
-    take_step, rows = step_function(config, mesh), sharding.own_rows(mesh, train.batch_size)
+    mesh, start = mesh_of_a_run(config), int(state.step)
     numbers: list[float] = []
-    for step, rate in enumerate(rates, int(state.step)):
-        own = dataset.training_batch(train.seed, step, rows, train.batch_size, train.step_length)
-        batch = sharding.from_own_rows(mesh, train.batch_size, own)
+    for rate, batch in zip(rates, batches(config.train, dataset, mesh, start, start + len(rates)), strict=True):
         with jax.set_mesh(mesh):
-            state, measured = take_step(state, batch, rate)
+            state, measured = step_function(config, mesh)(state, batch, rate)
         numbers += map(float, measured)
     return [*numbers, float(_norm(state.params))]
 

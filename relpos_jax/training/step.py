@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import chex
 import jax
@@ -103,18 +103,17 @@ train_step = _compile()
 deterministic_step = _compile(compiler_options={"xla_gpu_deterministic_ops": True})
 
 
-def step_function(config: RunConfig, mesh: Mesh) -> Callable[[TrainState, Batch, float], tuple[TrainState, Measured]]:
+def step_function(config: RunConfig, mesh: Mesh) -> functools.partial[tuple[TrainState, Measured]]:
+    """Returns the run's step, which takes a state, a batch and a rate. Call it with the mesh set."""
     train = config.train
     compiled = deterministic_step if train.deterministic else train_step
     return functools.partial(compiled, config.model, Optimizer.of(train), train.segment_length, mesh)
 
 
 def _trace_step(config: RunConfig, mesh: Mesh) -> jax.stages.Traced:
-    train = config.train
-    state, batch = shapes_of_a_run(config, mesh), batch_shapes(train, mesh)
-    step = deterministic_step if train.deterministic else train_step
+    step, state, batch = step_function(config, mesh), shapes_of_a_run(config, mesh), batch_shapes(config.train, mesh)
     with jax.set_mesh(mesh):
-        return step.trace(config.model, Optimizer.of(train), train.segment_length, mesh, state, batch, 0.0)
+        return cast(Any, step.func).trace(*step.args, state, batch, 0.0)
 
 
 def backend_of_a_step(config: RunConfig, mesh: Mesh) -> str:

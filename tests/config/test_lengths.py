@@ -9,6 +9,7 @@ from relpos_jax.evaluation import text
 from relpos_jax.study.plan import make_plan
 from tests.data.files import write
 from tests.pretrained.folders import write_llama
+from tests.programs import keep_programs  # noqa: F401
 
 SHORT = {"train.steps": 1, "train.batch_size": 2, "train.segment_length": 8, "mesh.data": 1}
 

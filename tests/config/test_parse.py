@@ -8,6 +8,7 @@ from relpos_jax.config import parse
 from relpos_jax.config.schema import RunConfig
 from relpos_jax.model.weights import weight_shapes
 from tests.jobs import flags
+from tests.programs import keep_programs  # noqa: F401
 
 COPY = {"data.source": "task:copy", "data.task_length": 2}
 TOML = '[model.scheme]\nkind = "t5"\nnum_buckets = 8\n\n[data]\nsource = "café.txt"\n'

@@ -18,6 +18,7 @@ from relpos_jax.runs.base_models import open_base_model
 from relpos_jax.study.variants import read_study
 from tests.jobs import TINY
 from tests.pretrained.folders import write_llama
+from tests.programs import keep_programs  # noqa: F401
 
 LINEAR = {"type": "linear", "factor": 8}
 YARN = {"type": "yarn", "factor": 2, "original_max_position_embeddings": 16}

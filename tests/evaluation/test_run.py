@@ -8,6 +8,7 @@ import pytest
 import relpos_jax as rp
 from tests.data.files import write
 from tests.jobs import TINY, write_corpus
+from tests.programs import keep_programs  # noqa: F401
 
 
 @pytest.fixture(scope="module")

@@ -9,6 +9,7 @@ import pytest
 import relpos_jax as rp
 from tests.helpers import assert_close, unpack
 from tests.jobs import contents, losses, read_csv
+from tests.programs import keep_programs  # noqa: F401
 from tests.promises import recorded
 
 
@@ -138,7 +139,11 @@ def test_a_study_from_before_shuffling_retrains_nothing_and_keeps_its_scores(doc
 
 
 @pytest.mark.jobs
-def test_such_a_study_retrains_what_an_edit_has_changed_even_if_its_losses_would_be_the_same(documents, monkeypatch):
+def test_such_a_study_retrains_what_an_edit_has_changed_even_if_its_losses_would_be_the_same(
+    documents, monkeypatch, request
+):
+    (look_again := request.getfixturevalue("keep_programs"))()
+    request.addfinalizer(look_again)
     terms = rp.T5.terms  # With its sign flipped, T5 learns the opposite table at the very same losses.
     monkeypatch.setattr(rp.T5, "terms", lambda self, context: terms(self, context).map(lambda x: -x))
     rp.run_study("study", "study.toml")

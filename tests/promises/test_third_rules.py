@@ -13,6 +13,7 @@ from relpos_jax.runs.folder import RunFolder
 from relpos_jax.study.plan import make_plan
 from tests.helpers import unpack
 from tests.jobs import contents, losses, read_csv
+from tests.programs import keep_programs  # noqa: F401
 
 
 @pytest.fixture

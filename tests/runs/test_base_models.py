@@ -10,6 +10,7 @@ import relpos_jax as rp
 from tests.helpers import assert_close
 from tests.jobs import losses, read_csv
 from tests.pretrained.folders import write_llama
+from tests.programs import keep_programs  # noqa: F401
 
 YARN = {"type": "yarn", "factor": 2, "original_max_position_embeddings": 16}
 ALMOST_NOTHING = {"train.steps": 1, "train.learning_rate": 1e-12}

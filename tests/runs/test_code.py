@@ -47,6 +47,13 @@ def test_a_class_of_ours_that_is_patched_in_memory_is_what_runs(tmp_path, settin
     assert losses(tmp_path / "patched") != losses(tmp_path / "before")
 
 
+def test_a_call_clears_the_caches_once(tmp_path, settings, monkeypatch):
+    looks = []
+    monkeypatch.setattr(code, "look_again", lambda look=code.look_again: looks.append(look()))
+    rp.train(tmp_path, settings | {"train.steps": 1})
+    assert len(looks) == 1
+
+
 def test_a_program_is_known_by_its_constants_and_never_if_it_calls_python():
     def digest(function):
         return code.of_program(object(), lambda: jax.jit(function).trace(np.ones(4096, np.float32)))

@@ -15,6 +15,7 @@ from tests.data.files import documents, load, write, write_documents
 from tests.data.test_overlap import words
 from tests.helpers import unpack
 from tests.jobs import TINY, write_corpus
+from tests.programs import keep_programs  # noqa: F401
 
 MEASURED = {key: TINY[key] for key in ("eval.lengths", "eval.protocols", "mesh.data", "train.batch_size")}
 

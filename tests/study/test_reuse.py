@@ -257,7 +257,8 @@ DAMAGES = {
 
 
 @pytest.mark.parametrize("name", DAMAGES)
-def test_damaged_results_are_made_again(tmp_path, settings, warned, name):
+def test_damaged_results_are_made_again(tmp_path, settings, warned, monkeypatch, name):
+    monkeypatch.setattr("relpos_jax.runs.code.look_again", lambda: None)  # No code is edited, so programs are shared.
     rows, (pattern, damage) = rp.run_study(tmp_path, settings), DAMAGES[name]
     whole = {path: path.read_bytes() for path in tmp_path.glob(f"runs/*/{pattern}")}
     curves = read_csv(tmp_path / "loss_by_position.csv")

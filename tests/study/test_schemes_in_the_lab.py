@@ -6,6 +6,7 @@ import relpos_jax as rp
 from tests.helpers import OTHERS
 from tests.jobs import losses
 from tests.pretrained.folders import write_llama
+from tests.programs import keep_programs  # noqa: F401
 
 pytestmark = pytest.mark.jobs
 

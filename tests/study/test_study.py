@@ -11,6 +11,7 @@ from relpos_jax.study.plan import make_plan
 from tests.data.files import write
 from tests.jobs import contents, flags, read_csv
 from tests.pretrained.folders import write_llama
+from tests.programs import keep_programs  # noqa: F401
 
 HOSTILE = "=1+1 <script>&$x_{1}$|%"
 

@@ -12,6 +12,7 @@ SMALL = TINY | {"model.memory_length": 0, "train.checkpoint_every": 6, "eval.pro
 
 MODULE = """
 import relpos_jax as rp
+from tests.programs import keep_programs  # noqa: F401
 
 @rp.register_task("first_letter", size=4)
 def first_letter(rng, size):

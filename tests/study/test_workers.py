@@ -16,6 +16,7 @@ from relpos_jax.study.plan import make_plan
 from relpos_jax.study.workers import side_by_side
 from relpos_jax.training.monitor import Monitor
 from tests.jobs import PATIENCE, flags, losses, read_csv, wait_until
+from tests.programs import keep_programs  # noqa: F401
 
 
 @pytest.mark.parametrize(("assignments", "count"), [([], 4), (["mesh.data=2"], 1), (["train.profile_steps=[1, 2]"], 1)])

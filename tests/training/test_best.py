@@ -5,6 +5,7 @@ import pytest
 import relpos_jax as rp
 from relpos_jax.runs.checkpoints import saved_steps
 from relpos_jax.runs.metrics_log import best_validation, read_metrics
+from tests.programs import keep_programs  # noqa: F401
 
 KEPT = {"eval.checkpoint": "best", "train.validate_every": 3, "train.keep_checkpoints": 2, "train.schedule": "constant"}
 

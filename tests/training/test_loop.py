@@ -14,14 +14,20 @@ from relpos_jax.runs import metrics_log
 from relpos_jax.runs.checkpoints import saved_steps
 from relpos_jax.runs.metrics_log import MetricsLog, read_metrics
 from tests.data.files import write
-from tests.jobs import contents, flags, losses, read_csv, write_corpus
+from tests.jobs import TINY, contents, flags, losses, read_csv, write_corpus
+from tests.programs import keep_programs  # noqa: F401
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory, corpus):
+    rp.train(folder := tmp_path_factory.mktemp("finished"), TINY | {"data.source": corpus})
+    return folder
 
 
 @pytest.fixture
-def run(tmp_path, corpus, relpos):
+def run(finished, tmp_path):
     """A finished run of 6 steps."""
-    relpos("train", "--workdir", tmp_path / "run", *flags(corpus))
-    return tmp_path / "run"
+    return shutil.copytree(finished, tmp_path / "run")
 
 
 def test_a_run_logs_each_step_validates_and_traces(tmp_path, corpus, relpos, monkeypatch):

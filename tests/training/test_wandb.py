@@ -12,6 +12,7 @@ from relpos_jax.runs import trackers
 from relpos_jax.runs.folder import RunFolder
 from relpos_jax.runs.metrics_log import MetricsLog
 from tests.jobs import finish, flags, losses, python
+from tests.programs import keep_programs  # noqa: F401
 
 pytestmark = pytest.mark.jobs
 
