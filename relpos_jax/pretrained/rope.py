@@ -15,15 +15,22 @@ from relpos_jax.schemes.scaling import Scaling
 
 _ORIGINAL = "original_max_position_embeddings"
 
+# These scalings do not name the length that they stretch, so a config's own length is that one.
+_WITH_NO_LENGTH = ("linear", "proportional")
+
 
 def read_rope(given: Options, head_dim: int, length: int, base: float, share: float) -> RoPE:
-    """`base` and the rotated `share` of a head hold unless the table of RoPE's options has its own."""
+    """Reads RoPE. `base` and the rotated `share` of a head hold unless the table of RoPE's options has its own."""
     older, newer = (given.get(name, dict | None, None) for name in ("rope_scaling", "rope_parameters"))
     table = {key: value for key, value in (older or newer or {}).items() if value is not None}
     base = table.pop("rope_theta", base)
     share = options.convert(table.pop("partial_rotary_factor", share), options.Share, "partial_rotary_factor")
     original = given.get(_ORIGINAL, Count | None, None)
     scaling = _read_scaling(table, length, original)
+    if (
+        scaling and scaling.type == "proportional"
+    ):  # It pairs the features of the whole head, and turns a share of them.
+        return RoPE(base=base, scaling=dataclasses.replace(scaling, partial_rotary_factor=share))
     return RoPE(base=base, rotary_dim=None if share == 1 else int(head_dim * share), scaling=scaling)
 
 
@@ -38,7 +45,7 @@ def _read_scaling(table: dict[str, Any], length: int, original: int | None) -> S
         return None
     if kind == "dynamic":
         table[_ORIGINAL] = length
-    elif kind != "linear":
+    elif kind not in _WITH_NO_LENGTH:
         table = {_ORIGINAL: original, "factor": length / original} | table
     return Scaling.from_plain({"type": kind} | table, "rope_scaling")
 
@@ -54,9 +61,9 @@ def write_rope(scheme: Scheme, length: int) -> dict[str, Any]:
             scaling = with_its_gain(scaling)
     given = [field.name for field in dataclasses.fields(scaling) if getattr(scaling, field.name) != field.default]
     table = {"rope_type" if name == "type" else name: options.to_plain(getattr(scaling, name)) for name in given}
-    if scaling.type == "dynamic":  # For these two, a config has the length before stretching.
+    if scaling.type == "dynamic":  # Here too, a config has the length before stretching.
         written["max_position_embeddings"] = table.pop(_ORIGINAL)
-    if scaling.type == "linear":
+    if scaling.type in _WITH_NO_LENGTH:
         written["max_position_embeddings"] = round(length / scaling.factor)
     return written | {"rope_scaling": table}
 

@@ -88,6 +88,15 @@ MODELS = {
     "longrope, within": scaled(128, **LONGROPE, original_max_position_embeddings=LENGTH),
     "longrope, own factor": scaled(**LONGROPE, **ORIGINAL, factor=2.7),
     "longrope, past": scaled(**LONGROPE, **ORIGINAL),
+    "proportional": scaled(rope_type="proportional", partial_rotary_factor=0.6),
+    "proportional, stretched": scaled(rope_type="proportional", partial_rotary_factor=0.5, factor=2.0),
+    "proportional, neox": ("gpt_neox", {"intermediate_size": 40, "rope_parameters": {"rope_type": "proportional"}}),
+    "proportional, gemma3": (
+        "gemma3_text",
+        LLAMA
+        | {"head_dim": 12, "sliding_window": 7, "sliding_window_pattern": 2}
+        | {"rope_scaling": {"rope_type": "proportional", "partial_rotary_factor": 0.5}},
+    ),
 }
 TOKENS = np.random.default_rng(0).integers(0, 50, (2, LENGTH))
 
@@ -161,14 +170,15 @@ def test_every_export_gives_the_same_logits_in_transformers_4(tmp_path, monkeypa
     monkeypatch.setitem(SIZES, "vocab_size", 261)
     ids = rp.load_pretrained(write_chat_model(tmp_path / "tokenizer", adds=1)).encode(text)
     monkeypatch.setitem(globals(), "TOKENS", np.int64(ids[None]))
-    for number, name in enumerate(MODELS):
+    names = [name for name in MODELS if "proportional" not in name]  # That version lacks this scaling.
+    for number, name in enumerate(names):
         expected[name] = make(name, write_chat_model(tmp_path / name, adds=1))
         rp.export(rp.load_pretrained(tmp_path / name), tmp_path / f"ours_{number}")
-    folders = [tmp_path / f"ours_{number}" for number in range(len(MODELS))]
+    folders = [tmp_path / f"ours_{number}" for number in range(len(names))]
     older = os.environ | {"PYTHONPATH": os.environ["TRANSFORMERS_4"]}
     subprocess.run([sys.executable, "-c", IN_TRANSFORMERS_4, text, *folders], env=older, check=True)
-    found = {name: np.load(folder / "logits.npy") for name, folder in zip(MODELS, folders, strict=True)}
-    assert [name for name in MODELS if not abs(found[name] - expected[name]).max() < 1e-4] == []
+    found = {name: np.load(folder / "logits.npy") for name, folder in zip(names, folders, strict=True)}
+    assert [name for name in names if not abs(found[name] - expected[name]).max() < 1e-4] == []
 
 
 FAMILIES = ["gpt2", "neox", "bloom", "llama", "mistral", "qwen2", "qwen3", "smollm3", "olmo2", "gemma3", "mpt"]

@@ -37,6 +37,7 @@ def test_a_folder_with_no_tokenizer_gives_its_model_and_says_why_it_cannot_encod
         ({"hidden_act": "mish"}, "Unknown hidden_act 'mish'"),
         ({"rope_scaling": {"type": "mrope", "factor": 2}}, "mrope"),
         ({"rope_scaling": {"type": "linear", "factor": 2, "sections": [1]}}, "sections"),
+        ({"rope_parameters": {"rope_type": "default", "mrope_section": [1, 1]}}, "no use for mrope_section"),
         ({"num_hidden_layers": 3}, r"layers\.2\.input_layernorm\.weight is missing"),
         ({"num_hidden_layers": 1}, "9 tensors are left over"),
         ({"intermediate_size": 7}, r"has the shape \(8, 12\), but config\.json gives \(8, 7\)"),

@@ -80,6 +80,17 @@ def test_a_model_with_a_window_keeps_its_length_and_its_window(tmp_path):
     assert (config["max_position_embeddings"], config["sliding_window"]) == (16, 4)
 
 
+def test_proportional_scaling_takes_the_rotated_share_and_keeps_whole_heads(tmp_path):
+    table = {"rope_type": "proportional", "factor": 2}
+    rp.export(
+        theirs := rp.load_pretrained(write_llama(tmp_path / "base", rope_parameters=table, partial_rotary_factor=0.5)),
+        tmp_path / "ours",
+    )
+    for run in (theirs, rp.load_pretrained(tmp_path / "ours")):
+        assert run.model.config.scheme == rp.RoPE(scaling=table | {"partial_rotary_factor": 0.5})
+        assert run.context_length == 32
+
+
 def test_a_write_that_fails_is_a_message_and_leaves_nothing(tmp_path, monkeypatch):
     import safetensors.numpy
 
@@ -111,6 +122,8 @@ def test_what_a_family_lacks_is_folded_into_the_weights_where_that_is_exact(tmp_
         (rp.RoPE(), {"key_shift": True}, "lacks model.key_shift = true"),
         (rp.RoPE(), {"norm_type": "rms", "gated": True, "ff_bias": False, "window": 8, "sinks": 2}, "model.sinks = 2"),
         (rp.RoPE(), {"window": 8}, "lacks model.window = 8"),
+        (rp.RoPE(sections=(1, 1)), {}, r"lacks model.scheme.sections = \[1, 1\]"),
+        (rp.RoPE(rotary_dim=2, scaling={"type": "proportional"}), {}, "lacks model.scheme.rotary_dim = 2"),
     ],
 )
 def test_anything_else_is_refused_with_the_option_in_the_way(tmp_path, scheme, options, message):
