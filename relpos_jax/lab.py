@@ -99,14 +99,14 @@ def load_pretrained(name: Workdir, *, dtype: Literal["float32", "bfloat16"] = "f
 
 def token_losses(run: "Run", text: str) -> np.ndarray:
     """Returns the loss in nats of each token after the start token. It takes one pass, in linear memory."""
-    from relpos_jax.evaluation.likelihood import Likelihoods, Request
+    from relpos_jax.evaluation.scorer import Scorer
 
     tokens = tuple(_a_run(run).encode(options.convert(text, str, "text")).tolist())
     if len(tokens) == 1:
         return np.zeros(0, np.float32)
     with _job():
-        likelihoods = Likelihoods(run.model, run.variables, run.most_positions)
-        return np.asarray(likelihoods.losses([Request(tokens[:-1], tokens[1:])])[0].nats)
+        scorer = Scorer.on_one_device(run.model, run.variables["params"], run.most_positions)
+        return np.asarray(scorer.score_answers([(tokens[:1], tokens[1:])])[0].nats)
 
 
 def lm_eval_model(run: "Run", *, max_length: int | None = None) -> Any:

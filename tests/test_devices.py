@@ -16,8 +16,9 @@ from relpos_jax import distributed
 from relpos_jax.bench import run as bench
 from relpos_jax.config.layering import nest
 from relpos_jax.config.schema import RunConfig
-from relpos_jax.evaluation import protocols
-from relpos_jax.evaluation.scorer import Scorer
+from relpos_jax.data.batch import Batch
+from relpos_jax.evaluation import batching
+from relpos_jax.evaluation.layout import Rows
 from relpos_jax.training import usage
 from relpos_jax.training.optimizer import Optimizer
 from relpos_jax.training.state import shapes_of_a_run
@@ -87,17 +88,15 @@ def test_tensor_parallelism_may_span_nodes():
 
 
 def test_evaluation_grows_with_the_accelerators_and_shrinks_with_the_model():
-    def scorer(count, **options):
-        return Scorer(
-            rp.ModelConfig(**options), {}, distributed.make_mesh(distributed.MeshConfig(), None, 4, gpus(count))
-        )
-
-    assert [scorer(count).tokens_per_call for count in (1, 8)] == [32_768, 8 * 32_768]
-    assert [scorer(8, num_layers=24, d_model=2048).most_streams(window) for window in (16, 16_384)] == [8 * 64, 8]
-    segments = types.SimpleNamespace(length=80, count=5_000_000 // 80)  # The test split of enwik8.
-    assert (
-        protocols._share_out(scorer(1, num_layers=12, d_model=512, dtype="bfloat16"), segments, 2100, None).count == 20
+    one, eight = (distributed.make_mesh(distributed.MeshConfig(), None, 4, gpus(count)) for count in (1, 8))
+    assert [batching.tokens_per_call(mesh) for mesh in (one, eight)] == [32_768, 8 * 32_768]
+    large = rp.ModelConfig(num_layers=24, d_model=2048)
+    assert [batching.most_streams(eight, large, window) for window in (16, 16_384)] == [8 * 64, 8]
+    enwik8 = Rows(np.array([5_000_000]), lambda rows, _: Batch.empty(rows.shape), padding=0)
+    plan = batching.in_streams(
+        one, rp.ModelConfig(num_layers=12, d_model=512, dtype="bfloat16"), enwik8, 2100, 80, None
     )
+    assert len(next(plan.calls).batch.inputs) == 20
 
 
 def test_the_benchmarks_batch_is_one_that_a_slice_divides(monkeypatch):

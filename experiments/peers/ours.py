@@ -125,11 +125,11 @@ def _xl() -> Any:
 def xl_evaluation(protocol: str, length: int) -> float:
     """Tokens a second, each with `length` keys. A sliding window makes one pass for each token."""
     run = _xl()
-    scorer = Scorer(run.model.config, jax.device_get(run.variables["params"]), make_mesh(MeshConfig(), None, 4))
+    scorer = Scorer(run.model, jax.device_get(run.variables["params"]), make_mesh(MeshConfig(), None, 4))
     count = 4 if protocol == "sliding" else 32768
     size = length + count - 1 if protocol == "sliding" else count
     split = Split(np.random.default_rng(0).integers(0, 256, size), np.array([size]), start_token=10)
-    score: Callable[..., Any] = protocols.score_windows if protocol == "sliding" else protocols.score_stream
+    score: Callable[..., Any] = protocols.score_windows if protocol == "sliding" else protocols.score_memory
     return count / seconds(lambda: list(score(scorer, split, length, 1 if protocol == "sliding" else 128, None)))
 
 
@@ -164,7 +164,7 @@ def bytes_for_a_token(name: str, keys: int) -> int:
 @functools.cache
 def _smol_scorer() -> Scorer:
     (model, variables), mesh = _decoder("smol"), make_mesh(MeshConfig(), None, 1)
-    return Scorer(model.config, jax.device_put(variables["params"], replicated(mesh)), mesh)
+    return Scorer(model, jax.device_put(variables["params"], replicated(mesh)), mesh)
 
 
 def score(length: int, chunks: int) -> float:

@@ -28,7 +28,7 @@ def check_causal(config: ModelConfig, losses_of: Callable[[Batch], np.ndarray], 
         inputs = np.where(is_earlier, batch.inputs, (batch.inputs + 1) % config.vocab_size)
         moved = np.abs(losses_of(batch._replace(inputs=inputs)) - expected)[is_earlier & batch.scored]
         if (moved > (_COARSE_ROUNDING if is_coarse else _ROUNDING)).any():
-            name = f"model {config.architecture}" if config.is_a_users_model else f"scheme {config.kind}"
+            name = f"scheme {config.kind}" if config.is_a_transformer else f"model {config.architecture}"
             raise SeesTargetsError(
                 f"The {name} can see the tokens that it predicts, so its scores would mean nothing. "
                 f"Changing only later inputs moved a token's loss by {np.nanmax(moved):.2g} nats."

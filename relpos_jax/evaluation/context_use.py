@@ -37,8 +37,8 @@ _KEY_GAIN, _KEY_LOSS = 2.0, 2.0
 _ROUNDING = 1e-4
 
 
-class Losses(NamedTuple):
-    """Of the tokens that are compared, in nats."""
+class Compared(NamedTuple):
+    """The losses in nats of the tokens that are compared, with a short context and with a long one."""
 
     short: np.ndarray
     long: np.ndarray
@@ -55,7 +55,7 @@ class Losses(NamedTuple):
 
 @dataclasses.dataclass
 class Reader:
-    """One model on one split. `stream` gives its losses under `memory`, for a window."""
+    """Reads one split with one model. `stream` gives its losses under `memory`, for a window."""
 
     scorer: Scorer
     split: Split
@@ -68,10 +68,10 @@ class Reader:
     def streams(self) -> bool:
         return self.scorer.config.memory_length > 0
 
-    def losses(self, length: int) -> Losses:
+    def losses(self, length: int) -> Compared:
         compared = self.places(length) >= self.short
         long = self._noted.pop(length) if length in self._noted else self._token_losses(length, length)
-        return Losses(self._in_short_windows[compared], long[compared])
+        return Compared(self._in_short_windows[compared], long[compared])
 
     def note(self, protocol: str, length: int, losses: Iterable[protocols.Losses]) -> Iterable[protocols.Losses]:
         """Passes on another protocol's losses, and keeps them if they are those of the long context."""
@@ -81,7 +81,7 @@ class Reader:
         return losses
 
     def places(self, length: int | None) -> np.ndarray:
-        """Of each token in its chunk or, with no `length`, in its document."""
+        """Returns the place of each token in its chunk or, with no `length`, in its document."""
         return protocols.places(self.split, np.arange(len(self.split)), length)
 
     @functools.cached_property
@@ -96,7 +96,7 @@ class Reader:
 
 
 def score(reader: Reader, length: int, selector: Reader | Missing | None) -> Score:
-    """`selector` is the model that picks the key tokens, if that is another, or why it cannot."""
+    """Measures one length. `selector` is the model that picks the key tokens, if that is another, or why it cannot."""
     own, places = reader.losses(length), reader.places(length)
     (compared,) = np.nonzero(places >= reader.short)
     units = independent_units(np.searchsorted(reader.split.ends, compared, side="right"))
@@ -115,7 +115,7 @@ def score(reader: Reader, length: int, selector: Reader | Missing | None) -> Sco
     return Score(means, loss, np.bincount(reach))
 
 
-def _key_tokens(own: Losses, length: int, selector: Reader | Missing | None) -> np.ndarray | Missing:
+def _key_tokens(own: Compared, length: int, selector: Reader | Missing | None) -> np.ndarray | Missing:
     if isinstance(selector, Missing):
         return selector
     is_key = (selector.losses(length) if selector else own).is_key

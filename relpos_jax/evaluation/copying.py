@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from relpos_jax.data.batch import Batch
 from relpos_jax.data.corpus import Corpus
+from relpos_jax.data.tasks.problems import Problem
+from relpos_jax.evaluation.layout import Rows
 from relpos_jax.evaluation.scorer import Scorer
 
 MOST_TOKENS = 14
@@ -22,7 +23,7 @@ _WEAK_DROP = 0.1
 
 
 class Copying(NamedTuple):
-    """The mean loss in nats on each showing of `tokens` tokens, less its first, and that of an even guess."""
+    """Holds the mean loss in nats on each showing of `tokens` tokens, less its first, and that of an even guess."""
 
     tokens: int
     first: float
@@ -37,7 +38,7 @@ class Copying(NamedTuple):
 
 
 def copying(scorer: Scorer, corpus: Corpus, most_keys: int) -> Copying | None:
-    """The tokens are drawn evenly from those in some held-out text. None if two showings do not fit `most_keys`."""
+    """Shows tokens drawn evenly from some held-out text. Returns None if two showings do not fit `most_keys`."""
     start = corpus.tokenizer.start_token
     known = np.setdiff1d(corpus.sample(16, _SAMPLED_TEXT // 16).targets, [start])
     count = min(MOST_TOKENS, most_keys // 2, len(known))
@@ -46,8 +47,8 @@ def copying(scorer: Scorer, corpus: Corpus, most_keys: int) -> Copying | None:
     # NumPy promises the same raw bits in every version, but not the same permutations.
     order = np.argsort(np.random.PCG64(0).random_raw((_ROWS, len(known))), axis=1, kind="stable")
     targets = np.tile(known[order[:, :count]], 2).astype(np.int32)
-    inputs = np.pad(targets[:, :-1], ((0, 0), (1, 0)), constant_values=start)
-    batch = Batch(inputs, targets, np.zeros_like(inputs), np.ones(inputs.shape, bool))
-    (scored,) = scorer.changed(memory_length=0).score([batch])
-    first, second = (float(each[:, 1:].mean(dtype=np.float64)) for each in np.split(scored.nats, 2, axis=1))
+    nats = np.zeros(targets.shape)
+    for each in scorer.score(Rows.of([Problem.of_tokens(row, row >= 0, start) for row in targets], start)):
+        nats[each.rows, each.places] = each.nats
+    first, second = (float(each[:, 1:].mean()) for each in np.split(nats, 2, axis=1))
     return Copying(count, first, second, math.log(len(known)))

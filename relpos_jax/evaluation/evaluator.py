@@ -40,7 +40,7 @@ class Evaluator(abc.ABC):
 
     @property
     def measurements(self) -> list[tuple[str, int]]:
-        """The pairs of a protocol and a length that are measured."""
+        """Lists the pairs of a protocol and a length that are measured."""
         return [(protocol, length) for protocol in self.config.eval.protocols for length in self.lengths]
 
     def metrics_of(self, protocol: str) -> tuple[Metric, ...]:
@@ -82,12 +82,12 @@ class Evaluator(abc.ABC):
 
     @property
     def most_positions(self) -> int | None:
-        """The most positions in one pass, if the scheme has a limit."""
+        """Returns the most positions in one pass, if the scheme has a limit."""
         return self.config.eval_model.longest_segment(self.config.trained_lengths.positions)
 
     @property
     def segment_length(self) -> int:
-        """The length of a segment under the protocol `memory`."""
+        """Returns the length of a segment under the protocol `memory`."""
         trained = self.config.train.segment_length
         return self.config.eval.segment_length or min(trained, self.most_positions or trained)
 
@@ -141,7 +141,7 @@ class Evaluator(abc.ABC):
 
     @abc.abstractmethod
     def shows_learning(self, headline: float) -> bool:
-        """Whether a model with this score at a trained length has learned."""
+        """Returns whether a model with this score at a trained length has learned."""
 
     @abc.abstractmethod
     def amount(self, protocol: str) -> str:

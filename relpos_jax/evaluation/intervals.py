@@ -16,7 +16,7 @@ _LEAST_DOCUMENTS, _BLOCKS = 10, 20
 
 
 def independent_units(documents: np.ndarray) -> np.ndarray:
-    """For each of some tokens, given the number of its document."""
+    """Maps each token, given the number of its document, to the group that counts as one sample."""
     numbers = np.cumsum(np.diff(documents, prepend=documents[:1]) != 0)
     return units_of(numbers, int(numbers[-1]) + 1, np.arange(len(documents)), len(documents))
 
@@ -45,7 +45,7 @@ class ByUnit(NamedTuple):
 
     @property
     def margin(self) -> float | None:
-        """Half of its 95% Student-t interval."""
+        """Returns half the width of its 95% Student-t interval."""
         if (count := len(self.sums)) < 2:
             return None
         residuals = self.sums - self.value * self.weights
@@ -62,7 +62,7 @@ def mean_over(units: np.ndarray, values: np.ndarray) -> Mean:
 
 
 def share_of(are_right: np.ndarray, tokens: int) -> Mean:
-    """The share of problems that are right. Its interval is Wilson's, which is not certain where none or all are."""
+    """Returns the share of problems that are right. Wilson's interval is not certain even where none or all are."""
     from scipy import stats  # It takes most of a second to import, and text does not need it.
 
     low, high = stats.binomtest(int(are_right.sum()), len(are_right)).proportion_ci(method="wilson")
@@ -70,7 +70,7 @@ def share_of(are_right: np.ndarray, tokens: int) -> Mean:
 
 
 class Sums(NamedTuple):
-    """Of a split: for each unit that has any tokens, and for each position in a window."""
+    """A split's totals for each unit that has any tokens, and for each position in a window."""
 
     nats: np.ndarray
     tokens: np.ndarray
@@ -79,7 +79,7 @@ class Sums(NamedTuple):
 
 
 def add_up(losses: Iterable[Losses], split: Split, length: int, stride: int | None) -> Sums:
-    """In float64, and in memory that does not grow with the split. A stream has no `stride`."""
+    """Sums the losses in float64, and in memory that does not grow with the split. A stream has no `stride`."""
     by_unit, by_position = np.zeros((3, MOST_UNITS)), ByPosition(np.zeros(length), np.zeros(length, np.int64))
     for positions, nats in losses:
         documents = np.searchsorted(split.ends, positions, side="right")

@@ -27,6 +27,7 @@ from relpos_jax.evaluation.evaluator import Evaluator
 from relpos_jax.evaluation.metrics import Missing
 from relpos_jax.evaluation.results import PROTOCOL_VERSION, Key, Results
 from relpos_jax.evaluation.scorer import Scorer
+from relpos_jax.model.architectures import build
 from relpos_jax.runs import checkpoints, code, weights
 from relpos_jax.runs.folder import RunFolder
 from relpos_jax.runs.progress import progress_bar
@@ -75,7 +76,7 @@ class Measurer:
         except weights.NeedsTraining as reason:
             return Loaded(0, Missing(str(reason)))
         checksums = checkpoints.describe(flatten_dict(params, sep="/")) if self.reuse else None
-        return Loaded(step, Scorer(model, params, mesh, before_batch=self.stop.check), checksums)
+        return Loaded(step, Scorer(build(model), params, mesh, before_batch=self.stop.check), checksums)
 
     def cached(self, work: object, compute: Callable[[], Any]) -> Any:
         """Returns what `compute` gives, which JSON must be able to hold.

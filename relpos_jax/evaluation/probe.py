@@ -60,17 +60,17 @@ def probe(config: ModelConfig, params: Params, dataset: Corpus | Task, length: i
 
 
 def flat_from(config: ModelConfig, reach: int) -> int | None:
-    """The distance from which the offset terms stay the same, if they stop changing short of `reach`."""
-    offsets = None if config.is_a_users_model else _table_offsets(config, reach + 1)
+    """Returns the distance from which the offset terms stay the same, if they stop changing short of `reach`."""
+    offsets = _table_offsets(config, reach + 1) if config.is_a_transformer else None
     return max(-offsets.start, 0) if offsets and -offsets.start < reach else None
 
 
 def _table_offsets(config: ModelConfig, length: int) -> range:
-    """Of the longest table in any layer."""
+    """Returns the offsets of the longest table in any layer."""
     model = Transformer(config)
 
     def bind(params: Params) -> PyTree:
-        return model.apply({"params": params}, 1, length, method=Transformer.bind_positions)
+        return model.apply({"params": params}, 1, length, method=Transformer.bind_schemes)
 
     layers = jax.eval_shape(bind, weight_shapes(config)).layers
     return max((each.terms.offsets for each in layers), key=len)
@@ -78,7 +78,7 @@ def _table_offsets(config: ModelConfig, length: int) -> range:
 
 @functools.partial(jax.jit, static_argnums=0, compiler_options=RUN_ONCE)
 def _sums(model: Transformer, params: Params, tokens: Tokens, document_ids: Tokens) -> tuple[Array, Array, Array]:
-    """At each distance in one passage: the sums of the position scores and of the weights, and the count of pairs."""
+    """Sums the position scores and the weights at each distance in one passage, and counts the pairs there."""
     length = tokens.shape[1]
     mask = make_mask(1, length, length, causal=True, window=model.config.widest_window, document_ids=document_ids)
     seen = mask.dense()[0]

@@ -4,18 +4,17 @@ A token is right if it is the model's first choice given the true ones before it
 them are, which is so exactly when greedy decoding would produce its answers and then stop.
 """
 
-import dataclasses
 from collections.abc import Iterator
 
 import numpy as np
 
-from relpos_jax.arrays import ceil_div
 from relpos_jax.config.layering import Settings
 from relpos_jax.data.tasks import Task
-from relpos_jax.data.tasks.problems import Problem, to_batch
+from relpos_jax.data.tasks.problems import Problem
 from relpos_jax.errors import RelposError
 from relpos_jax.evaluation.evaluator import Evaluator
 from relpos_jax.evaluation.intervals import ByUnit, independent_units, share_of
+from relpos_jax.evaluation.layout import Rows
 from relpos_jax.evaluation.metrics import EXACT_MATCH, TOKEN_ACCURACY, Mean, Metric, Missing, Score, at_depth
 from relpos_jax.evaluation.scorer import Scored, Scorer
 
@@ -75,7 +74,7 @@ class TaskEvaluator(Evaluator):
         return None if self._problems(length) else "This size has too few problems to keep some out of training."
 
     def trained_size(self) -> int:
-        """0 if the weights did not train on this task, as when a model of text is asked for passkeys."""
+        """This is 0 if the weights did not train on this task, as when a model of text is asked for passkeys."""
         return self.config.trained_lengths.task_sizes.get(self.dataset.kind, 0)
 
     def shows_learning(self, headline: float) -> bool:
@@ -94,13 +93,11 @@ class TaskEvaluator(Evaluator):
         problems = self._problems(length)
         answers, right = np.zeros((2, len(problems)), np.int64)  # The tokens of each problem.
         nats, by_reach = 0.0, np.zeros(self.tokens_at(length), np.int64)
-        for numbers, result, reach in self._run(scorer, protocol, problems):
-            scored = result.batch.scored
-            answers[numbers], right[numbers] = (
-                x.sum(axis=1)[: len(numbers)] for x in (scored, result.correct & scored)
-            )
-            nats += float(result.nats[scored].sum(dtype=np.float64))
-            by_reach += np.bincount(reach[scored], minlength=len(by_reach))
+        for scored, reach in self._run(scorer, protocol, problems):
+            np.add.at(answers, scored.rows, 1)
+            np.add.at(right, scored.rows, scored.correct)
+            np.add.at(by_reach, np.minimum(reach, scorer.config.most_keys(len(by_reach)) - 1), 1)
+            nats += float(scored.nats.sum(dtype=np.float64))
 
         units, tokens = independent_units(np.arange(len(problems))), int(answers.sum())
         matches, accuracy = right == answers, ByUnit.of(units, right, answers).mean(tokens)
@@ -112,33 +109,28 @@ class TaskEvaluator(Evaluator):
             means | self._by_depth(matches, answers), nats / tokens, by_reach, by_unit=ByUnit.of(units, matches)
         )
 
-    def _run(
-        self, scorer: Scorer, protocol: str, problems: list[Problem]
-    ) -> Iterator[tuple[np.ndarray, Scored, np.ndarray]]:
-        """For each batch: its problems by number, its scores, and how far back each token saw.
+    def _run(self, scorer: Scorer, protocol: str, problems: list[Problem]) -> Iterator[tuple[Scored, np.ndarray]]:
+        """Yields the scores of the answers' tokens, and how many earlier tokens of its problem each had at hand.
 
         `memory` streams each problem through a cache that holds all of it. Given a `memory_length`, it does as training
         does: the memory is that long, and the problems start at every place in a segment in turn.
         """
-        lengths = np.array([each.length for each in problems])
-        widths = lengths if scorer.config.follows_the_length else np.full_like(lengths, lengths.max())
-        segment_length = self.segment_length if protocol == "memory" else None
-        if segment_length and not self._has_own_memory:
-            segment_length = min(segment_length, int(lengths.max()))
-        stagger = self.segment_length if segment_length and self._has_own_memory else 1
-        for width in np.unique(widths).tolist():
-            own = scorer if segment_length else scorer.changed(memory_length=0)
-            if segment_length and not self._has_own_memory:
-                own = dataclasses.replace(scorer, config=scorer.config.streaming(width, memory_length=width))
-            alike = np.flatnonzero(widths == width)
-            rows = own.rows(min(self.config.eval.batch_size or own.tokens_per_call // width, len(alike)))
-            padded = ceil_div(width + stagger - 1, segment_length or 1) * (segment_length or 1)
-            for numbers in np.split(alike, range(rows, len(alike), rows)):
-                leads = np.pad(numbers % stagger, (0, rows - len(numbers))).tolist()
-                in_rows = [[problems[i]] for i in numbers] + [[]] * (rows - len(numbers))
-                batch = to_batch(in_rows, padded, self.dataset.tokenizer.start_token, leads)
-                (result,) = own.score([batch], segment_length)
-                yield numbers, result, _reach(batch.document_ids, own, segment_length)
+        start = self.dataset.tokenizer.start_token
+        rows = Rows.of([each._replace(inputs=np.append(start, each.inputs[1:])) for each in problems], start)
+        batch_size, segment_length, longest = self.config.eval.batch_size, self.segment_length, int(rows.lengths.max())
+        if protocol == "chunked":
+            yield from ((each, each.places) for each in scorer.score(rows, batch_size))
+        elif self._has_own_memory:
+            leads = np.arange(len(problems)) % segment_length
+            for each in scorer.score_in_segments(rows, segment_length, leads, batch_size):
+                in_the_segment = (leads[each.rows] + each.places) % segment_length
+                yield each, np.minimum(each.places, scorer.config.memory_length + in_the_segment)
+        else:
+            windows = rows.lengths if scorer.config.follows_the_length else np.full_like(rows.lengths, longest)
+            for window in np.unique(windows).tolist():
+                streamer, own = scorer.streaming(window), rows.only(windows == window)
+                scored = streamer.score_in_segments(own, min(segment_length, longest), 0, batch_size)
+                yield from ((each, each.places) for each in scored)
 
     def _by_depth(self, matches: np.ndarray, answers: np.ndarray) -> dict[Metric, Mean | Missing]:
         means: dict[Metric, Mean | Missing] = {}
@@ -149,13 +141,3 @@ class TaskEvaluator(Evaluator):
             else:
                 means[at_depth(depth)] = Missing("eval.problems is too few to reach this depth.")
         return means
-
-
-def _reach(document_ids: np.ndarray, scorer: Scorer, segment_length: int | None) -> np.ndarray:
-    """How far back each token sees: to the start of its problem, of the memory, or of the window."""
-    column = np.arange(document_ids.shape[1])
-    opens = np.diff(document_ids, axis=1, prepend=document_ids[:, :1]) != 0
-    reach = column - np.maximum.accumulate(np.where(opens, column, 0), axis=1)
-    if segment_length is not None:
-        reach = np.minimum(reach, scorer.config.memory_length + column % segment_length)
-    return np.minimum(reach, scorer.config.most_keys(len(column)) - 1)

@@ -15,6 +15,7 @@ from relpos_jax.data.split import Split
 from relpos_jax.data.tokenizers import load_tokenizer
 from relpos_jax.errors import RelposError
 from relpos_jax.evaluation import context_use, protocols
+from relpos_jax.evaluation.batching import longest_that_fits
 from relpos_jax.evaluation.evaluator import Evaluator
 from relpos_jax.evaluation.intervals import ByUnit, add_up
 from relpos_jax.evaluation.metrics import (
@@ -27,7 +28,8 @@ from relpos_jax.evaluation.metrics import (
     Score,
     perplexity,
 )
-from relpos_jax.evaluation.scorer import Scorer, longest_that_fits
+from relpos_jax.evaluation.scorer import Scorer
+from relpos_jax.model.architectures import build
 from relpos_jax.runs.base_models import BaseModel, open_base_model
 from relpos_jax.runs.weights import weights_to_measure
 
@@ -58,7 +60,7 @@ class TextEvaluator(Evaluator):
         return self._whole_split.head(self.config.eval.max_tokens)
 
     def default_lengths(self, training_length: int) -> tuple[int, ...]:
-        """Those that the text or the device cannot reach give way to the longest power of two that they can."""
+        """Lengths that the text or the device cannot reach give way to the longest power of two that they can."""
         model, mesh = self.config.eval_model, self.config.mesh
         fits = longest_that_fits(model, jax.local_devices(), shards=mesh.fsdp * mesh.tensor)
         reach = min(self._split.longest_document() or training_length, fits)
@@ -93,7 +95,7 @@ class TextEvaluator(Evaluator):
         if "context" in self.config.eval.protocols:
             _ = self._selector  # Refuses one with another tokenizer.
         if self.config.eval_model.memory_length != self.config.model.memory_length:
-            raise RelposError("On text, eval.lengths sets the memory at evaluation, so model.memory_length would not.")
+            raise RelposError("model.memory_length has no effect when scoring text. Set eval.lengths.")
         super().check()
 
     def idle_options(self, protocol: str) -> set[str]:
@@ -109,7 +111,7 @@ class TextEvaluator(Evaluator):
         return self._selector.record.revision if protocol == "context" and self._selector else ""
 
     def shows_learning(self, headline: float) -> bool:
-        """It must beat the best model that looks at no context: the frequencies of the scored tokens."""
+        """The model must beat the best model that looks at no context: the frequencies of the scored tokens."""
         counts = self._split.count_tokens()
         return bool(headline < -(counts * np.log2(counts / counts.sum())).sum() / self._split.count_bytes())
 
@@ -175,12 +177,9 @@ class TextEvaluator(Evaluator):
         return Score(means, loss.value, by_reach, sums.by_position if protocol == "chunked" else None, by_unit=bits)
 
     def _stream(self, scorer: Scorer, length: int) -> Iterator[protocols.Losses]:
-        """Only our own relative schemes are known to score the same in any segments."""
-        model, options = scorer.config, self.config.eval
-        any_segments = model.is_relative and model.is_built_in
-        is_free = any_segments and (options.segment_length is None or model.follows_the_length)
-        score = protocols.score_memory if is_free else protocols.score_stream
-        return score(scorer, self._split, model.most_keys(length), self.segment_length, options.batch_size)
+        options, window = self.config.eval, scorer.config.most_keys(length)
+        may_recut = options.segment_length is None
+        return protocols.score_memory(scorer, self._split, window, self.segment_length, options.batch_size, may_recut)
 
     def _use_of_context(self, scorer: Scorer, length: int) -> Score:
         own, other = self._readers_of(scorer)
@@ -197,12 +196,13 @@ class TextEvaluator(Evaluator):
         return self._readers
 
     def _make_readers(self, scorer: Scorer) -> _Readers:
-        """Of the model, and of any other that picks the key tokens."""
+        """Returns a reader for the model, and one for any other model that picks the key tokens."""
         own = context_use.Reader(scorer, self._split, self._short, self.config.eval.batch_size, self._stream)
         if self._selector is None:
             return own, None
         model = self._selector.model
-        other = dataclasses.replace(scorer, config=model, params=weights_to_measure(self._selector, model, scorer.mesh))
+        params = weights_to_measure(self._selector, model, scorer.mesh)
+        other = dataclasses.replace(scorer, model=build(model), params=params)
         return own, dataclasses.replace(own, scorer=other)
 
     @functools.cached_property

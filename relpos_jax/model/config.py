@@ -7,7 +7,7 @@ from typing import Annotated, Literal, NamedTuple, Self
 from relpos_jax.attention.dispatch import BackendName
 from relpos_jax.errors import RelposError
 from relpos_jax.options import NOT_EMPTY, Checked, Count, Natural, Positive, Rate, Width, at_most
-from relpos_jax.schemes.base import Scheme, is_built_in, make_scheme, title
+from relpos_jax.schemes.base import Scheme, make_scheme, title
 from relpos_jax.schemes.binding import Survey, survey
 from relpos_jax.schemes.context import Context
 from relpos_jax.scopes import Scope, made_setting, setting
@@ -185,12 +185,8 @@ class ModelConfig(Checked):
         return self.init_std * (self.d_model**0.5 if self.scale_embeddings else 1)
 
     @property
-    def is_a_users_model(self) -> bool:
-        return self.architecture != TRANSFORMER
-
-    @property
-    def is_built_in(self) -> bool:
-        return not self.is_a_users_model and all(map(is_built_in, self.schemes))
+    def is_a_transformer(self) -> bool:
+        return self.architecture == TRANSFORMER
 
     @functools.cached_property
     def period(self) -> tuple[Attends, ...]:

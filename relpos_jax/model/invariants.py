@@ -1,9 +1,9 @@
-"""Checks that a user's scheme or model has the properties that memory, decoding and the backends rely on."""
+"""Checks that a scheme or a model has the properties that memory, decoding and the backends rely on."""
 
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -16,7 +16,8 @@ from relpos_jax.model.segments import scan_segments
 from relpos_jax.model.state import AnyState
 from relpos_jax.model.transformer import Transformer
 from relpos_jax.model.weights import initial_weights
-from relpos_jax.schemes.base import Scheme, is_built_in
+from relpos_jax.schemes import registry
+from relpos_jax.schemes.base import Scheme
 
 _FAR = 2048
 
@@ -44,6 +45,15 @@ _TRIALS = (
     _Trial(window=None, segment_length=5, start=Transformer.init_memory, backend="blockwise"),
     _Trial(window=6, segment_length=1, start=Transformer.init_cache, backend="reference"),
 )
+
+
+def is_tested(model: Any) -> bool:
+    """Returns whether the package's own tests hold this model to the invariants, at every length and layout.
+
+    Every model takes the same path, and this only allows short cuts on it: a tested one is not tried for causality
+    again, and its rows may be packed or cut into other segments. No trial at a few sizes could make that safe.
+    """
+    return type(model) is Transformer and all(registry.is_built_in(type(each)) for each in model.config.schemes)
 
 
 def check_scheme(scheme: Scheme, *, num_heads: int = 4, head_dim: int = 16, length: int = 24, seed: int = 0) -> None:
@@ -103,7 +113,7 @@ def check_scheme(scheme: Scheme, *, num_heads: int = 4, head_dim: int = 16, leng
 
 def check_model(config: ModelConfig) -> Iterator[str]:
     """Says where a user's model reads further back than it should. It is tried at a small size, with random weights."""
-    if not config.is_a_users_model:
+    if config.is_a_transformer:
         return
     window, length, segment_length = config.sinks + 3, 48, 4
     small = dataclasses.replace(config, vocab_size=32, d_ff=16, dtype="float32", backend="reference")
@@ -132,8 +142,9 @@ def check_users_code(models: Iterable[ModelConfig]) -> Iterator[str]:
     """Gives a warning for each of a user's models and schemes that fails its check, and says what that means."""
     models = list(dict.fromkeys(models))
     yield from dict.fromkeys(warning for model in models for warning in check_model(model))
-    distinct = dict.fromkeys((each, model.num_heads, model.head_size) for model in models for each in model.schemes)
-    for scheme, num_heads, head_dim in (each for each in distinct if not is_built_in(each[0])):
+    untested = [model for model in models if not is_tested(Transformer(model))]
+    distinct = dict.fromkeys((each, model.num_heads, model.head_size) for model in untested for each in model.schemes)
+    for scheme, num_heads, head_dim in distinct:
         try:
             check_scheme(scheme, num_heads=num_heads, head_dim=head_dim)
         except NotCausal:

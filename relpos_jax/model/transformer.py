@@ -74,7 +74,7 @@ class Transformer(nn.Module):
             document_ids: A document is a run of equal ids. None continues the current one.
             token_mask: False at padding, which keeps its position but is never attended to.
             deterministic: False turns on dropout and a scheme's own draws, using the "dropout" random stream.
-            schemes: They come from `bind_positions`, so that a scan builds the schemes' tables only once.
+            schemes: They come from `bind_schemes`, so that a scan builds the schemes' tables only once.
         """
         readout, memory = self.forward(tokens, memory, document_ids, token_mask, deterministic, schemes=schemes)
         return readout.logits(), memory
@@ -106,7 +106,7 @@ class Transformer(nn.Module):
     @nn.nowrap
     def for_segments(self, variables: Variables, length: int) -> Callable[..., tuple[Any, Any]]:
         """Returns `apply` for segments of `length` after a full memory, with the schemes' tables built now."""
-        schemes = self.apply(variables, length, self.config.memory_length + length, method="bind_positions")
+        schemes = self.apply(variables, length, self.config.memory_length + length, method="bind_schemes")
         return functools.partial(self.apply, variables, schemes=schemes)
 
     @nn.compact
@@ -139,7 +139,7 @@ class Transformer(nn.Module):
 
         draws = not deterministic and (config.has_dropout or self.has_rng("dropout"))
         keys = RandomKeys.split(self.make_rng("dropout") if draws else None, config)
-        schemes = schemes or self.bind_positions(length, mask.key_length)
+        schemes = schemes or self.bind_schemes(length, mask.key_length)
         schemes = schemes.given(by_key=by_key, key=keys.schemes, deterministic=deterministic)
 
         embedding = self._embedding("embedding")
@@ -157,7 +157,7 @@ class Transformer(nn.Module):
         return Readout(x, unembedding, bias), handed_back(state, memory)
 
     @nn.compact
-    def bind_positions(self, query_length: int, key_length: int) -> BoundSchemes:
+    def bind_schemes(self, query_length: int, key_length: int) -> BoundSchemes:
         """Returns the schemes with their parameters and their offset terms."""
         config = self.config
 

@@ -19,9 +19,12 @@ from relpos_jax.model.linear import Linear, Role
 
 Path = tuple[object, ...]
 
+# The role of a kernel in one of Flax's own layers, which declare none.
+_IN_A_FLAX_LAYER = Role(is_matrix=True)
+
 
 def run_keys(seed: int) -> tuple[Array, Array]:
-    """A run's random keys: for its first weights, and for dropout."""
+    """Returns a run's random keys: for its first weights, and for dropout."""
     weights_key, dropout_key = jax.random.split(jax.random.key(seed))
     return weights_key, dropout_key
 
@@ -41,9 +44,9 @@ def weight_shapes(config: ModelConfig) -> Params:
 
 @functools.lru_cache(maxsize=64)
 def weight_roles(config: ModelConfig) -> Params:
-    """Each weight's `Role`, as the module that made it declared. Any other has the plain one."""
+    """Returns each weight's `Role`, as the module that made it declared. Any other has the plain one."""
     shapes, declared = _survey(config)
-    if config.is_a_users_model:
+    if _IN_A_FLAX_LAYER in declared.values():
         declared = declared | dict.fromkeys(_vocabulary_kernels(config), Role())
     return dict(path_aware_map(lambda path, _: declared.get(path, Role()), shapes))
 
@@ -55,7 +58,7 @@ def forget_shapes() -> None:
 
 
 def _vocabulary_kernels(config: ModelConfig) -> list[Path]:
-    """Finds a user's output layer, which is no layer's matrix, as the kernel that grows with the vocabulary.
+    """Finds the output layer, which is no layer's matrix, as the kernel that grows with the vocabulary.
 
     Its width alone would not tell, since a hidden layer may be as wide as the vocabulary.
     """
@@ -77,8 +80,8 @@ def _survey(config: ModelConfig) -> tuple[Params, dict[Path, Role]]:
     def note_role(call: Callable[..., object], args: tuple, kwargs: dict, context: InterceptorContext) -> object:
         if isinstance(context.module, Linear):
             declared[*context.module.path, "kernel"] = context.module.kernel_role
-        elif config.is_a_users_model and isinstance(context.module, nn.Dense | nn.DenseGeneral):
-            declared[*context.module.path, "kernel"] = Role(is_matrix=True)
+        elif isinstance(context.module, nn.Dense | nn.DenseGeneral):
+            declared[*context.module.path, "kernel"] = _IN_A_FLAX_LAYER
         return call(*args, **kwargs)
 
     with nn.intercept_methods(note_role):

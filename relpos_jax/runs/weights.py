@@ -40,7 +40,7 @@ def weights_to_measure(base: BaseModel, model: ModelConfig, mesh: Mesh) -> Param
 
 
 def measured_dtype(model: ModelConfig, name: str, ndim: int) -> str:
-    return model.dtype if ndim > 1 and not (name.startswith("positions_") or model.is_a_users_model) else "float32"
+    return model.dtype if ndim > 1 and model.is_a_transformer and not name.startswith("positions_") else "float32"
 
 
 def _new_weights(base: BaseModel, model: ModelConfig) -> str:

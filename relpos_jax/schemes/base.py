@@ -167,14 +167,14 @@ class Scheme(nn.Module, kw_only=True):
         if "kind" not in vars(cls):
             raise RelposError(f"Name {cls.__name__} with @register_scheme, so that its config can be saved.")
         own = {name: options.to_plain(getattr(self, name)) for name in options.schema(cls)}
-        return {"kind": self.kind, "built_in": is_built_in(self), **own}
+        return {"kind": self.kind, "built_in": registry.is_built_in(cls), **own}
 
     @nn.nowrap
     def as_given(self) -> dict[str, Any]:
         """Returns the table that says what its constructor was told: its kind, and only the options passed."""
         plain, given = self.to_plain(), vars(self)["_given"]
         passed = {name: given[name] or plain[name] for name in plain if name in given}
-        return {"kind": self.kind, "built_in": is_built_in(self), **passed}
+        return {"kind": self.kind, "built_in": plain["built_in"], **passed}
 
     @nn.nowrap
     def clone(
@@ -220,10 +220,6 @@ def register_scheme(kind: str) -> Callable[[type[S]], type[S]]:
         return cls
 
     return register
-
-
-def is_built_in(scheme: Scheme) -> bool:
-    return registry.is_built_in(type(scheme))
 
 
 def title(cls: type[Scheme]) -> str:

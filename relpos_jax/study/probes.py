@@ -35,7 +35,7 @@ def probe_run(measurer: Measurer, run: Variant, results: Results, by_distance: b
     assert isinstance(scorer, Scorer)  # Some row has a value.
     work = [results.work, dataset.fingerprint, length]  # The same model's programs scored those rows, as far.
     distances = copied = None
-    if by_distance and not model.is_a_users_model:
+    if by_distance and model.is_a_transformer:
         distances = measurer.cached(["distances", work], lambda: probe(model, scorer.params, dataset, length))
     if isinstance(dataset, Corpus):
         most_keys = model.most_keys(min(length, config.trained_lengths.keys))

@@ -12,15 +12,17 @@ from relpos_jax.config.schema import RunConfig
 from relpos_jax.data.batch import Batch
 from relpos_jax.data.dataset import Dataset
 from relpos_jax.evaluation.causality import check_causal
-from relpos_jax.model.architectures import language_model
+from relpos_jax.evaluation.programs import put
+from relpos_jax.model.architectures import build, language_model
 from relpos_jax.model.config import ModelConfig
+from relpos_jax.model.invariants import is_tested
 from relpos_jax.training.state import TrainState
 from relpos_jax.training.step import losses_in_training
 
 
 def check_training_is_causal(config: RunConfig, dataset: Dataset, mesh: Mesh, state: TrainState) -> None:
-    """Tries a user's code on the first segment of the next batch, as training would run it."""
-    if config.model.is_built_in:
+    """Tries the model on the first segment of the next batch, as training would run it."""
+    if is_tested(build(config.model)):
         return
     train = config.train
     rows = np.arange(train.batch_size)
@@ -28,8 +30,7 @@ def check_training_is_causal(config: RunConfig, dataset: Dataset, mesh: Mesh, st
 
     def losses_of(segment: Batch) -> np.ndarray:
         with jax.set_mesh(mesh):
-            on_devices = Batch._make(sharding.from_host(x, sharding.by_row(mesh)) for x in segment)
-            return np.asarray(_losses(config.model, mesh, state, on_devices))
+            return np.asarray(_losses(config.model, mesh, state, put(mesh, segment)))
 
     check_causal(config.model, losses_of, Batch._make(x[:, : train.segment_length] for x in batch))
 

@@ -13,6 +13,7 @@ from relpos_jax.evaluation.evaluator import Evaluator
 from relpos_jax.evaluation.metrics import Mean, Missing
 from relpos_jax.evaluation.run import validators
 from relpos_jax.evaluation.scorer import Scorer
+from relpos_jax.model.architectures import build
 from relpos_jax.runs.metrics_log import LogRow, best_validation
 
 
@@ -55,7 +56,7 @@ class Validator:
                 raise _CutShort
 
         config = self.config.replaced(eval={"max_tokens": self.config.train.validate_tokens})
-        scorer, values = Scorer(config.model, params, self.mesh, before_batch=look), {}
+        scorer, values = Scorer(build(config.model), params, self.mesh, before_batch=look), {}
         try:
             parts = [(source, share, _values(each, scorer)) for source, share, each in validators(config, self.dataset)]
         except _CutShort:

@@ -12,7 +12,7 @@ import relpos_jax as rp
 from relpos_jax.data.config import DataConfig
 from relpos_jax.data.dataset import open_dataset
 from relpos_jax.data.tasks import TASKS, Task
-from relpos_jax.data.tasks.problems import to_batch
+from relpos_jax.data.tasks.problems import Problem, to_batch
 from tests.data.tokenizer_shapes import SHAPES
 
 
@@ -48,10 +48,12 @@ def solve(kind, problem):
 
 
 def drawn(task, size, count, stagger=1):
-    """The first draw for each test problem, one in a row."""
+    """The first draw for each test problem, one in a row, after fewer than `stagger` tokens of padding."""
     found = [task.problem(np.random.default_rng([2, size, i]), "test", size, i) for i in range(count)]
-    width = max(each.length for each in found) + stagger - 1
-    return to_batch([[each] for each in found], width, task.tokenizer.start_token, [i % stagger for i in range(count)])
+    start = task.tokenizer.start_token
+    padding = Problem(np.array([start]), np.array([start]), np.array([False]))
+    rows = [[padding] * (i % stagger) + [each] for i, each in enumerate(found)]
+    return to_batch(rows, max(each.length for each in found) + stagger - 1, start)
 
 
 def problems(batch, encoding="utf-8"):

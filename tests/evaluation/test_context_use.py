@@ -34,7 +34,7 @@ def one_token_at_a_time(model, variables):
 
 
 def test_a_key_token_gains_over_two_nats_and_then_loses_under_two():
-    losses = context_use.Losses(short=np.array([4.0, 3.8, 9.0]), long=np.array([1.9, 1.9, 2.1]))
+    losses = context_use.Compared(short=np.array([4.0, 3.8, 9.0]), long=np.array([1.9, 1.9, 2.1]))
     assert losses.is_key.tolist() == [True, False, False]
 
 

@@ -30,7 +30,7 @@ class Induction(nn.Module):
 
 @pytest.mark.parametrize(("window", "second", "conclusion"), [(28, 0, "yes"), (5, np.log(256), "no")])
 def test_only_the_context_predicts_the_second_showing(corpus, window, second, conclusion):
-    scorer = Scorer(rp.ModelConfig(architecture="induction", window=window), {}, one_device())
+    scorer = Scorer(Induction(rp.ModelConfig(architecture="induction", window=window)), {}, one_device())
     found = copying(scorer, load(corpus), most_keys=16)
     assert (found.tokens, found.conclusion) == (8, conclusion)
     assert (found.first, found.second) == pytest.approx((np.log(256), second), abs=1e-4)

@@ -10,7 +10,7 @@ from relpos_jax.data.split import Split
 from relpos_jax.data.tasks import Task
 from relpos_jax.data.tokenizers import Tokenizer
 from relpos_jax.distributed import MeshConfig, make_mesh
-from relpos_jax.evaluation import intervals, protocols
+from relpos_jax.evaluation import intervals, programs, protocols
 from relpos_jax.evaluation.metrics import BITS_PER_BYTE, EXACT_MATCH, PERPLEXITY, Missing
 from relpos_jax.evaluation.probe import flat_from, probe
 from relpos_jax.evaluation.run import make_evaluator
@@ -26,13 +26,24 @@ def corpus_of(split):
 
 
 def measure(model, variables, dataset, protocol, length, /, devices=1, **options):
-    scorer = Scorer(model.config, variables["params"], make_mesh(MeshConfig(data=devices), None, 1))
+    scorer = Scorer(model, variables["params"], make_mesh(MeshConfig(data=devices), None, 1))
     config = RunConfig(model=model.config, train=TrainConfig(segment_length=4), eval=EvalConfig(**options))
     return make_evaluator(config, dataset).measure(scorer, protocol, length)
 
 
 def nats(score):
     return score.loss * score.tokens
+
+
+def note_calls(monkeypatch):
+    calls, losses = [], programs.losses
+
+    def noted(model, mesh, segment_length, params, state, batch, window):
+        calls.append((model.config, mesh, batch.inputs.shape))
+        return losses(model, mesh, segment_length, params, state, batch, window)
+
+    monkeypatch.setattr(programs, "losses", noted)
+    return calls
 
 
 def one_token_at_a_time(variables, protocol):
@@ -58,7 +69,7 @@ def test_every_token_is_scored_once_at_any_batch_size(protocol):
 
 @pytest.mark.parametrize("sinks", [0, 2, 5])
 def test_rows_that_share_one_long_document_add_no_cold_starts(monkeypatch, sinks):
-    monkeypatch.setattr("relpos_jax.evaluation.scorer.TOKENS_PER_CALL", 200)
+    monkeypatch.setattr("relpos_jax.evaluation.batching.TOKENS_PER_CALL", 200)
     (model, variables), tokens = tiny_model(rp.ALiBi(), window=8, sinks=sinks), random_tokens(1, 1001)
     logits, _ = jax.jit(model.apply)(variables, tokens[:, :-1])
     expected = -log_softmax(np.float64(logits[0]), -1)[np.arange(1000), tokens[0, 1:]].sum()
@@ -70,24 +81,17 @@ def test_streams_warm_up_for_the_one_more_token_that_a_shifted_key_reads():
     (model, variables), tokens = tiny_model(rp.ALiBi(), window=3, key_shift=True), random_tokens(1, 801)
     logits, _ = jax.jit(model.apply)(variables, tokens[:, :-1])
     split = Split(tokens[0, 1:], np.array([800]), tokens[0, 0])
-    scorer = Scorer(model.config, variables["params"], make_mesh(MeshConfig(data=1), None, 1))
-    found = protocols.in_order(protocols.score_stream(scorer, split, 3, 1, batch_size=16), split)
+    scorer = Scorer(model, variables["params"], make_mesh(MeshConfig(data=1), None, 1))
+    found = protocols.in_order(protocols.score_memory(scorer, split, 3, 1, batch_size=16), split)
     assert_close(found, -log_softmax(np.float64(logits[0]), -1)[np.arange(800), tokens[0, 1:]], 1e-5)
 
 
 @pytest.mark.parametrize("protocol", PROTOCOLS)
 def test_a_text_that_fills_one_row_leaves_no_core_to_score_padding(monkeypatch, protocol):
     model, variables = tiny_model(rp.ALiBi())
-    corpus, shapes, score = corpus_of(Split(SPLIT.tokens[:16], np.array([16]), start_token=10)), set(), Scorer.score
-
-    def note_shapes(scorer, *arguments):
-        for each in score(scorer, *arguments):
-            shapes.add((scorer.mesh.size, len(each.nats)))
-            yield each
-
-    monkeypatch.setattr(Scorer, "score", note_shapes)
+    corpus, calls = corpus_of(Split(SPLIT.tokens[:16], np.array([16]), start_token=10)), note_calls(monkeypatch)
     alone, on_four = (measure(model, variables, corpus, protocol, 16, devices) for devices in (1, 4))
-    assert on_four.loss == alone.loss and shapes == {(1, 1)}
+    assert on_four.loss == alone.loss and {(mesh.size, lanes) for _, mesh, (lanes, _) in calls} == {(1, 1)}
 
 
 def test_loss_by_position_is_the_loss_at_each_place_in_a_chunk():
@@ -195,15 +199,9 @@ def test_a_scaling_follows_each_documents_own_length_whatever_is_scored_beside_i
 def test_the_work_follows_the_tokens_when_one_document_is_far_longer_than_the_rest(monkeypatch, protocol):
     model, variables = tiny_model(rp.ALiBi(), num_layers=1, backend="reference")  # It skips no pair.
     ends = np.cumsum([*np.random.default_rng(0).integers(10, 30, 500), 1024])
-    split, pairs, score = Split(random_tokens(1, ends[-1])[0], ends, start_token=10), [], Scorer.score
-
-    def count_pairs(scorer, *arguments):
-        for each in score(scorer, *arguments):
-            pairs.append(each.nats.size * (scorer.config.memory_length or each.nats.shape[1]))
-            yield each
-
-    monkeypatch.setattr(Scorer, "score", count_pairs)
+    split, calls = Split(random_tokens(1, ends[-1])[0], ends, start_token=10), note_calls(monkeypatch)
     together = nats(measure(model, variables, corpus_of(split), protocol, 1024))
+    pairs = [lanes * width * (config.memory_length or width) for config, _, (lanes, width) in calls]
     assert sum(pairs) < 3 * (500 * 30**2 + 1024**2)
     starts = split.ends - split.document_lengths()
     short, long = (corpus_of(split.keep(starts[part], split.ends[part])) for part in (slice(500), slice(500, None)))

@@ -3,8 +3,8 @@ import pytest
 
 import relpos_jax as rp
 from relpos_jax.data.split import Split
-from relpos_jax.distributed import MeshConfig, make_mesh
-from relpos_jax.evaluation import protocols, scorer, shared_program
+from relpos_jax.distributed import MeshConfig, make_mesh, one_device
+from relpos_jax.evaluation import programs, protocols, scorer, shared_program
 from tests.helpers import OTHERS, RELATIVE, assert_close, random_tokens, tiny_model
 
 # One document is longer than the widest window, and the whole takes more than one call.
@@ -14,7 +14,7 @@ EVERY_KIND += [{"scheme": rp.ReRoPE(max_distance=3, log_length=3)}, {"scheme": R
 
 
 def losses(own):
-    found = [protocols.score_memory(own, SPLIT, window, 32, None) for window in (9, 1024)]
+    found = [protocols.score_memory(own, SPLIT, window, 32, None, may_recut=True) for window in (9, 1024)]
     found += [protocols.score_windows(own, SPLIT, *sizes, None) for sizes in ((7, 7), (700, 300))]
     return [protocols.in_order(each, SPLIT) for each in found]
 
@@ -29,9 +29,9 @@ def losses(own):
 )
 def test_one_program_gives_each_tokens_loss_under_every_protocol_and_length(monkeypatch, scheme, options, devices):
     model, variables = tiny_model(scheme, **options)
-    own = scorer.Scorer(model.config, variables["params"], make_mesh(MeshConfig(data=devices), None, 1))
-    traced, scan = [], scorer.scan
-    monkeypatch.setattr(scorer, "scan", lambda *arguments: traced.append(None) or scan(*arguments))
+    own = scorer.Scorer(model, variables["params"], make_mesh(MeshConfig(data=devices), None, 1))
+    traced, scan = [], programs.scan
+    monkeypatch.setattr(programs, "scan", lambda *arguments: traced.append(None) or scan(*arguments))
     shared = losses(own)
     assert len(traced) == 1 or devices > 1
     monkeypatch.setattr(shared_program, "suits", lambda _: False)
@@ -52,5 +52,7 @@ def test_one_program_gives_each_tokens_loss_under_every_protocol_and_length(monk
     ids=str,
 )
 def test_a_model_that_it_would_change_or_slow_keeps_its_own_programs(options):
-    plain = {"scheme": "alibi"}
-    assert shared_program.suits(rp.ModelConfig(**plain)) and not shared_program.suits(rp.ModelConfig(**plain | options))
+    def shares(**options):
+        return scorer.Scorer(rp.Transformer(rp.ModelConfig(**options)), {}, one_device())._can_share_a_program(8)
+
+    assert shares(scheme="alibi") and not shares(**{"scheme": "alibi"} | options)

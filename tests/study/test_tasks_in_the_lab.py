@@ -1,5 +1,6 @@
 import json
 
+import numpy as np
 import pytest
 
 import relpos_jax as rp
@@ -43,9 +44,10 @@ def test_a_model_with_a_tasks_own_vocabulary_scores_nothing_outside_it(tmp_path)
 def test_a_run_is_scored_and_prompted_with_the_start_token_that_it_trained_with(tmp_path, monkeypatch):
     firsts, score = set(), Scorer.score
 
-    def recorded(self, batches, *others):
-        firsts.update(int(token) for batch in batches for token in batch.inputs[:, 0])
-        return score(self, batches, *others)
+    def recorded(self, rows, *others):
+        every_row = np.arange(len(rows.lengths))
+        firsts.update(rows.read(every_row, 0 * every_row).inputs.tolist())
+        return score(self, rows, *others)
 
     settings = {"data.source": "task:copy", "data.task_length": 3, "data.prime": 7, "eval.lengths": [3]}
     run = rp.train(tmp_path, SMALL | settings)

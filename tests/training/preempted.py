@@ -65,7 +65,7 @@ MOMENTS = {
     "after_a_save": lambda: after(Writer, "save"),
     "in_reading_back": lambda: before(Writer, "_read_back"),
     "while_one_is_written": lambda: before(Monitor, "watch", lambda _, step, *__: step % 5 == 1 < step),
-    "in_scoring": lambda: before(Scorer, "score"),
+    "in_scoring": lambda: before(Scorer, "_run"),
     "after_a_run": lambda: after(runner, "train_run"),
 }
 

@@ -1,6 +1,5 @@
 """Problems as tokens, and rows of them as a batch."""
 
-from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -90,16 +89,13 @@ def _is_pair(x: object) -> bool:
     return isinstance(x, tuple | list) and len(x) == 2 and all(isinstance(each, str | bytes) for each in x)
 
 
-def to_batch(rows: list[list[Problem]], length: int, start_token: int, leads: Sequence[int] | None = None) -> Batch:
-    """Each problem is a document that opens with `start_token`, and so is each token of padding.
-
-    A row's problems start after its lead.
-    """
+def to_batch(rows: list[list[Problem]], length: int, start_token: int) -> Batch:
+    """Each problem is a document that opens with `start_token`, and so is each token of padding."""
     shape = (len(rows), length)
     inputs, targets = np.full(shape, start_token, np.int32), np.full(shape, start_token, np.int32)
     opens, scored = np.ones(shape, bool), np.zeros(shape, bool)
     for row, problems in enumerate(rows):
-        start = leads[row] if leads else 0
+        start = 0
         for problem in problems:
             place = slice(start, start + problem.length)
             inputs[row, place], targets[row, place], scored[row, place] = problem

@@ -10,7 +10,7 @@ import jax
 
 from relpos_jax import storage
 from relpos_jax.config.schema import RunConfig
-from relpos_jax.data.dataset import Dataset, parts_of
+from relpos_jax.data.dataset import Dataset
 from relpos_jax.data.tokenizers import Tokenizer
 from relpos_jax.distributed import one_device
 from relpos_jax.errors import RelposError, SeesTargetsError
@@ -92,11 +92,6 @@ class _Harness:
         config, (step, scorer, _) = self._config, self._measurer.loaded
         if isinstance(scorer, Missing):
             return scorer
-        if not self._model.is_built_in:  # The harness does not use the scorer, which finds out if a model peeks.
-            try:
-                list(scorer.score([parts_of(self._dataset)[0][2].sample(scorer.rows(2), config.train.segment_length)]))
-            except SeesTargetsError as error:
-                return Missing(str(error))
         return loading.as_run(config, self._model, step, scorer.params, self._dataset.tokenizer, self._measurer.folder)
 
     def _score(self, benchmark: "Benchmark", length: int, trained: tuple[str, ...] | None) -> Results:
@@ -106,16 +101,23 @@ class _Harness:
         limit, left_out = self._most_positions or length, set(trained or ())
         too_long = Missing(f"It needs {length} positions, and the scheme has trained {limit}.")
         if isinstance(run := too_long if length > limit else self._run, Missing):
-            return Results([{"metric": f"{benchmark.name}/score"} | cells(run, {})])
+            return _no_value(benchmark, run)
 
         harness_model = model.HarnessModel(run, benchmark.length, self._measurer.stop.check)
-        scores = tasks.run_benchmark(
-            benchmark, harness_model, self._options.limit, lambda texts: [text in left_out for text in texts]
-        )
+        try:
+            scores = tasks.run_benchmark(
+                benchmark, harness_model, self._options.limit, lambda texts: [text in left_out for text in texts]
+            )
+        except SeesTargetsError as error:
+            return _no_value(benchmark, Missing(str(error)))
         if not scores:
             raise RelposError(f"The harness task {benchmark.name} gave no number.")
         rows = [_row(metric, found, is_checked=trained is not None) for metric, found in scores.items()]
         return Results(rows, [], [x for metric, each in scores.items() for x in by_document(metric.name, each.by_unit)])
+
+
+def _no_value(benchmark: "Benchmark", reason: Missing) -> Results:
+    return Results([{"metric": f"{benchmark.name}/score"} | cells(reason, {})])
 
 
 @functools.lru_cache(maxsize=16)  # A study asks the same for each of its runs.

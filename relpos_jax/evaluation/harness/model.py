@@ -15,7 +15,8 @@ import numpy as np
 from relpos_jax import storage
 from relpos_jax.errors import RelposError, needs_extra
 from relpos_jax.evaluation.harness.decoding import Decoding, Ending
-from relpos_jax.evaluation.likelihood import Likelihoods, Request, padded_length
+from relpos_jax.evaluation.layout import padded_length
+from relpos_jax.evaluation.scorer import Scorer
 from relpos_jax.model.generate import generate
 from relpos_jax.pretrained import companions
 from relpos_jax.runs.loading import Run
@@ -58,7 +59,7 @@ class HarnessModel(TemplateLM):
             # It reads any length, as it was made to: through its window, or one of the length that it trained with.
             self._window = window = config.widest_window or run.context_length
             model, self.max_length = model.clone(config=config.with_widest_window(window)), sys.maxsize
-        self._likelihoods = Likelihoods(model, run.variables, run.most_positions)
+        self._scorer = Scorer.on_one_device(model, run.variables["params"], run.most_positions)
         self._base_files = run.base_files()
 
     def reading_whole_prompts(self) -> Self:
@@ -139,13 +140,13 @@ class HarnessModel(TemplateLM):
                 raise RelposError(
                     f"A continuation has {len(continuation):,} tokens, and max_length is {self.max_length:,}."
                 )
-            whole = (context or [self.prefix_token_id]) + continuation
-            requests.append(Request(tuple(whole[-self.max_length - 1 : -1]), tuple(continuation)))
+            room = self.max_length + 1 - len(continuation)
+            requests.append((context[-room:] or [self.prefix_token_id], continuation))
         found: list[tuple[float, bool]] = []
         with progress_bar("Scoring requests", len(requests), leave=False) as bar:
             for first in range(0, len(requests), _REQUESTS_AT_A_TIME):
                 self._check()
-                losses = self._likelihoods.losses(requests[first : first + _REQUESTS_AT_A_TIME])
+                losses = self._scorer.score_answers(requests[first : first + _REQUESTS_AT_A_TIME])
                 found += [(-float(nats.sum(dtype=np.float64)), bool(correct.all())) for nats, correct in losses]
                 bar.update(len(losses))
         return found
@@ -198,7 +199,7 @@ class HarnessModel(TemplateLM):
         going = list(range(len(prompts)))
         for _ in range(decoding.steps):
             texts = [(*prompts[i], *added[i]) for i in going]
-            logits: Any = np.stack(self._likelihoods.next_logits(texts))
+            logits: Any = self._scorer.next_logits(texts)
             is_in_the_text: Any = np.stack([np.bincount(each, minlength=logits.shape[1]) > 0 for each in texts])
             drawn = decoding.sampling.draw(logits, self._next_key(), is_in_the_text)
             for i, token in zip(going, drawn.tolist(), strict=True):

@@ -1,4 +1,4 @@
-"""Sequences that are scored together get the losses that each has alone."""
+"""Prompts and answers that are scored together get the losses that each has alone."""
 
 import jax
 import numpy as np
@@ -6,8 +6,8 @@ import pytest
 from scipy.special import log_softmax
 
 import relpos_jax as rp
-from relpos_jax.evaluation import likelihood
-from relpos_jax.evaluation.likelihood import Likelihoods, Request
+from relpos_jax.data.batch import Batch
+from relpos_jax.evaluation import batching, programs, scorer
 from tests.helpers import assert_close, random_tokens, tiny_model
 from tests.pretrained.folders import write_llama, write_llama_with_tokenizer
 
@@ -28,14 +28,14 @@ def alone(model, variables, tokens):
     ],
 )
 def test_packing_padding_and_shared_inputs_change_no_loss(scheme, options, monkeypatch):
-    monkeypatch.setattr(likelihood, "_PACKED_WIDTH", 32)
-    monkeypatch.setattr(likelihood, "_ON_A_CPU", 64)
-    monkeypatch.setattr(likelihood, "_SCORED_AT_ONCE", 8)
+    monkeypatch.setattr(scorer, "_PACKED_WIDTH", 32)
+    monkeypatch.setattr(batching, "TOKENS_PER_CALL", 128)
+    monkeypatch.setattr(scorer, "_READ_OUT_AT_ONCE", 8)
     model, variables = tiny_model(scheme, num_layers=1, **options)
     texts = [random_tokens(1, length, seed)[0].tolist() for seed, length in enumerate([13, 3, 41, 13, 3, 13, 13, 3])]
     texts.append([*texts[0][:-1], 0])
-    requests = [Request(tuple(each[:-1]), tuple(each[len(each) // 2 :])) for each in texts]
-    found = Likelihoods(model, variables, scheme.longest_segment(40)).losses(requests)
+    pairs = [(each[: len(each) // 2], each[len(each) // 2 :]) for each in texts]
+    found = scorer.Scorer.on_one_device(model, variables["params"], scheme.longest_segment(40)).score_answers(pairs)
     for text, losses in zip(texts, found, strict=True):
         assert_close(losses.nats, alone(model, variables, text)[len(text) // 2 - 1 :])
 
@@ -49,6 +49,6 @@ def test_token_losses_has_one_for_each_token_after_the_start_at_any_length(tmp_p
 def test_a_long_text_needs_memory_for_neither_its_scores_nor_its_logits(tmp_path):
     run = rp.load_pretrained(write_llama(tmp_path, vocab_size=4096))
     tokens = jax.ShapeDtypeStruct((1, 2**16), "int32")
-    program = likelihood._activations.lower(run.model, run.variables, tokens, tokens, None).compile()
+    program = programs.activations.lower(run.model, run.variables["params"], Batch(*[tokens] * 4)).compile()
     memory = program.memory_analysis()
     assert memory.temp_size_in_bytes + memory.output_size_in_bytes < 2**16 * 4096 / 4
