@@ -18,14 +18,14 @@ from relpos_jax.data.corpus import Corpus
 from relpos_jax.data.dataset import Dataset, open_dataset
 from relpos_jax.data.documents import Document
 from relpos_jax.data.ends import Marks
+from relpos_jax.data.listing import File
 from relpos_jax.data.mixture import Mixture
 from relpos_jax.data.naming import NOTES, WORDS, read_names, without_notes
 from relpos_jax.data.rules import TODAYS_RULES, Rules
 from relpos_jax.data.shards import files as token_files
-from relpos_jax.data.shards.listing import find_shards
 from relpos_jax.data.shards.manifest import manifests_beside
 from relpos_jax.data.shards.source import corpus_of
-from relpos_jax.data.sources import NAMED, File, Source, find_source, list_source
+from relpos_jax.data.sources import NAMED, Source, find_source, list_source, split_as
 from relpos_jax.data.splitter import BY_BYTES, is_lopsided
 from relpos_jax.data.tasks import Task
 from relpos_jax.data.tokenizers import Encoded, Tokenizer
@@ -147,19 +147,16 @@ class _ThirdRules(Rules):
         """There was no EOS unless one was set."""
         return tokenizer.with_ends(config.prime, config.eos or ())
 
-    def open_shards(
-        self, config: DataConfig, tokenizer: Tokenizer, whole: bool, only: Collection[str] | None
-    ) -> Corpus | None:
+    def open_shards(self, config: DataConfig, source: Source, tokenizer: Tokenizer) -> Corpus:
         """Names were sorted as text, a bare file was uint16, and every start or end token cut a document."""
-        if not (shards := find_shards(config, whole, only)):
-            return None
-        manifests = manifests_beside([each.path for each in shards], tokenizer)
+        manifests = manifests_beside([each.location for each in source.files], tokenizer)
         cuts = {*tokenizer.ends.stops, *(each.separator for each in manifests.values())}
         cuts |= set(tokenizer.named(_BOUNDARY) or (tokenizer.special if len(tokenizer.special) == 1 else ()))
         cuts |= {tokenizer.start_token} & tokenizer.special.keys()
-        return corpus_of(config, {each: _as_uint16(each.path) for each in shards}, tokenizer, Marks(frozenset(cuts)))
+        opened = {each: _as_uint16(each.location) for each in source.files}
+        return corpus_of(config, source, opened, tokenizer, Marks(frozenset(cuts)))
 
-    def find(self, config: DataConfig, whole: bool, only: Collection[str] | None) -> Source:
+    def find(self, config: DataConfig, whole: bool = False, only: Collection[str] | None = None) -> Source:
         """A folder could lack some of its numbered files."""
         return find_source(config, whole, only)
 
@@ -191,19 +188,20 @@ class _SecondRules(_ThirdRules):
     version = 2
     leaves_out_copies = False
 
-    def open_shards(self, *_: object) -> None:
-        return None
-
     def find(self, config: DataConfig, whole: bool = False, only: Collection[str] | None = None) -> Source:
         """Only whole words named splits. Where they did not give three, all files were read, a README too."""
         if config.source in NAMED or isinstance(config.splits, SplitFiles):
-            return find_source(config)
-        listed = list_source("data.source", config.source)
+            return find_source(_as_text(config))
+        listed = list_source(_as_text(config))
         with contextlib.suppress(RelposError):
             if config.splits is None and (splits := read_names(config.source, without_notes(listed), WORDS.get)):
-                named = [File(file.path, file.names[0], splits[file.names[0]]) for file in without_notes(listed)]
-                return Source(named, "by the files' names")
-        return Source([File(file.path, file.names[0]) for file in listed])
+                return split_as(without_notes(listed), splits)
+        return Source(listed)
+
+
+def _as_text(config: DataConfig) -> DataConfig:
+    """Returns options under which no file counts as a token file, as none did before version 3."""
+    return dataclasses.replace(config, encoding="raw")
 
 
 class _FirstRules(_SecondRules):
@@ -213,13 +211,13 @@ class _FirstRules(_SecondRules):
         """Links were followed, names counted from the files' common folder, and fewer names stood for splits."""
         path = Path(config.source).expanduser()
         if config.source in NAMED or path.is_file():
-            return find_source(DataConfig(source=config.source, splits="hash"))
+            return find_source(DataConfig(source=config.source, splits="hash", encoding="raw"))
         pattern = os.path.join(glob.escape(str(path)), "**") if path.is_dir() else str(path)
         paths = sorted({Path(each).absolute() for each in glob.glob(pattern, recursive=True) if os.path.isfile(each)})
         if not paths:
             raise RelposError(f"data.source: {config.source} holds no files.")
         root = os.path.commonpath([each.parent for each in paths])
-        files = [File(each, each.relative_to(root).as_posix()) for each in paths]
+        files = [File(str(each), each.relative_to(root).as_posix()) for each in paths]
 
         labelled = [
             file._replace(split=_first_split_of(file.name)) for file in files if not NOTES.fullmatch(file.path.name)
@@ -289,13 +287,13 @@ def _how_it_was_misread(config: DataConfig, corpus: Corpus) -> str | None:
 
 def _how_it_leaked(config: DataConfig, corpus: Corpus) -> str | None:
     """Says what made the first two versions give wrong results on this source, if anything did."""
-    old, splits = _RULES[corpus.rules].find(config, False, None), corpus.splits
+    old, splits = _RULES[corpus.rules].find(config), corpus.splits
     if corpus.rules == 1 and len({file.path.resolve() for file in old.files}) < len(old.files):
         return "files behind links were read more than once, so test documents may have been trained on"
     if corpus.rules == 1 and any(file.path.suffix.lower() in (".xz", ".bz2", ".zst", ".parquet") for file in old.files):
         return "compressed files were read as they were, and not unpacked"
     try:
-        names_count = find_source(config).split_by is not None
+        names_count = find_source(_as_text(config)).split_by is not None
     except RelposError:
         names_count = True
     if names_count and old.split_by is None:

@@ -11,7 +11,6 @@ from relpos_jax.data.documents import settings_read
 from relpos_jax.data.mixture import Ingredient, Mixture
 from relpos_jax.data.prepare import prepare
 from relpos_jax.data.rules import TODAYS_RULES, Rules
-from relpos_jax.data.shards.listing import find_shards
 from relpos_jax.data.sources import NAMED, find_source
 from relpos_jax.data.tasks import TASKS, Task
 from relpos_jax.data.tasks.haystack import InHaystack
@@ -50,8 +49,10 @@ def open_dataset(
         tokenizer = rules.tokenizer(config, tokenizer or tokenizer_for(config))
         if outside := [each for each in tokenizer.ends.stops if each >= tokenizer.vocab_size]:
             raise RelposError(f"data.eos has {outside[0]}, but the tokenizer has {tokenizer.vocab_size} ids.")
-        corpus = rules.open_shards(config, tokenizer, whole, only)
-        corpus = corpus or prepare(TextSource(config, tokenizer, rules, whole, only))
+        if (found := rules.find(config, whole, only)).has_tokens:
+            corpus = rules.open_shards(config, found, tokenizer)
+        else:
+            corpus = prepare(TextSource(config, found, tokenizer, rules))
         return dataclasses.replace(
             corpus,
             warnings=tuple(printable(f"{corpus.name}: {each}") for each in corpus.warnings),
@@ -90,9 +91,10 @@ def open_dataset(
 def tokenizer_for(config: DataConfig) -> Tokenizer:
     if config.bpe_size is None:
         return load_tokenizer(config.tokenizer)
-    if any(map(find_shards, config.by_source)):
+    sources = {dataclasses.replace(each, prime=None): TODAYS_RULES.find(each) for each in config.by_source}
+    if any(found.has_tokens for found in sources.values()):
         raise RelposError(f"{config.tokenizer} trains on text. For token files, name the tokenizer that made them.")
-    in_bytes = [prepare(TextSource(dataclasses.replace(each, prime=None), Tokenizer())) for each in config.by_source]
+    in_bytes = [prepare(TextSource(each, found, Tokenizer())) for each, found in sources.items()]
     return load_tokenizer(config.tokenizer, train_bpe(in_bytes, config.bpe_size))
 
 
@@ -104,13 +106,10 @@ def refuse_idle_settings(config: DataConfig, also: str | None = None) -> None:
     for each in [*config.by_source, *([config.of_source(also)] if also else [])]:
         if each.task and is_in_haystack(each.task):
             each = dataclasses.replace(each, source=each.haystack)
-        if not idle or each.task:
-            continue
-        if find_shards(each, whole=True):
-            used = {"dtype"}
-        else:
-            used = {name for file in find_source(each, whole=True).files for name in settings_read(file, each)}
-        idle = [name for name in idle if name not in used]
+        if idle and not each.task:
+            found = find_source(each, whole=True)
+            used = {"dtype"} if found.has_tokens else {x for file in found.files for x in settings_read(file, each)}
+            idle = [name for name in idle if name not in used]
     if idle:
         names = " or ".join(filter(None, [*config.sources, also]))
         raise RelposError(
@@ -141,7 +140,7 @@ def given_splits(config: DataConfig) -> set[str]:
     if config.source in NAMED or config.task:
         return set(SPLITS)
     try:
-        return {file.split for file in find_shards(config) or find_source(config).files if file.split}
+        return {file.split for file in find_source(config).files if file.split}
     except RelposError:
         return set()
 

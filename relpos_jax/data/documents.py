@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from relpos_jax.data import decoding, tables
 from relpos_jax.data.config import DataConfig
-from relpos_jax.data.sources import NAMED, File
+from relpos_jax.data.listing import File
+from relpos_jax.data.sources import NAMED
 from relpos_jax.errors import RelposError, needs_extra
 
 MAX_JSON_LINE = 32 << 20

@@ -7,7 +7,7 @@ from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from relpos_jax.data.config import SPLITS
-from relpos_jax.data.listing import Listed
+from relpos_jax.data.listing import File
 from relpos_jax.errors import RelposError
 
 NOTES = re.compile(r"(readme|licen[cs]e|copying|citation|dataset_infos?)(-(mit|apache))?(\.\w+)*", re.IGNORECASE)
@@ -53,18 +53,18 @@ class _Label(NamedTuple):
     is_whole_name: bool
 
 
-def without_notes(files: Sequence[Listed]) -> list[Listed]:
+def without_notes(files: Sequence[File]) -> list[File]:
     """Leaves out any README or licence, unless there is nothing else."""
     return [file for file in files if not NOTES.fullmatch(file.path.name)] or list(files)
 
 
 def read_names(
-    source: str, files: Sequence[Listed], meaning: Meaning = split_meant_by, needs_a_test: bool = True
+    source: str, files: Sequence[File], meaning: Meaning = split_meant_by, needs_a_test: bool = True
 ) -> dict[str, str]:
-    """Returns each file's split by its first name, or nothing if no name may mean held-out data. Doubt is refused."""
+    """Returns each file's split by its name, or nothing if no name may mean held-out data. Doubt is refused."""
     # A folder that holds everything, such as test_corpus/, says nothing of any one file.
     common = posixpath.commonpath([posixpath.dirname(name) for file in files for name in file.names] or [""])
-    found = {file.names[0]: _label(source, file, len(PurePosixPath(common).parts), meaning) for file in files}
+    found = {file.name: _label(source, file, len(PurePosixPath(common).parts), meaning) for file in files}
     labels = _settle_held_out({name: label for name, label in found.items() if label})
     named = {label.split for label in labels.values()}
     strays = [name for name in found if name not in labels]
@@ -85,13 +85,13 @@ def read_names(
         words = _words("/".join(name.removeprefix(common) for name in file.names))
         if set(map(meaning, words)) - {None, "train"}:
             raise RelposError(
-                f"data.source: in {source}, {file.names[0]} is named like held-out data, but the names do not give "
+                f"data.source: in {source}, {file.name} is named like held-out data, but the names do not give "
                 f"three splits, so it might be trained on. {_ADVICE} To score all of it, set eval.split = all."
             )
     return {}
 
 
-def _label(source: str, file: Listed, skip: int, meaning: Meaning) -> _Label | None:
+def _label(source: str, file: File, skip: int, meaning: Meaning) -> _Label | None:
     labels = {label.split: label for name in file.names if (label := _label_of_name(name.split("/")[skip:], meaning))}
     if len(labels) > 1:
         raise RelposError(

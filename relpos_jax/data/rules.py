@@ -5,9 +5,9 @@ from collections.abc import Collection, Iterable, Iterator
 from relpos_jax.data.config import RULES, DataConfig, SplitFiles
 from relpos_jax.data.corpus import Corpus
 from relpos_jax.data.documents import Document, read_documents
-from relpos_jax.data.shards.listing import find_shards
+from relpos_jax.data.listing import File
 from relpos_jax.data.shards.source import open_shards
-from relpos_jax.data.sources import File, Source, check_all_parts, find_source
+from relpos_jax.data.sources import Source, check_all_parts, find_source
 from relpos_jax.data.tokenizers import Encoded, Tokenizer
 
 
@@ -18,18 +18,15 @@ class Rules:
     def tokenizer(self, config: DataConfig, tokenizer: Tokenizer) -> Tokenizer:
         return tokenizer.with_ends(config.prime, config.eos)
 
-    def open_shards(
-        self, config: DataConfig, tokenizer: Tokenizer, whole: bool, only: Collection[str] | None
-    ) -> Corpus | None:
-        """Returns None if the source is text."""
-        shards = find_shards(config, whole, only)
-        return open_shards(config, shards, tokenizer) if shards else None
-
-    def find(self, config: DataConfig, whole: bool, only: Collection[str] | None) -> Source:
+    def find(self, config: DataConfig, whole: bool = False, only: Collection[str] | None = None) -> Source:
         source = find_source(config, whole, only)
-        if only is None and not isinstance(config.splits, SplitFiles):  # Otherwise the files have been picked.
+        are_picked = only is not None or isinstance(config.splits, SplitFiles)
+        if not (are_picked or source.has_tokens):
             check_all_parts(config.source, source.files)
         return source
+
+    def open_shards(self, config: DataConfig, source: Source, tokenizer: Tokenizer) -> Corpus:
+        return open_shards(config, source, tokenizer)
 
     def read(self, file: File, config: DataConfig) -> Iterator[Document]:
         return read_documents(file, config)

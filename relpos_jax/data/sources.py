@@ -2,46 +2,101 @@
 
 import collections
 import glob
+import os
+import posixpath
 import re
 import sysconfig
 from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
+from relpos_jax import storage
 from relpos_jax.data.config import SPLITS, DataConfig, SplitFiles
 from relpos_jax.data.downloads import DOWNLOADS, fetch
-from relpos_jax.data.listing import Listed, list_files
+from relpos_jax.data.listing import File, list_bucket, list_files
 from relpos_jax.data.naming import read_names, without_notes
+from relpos_jax.data.shards.files import SUFFIXES
+from relpos_jax.data.shards.manifest import MANIFEST
 from relpos_jax.errors import RelposError, unknown
 
 NAMED = ("stdlib", *DOWNLOADS)
 
-
-class File(NamedTuple):
-    """A file, its name within the source, and its split if the source comes ready split."""
-
-    path: Path
-    name: str
-    split: str | None = None
+# These lie beside a token file, under its name: Megatron's index, and Dolma's list of documents.
+_COMPANIONS = (".idx", ".csv.gz")
 
 
 class Source(NamedTuple):
-    """`split_by` says what gave the files their splits, if they have any. `notes` say what is not read."""
+    """The files that are read, which hold either text or tokens.
+
+    Attributes:
+        split_by: Says what gave the files their splits, if they have any.
+        notes: Say what is not read.
+    """
 
     files: list[File]
     split_by: str | None = None
     notes: tuple[str, ...] = ()
+    has_tokens: bool = False
+    splits: tuple[str, ...] = SPLITS
 
 
 def find_source(config: DataConfig, whole: bool = False, only: Collection[str] | None = None) -> Source:
     """With `whole`, every file is in the one split "all". With `only`, files of other names are passed over."""
-    if isinstance(config.splits, SplitFiles):
-        source = _named_outright(config.source, config.splits, only)
+    outright = config.splits if isinstance(config.splits, SplitFiles) else None
+    if config.source in NAMED and not outright:
+        stdlib = Path(sysconfig.get_path("stdlib")).glob("*.py")
+        paths = [fetch(config.source)] if config.source in DOWNLOADS else sorted(stdlib)
+        source = Source([File(str(path), path.name) for path in paths])
     else:
-        source = _found(config.source, by_name=not whole and config.splits is None, only=only)
-    if whole:
-        return Source([file._replace(split="all") for file in source.files], "not at all", source.notes)
-    return source
+        listed = _named_outright(config, outright) if outright else list_source(config)
+        listed = [file for file in listed if only is None or file.name in only]
+        source = (_of_tokens if any(_has_tokens(config, x.name) for x in listed) else _of_text)(config, listed, whole)
+    if not whole:
+        return source
+    files = [file._replace(split="all") for file in source.files]
+    return source._replace(files=files, split_by="not at all", splits=("all",))
+
+
+def _has_tokens(config: DataConfig, name: str) -> bool:
+    return config.encoding != "raw" and name.lower().endswith(SUFFIXES)
+
+
+def _of_text(config: DataConfig, every: list[File], whole: bool) -> Source:
+    if isinstance(config.splits, SplitFiles):
+        if not config.splits.patterns("test"):
+            raise RelposError("data.splits.test is required.")
+        return Source(every, "as data.splits says")
+    files, notes = without_notes(every), []
+    if len(files) < len(every):
+        notes.append(f"{len(every) - len(files):,} files such as a README or a licence are left out")
+    if linked := [file for file in files if file.aliases]:
+        example = " is also ".join(linked[0].names[:2])
+        notes.append(f"{len(linked):,} files have several names ({example}), and each is read once")
+    splits = read_names(config.source, files) if config.splits is None and not whole else {}
+    return split_as(files, splits)._replace(notes=tuple(notes))
+
+
+def _of_tokens(config: DataConfig, every: list[File], whole: bool) -> Source:
+    """Other files may lie beside token files that are named for splits, as nanoGPT's text and script do."""
+    files = [file._replace(aliases=()) for file in every if _has_tokens(config, file.name)]
+    own = {posixpath.splitext(x.location)[0] + suffix for x in files for suffix in _COMPANIONS}
+    others = [x for x in without_notes(every) if not (_has_tokens(config, x.name) or x.location in own)]
+    strays = [x.name for x in others if x.path.name not in (MANIFEST, "tokenizer.json")]
+    reads_names = config.splits is None and (strays or not whole)
+    splits = read_names(config.source, files, needs_a_test=False) if reads_names else {}
+    if strays and not splits:
+        raise RelposError(
+            f"data.source: {config.source} has both token files, such as {files[0].name}, and others, such as "
+            f"{min(strays)}. Name one kind with a glob."
+        )
+    source = Source(files, "as data.splits says") if isinstance(config.splits, SplitFiles) else split_as(files, splits)
+    return source._replace(has_tokens=True)
+
+
+def split_as(files: list[File], splits: dict[str, str]) -> Source:
+    """Gives the files the splits that their names stand for, if those stand for any."""
+    files = [file._replace(split=splits.get(file.name)) for file in files]
+    return Source(files, "by the files' names" if splits else None)
 
 
 def check_all_parts(source: str, files: list[File]) -> None:
@@ -58,50 +113,41 @@ def check_all_parts(source: str, files: list[File]) -> None:
             )
 
 
-def _found(source: str, by_name: bool, only: Collection[str] | None = None) -> Source:
-    if source == "stdlib":
-        return Source([File(path, path.name) for path in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))])
-    if source in DOWNLOADS:
-        return Source([File(fetch(source), source)])
-    every = [file for file in list_source("data.source", source) if only is None or file.names[0] in only]
-    listed, notes = without_notes(every), []
-    if len(listed) < len(every):
-        notes.append(f"{len(every) - len(listed):,} files such as a README or a licence are left out")
-    if linked := [file for file in listed if len(file.names) > 1]:
-        example = " is also ".join(linked[0].names[:2])
-        notes.append(f"{len(linked):,} files have several names ({example}), and each is read once")
-
-    splits = read_names(source, listed) if by_name else {}
-    files = [File(file.path, file.names[0], splits.get(file.names[0])) for file in listed]
-    return Source(files, "by the files' names" if splits else None, tuple(notes))
-
-
-def _named_outright(source: str, splits: SplitFiles, only: Collection[str] | None) -> Source:
-    folder = Path(source).expanduser().absolute()
-    if source in NAMED or not folder.is_dir():
+def _named_outright(config: DataConfig, splits: SplitFiles) -> list[File]:
+    source, is_local = config.source, storage.is_local(config.source)
+    folder = str(Path(source).expanduser().absolute()) if is_local else source
+    if source in NAMED or (is_local and not os.path.isdir(folder)):
         raise RelposError(f"With data.splits, data.source must be the folder that holds the files, not {source}.")
-    if not splits.patterns("test"):
-        raise RelposError("data.splits.test is required.")
-    files: dict[tuple[str, Path], File] = {}
-    for split in SPLITS:
-        for pattern in splits.patterns(split):
-            for path, _ in list_source(f"data.splits.{split}", str(folder / Path(pattern).expanduser())):
-                name = path.relative_to(folder).as_posix() if path.is_relative_to(folder) else str(path)
-                if split != "train" and ("train", path.resolve()) in files:
-                    raise RelposError(f"data.splits: {name} is in both train and {split}.")
-                if only is None or name in only:
-                    files[split, path.resolve()] = File(path, name, split)
-    return Source(list(files.values()), "as data.splits says")
+    files: dict[tuple[str, str], File] = {}
+    patterns = [(split, *each) for split in SPLITS for each in enumerate(splits.patterns(split))]
+    for split, number, pattern in patterns:
+        for file in list_source(config, f"data.splits.{split}", posixpath.join(folder, os.path.expanduser(pattern))):
+            # Stored runs know their files by these names. Only a text may serve for both validation and test.
+            name, real, rivals = file.location.removeprefix(f"{folder}/"), os.path.realpath(file.location), ["train"]
+            if _has_tokens(config, name):
+                name, real, rivals = posixpath.join(posixpath.dirname(pattern), file.name), file.location, [*SPLITS]
+            if other := next((each for each in rivals if each != split and (each, real) in files), None):
+                raise RelposError(f"data.splits: {name} is in both {other} and {split}.")
+            files.setdefault((split, real), file._replace(name=name, split=split, pattern=number))
+    return list(files.values())
 
 
-def list_source(setting: str, source: str) -> list[Listed]:
-    if "://" in source:
-        raise RelposError(f"{setting} must be on this machine, or be token files. Copy {source} here, or mount it.")
-    path = Path(source).expanduser()
-    if not path.exists() and not glob.has_magic(source):
-        hint = f" {unknown('corpus', source, NAMED)}" if setting == "data.source" else ""
-        raise RelposError(f"{setting}: there is no file or folder {source}.{hint}")
-    listed = list_files(path)
-    if not listed:
-        raise RelposError(f"{setting}: {source} holds no files.")
+def list_source(config: DataConfig, setting: str = "data.source", place: str | None = None) -> list[File]:
+    """Lists the files at the `place` that a setting names. That is the whole source by default."""
+    place = place or config.source
+    if not storage.is_local(place):
+        # What is plainly text is refused with no request made.
+        may_have_tokens = _has_tokens(config, place) or not (posixpath.splitext(place)[1] or config.encoding == "raw")
+        listed = list_bucket(place) if may_have_tokens else []
+        if not any(_has_tokens(config, file.name) for file in listed):
+            raise RelposError(
+                f"{setting}: {place} holds no token files, and text must be on this machine. Copy it here, or mount it."
+            )
+        return listed
+    path = Path(place).expanduser()
+    if not path.exists() and not glob.has_magic(place):
+        hint = f" {unknown('corpus', place, NAMED)}" if setting == "data.source" else ""
+        raise RelposError(f"{setting}: there is no file or folder {place}.{hint}")
+    if not (listed := list_files(path)):
+        raise RelposError(f"{setting}: {place} holds no files.")
     return listed

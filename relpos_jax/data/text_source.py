@@ -1,12 +1,13 @@
 """Reads a source of text once, in bounded memory: it splits the documents, encodes them, and hands on the tokens."""
 
 import tempfile
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from relpos_jax.data.config import SPLITS, DataConfig
+from relpos_jax.data.config import DataConfig
 from relpos_jax.data.documents import Document
 from relpos_jax.data.rules import TODAYS_RULES, Rules
+from relpos_jax.data.sources import Source
 from relpos_jax.data.splitter import Assigned, Splitter, check_sizes
 from relpos_jax.data.tokenizers import Encoded, Tokenizer
 from relpos_jax.errors import RelposError, printable
@@ -19,20 +20,12 @@ def _one_by_one(documents: Iterable[Assigned], tokenizer: Tokenizer) -> EncodedD
 
 
 class TextSource:
-    """The files of a source of text, as they were when this was made. The arguments are those of `open_dataset`."""
+    """The files of a source of text, as they were when this was made."""
 
-    def __init__(
-        self,
-        config: DataConfig,
-        tokenizer: Tokenizer,
-        rules: Rules = TODAYS_RULES,
-        whole: bool = False,
-        only: Collection[str] | None = None,
-    ) -> None:
-        self.config, self.tokenizer, self.rules = config, tokenizer, rules
-        self.name, self.splits = printable(config.source), ("all",) if whole else SPLITS
-        self.found = rules.find(config, whole, only)
-        self.stats = {file: file.path.stat() for file in self.found.files}
+    def __init__(self, config: DataConfig, found: Source, tokenizer: Tokenizer, rules: Rules = TODAYS_RULES) -> None:
+        self.config, self.found, self.tokenizer, self.rules = config, found, tokenizer, rules
+        self.name, self.splits = printable(config.source), found.splits
+        self.stats = {file: file.path.stat() for file in found.files}
 
     def tokenize(
         self,

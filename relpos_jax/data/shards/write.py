@@ -17,7 +17,6 @@ from relpos_jax.data.config import SPLITS, DataConfig
 from relpos_jax.data.dataset import refuse_idle_settings, tokenizer_for
 from relpos_jax.data.rules import TODAYS_RULES
 from relpos_jax.data.shards.files import llm_c_header
-from relpos_jax.data.shards.listing import find_shards
 from relpos_jax.data.shards.manifest import MANIFEST, Manifest, read_manifest, shard_name
 from relpos_jax.data.splitter import Assigned
 from relpos_jax.data.text_source import EncodedDocuments, TextSource
@@ -43,10 +42,10 @@ class _Piece(NamedTuple):
 
 def write_shards(config: DataConfig, folder: epath.Path, shard_tokens: int) -> dict[str, int]:
     """Writes each document after a separator, in the split that it has as text. Returns each split's size."""
-    if config.task or config.mixture or find_shards(config):
+    if config.task or config.mixture or (found := TODAYS_RULES.find(config)).has_tokens:
         raise RelposError("relpos tokenize takes one corpus of text, in data.source.")
     refuse_idle_settings(config)
-    text = TextSource(config, TODAYS_RULES.tokenizer(config, tokenizer_for(config)))
+    text = TextSource(config, found, TODAYS_RULES.tokenizer(config, tokenizer_for(config)))
     _unfinished_files(folder)  # A folder of other files is refused before it gets a lock.
     folder.mkdir(parents=True, exist_ok=True)
     with locks.lock(folder / ".lock", f"Another job is already writing shards in {folder}.") as check_lock:
