@@ -32,7 +32,7 @@ def train_bpe(corpora: Sequence[Corpus], size: int) -> str:
         return [np.array(tokenizer.to_str().encode())]
 
     key = [[each.fingerprint for each in corpora], size, tokenizers.__version__]
-    model = json.loads(cached.read_or_make("tokenizers", key, train)[0].item())["model"]
+    model = json.loads(cached.arrays("tokenizers", key, train)[0].item())["model"]
     if len(model["vocab"]) < size:
         log.warning("%s has so few different words that its BPE has only %d tokens.", source, len(model["vocab"]))
     return byte_level_bpe(model["vocab"], model["merges"])

@@ -1,46 +1,63 @@
-"""Keeps in the cache the arrays that take a pass over a corpus to make.
-
-A file's name is a digest of its key and of the code that made it, so no release reads another's files.
-"""
+"""Keeps in the cache what takes long to make: a download, a prepared corpus, or the arrays from a pass over one."""
 
 import contextlib
 import functools
+import logging
 import zipfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
 from relpos_jax import locks, storage
+from relpos_jax.errors import DamagedError
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 
-def read(folder: str, key: object) -> list[np.ndarray] | None:
-    """Returns None unless the arrays are there and whole. `key` is anything that JSON can hold."""
-    return _load(storage.cache_folder(folder) / _file_name(key))
+def read_or_make(folder: str, name: str, read: Callable[[Path], T], make: Callable[[Path], None]) -> T:
+    """Reads an entry, which is first made if it is missing or damaged. Of several jobs, one makes it while others wait.
 
-
-def read_or_make(folder: str, key: object, make: Callable[[], Sequence[np.ndarray]]) -> Sequence[np.ndarray]:
-    """Returns the stored arrays, or makes and stores them. Of several jobs, one makes them while the others wait."""
-    if stored := read(folder, key):
-        return stored
-    path = storage.writable_cache_folder(folder) / _file_name(key)
+    `read` may run while another job writes the entry, so it must raise `DamagedError` for one that is not whole.
+    """
+    with contextlib.suppress(DamagedError, OSError):
+        return read(storage.cache_folder(folder) / name)
+    path = storage.writable_cache_folder(folder) / name
     with locks.lock(f"{path}.lock"):
-        if stored := _load(path):
-            return stored
-        np.savez(draft := path.with_suffix(".draft.npz"), *(arrays := make()))
-        draft.replace(path)
-    return arrays
+        try:
+            return read(path)
+        except FileNotFoundError:
+            pass
+        except DamagedError as damage:
+            log.warning("%s It is made again.", damage)
+        make(path)
+        return read(path)
 
 
-def _load(path: Path) -> list[np.ndarray] | None:
-    """A zip file has a checksum for each array, so any damage raises one of these errors."""
-    with contextlib.suppress(OSError, zipfile.BadZipFile, ValueError, EOFError), np.load(path) as arrays:
-        return list(arrays.values())
+def arrays(folder: str, key: object, make: Callable[[], Sequence[np.ndarray]]) -> list[np.ndarray]:
+    """Returns the arrays that `make` gives. `key` is anything that JSON can hold."""
+    return read_or_make(folder, _file_name(key), _load, lambda path: np.savez(path, *make()))
+
+
+def arrays_if_stored(folder: str, key: object) -> list[np.ndarray] | None:
+    with contextlib.suppress(DamagedError, OSError):
+        return _load(storage.cache_folder(folder) / _file_name(key))
     return None
 
 
 def _file_name(key: object) -> str:
     return storage.digest([key, digest_of_the_code()])[:20] + ".npz"
+
+
+def _load(path: Path) -> list[np.ndarray]:
+    with path.open("rb") as file:
+        try:
+            return list(np.load(file).values())
+        except (zipfile.BadZipFile, ValueError, EOFError, OSError) as error:  # A zip has a checksum for each array.
+            raise DamagedError(f"{path} is damaged: {error}.") from None
 
 
 @functools.cache

@@ -83,13 +83,12 @@ class Corpus:
         """Says whether this is the standard split of a corpus that we know by name."""
         return self.name in NAMED and not self.fault
 
-    @property
-    def training_text(self) -> Text:
-        return Text(self.splits["train"], self.tokenizer)
+    def text(self, split: str) -> Text:
+        return Text(f"{self.fingerprint} {split}", self.splits[split], self.tokenizer)
 
     @functools.cached_property
     def trained_on(self) -> TrainedOn:
-        return TrainedOn.of_text(self.training_text, self.fingerprint, self.name if self.is_named else "")
+        return TrainedOn.of_text(self.text("train"), self.fingerprint, self.name if self.is_named else "")
 
     def checked(self, name: str) -> HeldOut:
         """Returns a split less the text that was trained on, and says how much that is."""

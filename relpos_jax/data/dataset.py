@@ -9,7 +9,7 @@ from relpos_jax.data.config import SPLITS, DataConfig, SplitFiles, task_in
 from relpos_jax.data.corpus import Corpus
 from relpos_jax.data.documents import settings_read
 from relpos_jax.data.mixture import Ingredient, Mixture
-from relpos_jax.data.prepare import prepare
+from relpos_jax.data.prepared import prepare
 from relpos_jax.data.rules import TODAYS_RULES, Rules
 from relpos_jax.data.sources import NAMED, find_source
 from relpos_jax.data.tasks import TASKS, Task

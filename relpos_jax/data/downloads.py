@@ -1,17 +1,16 @@
 """The corpora that can be had by name."""
 
-import contextlib
 import hashlib
 import zipfile
 from pathlib import Path
 from typing import NamedTuple
 
-from relpos_jax import locks, storage
-from relpos_jax.errors import RelposError
+from relpos_jax.data import cached
+from relpos_jax.errors import DamagedError, RelposError
 
 
 class Download(NamedTuple):
-    """`checksum` is that of the file after any unzipping."""
+    """Says where a corpus is. `checksum` is that of its file after any unzipping."""
 
     url: str
     algorithm: str
@@ -32,28 +31,27 @@ DOWNLOADS = {
 def fetch(name: str) -> Path:
     """Returns the checked file of a named corpus, which is downloaded unless it is already in the cache."""
     url, algorithm, checksum = DOWNLOADS[name]
-    path = storage.cache_folder("downloads") / name
-    with contextlib.suppress(FileNotFoundError, NotADirectoryError), path.open("rb") as file:
-        if hashlib.file_digest(file, algorithm).hexdigest() == checksum:
-            return path
-    import pooch  # It brings `requests`, which a run on local text has no use for.
 
-    path = storage.writable_cache_folder("downloads") / name
+    def checked(path: Path) -> Path:
+        with path.open("rb") as file:
+            if hashlib.file_digest(file, algorithm).hexdigest() != checksum:
+                raise DamagedError(f"{path} fails its checksum.")
+        return path
 
-    def download_and_unzip(url: str, draft: str, _: object) -> None:
-        pooch.HTTPDownloader(progressbar=True, timeout=60)(url, draft, None)
-        if url.endswith(".zip"):
-            with zipfile.ZipFile(draft) as archive:
-                unzipped = archive.read(name)
-            Path(draft).write_bytes(unzipped)
+    def download(path: Path) -> None:
+        import pooch  # It brings `requests`, which a run on local text has no use for.
 
-    with locks.lock(f"{path}.lock"):
+        def download_and_unzip(url: str, draft: str, _: object) -> None:
+            pooch.HTTPDownloader(progressbar=True, timeout=60)(url, draft, None)
+            if url.endswith(".zip"):
+                Path(draft).write_bytes(zipfile.Path(draft, name).read_bytes())
+
         try:
             pooch.retrieve(url, f"{algorithm}:{checksum}", name, path.parent, downloader=download_and_unzip)
-        except (OSError, ValueError, KeyError, zipfile.BadZipFile) as error:
-            cause = str(error).rstrip(".")
+        except (OSError, ValueError, zipfile.BadZipFile) as error:
             raise RelposError(
-                f"Could not get {name} from {url}: {cause}. You can put the unzipped file at {path} yourself. "
-                f"The right one has the {algorithm} checksum {checksum}."
+                f"Could not get {name} from {url}: {str(error).rstrip('.')}. You can put the unzipped file at {path} "
+                f"yourself. The right one has the {algorithm} checksum {checksum}."
             ) from None
-    return path
+
+    return cached.read_or_make("downloads", name, checked, download)

@@ -5,7 +5,7 @@ import functools
 import itertools
 import logging
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -23,13 +23,6 @@ from relpos_jax.data.trained_on import TrainedOn
 log = logging.getLogger(__name__)
 
 
-class _Scored(NamedTuple):
-    """`identity` tells the text from any other."""
-
-    identity: str
-    text: Text
-
-
 def leave_out(datasets: Sequence[Dataset], records: Sequence[TrainedOn], is_complete: bool) -> list[Dataset]:
     """Returns the datasets with held-out splits that lack what the records have. Their batches stay the same.
 
@@ -38,33 +31,33 @@ def leave_out(datasets: Sequence[Dataset], records: Sequence[TrainedOn], is_comp
     Args:
         is_complete: Whether the records hold all that the weights were trained on.
     """
-    of_tasks = tuple(each for each in records if each.is_of_a_task)
-    of_text = with_texts((each for each in records if not each.is_of_a_task), lambda: datasets)
+    records = with_texts(records, lambda: datasets)
     corpora = {each.fingerprint: each for each in corpora_in(datasets)}
 
     @functools.cache
     def overlaps(name: str) -> dict[str, Overlap]:
-        scored = {key: _scored(each, name) for key, each in sorted(corpora.items()) if name in each.splits}
-        return dict(zip(scored, _overlaps(list(scored.values()), of_text), strict=True))
+        scored = {key: each.text(name) for key, each in sorted(corpora.items()) if name in each.splits}
+        return dict(zip(scored, _overlaps(list(scored.values()), records), strict=True))
 
     @functools.cache
     def held_out(fingerprint: str, name: str) -> HeldOut:
         whole = (corpus := corpora[fingerprint]).splits[name]
-        if name == "train" and any(each.fingerprint == fingerprint for each in of_text):
+        if name == "train" and any(each.fingerprint == fingerprint for each in records):
             return HeldOut(whole, 1.0)
         overlap = overlaps(name)[fingerprint]
         share = (len(whole) - int((overlap.ends - overlap.starts).sum())) / len(whole)
         if not share or name == "train":  # To ask for that split is to ask for trained text.
             return HeldOut(whole, share if share or is_complete else None)
-        others = [each for each in of_text if not _is_published_with(each, corpus, name)]
-        if len(others) < len(of_text):
-            (overlap,) = _overlaps([_scored(corpus, name)], others)
+        others = [each for each in records if not _is_published_with(each, corpus, name)]
+        if len(others) < len(records):
+            (overlap,) = _overlaps([corpus.text(name)], others)
         return HeldOut(whole.keep(overlap.starts, overlap.ends), share, _describe(whole, overlap))
 
     def checked(dataset: Any) -> Any:
         if isinstance(dataset, Mixture):
             return dataset.map(checked)
         if isinstance(dataset, Task):
+            of_tasks = tuple(each for each in records if each.is_of_a_task)
             return dataclasses.replace(dataset, history=of_tasks) if of_tasks else dataset
         return dataclasses.replace(dataset, without_trained=functools.partial(held_out, dataset.fingerprint))
 
@@ -74,7 +67,7 @@ def leave_out(datasets: Sequence[Dataset], records: Sequence[TrainedOn], is_comp
 def with_texts(records: Iterable[TrainedOn], opened: Callable[[], Sequence[Dataset]]) -> tuple[TrainedOn, ...]:
     """Returns records that look for their text in the datasets first. `opened` is called only if a text is needed."""
     texts = functools.cache(
-        lambda: {each.fingerprint: each.training_text for each in corpora_in(opened()) if "train" in each.splits}
+        lambda: {each.fingerprint: each.text("train") for each in corpora_in(opened()) if "train" in each.splits}
     )
 
     def open_text(record: TrainedOn) -> Text | None:
@@ -94,12 +87,7 @@ def are_trained(texts: Sequence[str], records: Sequence[TrainedOn]) -> list[bool
     encoded, tokenizer = [f"{text}\n".encode(errors="replace") for text in texts], Tokenizer()
     split = Split(np.frombuffer(b"".join(encoded), np.uint8), np.cumsum([*map(len, encoded)]), tokenizer.start_token)
     identity = f"{digest_of(split.tokens)} {digest_of(split.ends)}"
-    of_text = [each for each in records if not each.is_of_a_task]
-    return _overlaps([_Scored(identity, Text(split, tokenizer))], of_text)[0].is_mostly_trained.tolist()
-
-
-def _scored(corpus: Corpus, name: str) -> _Scored:
-    return _Scored(f"{corpus.fingerprint} {name}", Text(corpus.splits[name], corpus.tokenizer))
+    return _overlaps([Text(identity, split, tokenizer)], records)[0].is_mostly_trained.tolist()
 
 
 def _is_published_with(record: TrainedOn, corpus: Corpus, name: str) -> bool:
@@ -108,25 +96,23 @@ def _is_published_with(record: TrainedOn, corpus: Corpus, name: str) -> bool:
     return corpus.is_named and name != "all" and is_its_own
 
 
-def _overlaps(scored: Sequence[_Scored], records: Sequence[TrainedOn]) -> list[Overlap]:
+def _overlaps(scored: Sequence[Text], records: Sequence[TrainedOn]) -> list[Overlap]:
     """Returns each text's overlap, from the cache if it can, so that no training text need be opened."""
+    records = sorted((each for each in records if not each.is_of_a_task), key=lambda each: each.digest)
     if not records:
-        ends = [each.text.split.ends for each in scored]
+        ends = [each.split.ends for each in scored]
         return [Overlap(np.append(0, each[:-1]), each, np.zeros(len(each), bool)) for each in ends]
-    records = sorted(records, key=lambda each: each.digest)
     key = [[each.identity for each in scored], [each.digest for each in records]]
-    arrays: Sequence[np.ndarray] | None = cached.read("overlaps", [*key, []])
-    if arrays is None:
+    if not (arrays := cached.arrays_if_stored("overlaps", [*key, []])):
         texts = [each.open() for each in records]
-        at_hand, gone = [x for x in texts if x], [each for each, x in zip(records, texts, strict=True) if not x]
-        if gone:
+        if gone := [each for each, text in zip(records, texts, strict=True) if not text]:
             log.warning("Some training text has changed or gone, so a short excerpt of it may be scored.")
 
         def find() -> list[np.ndarray]:
-            log.info("Looking for trained text in %s tokens.", f"{sum(len(each.text.split) for each in scored):,}")
-            return list(itertools.chain(*find_overlaps([each.text for each in scored], at_hand, gone)))
+            log.info("Looking for trained text in %s tokens.", f"{sum(len(each.split) for each in scored):,}")
+            return list(itertools.chain(*find_overlaps(scored, list(filter(None, texts)), gone)))
 
-        arrays = cached.read_or_make("overlaps", [*key, [each.digest for each in gone]], find)
+        arrays = cached.arrays("overlaps", [*key, [each.digest for each in gone]], find)
     return [Overlap(*arrays[at : at + len(Overlap._fields)]) for at in range(0, len(arrays), len(Overlap._fields))]
 
 

@@ -30,6 +30,9 @@ _Spellings = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 
 class Text(NamedTuple):
+    """Tokens, with the tokenizer that spells them. `identity` tells the text from any other."""
+
+    identity: str
     split: Split
     tokenizer: Tokenizer
 

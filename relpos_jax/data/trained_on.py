@@ -56,7 +56,7 @@ class TrainedOn:
         def sample() -> list[np.ndarray]:
             return [distinct(np.concatenate(list(in_blocks(text, lambda block: block.cells(stride).long))))]
 
-        (passages,) = cached.read_or_make("overlaps", ["sample", fingerprint], sample)
+        (passages,) = cached.arrays("overlaps", ["sample", fingerprint], sample)
         return cls(fingerprint, np.zeros(0, np.uint64), passages, stride=stride, named=named, open=lambda: text)
 
     @classmethod

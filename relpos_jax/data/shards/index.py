@@ -53,7 +53,7 @@ def find_index(
 
     stamps = [(split, file.path, file.dtype.str, file.stamp) for split, own in files.items() for file in own.files]
     key = [stamps, [sorted(each) for each in (*marks, fallback)], tokenizer.definition]
-    arrays = iter(cached.read_or_make("shards", key, make))
+    arrays = iter(cached.arrays("shards", key, make))
     splits, how, copies, highest_id = json.loads(next(arrays).item())
     for own in files.values():
         own.checksums, own.highest_id = next(arrays), highest_id
