@@ -49,7 +49,7 @@ def study(arguments: Namespace) -> None:
 
     outcomes = lab.study_outcomes(arguments.workdir, settings, arguments.shard)
     if outcomes and distributed.is_leader():
-        found = findings.Findings.of(outcomes)
+        found = findings.Findings(outcomes)
         print(text_tables.as_text([*found.score_tables, *found.finding_tables]))
         for paragraph in (" ".join(summary.summary(outcomes, found)), *summary.limits(outcomes)):
             print(f"\n{textwrap.fill(paragraph, 100)}")

@@ -12,7 +12,13 @@ _classes: dict[tuple[str, bool], Any] = {}  # By kind, and whether it is built i
 
 
 def is_built_in(cls: type) -> bool:
-    return cls.__module__.startswith("relpos_jax.")
+    return module_to_import(cls) is None
+
+
+def module_to_import(code: object) -> str | None:
+    """Names the module that registers a class or a function, unless importing this package does that."""
+    module = getattr(code, "__module__", None) or "__main__"
+    return None if module.startswith("relpos_jax.") else module
 
 
 def add(kind: str, cls: type) -> None:

@@ -195,7 +195,7 @@ _ON_TEXT = {"chunked": "scored in chunks", "sliding": "scored in sliding windows
 _ROUNDING = 1e-5  # Two programs that compute the same can differ by this much in every document alike.
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class ScoreTable:
     """Holds each seed's value for each variant and length, in one metric under one protocol on one corpus.
 

@@ -5,8 +5,8 @@ import dataclasses
 import functools
 import itertools
 import statistics
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple, Self
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from relpos_jax.evaluation.copying import MOST_TOKENS
 from relpos_jax.evaluation.harness.measuring import PROTOCOL as HARNESS
@@ -34,20 +34,6 @@ COPYING = (
 )
 
 
-class Rank(NamedTuple):
-    """Spans the places that a variant may have, given the variants that it is separated from."""
-
-    best: int
-    worst: int
-
-    @property
-    def exact(self) -> int | None:
-        return self.best if self.best == self.worst else None
-
-    def __str__(self) -> str:
-        return str(self.exact or f"{self.best} to {self.worst}")
-
-
 class Gain(NamedTuple):
     """Holds what the protocol `context` found at one length."""
 
@@ -61,12 +47,11 @@ class Gain(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Finding:
-    """What a study found of one variant. One that has no values has only a `note`.
+    """Holds what a study found of one variant. One that has no values has only a `note`.
 
     Attributes:
         learned: The seeds that learned. It is None if no trained length was measured, and some fail at the others.
         extrapolates_to: For each protocol, the longest length up to which the mean of those seeds holds.
-        ranks: Its rank under each protocol at each length, if it has one there.
     """
 
     outcome: Outcome
@@ -74,7 +59,6 @@ class Finding:
     extrapolates_to: dict[str, int | None] = dataclasses.field(default_factory=dict)
     gain: Gain | None = None
     note: str = ""
-    ranks: dict[str, dict[int, Rank | None]] = dataclasses.field(default_factory=dict)
 
     @property
     def never_learned(self) -> bool:
@@ -100,7 +84,7 @@ class Finding:
 
 
 def finding_of(outcome: Outcome, tables: Sequence[ScoreTable]) -> Finding:
-    """Returns a variant's finding without its ranks, since those depend on which of the others learned."""
+    """Says whether a variant learned, how far it extrapolates, and what it gains from a longer context."""
     if not outcome.has_values:
         return Finding(outcome, note=" ".join(dict.fromkeys(row["note"] for row in outcome.results.rows)))
     tables, evaluator = [table for table in tables if outcome.name in table.values], outcome.variant.evaluator
@@ -154,101 +138,49 @@ def _holds(outcome: Outcome, seeds: Sequence[int], protocol: str, base: int, len
     return is_level and last_quarter(length) <= (1 + _SLACK) * last_quarter(base)
 
 
-def _text_table(title: str, findings: Sequence[Finding]) -> TextTable:
-    """A column is left out unless some variant has a cell in it."""
-    protocols = dict.fromkeys(protocol for each in findings for protocol in each.extrapolates_to)
-    ranks = {each.outcome.name: next(iter(each.ranks.values()), {}) for each in findings}
-    ranked_at = sorted({length for own in ranks.values() for length, rank in own.items() if rank})
+class Rank(NamedTuple):
+    """Spans the places that a variant may have, given the variants that it is separated from."""
 
-    def cells(each: Finding) -> dict[str, str | None]:
-        row: dict[str, str | None] = {"variant": each.outcome.name, "learned": each.learned_in_words}
-        row |= {f"rank at {n:,}": str(ranks[each.outcome.name].get(n) or "") for n in ranked_at}
-        row["trained at"] = f"{each.outcome.training_length:,}"
-        row |= {f"extrapolates to, {x}": f"{n:,}" if (n := each.extrapolates_to.get(x)) else "-" for x in protocols}
-        row[_COPIES] = "{}: {:.1f} to {:.1f}".format(*each.copying.values()) if each.copying else ""
-        gain = each.gain if each.learned != () else None
-        gained = gain and f"{gain.conclusion}: {show(gain.bits, '+')} at {gain.length:,}"
-        return row | {"gains from length, in bits a token": gained}
-
-    rows = list(map(cells, findings))
-    header = [column for column in rows[0] if any(row[column] for row in rows)]
-    notes = [f"{each.outcome.name} has no value: {each.note}" for each in findings if each.note]
-    method = METHOD + COPYING * (_COPIES in header)
-    return TextTable(title, [header, *([row[column] or "-" for column in header] for row in rows)], method, notes)
-
-
-def finding_rows(findings: Iterable[Finding]) -> Iterator[Row]:
-    for each in findings:
-        row: Row = {"variant": each.outcome.name, "corpus": each.outcome.corpus, "seeds": len(each.outcome.metrics)}
-        row |= {"learned": None if each.learned is None else len(each.learned), "note": each.note, **each.copying}
-        if each.gain:
-            row |= {"gains": each.gain.conclusion, "gain_length": each.gain.length, "gain": each.gain.bits.mean}
-        for protocol, length in (each.extrapolates_to or {"context" if each.gain else "": None}).items():
-            ranks = each.ranks.get(protocol, {})
-            at_the_longest = ranks[max(ranks)] if ranks else None
-            yield row | {"protocol": protocol, "holds_to": length, "rank": at_the_longest and at_the_longest.exact}
-
-
-class Comparison(NamedTuple):
-    """A pair is not ranked past the training length if a run of either never learned. Then it has no `corrected_p`."""
-
-    difference: Estimate
-    is_ranked: bool
-    corrected_p: float | None
+    best: int
+    worst: int
 
     @property
-    def survives(self) -> bool:
-        return self.corrected_p is not None and self.corrected_p < analysis.LEVEL
+    def exact(self) -> int | None:
+        return self.best if self.best == self.worst else None
 
-    @property
-    def conclusion(self) -> str:
-        difference = self.difference if self.survives else self.difference._replace(mean=0)
-        return conclusion(difference) if self.is_ranked else "not ranked"
+    def __str__(self) -> str:
+        return str(self.exact or f"{self.best} to {self.worst}")
 
 
-def ranked(table: ScoreTable, length: int, findings: Mapping[str, Finding]) -> list[str]:
-    scored = [findings[variant] for variant in table.values if table.estimate(variant, length)]
-    return [each.outcome.name for each in scored if length <= each.outcome.training_length or not each.never_learned]
+class Ranking:
+    """Compares the variants of one table at one length.
 
+    Attributes:
+        among: The variants that are ranked. Past its training length, one is left out if any run never learned.
+        differences: Each variant minus each later one.
+        corrected: The p-value of each pair that is ranked, after Holm's correction.
+        separated: The pairs that are told apart after that correction.
+        ranks: The rank of each variant that the data tell from at least one other.
+    """
 
-def compare(table: ScoreTable, length: int, findings: Mapping[str, Finding]) -> dict[tuple[str, str], Comparison]:
-    """Subtracts from each variant each later one."""
-    pairs = itertools.combinations(table.values, 2)
-    differences = {pair: each for pair in pairs if (each := table.difference(*pair, length))}
-    in_the_family = set(itertools.combinations(ranked(table, length, findings), 2))
-    corrected = analysis.corrected({pair: each for pair, each in differences.items() if pair in in_the_family})
-    return {pair: Comparison(each, pair in in_the_family, corrected.get(pair)) for pair, each in differences.items()}
+    def __init__(self, table: ScoreTable, length: int, findings: Mapping[str, Finding]) -> None:
+        scored = [findings[variant] for variant in table.values if table.estimate(variant, length)]
+        self.among = [x.outcome.name for x in scored if length <= x.outcome.training_length or not x.never_learned]
+        pairs = itertools.combinations(table.values, 2)
+        self.differences = {pair: each for pair in pairs if (each := table.difference(*pair, length))}
+        self.corrected = analysis.corrected({x: each for x, each in self.differences.items() if {*x} <= {*self.among}})
+        self.separated = {pair for pair, p in self.corrected.items() if p < analysis.LEVEL}
+        in_order = [
+            pair if table.metric.cost(each.mean) < 0 else pair[::-1]
+            for pair, each in self.differences.items()
+            if pair in self.separated and not each.leaves_out_the_seed
+        ]
+        better, worse = ([pair[side] for pair in in_order] for side in (0, 1))
+        self.ranks = {x: Rank(1 + worse.count(x), len(self.among) - better.count(x)) for x in {*better, *worse}}
 
-
-def ranks(table: ScoreTable, length: int, findings: Mapping[str, Finding]) -> dict[str, Rank]:
-    """Ranks the variants that the data tell from at least one other."""
-    among = ranked(table, length, findings)
-    separated = [
-        (a, b) if table.metric.cost(each.difference.mean) < 0 else (b, a)
-        for (a, b), each in compare(table, length, findings).items()
-        if each.survives and not each.difference.leaves_out_the_seed
-    ]
-    better, worse = ([pair[side] for pair in separated] for side in (0, 1))
-    return {each: Rank(1 + worse.count(each), len(among) - better.count(each)) for each in {*better, *worse}}
-
-
-def summary_rows(tables: Sequence[ScoreTable], findings: Mapping[str, Finding]) -> Iterator[Row]:
-    for table in tables:
-        by_length = {length: ranks(table, length, findings) for length in table.lengths}
-        for variant, length in itertools.product(table.values, table.lengths):
-            row = table.row(length, table.estimate(variant, length)) | {"variant": variant}
-            row["note"] = " ".join(table.reasons.get((variant, length), ()))
-            rank = by_length[length].get(variant)
-            yield row | ({"rank": rank.exact, "best_rank": rank.best, "worst_rank": rank.worst} if rank else {})
-
-
-def difference_rows(tables: Sequence[ScoreTable], findings: Mapping[str, Finding]) -> Iterator[Row]:
-    """`verdict` is by the pair's own interval, and `holm_verdict` after the correction."""
-    for table, length in [(each, n) for each in tables for n in each.lengths]:
-        for (a, b), each in compare(table, length, findings).items():
-            row = table.row(length, each.difference) | {"variant": a, "minus": b, "p": each.difference.p_value}
-            row |= {"verdict": conclusion(each.difference), "holm_p": each.corrected_p, "holm_verdict": each.conclusion}
-            yield row | {"keys": findings[a].outcome.trained_keys, "minus_keys": findings[b].outcome.trained_keys}
+    def conclusion(self, pair: tuple[str, str]) -> str:
+        difference = self.differences[pair] if pair in self.separated else self.differences[pair]._replace(mean=0)
+        return conclusion(difference) if {*pair} <= {*self.among} else "not ranked"
 
 
 def _confounds(table: ScoreTable, outcomes: Sequence[Outcome]) -> Iterator[str]:
@@ -259,44 +191,90 @@ def _confounds(table: ScoreTable, outcomes: Sequence[Outcome]) -> Iterator[str]:
         yield "A variant with memory is streamed here, and one without is scored in chunks, so their gains differ too."
 
 
-class Findings(NamedTuple):
-    """Holds all that a study found. `names` has each corpus's name, by its fingerprint."""
+class Findings:
+    """Holds all that a study found.
 
-    tables: list[ScoreTable]
-    by_variant: dict[str, Finding]
-    names: dict[str, str]
+    Attributes:
+        rankings: Each table's ranking at each of its lengths.
+        main_table: The table of the first protocol that gives a headline score, or else of the harness's first task.
+    """
 
-    @classmethod
-    def of(cls, outcomes: Sequence[Outcome]) -> Self:
-        names = {each.corpus: each.variant.measured_on.name for each in outcomes}
+    def __init__(self, outcomes: Sequence[Outcome]) -> None:
+        self._names = {each.corpus: each.variant.measured_on.name for each in outcomes}
         results = Results.join([outcome.results for outcome in outcomes])
-        made = analysis.make_tables(results.rows, names, results.by_document)
-        for table in made:
+        self.tables = analysis.make_tables(results.rows, self._names, results.by_document)
+        for table in self.tables:
             scored = [each for each in outcomes if table.has_values(each.name)]
             table.remarks |= dict.fromkeys(_confounds(table, scored))
             if table.protocol != HARNESS:
                 table.scored |= {each.variant.evaluator.amount(table.protocol): None for each in scored}
-        found = {outcome.name: finding_of(outcome, made) for outcome in outcomes}
-        for table in (each for each in made if each.metric in (BITS_PER_BYTE, EXACT_MATCH)):
-            by_length = {length: ranks(table, length, found) for length in table.lengths}
-            for name in table.values:
-                found[name].ranks[table.protocol] = {length: own.get(name) for length, own in by_length.items()}
-        return cls(made, found, names)
+        self.by_variant = {outcome.name: finding_of(outcome, self.tables) for outcome in outcomes}
+        self.rankings = {table: {n: Ranking(table, n, self.by_variant) for n in table.lengths} for table in self.tables}
+        self._headlines = [each for each in self.tables if each.metric in (BITS_PER_BYTE, EXACT_MATCH)]
+        self.main_table = next(iter(self._headlines or [x for x in self.tables if x.protocol == HARNESS]), None)
 
-    @property
-    def main_table(self) -> ScoreTable | None:
-        """Returns the table of the first protocol that gives a headline score, or else of the harness's first task."""
-        headlines = (each for each in self.tables if each.metric in (BITS_PER_BYTE, EXACT_MATCH))
-        return next(headlines, None) or next((each for each in self.tables if each.protocol == HARNESS), None)
-
-    @property
-    def finding_tables(self) -> list[TextTable]:
-        """Returns a table of findings for each corpus."""
-        found = [each for each in self.by_variant.values() if each.extrapolates_to or each.gain or each.note]
-        by_corpus = analysis.grouped((each.outcome.corpus, each) for each in found)
-        several = len(by_corpus) > 1
-        return [_text_table("Findings" + f" on {self.names[x]}" * several, own) for x, own in by_corpus.items()]
+    def _ranks(self, variant: str) -> dict[str, dict[int, Rank | None]]:
+        """Returns a variant's rank by its headline score, under each protocol at each length."""
+        own = (table for table in self._headlines if variant in table.values)
+        return {table.protocol: {n: x.ranks.get(variant) for n, x in self.rankings[table].items()} for table in own}
 
     @property
     def score_tables(self) -> list[TextTable]:
         return [table.as_text_table() for table in self.tables]
+
+    @property
+    def finding_tables(self) -> list[TextTable]:
+        """Holds a table of findings for each corpus."""
+        found = [each for each in self.by_variant.values() if each.extrapolates_to or each.gain or each.note]
+        by_corpus = analysis.grouped((each.outcome.corpus, each) for each in found)
+        several = len(by_corpus) > 1
+        return [self._text_table("Findings" + f" on {self._names[x]}" * several, own) for x, own in by_corpus.items()]
+
+    def _text_table(self, title: str, findings: Sequence[Finding]) -> TextTable:
+        """A column is left out unless some variant has a cell in it."""
+        protocols = dict.fromkeys(protocol for each in findings for protocol in each.extrapolates_to)
+        ranks = {each.outcome.name: next(iter(self._ranks(each.outcome.name).values()), {}) for each in findings}
+        lengths = sorted({length for own in ranks.values() for length in own})
+
+        def cells(each: Finding) -> dict[str, str | None]:
+            row: dict[str, str | None] = {"variant": each.outcome.name, "learned": each.learned_in_words}
+            row |= {f"rank at {n:,}": str(ranks[each.outcome.name].get(n) or "") for n in lengths}
+            row["trained at"] = f"{each.outcome.training_length:,}"
+            row |= {f"extrapolates to, {x}": f"{n:,}" if (n := each.extrapolates_to.get(x)) else "-" for x in protocols}
+            row[_COPIES] = "{}: {:.1f} to {:.1f}".format(*each.copying.values()) if each.copying else ""
+            gain = each.gain if each.learned != () else None
+            gained = gain and f"{gain.conclusion}: {show(gain.bits, '+')} at {gain.length:,}"
+            return row | {"gains from length, in bits a token": gained}
+
+        rows = list(map(cells, findings))
+        header = [column for column in rows[0] if any(row[column] for row in rows)]
+        notes = [f"{each.outcome.name} has no value: {each.note}" for each in findings if each.note]
+        method = METHOD + COPYING * (_COPIES in header)
+        return TextTable(title, [header, *([row[column] or "-" for column in header] for row in rows)], method, notes)
+
+    def answer_rows(self) -> Iterator[Row]:
+        for name, each in self.by_variant.items():
+            row: Row = {"variant": name, "corpus": each.outcome.corpus, "seeds": len(each.outcome.metrics)}
+            row |= {"learned": None if each.learned is None else len(each.learned), "note": each.note, **each.copying}
+            if each.gain:
+                row |= {"gains": each.gain.conclusion, "gain_length": each.gain.length, "gain": each.gain.bits.mean}
+            for protocol, length in (each.extrapolates_to or {"context" if each.gain else "": None}).items():
+                *_, at_the_longest = None, *self._ranks(name).get(protocol, {}).values()
+                yield row | {"protocol": protocol, "holds_to": length, "rank": at_the_longest and at_the_longest.exact}
+
+    def summary_rows(self) -> Iterator[Row]:
+        for table, by_length in self.rankings.items():
+            for variant, length in itertools.product(table.values, by_length):
+                row = table.row(length, table.estimate(variant, length)) | {"variant": variant}
+                row["note"] = " ".join(table.reasons.get((variant, length), ()))
+                rank = by_length[length].ranks.get(variant)
+                yield row | ({"rank": rank.exact, "best_rank": rank.best, "worst_rank": rank.worst} if rank else {})
+
+    def difference_rows(self) -> Iterator[Row]:
+        """A row's `verdict` is by the pair's own interval, and its `holm_verdict` after the correction."""
+        keys = {name: each.outcome.trained_keys for name, each in self.by_variant.items()}
+        for table, length, ranking in [(x, *each) for x, own in self.rankings.items() for each in own.items()]:
+            for (a, b), each in ranking.differences.items():
+                row = table.row(length, each) | {"variant": a, "minus": b, "keys": keys[a], "minus_keys": keys[b]}
+                row |= {"p": each.p_value, "verdict": conclusion(each), "holm_p": ranking.corrected.get((a, b))}
+                yield row | {"holm_verdict": ranking.conclusion((a, b))}

@@ -2,7 +2,6 @@
 
 import base64
 import contextlib
-import functools
 import inspect
 import itertools
 import json
@@ -12,7 +11,7 @@ import os
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jinja2
 import matplotlib
@@ -26,8 +25,8 @@ from relpos_jax.data.dataset import parts_of
 from relpos_jax.data.tasks import TASKS
 from relpos_jax.errors import printable
 from relpos_jax.model.architectures import build
-from relpos_jax.schemes.registry import is_built_in
-from relpos_jax.study import analysis, figures, findings, text_tables
+from relpos_jax.schemes.registry import module_to_import
+from relpos_jax.study import analysis, figures, text_tables
 from relpos_jax.study.analysis import Outcome
 from relpos_jax.study.caveats import caveats
 from relpos_jax.study.findings import Findings
@@ -44,12 +43,24 @@ class OwnCode(NamedTuple):
 
     noun: str
     kind: str
-    file: str | None
-    source: str | None
+    module: str
+
+    @property
+    def file(self) -> str | None:
+        """Names the module for `imports`: by its name in a package, or else by its file. A script has neither."""
+        if self.module == "__main__":
+            return None
+        return self.module if "." in self.module else getattr(sys.modules.get(self.module), "__file__", None)
+
+    @property
+    def source(self) -> str | None:
+        with contextlib.suppress(OSError, TypeError, KeyError):
+            return inspect.getsource(sys.modules[self.module])
+        return None
 
 
 class Rerun(NamedTuple):
-    """`settings` is a file that `--config` takes, and its relative paths count from `folder`."""
+    """Says how to run a study again. `settings` is a file for `--config`, whose relative paths count from `folder`."""
 
     settings: str
     folder: str
@@ -57,37 +68,21 @@ class Rerun(NamedTuple):
 
 
 def make_rerun(settings: Settings, outcomes: Sequence[Outcome]) -> Rerun:
-    used = dict.fromkeys(each for outcome in outcomes for each in _own_code(outcome.variant.config))
-    own = [OwnCode(noun, kind, _to_import(module), _source(module)) for noun, kind, module in used]
+    used = [(noun, kind, module_to_import(code)) for x in outcomes for noun, kind, code in _code_of(x.variant.config)]
+    own = [OwnCode(noun, kind, module) for noun, kind, module in dict.fromkeys(used) if module]
     imports = list(dict.fromkeys(each.file for each in own if each.file))
     stored = {"format_version": FORMAT_VERSION, **({"imports": imports} if imports else {}), **settings}
     return Rerun(json.dumps(stored, indent=2, default=str) + "\n", printable(os.getcwd()), own)
 
 
-def _own_code(config: RunConfig) -> Iterator[tuple[str, str, str]]:
-    """Yields the noun, the kind and the module of each part of a run that the user wrote."""
-    used: list[tuple[str, str, Any]] = [("scheme", each.kind, type(each)) for each in config.model.schemes]
-    used.append(("model", config.model.architecture, type(build(config.model))))
+def _code_of(config: RunConfig) -> Iterator[tuple[str, str, object]]:
+    """Yields the noun, the kind and the code of each registered part of a run."""
+    yield from (("scheme", each.kind, type(each)) for each in config.model.schemes)
+    yield "model", config.model.architecture, type(build(config.model))
     if config.train.steps:
-        used.append(("optimizer", config.train.optimizer.kind, config.train.optimizer.factory))
-    yield from ((noun, kind, code.__module__) for noun, kind, code in used if not is_built_in(code))
-    for name in map(task_in, (config.data.source, config.eval.source)):
-        if name in TASKS and not TASKS[name].is_built_in:
-            yield "task", name, TASKS[name].module
-
-
-def _source(module: str) -> str | None:
-    """Returns the text of a module as it is now, if it is in a file."""
-    with contextlib.suppress(OSError, TypeError, KeyError):
-        return inspect.getsource(sys.modules[module])
-    return None
-
-
-def _to_import(name: str) -> str | None:
-    """Names a module for `imports`: by its name in a package, or else by its file. A script cannot be imported."""
-    if name == "__main__":
-        return None
-    return name if "." in name else getattr(sys.modules.get(name), "__file__", None)
+        yield "optimizer", config.train.optimizer.kind, config.train.optimizer.factory
+    tasks = map(task_in, (config.data.source, config.eval.source))
+    yield from (("task", name, TASKS[name].draw) for name in tasks if name in TASKS)
 
 
 _LABELS = ("variant", "scheme", "seed", "split", "protocol", "length")
@@ -106,7 +101,7 @@ def write_outputs(root: epath.Path, outcomes: Sequence[Outcome], notices: Sequen
     _keep_earlier_outputs(root, new)
     for name, text in new.items():
         storage.write(root / name, text)
-    found = Findings.of(outcomes)
+    found = Findings(outcomes)
     _write_tables(root, outcomes, found)
     with matplotlib.rc_context(figures.STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # The page's text is drawn by the browser.
@@ -118,23 +113,13 @@ def write_outputs(root: epath.Path, outcomes: Sequence[Outcome], notices: Sequen
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__ or "", ""), autoescape=True, undefined=jinja2.StrictUndefined
     )
-    environment.globals |= {
-        "show": analysis.show,
-        "compare": functools.partial(findings.compare, findings=found.by_variant),
-        "ranked": functools.partial(findings.ranked, findings=found.by_variant),
-        "ranks": lambda table: {n: findings.ranks(table, n, found.by_variant) for n in table.lengths},
-        "spell": lambda value: printable(spell(value)),
-        "isnan": math.isnan,
-    }
+    environment.globals |= {"show": analysis.show, "spell": lambda value: printable(spell(value)), "isnan": math.isnan}
     page = environment.get_template("report.html.jinja").render(
         outcomes=outcomes,
         seeds=list(dict.fromkeys(seed for outcome in outcomes for seed in outcome.metrics)),
         summary=summary(outcomes, found),
         limits=list(limits(outcomes)),
-        main_table=found.main_table,
-        tables=found.tables,
-        findings=found.by_variant,
-        finding_tables=found.finding_tables,
+        found=found,
         images=images,
         caveats=[*notices, *caveats(outcomes, found.tables)],
         rerun=rerun,
@@ -183,9 +168,9 @@ def _write_tables(root: epath.Path, outcomes: Sequence[Outcome], found: Findings
     probed = ("copies", "first_showing", "second_showing")
     shown = [*found.finding_tables, *found.score_tables]
     files = {
-        "answers.csv": tables.to_csv(findings.finding_rows(found.by_variant.values()), (*answers, *probed, "note")),
-        "summary.csv": tables.to_csv(findings.summary_rows(found.tables, found.by_variant), ranked),
-        "differences.csv": tables.to_csv(findings.difference_rows(found.tables, found.by_variant), tested),
+        "answers.csv": tables.to_csv(found.answer_rows(), (*answers, *probed, "note")),
+        "summary.csv": tables.to_csv(found.summary_rows(), ranked),
+        "differences.csv": tables.to_csv(found.difference_rows(), tested),
         "summary.md": text_tables.as_markdown(shown),
         "summary.tex": text_tables.as_latex(shown),
     }

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from relpos_jax.config.layering import flatten
 from relpos_jax.data.held_out import corpora_in
 from relpos_jax.study.analysis import LEVEL, MOST_NAMES, Estimate, Outcome, ScoreTable, corrected, grouped
-from relpos_jax.study.findings import Findings, ranks
+from relpos_jax.study.findings import Findings
 
 # These settings say how a step's tokens are cut up, and so how many keys a query sees. The last records that.
 _OF_THE_CUT = ("model.memory_length", "train.batch_size", "train.segment", "data.random_windows", "recorded_lengths")
@@ -74,7 +74,7 @@ def _best(outcomes: Sequence[Outcome], table: ScoreTable, found: Findings) -> st
     score = f"at length {length:,}, {best} scores {scores[best]:.2f} in {table.metric.label}"
     if len(set(scores.values())) == 1:
         return f"{score}." if len(scores) == 1 else f"{score}, as every variant does."
-    rank = ranks(table, length, found.by_variant).get(best)
+    rank = found.rankings[table][length].ranks.get(best)
     lead = "is clearly the best" if rank and rank.exact == 1 else "its first place is not settled"
     amounts = {"keys": {o.trained_keys for o in outcomes}, "tokens": {o.trained_tokens for o in outcomes}}
     if unequal := [what for what, each in amounts.items() if len(each) > 1]:

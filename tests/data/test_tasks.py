@@ -64,9 +64,7 @@ def problems(batch, encoding="utf-8"):
             yield bytes(read.tolist()).decode(encoding), bytes(answers.tolist()).decode(encoding)
 
 
-@pytest.mark.parametrize(
-    "kind", [kind for kind, recipe in TASKS.items() if recipe.is_built_in and not recipe.in_haystack]
-)
+@pytest.mark.parametrize("kind", [kind for kind, recipe in TASKS.items() if recipe.version and not recipe.in_haystack])
 @settings(max_examples=20)
 @given(size=st.integers(1, 40), seed=st.integers(0, 99))
 def test_an_independent_solver_agrees_with_every_answer(kind, size, seed):

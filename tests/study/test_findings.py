@@ -9,9 +9,9 @@ from etils import epath
 from relpos_jax.config import parse
 from relpos_jax.evaluation.copying import Copying
 from relpos_jax.evaluation.results import Results
-from relpos_jax.study import figures, findings, report, text_tables
+from relpos_jax.study import figures, report, text_tables
 from relpos_jax.study.analysis import Outcome
-from relpos_jax.study.findings import Findings, finding_rows
+from relpos_jax.study.findings import Findings
 from relpos_jax.study.plan import make_plan
 from relpos_jax.study.summary import limits, summary
 from tests.jobs import read_csv
@@ -20,7 +20,7 @@ LENGTHS = [8, 16, 32]
 
 
 def findings_of(*arguments, **options):
-    return Findings.of(outcomes_of(*arguments, **options))
+    return Findings(outcomes_of(*arguments, **options))
 
 
 def outcomes_of(settings, scores, gains=None, streamed=None, share_past_training=1, variants=None):
@@ -87,17 +87,17 @@ def test_ranks_are_by_the_score_at_each_length_and_span_what_the_data_do_not_sep
         ["2 to 3", "2 to 3", "1 to 2"],
         ["2 to 3", "2 to 3", "1 to 2"],
     ]
-    assert [row["rank"] for row in finding_rows(list(found.by_variant.values()))] == [3, None, None]
+    assert [row["rank"] for row in found.answer_rows()] == [3, None, None]
 
 
 def test_one_seed_gives_no_rank(settings):
     found = findings_of(settings, {"a": [[1.75] * 3], "b": [[2.099] * 3]})
     assert not any("rank" in cell for cell in found.finding_tables[0].cells[0])
-    assert not any(row.get("best_rank") for row in findings.summary_rows(found.tables, found.by_variant))
+    assert not any(row.get("best_rank") for row in found.summary_rows())
 
 
 def test_the_correction_counts_the_pairs_that_are_ranked(on_a_task):
-    rows = list(findings.difference_rows(on_a_task.tables, on_a_task.by_variant))
+    rows = list(on_a_task.difference_rows())
     assert all(row["holm_verdict"] != "not ranked" for row in rows if row["length"] == 8)
     at_16 = {(row["variant"], row["minus"]): row for row in rows if row["length"] == 16}
     ranked = {pair: row for pair, row in at_16.items() if row["holm_verdict"] != "not ranked"}
@@ -162,7 +162,7 @@ def memory_study(settings, cuts, seeds=3, **changes_to_long):
     variants = {name: own[cut] | {"model.scheme": kind} for name, (kind, cut) in names.items()}
     scores = {name: three_seeds(*SCORES[cut])[:seeds] for name, (_, cut) in names.items()}
     outcomes = outcomes_of(settings | {"mesh.data": 1}, scores, variants=variants)
-    return outcomes, " ".join([*summary(outcomes, Findings.of(outcomes)), *limits(outcomes)])
+    return outcomes, " ".join([*summary(outcomes, Findings(outcomes)), *limits(outcomes)])
 
 
 def test_the_summary_leads_with_a_fair_control_and_credits_the_rest_to_the_keys(settings):
@@ -185,7 +185,7 @@ def test_the_summary_leads_with_a_fair_control_and_credits_the_rest_to_the_keys(
 def test_memory_gets_no_credit_without_a_fair_control(settings, cuts, changes, what_differs):
     outcomes, text = memory_study(settings, cuts, **changes)
     assert "training with memory" not in text and "does not show what memory is worth" in text and what_differs in text
-    printed = text_tables.as_text(Findings.of(outcomes).score_tables)
+    printed = text_tables.as_text(Findings(outcomes).score_tables)
     assert ("different numbers of keys" in printed) == ("keys" in what_differs)
 
 
@@ -202,7 +202,7 @@ def test_one_seed_does_not_settle_what_memory_is_worth(settings):
 def test_each_line_shows_its_own_training_length(settings):
     outcomes, _ = memory_study(settings, CUTS)
     with matplotlib.rc_context(figures.STYLE):
-        figure = figures.main(outcomes, Findings.of(outcomes).main_table)
+        figure = figures.main(outcomes, Findings(outcomes).main_table)
     labels = [text.get_text() for text in figure.legends[0].texts]
     assert labels[:3] == ["memory (trained at 16 = 8 + memory 8)", "long (trained at 16)", "short (trained at 8)"]
     hollow = [list(line.get_xdata()) for line in figure.axes[0].lines if line.get_markerfacecolor() == "white"]
@@ -213,7 +213,7 @@ def test_a_length_counts_only_as_far_as_a_query_saw(settings):
     variants = {"window": {"model.window": 8}, "wider": {"eval.model.window": 12}, "full": {}}
     scores = {name: [[2, 2, 2]] for name in variants}
     outcomes = outcomes_of(settings | {"model.memory_length": 0}, scores, variants=variants)
-    found = Findings.of(outcomes)
+    found = Findings(outcomes)
     assert [found.by_variant[name].extrapolates_to["chunked"] for name in variants] == [8, 12, 32]
     assert summary(outcomes, found)[-1] == "Trained at length 8, full extrapolates to 32."
 
@@ -237,7 +237,7 @@ def test_a_variant_with_no_values_has_no_finding_and_every_table_says_why(settin
 
 def test_the_summary_does_not_say_none_of_no_variant_since_that_names_a_scheme(settings):
     outcomes = outcomes_of(settings | {"model.memory_length": 0}, {"a": three_seeds(2, 3, 4)})
-    assert summary(outcomes, Findings.of(outcomes))[-1] == "Trained at length 8, no variant extrapolates to 32."
+    assert summary(outcomes, Findings(outcomes))[-1] == "Trained at length 8, no variant extrapolates to 32."
 
 
 @pytest.mark.parametrize(("seeds", "claim"), [(3, "is clearly the best"), (1, "its first place is not settled")])
@@ -245,7 +245,7 @@ def test_the_summary_calls_a_variant_the_best_only_as_far_as_the_seeds_allow(set
     outcomes = outcomes_of(settings, {"a": three_seeds(2, 2, 2)[:seeds], "b": three_seeds(2, 2, 3)[:seeds]})
     assert (
         f"a scores 2.00 in bits per byte, against 3.00 for the rest, and {claim}"
-        in summary(outcomes, Findings.of(outcomes))[0]
+        in summary(outcomes, Findings(outcomes))[0]
     )
 
 
@@ -262,4 +262,4 @@ def test_fewer_cold_starts_do_not_hide_a_rise_at_the_far_end_of_a_chunk(settings
     for row in outcome.results.rows:
         curve = enumerate(by_position[: row["length"]])
         outcome.results.by_position.extend(row | {"position": i, "value": x, "tokens": 9} for i, x in curve)
-    assert Findings.of([outcome]).by_variant["a"].extrapolates_to == {"chunked": reach}
+    assert Findings([outcome]).by_variant["a"].extrapolates_to == {"chunked": reach}

@@ -10,6 +10,7 @@ from relpos_jax import options
 from relpos_jax.data.ends import NEWLINE
 from relpos_jax.data.tokenizers import Tokenizer
 from relpos_jax.errors import RelposError
+from relpos_jax.schemes.registry import module_to_import
 
 Pair = tuple[str | bytes, str | bytes]
 Draw = Callable[[np.random.Generator, int], Pair | Sequence[Pair]]
@@ -30,21 +31,13 @@ class Recipe:
     vocab_size: int
 
     @property
-    def module(self) -> str:
-        return getattr(self.draw, "__module__", None) or "__main__"
-
-    @property
-    def origin(self) -> str:
-        return f"{self.module}.{getattr(self.draw, '__qualname__', type(self.draw).__name__)}"
-
-    @property
-    def is_built_in(self) -> bool:
-        return self.module.startswith("relpos_jax.")
+    def origin(self) -> tuple[str | None, str]:
+        return module_to_import(self.draw), getattr(self.draw, "__qualname__", type(self.draw).__name__)
 
     @property
     def version(self) -> str | None:
         """Our tasks declare one, since their draws never change. Any other is known by the problems that it draws."""
-        return "version 1" if self.is_built_in else None
+        return None if module_to_import(self.draw) else "version 1"
 
 
 TASKS: dict[str, Recipe] = {}
@@ -92,7 +85,7 @@ def register_task(
         recipe = Recipe(draw, size, in_training, shows_answers, in_haystack, vocab_size)
         # A user's task takes the place of ours. The same function may register again, as when a notebook cell is rerun.
         taken = TASKS.get(name, recipe)
-        if not taken.is_built_in and taken.origin != recipe.origin:
+        if module_to_import(taken.draw) and taken.origin != recipe.origin:
             raise RelposError(f"There is already a task named {name!r}. Choose another name.")
         TASKS[name] = recipe
         return draw

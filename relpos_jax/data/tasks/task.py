@@ -77,7 +77,7 @@ class Task:
     @property
     def _scores_end(self) -> bool:
         """Those of our tasks that lacked the end token have answers of a fixed length, so their old scores hold."""
-        return self._trains_end or not self.recipe.is_built_in
+        return self._trains_end or not self.recipe.version
 
     @functools.cached_property
     def _lacks_end(self) -> bool:
