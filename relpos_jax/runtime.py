@@ -1,4 +1,4 @@
-"""JAX's settings for a process that is ours. What the user has set stays."""
+"""Configures JAX for a process that is ours, and describes the machine. What the user has set stays."""
 
 import contextlib
 import ctypes
@@ -10,7 +10,6 @@ import math
 import os
 import platform
 from collections.abc import Sequence
-from pathlib import Path
 
 import jax
 
@@ -106,16 +105,8 @@ def versions(packages: tuple[str, ...]) -> dict[str, str]:
     return found
 
 
-def digest_of_sources() -> str:
-    """Hashes this package's code as it is on the disk."""
-    paths = Path(__file__).parent.rglob("[!.]*")
-    return storage.digest_of_files(path for path in paths if path.suffix in (".py", ".cc", ".h"))
-
-
-SOURCES_AT_IMPORT = digest_of_sources()
-
-
 def software() -> dict[str, str]:
+    """Returns the versions of Python and of the libraries that can change a result."""
     return {"Python": platform.python_version()} | versions(_OTHER_PACKAGES + KERNEL_PACKAGES)
 
 

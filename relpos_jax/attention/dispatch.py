@@ -33,6 +33,8 @@ _MOST_DENSE_SCORES = 1 << 20
 # On an accelerator the limit is what the backward pass must keep for each layer. It has not been tuned.
 _MOST_DENSE_SCORES_ON_AN_ACCELERATOR = 1 << 24
 
+_ruled_out: set[str] = set()
+
 
 def choose_kernel(operands: Operands, backend: str, platform: str) -> str:
     """Returns the name of the kernel, or of the pure JAX backend, that computes this call.
@@ -43,14 +45,13 @@ def choose_kernel(operands: Operands, backend: str, platform: str) -> str:
     if backend in ("reference", "blockwise"):
         return backend
     is_named = backend != "auto"
-    fitting = [kernel for kernel in kernels_of(backend if is_named else platform) if kernel.takes(operands)]
-    if is_named and not fitting:
-        raise RelposError(f"{refusal(backend, operands)} Try 'auto'.")
-    if platform in ("gpu", "tpu") and not fitting:
-        _warn_once(refusal(platform, operands))
+    kernels = kernels_of(backend if is_named else platform)
+    fitting = [kernel for kernel in kernels if kernel.takes(operands)]
+    if kernels and (reason := refusal(kernels[0].platform, operands)):
+        _fall_back(reason, may=not is_named)
     elif not is_named and platform == "tpu" and jax.device_count() > 1 and sharding.mesh_of(operands).empty:
         # `jit` may yet split the program over the chips, which a TPU kernel cannot survive.
-        _warn_once("On several TPU chips, `auto` takes a kernel only under a mesh. Use jax.set_mesh, or ask for 'tpu'.")
+        _fall_back("On several TPU chips, `auto` takes a kernel only under a mesh. Use jax.set_mesh, or ask for 'tpu'.")
         fitting = []
     for kernel in fitting:
         if _is_usable(kernel, operands, is_named, is_needed=is_named and kernel is fitting[-1]):
@@ -67,19 +68,16 @@ def choose_kernel(operands: Operands, backend: str, platform: str) -> str:
 def _is_usable(kernel: Kernel, operands: Operands | None, is_named: bool = False, is_needed: bool = False) -> bool:
     from relpos_jax.attention import selftest
 
-    is_alone = jax.process_count() == 1
-    if (reason := selftest.why_not(kernel, operands, may_be_untested=is_named and is_alone)) is None:
-        return True
-    if not is_alone:  # Another host might keep the kernel, and hosts must compile the same program.
-        raise RelposError(f"{reason} A job on several hosts never falls back. To do without it, ask for 'blockwise'.")
-    if is_needed:
+    if reason := selftest.why_not(kernel, operands, may_be_untested=is_named):
+        _fall_back(reason, may=not is_needed)
+        _ruled_out.add(kernel.name)
+    return not reason
+
+
+@functools.cache  # It warns once for each reason.
+def _fall_back(reason: str, may: bool = True) -> None:
+    if not may:
         raise RelposError(f"{reason} Try 'auto'.")
-    _warn_once(reason)
-    return False
-
-
-@functools.cache
-def _warn_once(reason: str) -> None:
     log.warning("%s Where no kernel serves, attention runs in pure JAX, which is slower.", reason)
 
 
@@ -89,10 +87,8 @@ def has_cpu_kernel() -> bool:
 
 
 def ruled_out() -> list[str]:
-    """Names this platform's kernels that are not installed, and the self-tests that have failed here in any job."""
-    from relpos_jax.attention import selftest
-
-    return [] if jax.process_count() > 1 else sorted(selftest.ruled_out(sharding.platform()))
+    """Names the kernels that a call has had to do without. Several hosts get no names, since their calls may differ."""
+    return [] if jax.process_count() > 1 else sorted(_ruled_out)
 
 
 # As one jitted function, attention is traced and lowered once for all the layers of a model.

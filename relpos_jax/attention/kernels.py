@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from relpos_jax.arrays import Queries, chosen_precision
 from relpos_jax.attention.operands import Operands
+from relpos_jax.attention.sharding import checks_vma
 from relpos_jax.errors import RelposError
 
 Backend = Callable[[Operands], Queries]
@@ -17,7 +18,7 @@ _DTYPES = {"gpu": ("float32", "bfloat16", "float16"), "tpu": ("float32", "bfloat
 
 
 class Kernel(NamedTuple):
-    """One fast form of the formula.
+    """A kernel is one fast form of the formula.
 
     Attributes:
         platform: The kind of device that it runs on, which is also the name of its backend.
@@ -39,9 +40,18 @@ class Kernel(NamedTuple):
             raise RelposError(f"The kernel {self.name} does not work with this version of JAX ({error}).") from error
 
 
-def _ours_take(platform: str, x: Operands) -> bool:
-    fits = x.q.dtype.name in _DTYPES[platform] and x.head_dim <= _LARGEST_HEAD
-    return fits and x.terms.queries is None and not x.needs_whole_rows
+def refusal(platform: str, x: Operands) -> str | None:
+    """Says why our kernel for a platform does not take this call, if it does not. Then no vendor's does either."""
+    if platform == "cpu":
+        return "The cpu backend computes in float32, and was given float64." if x.q.dtype == jnp.float64 else None
+    if x.needs_whole_rows:
+        return f"The {platform} backend cannot rewrite scores, or find offsets from the positions that were passed."
+    if x.terms.queries is not None:
+        return f"The {platform} backend takes no table of queries."
+    if x.q.dtype.name not in _DTYPES[platform] or x.head_dim > _LARGEST_HEAD:
+        limits = f"{' or '.join(_DTYPES[platform])}, at a head size of at most {_LARGEST_HEAD}"
+        return f"The {platform} backend takes {limits}. It was given {x.q.dtype} at a head size of {x.head_dim}."
+    return None
 
 
 def _vendors_take(x: Operands) -> bool:
@@ -52,39 +62,32 @@ def _vendors_take(x: Operands) -> bool:
 
 
 def _cudnn_takes(x: Operands) -> bool:
-    """It has no segment ids and no two-sided window. JAX aligns its causal mask with the first key, so T must be S."""
+    """cuDNN has no segment ids or two-sided window. JAX aligns its causal mask with the first key, so T must be S."""
     has_its_shape = x.mask.offsets[-1] == 0 or x.mask.offsets == range(1 - x.key_length, x.query_length)
     return _vendors_take(x) and x.mask.by_offset_alone and has_its_shape and x.query_length == x.key_length
 
 
 def _splash_takes(x: Operands) -> bool:
-    """Its products would take a higher default precision, which a TPU refuses for bfloat16."""
-    return _vendors_take(x) and x.mask.is_self_attention and chosen_precision() in (None, "default", "bfloat16")
+    """Splash does not say over which devices its results vary, which a caller's `shard_map` may want to know.
+
+    Its products would also take a higher default precision, which a TPU refuses for bfloat16.
+    """
+    in_one_pass = chosen_precision() in (None, "default", "bfloat16")
+    return _vendors_take(x) and x.mask.is_self_attention and in_one_pass and not checks_vma()
 
 
 # For each platform, the preferred one comes first.
 KERNELS = {
     kernel.name: kernel
     for kernel in (
-        Kernel("cpu", "cpu", "cpu.backend", lambda x: x.q.dtype != jnp.float64),
+        Kernel("cpu", "cpu", "cpu.backend", lambda x: not refusal("cpu", x)),
         Kernel("cudnn", "gpu", "gpu.cudnn", _cudnn_takes, is_vendors=True),
-        Kernel("triton", "gpu", "gpu.backend", lambda x: _ours_take("gpu", x)),
+        Kernel("triton", "gpu", "gpu.backend", lambda x: not refusal("gpu", x)),
         Kernel("splash", "tpu", "tpu.splash", _splash_takes, is_vendors=True),
-        Kernel("pallas", "tpu", "tpu.backend", lambda x: _ours_take("tpu", x)),
+        Kernel("pallas", "tpu", "tpu.backend", lambda x: not refusal("tpu", x)),
     )
 }
 
 
 def kernels_of(platform: str) -> list[Kernel]:
     return [kernel for kernel in KERNELS.values() if kernel.platform == platform]
-
-
-def refusal(platform: str, x: Operands) -> str:
-    """Says why none of a platform's kernels takes this call."""
-    if platform == "cpu":
-        return f"The cpu backend computes in float32, and was given {x.q.dtype}."
-    if x.needs_whole_rows:
-        return f"The {platform} backend cannot rewrite scores, or find offsets from the positions that were passed."
-    limits = f"{' or '.join(_DTYPES[platform])}, a head size of at most {_LARGEST_HEAD}, and no table of queries"
-    given = f"{x.q.dtype} at a head size of {x.head_dim}" + ", with a table of queries" * (x.terms.queries is not None)
-    return f"The {platform} backend takes {limits}. It was given {given}."

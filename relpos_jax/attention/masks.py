@@ -19,8 +19,8 @@ class Mask:
     Attributes:
         offsets: A static range that holds the offset of every visible key.
         by_offset_alone: Whether every key in that range is known, statically, to be visible.
-        is_self_attention: Whether each query is of the same document as the key at its own place. If not, the
-            intervals may be any, and may be empty.
+        is_self_attention: Whether only `offsets` and the keys' documents limit a query, which is of the same document
+            as the key at its own place. If not, the intervals may be any, and may be empty.
     """
 
     first: Int[Array, "B T"]
@@ -45,7 +45,7 @@ class Mask:
     def narrowed(self, window: Int[Array, ""]) -> "Mask":
         """Returns the mask under a window that is not known when tracing."""
         first = jnp.maximum(self.first, query_positions(self.first.shape[1], self.key_length) + 1 - window)
-        return dataclasses.replace(self, first=first, by_offset_alone=False)
+        return dataclasses.replace(self, first=first, by_offset_alone=False, is_self_attention=False)
 
     def up_to(self, queries: slice) -> "Mask":
         """Cuts a causal mask down to these queries, and the keys up to the last of them."""
@@ -89,7 +89,7 @@ def query_positions(query_length: int, key_length: int) -> Int[Array, "T"]:
 
 
 def visible_offsets(query_length: int, key_length: int, causal: bool, window: int | None) -> range:
-    """A window admits the offsets with abs(offset) < window."""
+    """Returns the offsets that any query may see. A window admits those with abs(offset) < window."""
     reach = window or max(query_length, key_length)
     return range(1 - min(key_length, reach), 1 if causal else min(query_length, reach))
 
@@ -104,7 +104,7 @@ def make_mask(
     key_mask: Bool[Array, "B S"] | None = None,
     document_ids: Int[Array | np.ndarray, "B n"] | None = None,
 ) -> Mask:
-    """`document_ids` are those of the last n >= T keys, and any earlier keys belong with the first of these."""
+    """Makes a mask. `document_ids` are those of the last n >= T keys. Earlier keys belong with the first of these."""
     first = jnp.zeros((batch, query_length), jnp.int32)
     last = first + key_length - 1
     if document_ids is not None:

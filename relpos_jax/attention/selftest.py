@@ -1,10 +1,8 @@
 """The test that a kernel must pass on a device before it is used there.
 
 The first time that a kind of call is traced, a small call of that kind is compared with the reference: the output and
-every gradient. The verdict holds for one kind of device, one set of libraries and one version of this folder's code.
-
-It is kept in `self-tests` in the cache, as JSON of format 3. A test that is under way is stored as a crash with
-`tries_left`, so that a kernel which kills its process is ruled out too.
+every gradient. The verdict holds for one kind of device, one set of libraries and one version of the kernel's code, and
+is kept in `self-tests` in the cache, as JSON of format 3. No process waits for another's test, so none can hang on it.
 """
 
 import contextlib
@@ -13,22 +11,22 @@ import functools
 import json
 import logging
 import math
+import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from relpos_jax import arrays, locks, runtime, storage
+from relpos_jax import arrays, runtime, storage
 from relpos_jax.attention import reference
 from relpos_jax.attention.cpu import build, product
-from relpos_jax.attention.cpu.einsum import einsum
 from relpos_jax.attention.dropout import Dropout
-from relpos_jax.attention.kernels import Backend, Kernel, kernels_of
+from relpos_jax.attention.kernels import Backend, Kernel
 from relpos_jax.attention.key_bias import KeyBias
 from relpos_jax.attention.masks import make_mask, visible_offsets
 from relpos_jax.attention.operands import Operands
@@ -47,6 +45,7 @@ _BATCH, _HEADS = 2, 2
 
 # One process that dies during a test may have been killed from outside.
 _TRIES = 2
+_ONE_AT_A_TIME = threading.Lock()  # Threads that come to a kind of call together share its test.
 
 # XLA would spend longer on optimising a case, and on a GPU on tuning its products, than on all the rest.
 _jit = functools.partial(jax.jit, compiler_options=runtime.RUN_ONCE | {"xla_gpu_autotune_level": 0})
@@ -54,7 +53,7 @@ _jit = functools.partial(jax.jit, compiler_options=runtime.RUN_ONCE | {"xla_gpu_
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    """A small call. By default it has memory, a window, documents and padding, and no length is a multiple of a tile.
+    """A case is a small call. By default it has memory, a window, documents and padding, and ends within a tile.
 
     Its tables end within sight, so it reaches the tiles that are skewed and those that are not.
     """
@@ -133,10 +132,8 @@ def case_for(kernel: Kernel, x: Operands) -> Case:
     case, queries, keys = Case.like(x), x.query_length, x.key_length
     if not kernel.is_vendors:  # A TPU has smaller tiles for fewer queries.
         return dataclasses.replace(case, queries=150) if kernel.platform == "tpu" and queries < 512 else case
-    block, has_window = (
-        math.gcd(queries, keys, 512),
-        x.mask.offsets != visible_offsets(queries, keys, case.causal, None),
-    )
+    block = math.gcd(queries, keys, 512)
+    has_window = x.mask.offsets != visible_offsets(queries, keys, case.causal, None)
     return dataclasses.replace(
         case,
         queries=2 * block,
@@ -147,7 +144,7 @@ def case_for(kernel: Kernel, x: Operands) -> Case:
 
 
 class Verdict(NamedTuple):
-    """What is wrong with a backend, if anything, and otherwise its largest relative difference from the reference."""
+    """A verdict names a backend's fault or, if it has none, its largest relative difference from the reference."""
 
     fault: str | None
     error: float | None = None
@@ -187,7 +184,13 @@ def check_kernel(kernel: Kernel, *cases: Case) -> Verdict:
     verdict = check(kernel.load(), *cases)
     rng, shapes = np.random.default_rng(0), ((1, 1, 388), (388, 259), (388, 50), (50, 259))
     x, w, y, g = (rng.standard_normal(shape, np.float32) for shape in shapes)  # x @ w has three uneven shares.
-    run = _jit(lambda x, w, y, g: (product.multiply(x, w), einsum("ni,no->io", y, w), einsum("io,no->ni", g, w)))
+    run = _jit(
+        lambda x, w, y, g: (
+            product.multiply(x, w),
+            product.einsum("ni,no->io", y, w),
+            product.einsum("io,no->ni", g, w),
+        )
+    )
     if (error := relative_error(run(x, w, y, g), (x @ w, y.T @ w, w @ g.T))) <= TOLERANCES["float32"]:
         return verdict
     return Verdict(f"it differs from the reference by {error:.1e} in a product with weights")
@@ -200,105 +203,106 @@ def why_not(kernel: Kernel, operands: Operands | None, may_be_untested: bool = F
         operands: The CPU kernel needs none.
         may_be_untested: Whether the kernel may be compiled for a device that is not here.
     """
-    if (device := local_device(kernel.platform)) is None:
-        advice = f"To compile it untested, ask for the backend {kernel.platform!r}."
-        return None if may_be_untested else f"This host has no such device on which to test {kernel.name}. {advice}"
     cases = CPU_CASES if operands is None or kernel.platform == "cpu" else (case_for(kernel, operands),)
-    return _why_not(kernel, cases, device)
+    is_alone = jax.process_count() == 1
+    if device := _local_device(kernel.platform):
+        with _ONE_AT_A_TIME:
+            reason = _why_not_here(kernel, cases, device)
+    elif may_be_untested and is_alone:
+        return None
+    else:
+        advice = f" To compile it untested, ask for the backend {kernel.platform!r}." * is_alone
+        reason = f"This host has no such device on which to test {kernel.name}.{advice}"
+    return reason if is_alone else _as_on_every_host(f"{kernel.name}-{storage.digest(repr(cases))}", reason)
 
 
-def ruled_out(platform: str) -> Iterator[str]:
-    """Names the platform's kernels that cannot be used at all, and every stored failure of the others."""
-    for kernel in kernels_of(platform):
-        if (device := local_device(platform)) is None or (platform == "cpu" and why_not(kernel, None)):
-            yield kernel.name
-            continue
-        try:
-            names = {path.name for folder in _folders() for path in folder.glob(f"{_prefix(kernel, device)}-*.json")}
-            yield from (name for name in names if (stored := _read(name)).get("fault") and not stored["tries_left"])
-        except RelposError:
-            yield kernel.name
-
-
-def local_device(platform: str) -> jax.Device | None:
+def _local_device(platform: str) -> jax.Device | None:
     """Finds a device of this process that is of the kind which is being compiled for."""
     try:
-        devices = sorted(
-            jax.local_devices(backend=platform), key=lambda x: x != jax.config.values["jax_default_device"]
-        )
+        devices = jax.local_devices(backend=platform)
     except RuntimeError:
         return None
     target = jax.sharding.get_abstract_mesh().abstract_device
-    return next((each for each in devices if target is None or each.device_kind == target.device_kind), None)
+    fitting = (each for each in devices if target is None or each.device_kind == target.device_kind)
+    return min(fitting, key=lambda each: each != jax.config.values["jax_default_device"], default=None)
 
 
-def _prefix(kernel: Kernel, device: jax.Device) -> str:
-    """Loads the kernel, and names all that its verdicts depend on."""
-    kernel.load()
-    binary = build.name_of_build() if kernel.platform == "cpu" else device.client.platform_version
-    versions = runtime.versions(runtime.KERNEL_PACKAGES)
-    return f"{kernel.name}-{storage.digest([FORMAT_VERSION, device.device_kind, binary, versions, _code()])[:12]}"
+def _as_on_every_host(key: str, own: str | None) -> str | None:
+    """Returns the reason of the first host that came to this kind of call, since hosts must compile the same program.
+
+    It cannot wait for the others, which may never trace the call. So a host that cannot follow the first raises.
+    """
+    first = ""
+    if (client := jax._src.distributed.global_state.client) is not None:  # type: ignore[attr-defined]
+        with contextlib.suppress(jax.errors.JaxRuntimeError):  # Another host was first.
+            client.key_value_set(f"relpos_jax/{key}", f"Process {jax.process_index()}: {own}" if own else "")
+        first = client.key_value_try_get(f"relpos_jax/{key}")
+    if own and not first:
+        raise RelposError(f"{own} Other hosts may be using that kernel. Mend this host, or ask for 'blockwise'.")
+    return first or None
 
 
 @functools.cache
-def _code() -> str:
+def _why_not_here(kernel: Kernel, cases: tuple[Case, ...], device: jax.Device) -> str | None:
+    try:
+        kernel.load()
+        # The CPU kernel's name covers its source and its compiler. The others are written in this folder's Python.
+        code = build.name_of_build() if kernel.platform == "cpu" else [_python(), device.client.platform_version]
+        subject = {"format_version": FORMAT_VERSION, "device": device.device_kind, "cases": [*map(vars, cases)]}
+        name = storage.digest([subject, code, runtime.versions(runtime.KERNEL_PACKAGES)])[:24]
+        path = storage.resolve(storage.cache_folder("self-tests") / f"{kernel.name}-{name}.json")
+        try:
+            fault = storage.read_json(path)["fault"]
+        except (OSError, DamagedError, KeyError):
+            with ThreadPoolExecutor(1) as thread:  # Another thread is outside the caller's trace, mesh and settings.
+                fault, error = thread.submit(_test, kernel, cases, device, Path(path).with_suffix(".tries")).result()
+            with contextlib.suppress(OSError):  # If the cache cannot be written, the verdict lasts for this process.
+                storage.write(path, json.dumps(subject | {"fault": fault, "error": error}, indent=2) + "\n")
+        if kernel.platform == "cpu":
+            build.target()
+    except RelposError as missing:  # A library or a compiler is missing.
+        return str(missing)
+    kind = "" if kernel.platform == "cpu" else f" in {cases[0].dtype} at a head size of {cases[0].head_dim}"
+    return fault and f"The kernel {kernel.name} failed its self-test{kind}: {fault}. To test it again, delete {path}."
+
+
+@functools.cache
+def _python() -> str:
     return storage.digest_of_files([*Path(__file__).parent.rglob("*.py"), Path(arrays.__file__)])
 
 
-@functools.cache
-def _why_not(kernel: Kernel, cases: tuple[Case, ...], device: jax.Device) -> str | None:
-    try:
-        name = f"{_prefix(kernel, device)}-{storage.digest(repr(cases))[:12]}.json"
-        if (stored := _read(name)).get(
-            "fault", "untested"
-        ) is not None:  # A stored crash may be a test that is under way.
-            with ThreadPoolExecutor(1) as thread:  # Another thread is outside the caller's trace, mesh and settings.
-                stored = thread.submit(_test_once, kernel, cases, device, name).result()
-        if kernel.platform == "cpu":
-            build.target()
-    except RelposError as error:  # A library or a compiler is missing.
-        return str(error)
-    if stored["fault"] is None:
-        return None
-    kind = "" if kernel.platform == "cpu" else f" in {cases[0].dtype} at a head size of {cases[0].head_dim}"
-    path = next((path for folder in _folders() if (path := folder / name).exists()), name)
-    return f"The kernel {kernel.name} failed its self-test{kind}: {stored['fault']}. To test it again, delete {path}."
-
-
-def _test_once(kernel: Kernel, cases: tuple[Case, ...], device: jax.Device, name: str) -> dict[str, Any]:
-    """Runs the test and stores its verdict, unless another process has done so."""
-    path = _folders()[0] / name
-    subject = {"format_version": FORMAT_VERSION, "device": device.device_kind, "cases": [*map(vars, cases)]}
-
-    def store(verdict: Verdict, tries_left: int) -> dict[str, Any]:
-        record = subject | verdict._asdict() | {"tries_left": tries_left}
-        with contextlib.suppress(OSError):  # With a full disk, the verdict lasts for this process.
-            storage.write(storage.resolve(path), json.dumps(record, indent=2) + "\n")
-        return record
-
-    with locks.lock(path.with_suffix(".lock")), jax.default_device(device):
-        if not (tries_left := (stored := _read(name)).get("tries_left", _TRIES)):
-            return stored
+def _test(kernel: Kernel, cases: tuple[Case, ...], device: jax.Device, tally: Path) -> Verdict:
+    with (
+        _counting_deaths(tally) as deaths,
+        jax.default_device(device),
+        jax.enable_x64(False),
+        jax.transfer_guard("allow"),
+    ):
+        if deaths >= _TRIES:
+            return Verdict(f"{deaths} processes crashed or were killed while they tested it")
         log.info("Testing the kernel %s on %s. The result is kept for later jobs.", kernel.name, device.device_kind)
-        store(Verdict(f"{_TRIES} processes crashed or were killed while they tested it"), tries_left - 1)
         try:
-            with jax.enable_x64(False), jax.transfer_guard("allow"):
-                return store(check_kernel(kernel, *cases), tries_left=0)
+            return check_kernel(kernel, *cases)
         except Exception as error:
-            path.unlink(missing_ok=True)
             error.add_note(f"This happened in the self-test of the kernel {kernel.name}. The next call runs it again.")
             raise
 
 
-def _folders() -> tuple[Path, Path]:
-    """Returns the folder to write in, and the user's own. They differ if the user's is read-only."""
-    return storage.writable_cache_folder("self-tests"), storage.cache_folder("self-tests")
+@contextlib.contextmanager
+def _counting_deaths(tally: Path) -> Iterator[int]:
+    """Gives the number of processes that died in this block, each of which left a byte in `tally`.
 
+    Of those that are in it together only one counts, so that a job of many hosts is one death, and the living are none.
+    """
+    with contextlib.ExitStack() as stack:
+        deaths = 0
+        with contextlib.suppress(ImportError, OSError):
+            import fcntl
 
-def _read(name: str) -> dict[str, Any]:
-    """Returns a stored verdict, or nothing if it is missing or damaged."""
-    for folder in _folders():
-        with contextlib.suppress(OSError, DamagedError):
-            if (stored := storage.read_json(folder / name)).keys() >= {"fault", "tries_left"}:
-                return stored
-    return {}
+            tally.parent.mkdir(parents=True, exist_ok=True)
+            file = stack.enter_context(tally.open("ab", buffering=0))
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            stack.callback(file.truncate, 0)
+            deaths = tally.stat().st_size
+            file.write(b".")
+        yield deaths

@@ -32,6 +32,12 @@ def mesh_of(operands: Operands) -> AbstractMesh:
     return jax.typeof(operands.q).sharding.mesh if mesh.empty else mesh
 
 
+def checks_vma() -> bool:
+    """Returns whether this is within a caller's `shard_map` that tracks the devices over which each array varies."""
+    axes = jax.sharding.get_abstract_mesh().manual_axes
+    return bool(axes and _varying(jax.lax.pcast(jax.numpy.zeros(()), axes, to="varying")))
+
+
 def on_each_device(backend: Callable[[Operands], Queries], operands: Operands, may_use_a_kernel: bool) -> Queries:
     """Calls `backend` through `shard_map`, where the type of `q` or the mesh says how it is split.
 
@@ -55,13 +61,18 @@ def on_each_device(backend: Callable[[Operands], Queries], operands: Operands, m
 
     if heads:  # There may be fewer groups than devices.
         operands = operands.unpacked()
-    operands = _varying_alike(operands)
-    if not (any(as_q_is_split) or must_map):
-        return backend(operands)
 
-    specs = _partition_specs(operands, batch, heads)
+    def on_one_device(operands: Operands) -> Queries:
+        return backend(_varying_alike(operands))
+
+    if not (any(as_q_is_split) or must_map):
+        return on_one_device(operands)
+
+    specs, checks = _partition_specs(operands, batch, heads), checks_vma()
+    # In a map within a map that checks, JAX cannot lower any array that is saved for the gradient but the inputs.
+    body = jax.checkpoint(on_one_device) if checks else on_one_device
     mapped = jax.shard_map(
-        backend, mesh=mesh, axis_names=free_axes, in_specs=(specs,), out_specs=specs.q, check_vma=False
+        body, mesh=mesh, axis_names=free_axes, in_specs=(specs,), out_specs=specs.q, check_vma=checks
     )
     if mesh.explicit_axes:
         placed = jax.tree.map(lambda spec: NamedSharding(mesh, spec), (specs, as_q_is_split))
@@ -79,30 +90,24 @@ def _dividing(mesh: AbstractMesh, size: int, names: Sequence[str]) -> MeshAxes:
 
 
 def _partition_specs(operands: Operands, batch: MeshAxes, heads: MeshAxes) -> PyTree[PartitionSpec]:
-    def of_table(table: Array) -> PartitionSpec:
-        serves_every_head = table.shape[0] == 1
-        return PartitionSpec(None if serves_every_head else heads)
+    def split(tree: PyTree, *axes: MeshAxes) -> PyTree:
+        return jax.tree.map(lambda _: PartitionSpec(*axes), tree)
 
-    by_batch_and_head: PyTree = PartitionSpec(batch, None, heads)
-    rewrite = jax.tree.map(lambda _: PartitionSpec(), operands.rewrite)
-    if rewrite is not None:
-        by_query, by_key = jax.tree.map(lambda _: PartitionSpec(batch), (rewrite.by_query, rewrite.by_key))
+    if (rewrite := split(operands.rewrite)) is not None:
+        by_query, by_key = split((rewrite.by_query, rewrite.by_key), batch)
         rewrite = dataclasses.replace(rewrite, by_query=by_query, by_key=by_key)
-    return Operands(
-        q=by_batch_and_head,
-        k=by_batch_and_head,
-        v=by_batch_and_head,
-        terms=jax.tree.map(of_table, operands.terms),
-        mask=jax.tree.map(lambda _: PartitionSpec(batch), operands.mask),
-        dropout=jax.tree.map(lambda _: by_batch_and_head, operands.dropout),
-        scale=operands.scale,
-        elsewhere=jax.tree.map(lambda _: by_batch_and_head, operands.elsewhere),
-        key_bias=jax.tree.map(lambda _: by_batch_and_head, operands.key_bias),
+    return dataclasses.replace(
+        split(operands, batch, None, heads),
+        terms=jax.tree.map(lambda table: PartitionSpec(heads if len(table) > 1 else None), operands.terms),
+        mask=split(operands.mask, batch),
+        positions=split(operands.positions, batch),
+        oldest=split(operands.oldest),
         rewrite=rewrite,
-        far=jax.tree.map(lambda _: by_batch_and_head, operands.far),
-        positions=jax.tree.map(lambda _: PartitionSpec(batch), operands.positions),
-        oldest=jax.tree.map(lambda _: PartitionSpec(), operands.oldest),
     )
+
+
+def _varying(x: Array) -> frozenset[str]:
+    return jax.typeof(x).manual_axis_type.varying
 
 
 def _varying_alike(operands: Operands) -> Operands:
@@ -110,9 +115,5 @@ def _varying_alike(operands: Operands) -> Operands:
 
     A hand-written backward pass gives each device its own gradient of a shared table, and this adds them up.
     """
-
-    def varying(x: Array) -> frozenset[str]:
-        return jax.typeof(x).manual_axis_type.varying
-
-    axes = frozenset().union(*map(varying, jax.tree.leaves(operands)))
-    return jax.tree.map(lambda x: jax.lax.pcast(x, tuple(sorted(axes - varying(x))), to="varying"), operands)
+    axes = frozenset().union(*map(_varying, jax.tree.leaves(operands)))
+    return jax.tree.map(lambda x: jax.lax.pcast(x, tuple(sorted(axes - _varying(x))), to="varying"), operands)

@@ -5,6 +5,7 @@ import functools
 import hashlib
 import secrets
 from collections.abc import Callable, Hashable, Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -24,6 +25,14 @@ _CALLS_INTO_PYTHON = {"pure_callback", "io_callback"}
 _digests: dict[Hashable, str] = {}
 
 
+def _sources() -> str:
+    paths = Path(__file__).parents[1].rglob("[!.]*")
+    return storage.digest_of_files(path for path in paths if path.suffix in (".py", ".cc", ".h"))
+
+
+SOURCES_AT_IMPORT = _sources()
+
+
 def look_again() -> None:
     """Forgets all that was traced. JAX knows a program by its config, and would go on with one from before an edit."""
     package.cache_clear()
@@ -36,7 +45,7 @@ def look_again() -> None:
 @functools.cache
 def package() -> str:
     """Returns a digest of this package and its libraries. It covers the files both as imported and as they are now."""
-    return "code-" + storage.digest([runtime.SOURCES_AT_IMPORT, runtime.digest_of_sources(), runtime.software()])[:12]
+    return "code-" + storage.digest([SOURCES_AT_IMPORT, _sources(), runtime.software()])[:12]
 
 
 def of_program(key: Hashable, trace: Callable[[], jax.stages.Traced]) -> str:

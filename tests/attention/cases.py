@@ -8,13 +8,20 @@ import jax.numpy as jnp
 import numpy as np
 
 import relpos_jax as rp
-from relpos_jax.attention import dispatch
+from relpos_jax.attention import dispatch, selftest
 from relpos_jax.attention.masks import make_mask, same_document
 from relpos_jax.attention.operands import Operands, Positions
 from tests.attention import oracle
 from tests.helpers import normal
 
 TABLES = ("bias", "keys", "values", "queries")
+
+
+def forget_the_kernels():
+    """Leaves only what a new process would know of them."""
+    selftest._why_not_here.cache_clear()
+    dispatch._fall_back.cache_clear()
+    dispatch._ruled_out.clear()
 
 
 def with_gradients(function, cotangent, *inputs):

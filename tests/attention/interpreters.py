@@ -56,7 +56,10 @@ def _call(*arrays, out_shape, kernel, grid, plan, **_):
             kernel[grid](*map(_Pointer, [*(np.array(x, order="C") for x in arrays), *results]), plan=plan)
         return results
 
-    return jax.pure_callback(run, out_shape, *arrays)
+    # Unlike the real call, a callback drops the devices over which its results vary.
+    results = jax.pure_callback(run, out_shape, *arrays, vmap_method="sequential")
+    varying = tuple(jax.typeof(arrays[2]).manual_axis_type.varying)
+    return [x if jax.typeof(x).manual_axis_type.varying else jax.lax.pcast(x, varying, to="varying") for x in results]
 
 
 @functools.cache

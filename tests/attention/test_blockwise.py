@@ -62,7 +62,7 @@ def test_only_tiles_within_the_table_are_skewed(monkeypatch):
 
 
 def test_dropout_keeps_the_mean_and_is_independent_along_both_axes():
-    seeds = make_dropout(jax.random.key(0), 0.25, (1, 500, 1)).seeds[0]
+    seeds = make_dropout(jax.random.key(0), 0.25, np.zeros((1, 500, 1, 1))).seeds[0]
     kept = np.asarray(multiplier(seeds, jnp.arange(500), 0.25))
     assert kept.mean() == pytest.approx(1, abs=0.005)
     for a, b in ((kept[1:], kept[:-1]), (kept[:, 1:], kept[:, :-1])):

@@ -252,7 +252,7 @@ def in_float64(case):
 
 @functools.cache
 def with_dropout(case, backend):
-    return case.run(backend, dropout=make_dropout(jax.random.key(0), 0.3, (2, case.queries, 2)))
+    return case.run(backend, dropout=make_dropout(jax.random.key(0), 0.3, case.inputs()[1]))
 
 
 def test_every_backend_drops_the_same_weights(backend):

@@ -15,13 +15,13 @@ from scipy import special
 
 import relpos_jax as rp
 from relpos_jax import storage
-from relpos_jax.attention import dispatch, selftest
+from relpos_jax.attention import dispatch
 from relpos_jax.attention.cpu import build
-from relpos_jax.attention.cpu.einsum import einsum
+from relpos_jax.attention.cpu.product import einsum
 from relpos_jax.attention.dropout import make_dropout
 from relpos_jax.attention.masks import make_mask
 from relpos_jax.attention.operands import Operands
-from tests.attention.cases import Case, with_gradients
+from tests.attention.cases import Case, forget_the_kernels, with_gradients
 from tests.helpers import RELATIVE, assert_close, normal, random_variables
 from tests.jobs import finish, python
 
@@ -46,7 +46,7 @@ def by_reference(case):
 
 
 def with_dropout(case, backend):
-    found = case.run(backend, dropout=make_dropout(jax.random.key(0), 0.2, (2, case.queries, 2)))
+    found = case.run(backend, dropout=make_dropout(jax.random.key(0), 0.2, case.inputs()[1]))
     return [x / 10 for x in jax.tree.leaves(found)]  # Gradients summed over so many pairs reach 100.
 
 
@@ -56,12 +56,11 @@ def use_compiler(monkeypatch):
 
     def use(compiler, backend="cpu"):
         monkeypatch.setenv("CXX", compiler)
-        selftest._why_not.cache_clear()
-        dispatch._warn_once.cache_clear()
+        forget_the_kernels()
         return dispatch.Unnamed(dispatch.as_function(backend))
 
     yield use
-    selftest._why_not.cache_clear()
+    forget_the_kernels()
 
 
 @pytest.mark.parametrize("name", LARGE)

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from relpos_jax.attention.cpu.einsum import einsum
+from relpos_jax.attention.cpu.product import einsum
 from tests.attention.cases import with_gradients
 from tests.helpers import assert_close, normal
 

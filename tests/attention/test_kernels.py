@@ -146,6 +146,25 @@ def test_auto_lowers_to_a_tpu_kernel_under_any_mesh(monkeypatch, kind, axes, typ
     jax.clear_caches()
 
 
+@pytest.mark.parametrize("axes", [{"a"}, {"a", "b"}])
+@pytest.mark.parametrize(("kind", "check_vma"), [("t5", True), ("rope", True), ("rope", False)])
+def test_auto_lowers_to_a_tpu_kernel_within_a_callers_shard_map(monkeypatch, kind, check_vma, axes):
+    monkeypatch.setattr(selftest, "why_not", lambda *_, **__: None)
+    mesh = AbstractMesh((2, 2), ("a", "b"), (AUTO, AUTO), abstract_device=AbstractDevice("TPU v5 lite", 1, "tpu"))
+    _, variables, x, *_ = make_inputs(kind, (2, 128, 2, 64), 128, "bfloat16")
+
+    @jax.shard_map(mesh=mesh, in_specs=(P(), P("a")), out_specs=P("a"), axis_names=axes, check_vma=check_vma)
+    def attend(variables, x):
+        return rp.RelativeAttention(rp.make_scheme(kind)).apply(variables, x, x, x).astype(jnp.float32)
+
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), (variables, x))
+    with jax.sharding.use_abstract_mesh(mesh):
+        traced = jax.jit(jax.grad(lambda *inputs: attend(*inputs).sum(), (0, 1))).trace(*shapes)
+        assert dispatch.kernels_in(traced.jaxpr.jaxpr) == ("pallas" if check_vma else "splash")
+        assert "tpu_custom_call" in traced.lower(lowering_platforms=("tpu",)).as_text()
+    jax.clear_caches()
+
+
 def test_a_scheme_with_no_terms_lowers_to_splash():
     assert "splash_mha" in lowered_for_tpu("rope", "tpu", queries=1024).mlir_module()
 
@@ -244,6 +263,7 @@ def test_the_vendors_kernels_get_nothing_that_they_would_ignore():
     for change in (
         {"terms": rp.OffsetTerms(bias=jnp.zeros((1, 2)))},
         {"mask": plain.mask.for_queries(ones, ones)},
+        {"mask": plain.mask.narrowed(jnp.int32(9))},
         {"positions": Positions(ones, ones)},
     ):
         assert taken_by(dataclasses.replace(plain, **change)) == []

@@ -1,6 +1,8 @@
 """`auto` and the self-tests. The CPU kernel is tested for real. Stand-ins take the places of a GPU's kernels."""
 
+import contextlib
 import dataclasses
+import fcntl
 import json
 import os
 import re
@@ -16,6 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
+from jax.sharding import PartitionSpec as P
 
 import relpos_jax as rp
 from relpos_jax import runtime, storage
@@ -26,7 +29,10 @@ from relpos_jax.attention.kernels import KERNELS, Kernel
 from relpos_jax.attention.masks import Mask, make_mask
 from relpos_jax.attention.operands import Operands
 from relpos_jax.attention.selftest import Verdict
-from tests.jobs import finish, flags, python
+from tests.attention import interpreters
+from tests.attention.cases import forget_the_kernels
+from tests.helpers import assert_close, normal
+from tests.jobs import PATIENCE, cluster_flags, finish, flags, python
 
 
 @pytest.fixture
@@ -94,9 +100,7 @@ class Machine:
     def __init__(self):
         self.outcomes, self.missing, self.tested = {}, set(), []
 
-    def restart(self):
-        selftest._why_not.cache_clear()
-        dispatch._warn_once.cache_clear()
+    restart = staticmethod(forget_the_kernels)
 
     def load(self, kernel):
         if kernel.name in self.missing:
@@ -163,6 +167,40 @@ def test_the_first_call_tests_its_kernel_from_within_any_trace(gpu, monkeypatch,
     assert gpu.tested == ["triton"] and ("differs" in warned()) == (factor != 1)
 
 
+def in_a_shard_map(function):
+    mesh = jax.make_mesh((2, 2), ("a", "b"), (AxisType.Auto,) * 2, devices=jax.devices("cpu"))
+    return jax.shard_map(function, mesh=mesh, in_specs=(P(), P("a")), out_specs=P("a"))
+
+
+TRACES = {
+    "vmap": lambda f: lambda table, x: jax.vmap(f, (None, 0))(table, x[:, None]),
+    "scan and remat": lambda f: lambda table, x: jax.lax.map(jax.checkpoint(lambda x: f(table, x)), x[:, None]),
+    "shard_map": in_a_shard_map,
+}
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("factor", [1, 1.001])
+@pytest.mark.parametrize("trace", TRACES)
+def test_an_interpreted_kernel_is_tested_within_a_trace_and_used_only_if_it_is_right(gpu, monkeypatch, trace, factor):
+    def gradients(backend):
+        def attend(table, x):
+            return anew("t5", backend).apply({"params": {"table": table}}, x, x, x)
+
+        return jax.jit(jax.grad(lambda *inputs: (TRACES[trace](attend)(*inputs) ** 2).sum(), (0, 1))).trace(*inputs)
+
+    def kernel(operands):
+        return factor * interpreters.gpu.attend(operands)
+
+    monkeypatch.setattr(gpu, "load", lambda _: kernel)
+    gpu.outcomes["triton"] = lambda case: selftest.check(kernel, dataclasses.replace(case, queries=9, keys=12))
+    inputs = normal(0, (32, 2), (2, 9, 2, 4))
+    with jax.set_mesh(jax.make_mesh((2, 2), ("a", "b"), (AxisType.Auto,) * 2)):
+        found, expected = gradients("auto"), gradients("reference")
+        assert dispatch.kernels_in(found.jaxpr.jaxpr) == ("triton" if factor == 1 else "reference")
+        assert_close(*(each.lower().compile()(*inputs) for each in (found, expected)))
+
+
 def test_a_verdict_holds_for_one_kind_of_call_one_set_of_versions_and_one_source(gpu, warned, monkeypatch):
     def tests_for(*calls):
         gpu.restart()
@@ -177,7 +215,7 @@ def test_a_verdict_holds_for_one_kind_of_call_one_set_of_versions_and_one_source
         assert tests_for(call()) == 1
     monkeypatch.setattr(runtime, "versions", lambda _: {"jax": "99"})
     assert tests_for(call()) == 1
-    monkeypatch.setattr(selftest, "_code", lambda: "an upgrade")
+    monkeypatch.setattr(selftest, "_python", lambda: "an upgrade")
     assert (tests_for(call()), warned(), dispatch.ruled_out()) == (1, "", [])
 
 
@@ -213,9 +251,7 @@ def test_a_kind_that_cannot_run_rules_out_only_itself_whichever_was_traced_first
     small = selftest.Case("float32", 1, 1, queries=1, keys=2)
     gpu.outcomes["triton"] = lambda case: selftest.check(too_large, small) if case.head_dim > 64 else Verdict(None)
     assert [dispatch.choose_kernel(call(head_dim=n), "auto", "gpu") for n in (256, 64)] == ["blockwise", "triton"]
-    assert "too much shared memory" in warned() and len(ruled_out := dispatch.ruled_out()) == 1
-    gpu.restart()
-    assert dispatch.ruled_out() == ruled_out
+    assert "too much shared memory" in warned() and dispatch.ruled_out() == ["triton"]
     with pytest.raises(rp.RelposError, match=r"too much shared memory.*Try 'auto'"):
         dispatch.choose_kernel(call(head_dim=256), "gpu", "gpu")
 
@@ -250,15 +286,52 @@ def test_a_device_that_is_not_here_gets_a_kernel_only_by_name(gpu, warned):
         assert choices("gpu") == ["cudnn", "triton"] and not gpu.tested
 
 
-@pytest.mark.parametrize("backend", ["auto", "gpu"])
+class Coordinator(dict):
+    """This stands for the store of keys and values that the hosts of a job share."""
+
+    def key_value_set(self, key, value):
+        if key in self:
+            raise jax.errors.JaxRuntimeError("ALREADY_EXISTS")
+        self[key] = value
+
+    key_value_try_get = dict.__getitem__
+
+
 @pytest.mark.parametrize("trouble", ["wrong", "missing", "elsewhere"])
-def test_one_of_several_hosts_never_falls_back(gpu, monkeypatch, backend, trouble):
+def test_hosts_follow_the_first_and_one_that_cannot_raises(gpu, monkeypatch, warned, tmp_path, trouble):
+    def on_a_host(is_sound):
+        gpu.restart()
+        shutil.rmtree(tmp_path / "self-tests", ignore_errors=True)
+        gpu.outcomes = {} if is_sound or trouble != "wrong" else {"triton": wrong}
+        gpu.missing = set() if is_sound or trouble != "missing" else {"triton"}
+        with on_one("cpu" if is_sound or trouble != "elsewhere" else "another"):
+            return dispatch.choose_kernel(call(), "auto", "gpu")
+
     monkeypatch.setattr(jax, "process_count", lambda: 2)
-    gpu.outcomes = {"cudnn": wrong} if trouble == "wrong" else {}
-    gpu.missing = {"triton"} if trouble == "missing" else set()
-    with on_one("another" if trouble == "elsewhere" else "cpu"), pytest.raises(rp.RelposError, match="several hosts"):
-        choices(backend)
-    assert dispatch.ruled_out() == []
+    monkeypatch.setattr(jax._src.distributed.global_state, "client", Coordinator())
+    assert [on_a_host(is_sound) for is_sound in (False, False, True)] == 3 * ["blockwise"]
+    assert warned().count("Process 0: ") == 3 and dispatch.ruled_out() == []
+    monkeypatch.setattr(jax._src.distributed.global_state, "client", Coordinator())
+    assert on_a_host(is_sound=True) == on_a_host(is_sound=True) == "triton"
+    with pytest.raises(rp.RelposError, match="Other hosts may be using that kernel"):
+        on_a_host(is_sound=False)
+
+
+@pytest.mark.jobs
+@pytest.mark.parametrize("lacking", [(0, 1), (0,), (1,)])
+def test_two_hosts_of_which_some_have_no_compiler_fall_back_or_fail_together(tmp_path, corpus, lacking):
+    command = ["-m", "relpos_jax", "train", "--workdir", tmp_path, *flags(corpus, {"mesh.data": 2})]
+    with contextlib.ExitStack() as stack:
+        jobs = [
+            stack.enter_context(python(*command, *own, launcher=["env", "CXX=false"] * (host in lacking)))
+            for host, own in enumerate(cluster_flags())
+        ]
+        printed = [job.communicate(timeout=PATIENCE / 2)[1] for job in jobs]
+    if jobs[0].returncode == 0 or len(lacking) == 2:
+        assert [job.returncode for job in jobs] == [0, 0] and "runs on the backend cpu" not in printed[0]
+        assert "needs a C++17 compiler" in printed[0]
+    else:
+        assert [job.returncode for job in jobs] == [2, 2] and all("Mend this host" in each for each in printed)
 
 
 def test_a_full_device_says_nothing_about_the_kernel(gpu):
@@ -273,20 +346,23 @@ def test_a_full_device_says_nothing_about_the_kernel(gpu):
     assert choices() == ["cudnn", "triton"] and dispatch.ruled_out() == []
 
 
-@pytest.mark.parametrize(("deaths", "expected"), [(1, "triton"), (2, "blockwise")])
-def test_a_kernel_is_ruled_out_once_two_processes_have_died_in_its_test(gpu, deaths, expected):
-    def die(_):
-        raise SystemExit  # Nothing cleans up after this, as nothing does after a crash.
+@pytest.mark.parametrize(
+    ("deaths", "is_under_way", "expected"), [(1, False, "triton"), (2, False, "blockwise"), (2, True, "triton")]
+)
+def test_a_kernel_is_ruled_out_once_two_processes_have_died_in_its_test(gpu, tmp_path, deaths, is_under_way, expected):
+    """A test that is under way in another process is no death, and nothing waits for it."""
+    choices()
+    (tally,) = tmp_path.glob("self-tests/triton-*.tries")
+    tally.with_suffix(".json").unlink()
+    tally.write_text("." * deaths)
+    gpu.restart()
+    with tally.open("a") as of_another_process:
+        if is_under_way:
+            fcntl.flock(of_another_process, fcntl.LOCK_EX)
+        assert choices() == ["cudnn", expected]
 
-    gpu.outcomes["triton"] = die
-    for _ in range(deaths):
-        with pytest.raises(SystemExit):
-            choices()
-    gpu.outcomes.clear()
-    assert len(dispatch.ruled_out()) == deaths - 1 and choices() == ["cudnn", expected]
 
-
-def test_jobs_that_start_together_share_one_test(gpu):
+def test_threads_that_start_together_share_one_test(gpu):
     def slow(_):
         time.sleep(0.1)
         return Verdict(None)
@@ -335,17 +411,18 @@ def test_on_a_gpu_pure_jax_has_no_loop_that_the_data_ends(gpu, length):
     assert "while[" not in str(program) and dispatch.kernels_in(program.jaxpr) in ("reference", "blockwise")
 
 
-def test_the_core_imports_no_kernel_and_the_cpu_kernel_no_cluster():
-    """The package's own `__init__` is left out, since it gathers every public name."""
+def test_the_core_imports_no_kernel_and_the_cpu_kernel_no_cluster_and_no_lock():
     script = """
-import importlib.util, sys
-sys.modules["relpos_jax"] = importlib.util.module_from_spec(importlib.util.find_spec("relpos_jax"))
-from relpos_jax.attention import dispatch
-from relpos_jax.model import linear
-words = {word for name in sys.modules if name.startswith("relpos_jax") for word in name.split(".")}
-heavy = {"distributed", "locks", "runtime", "storage", "selftest", "cpu", "gpu", "tpu", "tiled", "blockwise"}
-assert not heavy & words, heavy & words
-assert dispatch.has_cpu_kernel() and "relpos_jax.distributed" not in sys.modules
+import sys, numpy as np, relpos_jax as rp
+def imported():
+    return {word for name in sys.modules if name.startswith("relpos_jax") for word in name.split(".")}
+assert not imported() & {"runtime", "storage", "selftest", "cpu", "gpu", "tpu", "tiled", "blockwise"}
+read = []
+sys.addaudithook(lambda event, arguments: event == "open" and read.append(str(arguments[0])))
+x = np.ones((1, 2, 1, 2), np.float32)
+rp.RelativeAttention(rp.NoPositions(), backend="cpu").apply({}, x, x, x)
+assert not imported() & {"distributed", "locks", "gpu", "tpu"}
+assert not [path for path in read if path.endswith(("gpu/kernels.py", "schemes/alibi.py"))]
 """
     with python("-c", script) as process:
         finish(process)

@@ -28,6 +28,12 @@ def by_shard_map(attend, variables):
     return gradients(jax.shard_map(attend, mesh=mesh, in_specs=(P(), P("rows")), out_specs=P("rows")))(variables, X)
 
 
+def by_partial_shard_map(attend, variables):
+    mesh = jax.make_mesh((2, 2), ("rows", "tensor"), (AxisType.Auto,) * 2)
+    mapped = jax.shard_map(attend, mesh=mesh, in_specs=(P(), P("rows")), out_specs=P("rows"), axis_names={"rows"})
+    return gradients(mapped)(variables, X)
+
+
 def on_a_mesh(kind, spec):
     def run(attend, variables):
         with jax.set_mesh(mesh := jax.make_mesh((2, 2), ("a", "b"), (kind,) * 2)):
@@ -39,6 +45,7 @@ def on_a_mesh(kind, spec):
 WAYS = {
     "vmap": by_vmap,
     "shard_map": by_shard_map,
+    "shard_map over one axis": by_partial_shard_map,
     "auto axes": on_a_mesh(AxisType.Auto, P("a")),
     "explicit rows": on_a_mesh(AxisType.Explicit, P("a")),
     "explicit heads": on_a_mesh(AxisType.Explicit, P("a", None, "b")),

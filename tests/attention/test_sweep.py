@@ -96,7 +96,7 @@ def draw(seed):
         k[~masks["key_mask"]], v[~masks["key_mask"]] = np.inf, np.nan
 
     terms = rp.OffsetTerms(**{name: tables[name] for name in wanted}, first_offset=int(rng.integers(-keys - 3, 4)))
-    dropout = make_dropout(jax.random.key(seed), 0.3, q.shape[:3]) if rng.random() < 0.2 else None
+    dropout = make_dropout(jax.random.key(seed), 0.3, q) if rng.random() < 0.2 else None
     tiling = Tiling(size(64), size(64) + 3, 1) if rng.random() < 0.5 else None
     bounds = rng.integers(-2, keys + 2, (2, batch, queries), np.int32) if rng.random() < 0.25 else None
     places = rng.integers(-1, 4, (batch, keys)).cumsum(1, np.int32)

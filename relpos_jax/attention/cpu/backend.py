@@ -7,14 +7,14 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int, PyTree, UInt32
+from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from relpos_jax.arrays import Queries
 from relpos_jax.attention import reference
 from relpos_jax.attention.blockwise import whole_rows
 from relpos_jax.attention.blockwise.tiling import whole_rows_at_once
 from relpos_jax.attention.cpu import build
-from relpos_jax.attention.cpu.einsum import einsum
+from relpos_jax.attention.cpu.product import einsum
 from relpos_jax.attention.operands import Operands, PackedKeys, Slot, unpack
 from relpos_jax.attention.parts import Part, merge
 
@@ -27,9 +27,9 @@ _LEAST_QUERIES_IN_A_SHARE = 384
 
 
 class _Static(NamedTuple):
-    first_offset: int
-    scale: float
-    dropout_rate: float
+    first_offset: np.int64
+    scale: np.float64
+    dropout_rate: np.float64
 
 
 class _Inputs(NamedTuple):
@@ -52,18 +52,13 @@ class _Inputs(NamedTuple):
 
 
 class _Pairs(NamedTuple):
-    """These arrays say which pairs count. With no dropout, `seeds` is empty. With no ring buffer, `oldest` is None."""
+    """These arrays say which pairs count. With no dropout `seeds` is empty, and with no ring buffer `oldest`."""
 
     first: Int[Array, "B T"]
     last: Int[Array, "B T"]
+    oldest: Slot
     key_mask: Bool[Array, "B S"]
     seeds: UInt32[Array, "B T H"]
-    oldest: Slot | None
-
-    def as_arguments(self) -> tuple[Array, ...]:
-        """Returns the arrays for the kernel, with an empty one in place of None."""
-        oldest = jnp.zeros_like(self.first, shape=0) if self.oldest is None else self.oldest.astype(jnp.int32)
-        return self.first, self.last, self.key_mask, self.seeds, oldest
 
 
 def attend(operands: Operands) -> Queries:
@@ -99,12 +94,11 @@ def _sweep(operands: Operands, scores: Float[Array, "B H T S"] | None = None) ->
     tables = map(as_table, (terms.bias, terms.keys, terms.values, scaled_queries))
     arrays = (q, operands.k, operands.v, *tables, key_bias, query_bias, as_table(None) if scores is None else scores)
     inputs = _Inputs._make(x.astype(jnp.float32) for x in arrays)
-    seeds = operands.dropout.seeds if operands.dropout else jnp.zeros_like(q, jnp.uint32, shape=0)
-    oldest = (
-        None if operands.oldest is None else operands.oldest % operands.k.shape[2]
-    )  # The kernel reads memory by it.
-    pairs = _Pairs(mask.first.astype(jnp.int32), mask.last.astype(jnp.int32), mask.key_mask, seeds, oldest)
-    static = _Static(terms.first_offset, operands.scale, operands.dropout_rate)
+    absent = jnp.zeros_like(q, jnp.int32, shape=0)
+    seeds = operands.dropout.seeds if operands.dropout else absent
+    oldest = absent if operands.oldest is None else operands.oldest % operands.k.shape[2]  # It picks what is read.
+    pairs = _Pairs(*(x.astype(jnp.int32) for x in (mask.first, mask.last, oldest)), mask.key_mask, seeds)
+    static = _Static(np.int64(terms.first_offset), np.float64(operands.scale), np.float64(operands.dropout_rate))
     out, peak, total = _attend(static, inputs, pairs)
     return Part(out, jax.lax.stop_gradient(peak), total)
 
@@ -116,7 +110,7 @@ _Saved = tuple[_Inputs, _Pairs]
 def _attend(static: _Static, inputs: _Inputs, pairs: _Pairs) -> Part:
     like_q = jax.typeof(inputs.q)
     types = [like_q.update(shape=(*like_q.shape[:3], width)) for width in (inputs.v.shape[3], 2)]
-    out, sums = _call(static, types, *inputs, *pairs.as_arguments())
+    out, sums = build.call("attend", types, *inputs, *pairs, **static._asdict())
     return Part(out, peak=sums[..., 0], total=sums[..., 1])
 
 
@@ -136,10 +130,12 @@ def _backward(static: _Static, saved: _Saved, cotangents: Part) -> tuple[_Inputs
     of_keys = [(batch, key_length, heads * shares, x.shape[3]) for x in (k, v)]
     shapes = [q.shape, *of_keys, *((batch, heads * shares, *table.shape[2:]) for table in tables)]
     types = [jax.typeof(d_out).update(shape=shape) for shape in shapes]
-    d_q, d_k, d_v, *d_tables = _call(static, types, *inputs, *pairs.as_arguments(), d_out, d_total)
+    d_q, d_k, d_v, *d_tables = build.call("attend", types, *inputs, *pairs, d_out, d_total, **static._asdict())
+
+    oldest = pairs.oldest if pairs.oldest.size else None
 
     def pack(d_keys: Array, keys: PackedKeys) -> PackedKeys:
-        (packed,) = jax.linear_transpose(lambda x: unpack(x, pairs.oldest, key_length, heads * shares), keys)(d_keys)
+        (packed,) = jax.linear_transpose(lambda x: unpack(x, oldest, key_length, heads * shares), keys)(d_keys)
         return packed
 
     def add_up(d_table: Array, table: Table) -> Table:
@@ -151,13 +147,3 @@ def _backward(static: _Static, saved: _Saved, cotangents: Part) -> tuple[_Inputs
 
 
 _attend.defvjp(_attend_and_save, _backward)
-
-
-def _call(static: _Static, result_types: PyTree, *arguments: Array) -> PyTree[Array]:
-    return jax.ffi.ffi_call(build.target(), result_types, vmap_method="sequential")(
-        *arguments,
-        first_offset=np.int64(static.first_offset),
-        scale=np.float64(static.scale),
-        dropout_rate=np.float64(static.dropout_rate),
-        devices=np.int64(max(jax.sharding.get_abstract_mesh().size, 1)),  # They share the cores.
-    )

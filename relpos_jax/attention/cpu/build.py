@@ -3,18 +3,20 @@
 import contextlib
 import ctypes
 import functools
-import hashlib
 import os
 import shlex
 import subprocess
 import tempfile
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 
 import jax
 import jaxlib
+import numpy as np
+from jaxtyping import Array, PyTree
 
-from relpos_jax import locks, storage
+from relpos_jax import storage
 from relpos_jax.errors import RelposError
 
 _HERE = Path(__file__).parent
@@ -22,39 +24,34 @@ _FLAGS = "-std=c++17 -O2 -ftree-vectorize -ffp-contract=fast -fno-fast-math -fPI
 # How to ask for this processor's instructions. Older Clang on Arm refuses the first.
 _NATIVE = ("-march=native", "-mcpu=native")
 _BUILDING = threading.Lock()
-_FAILURES = (OSError, ValueError, RuntimeError)
-_FUNCTIONS = ("attend", "multiply", "einsum")
+
+
+def call(function: str, result_types: PyTree, *arrays: Array, **attributes: object) -> PyTree[Array]:
+    """Calls a function of calls.cc, and tells it how many devices share the cores."""
+    devices = np.int64(max(jax.sharding.get_abstract_mesh().size, 1))
+    bound = jax.ffi.ffi_call(target(function), result_types, vmap_method="sequential")
+    return bound(*arrays, **attributes, devices=devices)
 
 
 def target(function: str = "attend") -> str:
     """Returns the name by which XLA calls a function of calls.cc. They are built on first use."""
+    name = name_of_build()
     with _BUILDING:
-        found = _register(_compiler())
-    if isinstance(found, Exception):
-        raise _no_kernel(found)
-    return f"{found}_{function}"
+        _register(_compiler())
+    return f"{name}_{function}"
 
 
 def name_of_build() -> str:
     """Returns what each `target` starts with, and builds nothing."""
-    try:
-        return _recipe(_compiler())[1]
-    except _FAILURES as error:
-        raise _no_kernel(error) from None
-
-
-def _no_kernel(error: Exception) -> RelposError:
-    needs = "The backend 'cpu' needs a C++17 compiler, GCC or Clang, as `c++` or in $CXX."
-    return RelposError(f"{needs} Building it failed: {str(error).rstrip('.')}.")
+    return _recipe(_compiler())[1]
 
 
 def start_in_the_background() -> None:
     """Builds into the cache. It loads nothing, and leaves any failure for `target` to report."""
 
     def build(compiler: str, folder: Path) -> None:
-        with contextlib.suppress(*_FAILURES):
-            command, name = _recipe(compiler)
-            _built(command, folder, name)
+        with _BUILDING, contextlib.suppress(OSError, RuntimeError):
+            _built(compiler, folder)
 
     threading.Thread(target=build, args=(_compiler(), storage.cache_folder("kernels"))).start()
 
@@ -63,71 +60,69 @@ def _compiler() -> str:
     return os.environ.get("CXX") or "c++"
 
 
-@functools.cache
-def _recipe(compiler: str) -> tuple[list[str], str]:
-    command = _for_this_processor(shlex.split(f"{compiler} {_FLAGS}"))
-    return command, f"relpos_{_fingerprint(command)}"
-
-
-@functools.cache
-def _register(compiler: str) -> str | Exception:
-    """A failure is remembered too, so that it is waited for once."""
+@contextlib.contextmanager
+def _naming_the_compiler() -> Iterator[None]:
     try:
-        command, name = _recipe(compiler)
-        try:
-            library = ctypes.CDLL(os.fspath(_built(command, storage.cache_folder("kernels"), name)))
-        except OSError:  # The cache cannot be written, or its file system does not allow programs.
-            with tempfile.TemporaryDirectory() as folder:
-                library = ctypes.CDLL(os.fspath(_built(command, Path(folder), name)))
-    except _FAILURES as error:
-        return error
-    for function in _FUNCTIONS:
-        handler = jax.ffi.pycapsule(library[f"relpos_{function}"])
-        jax.ffi.register_ffi_target(f"{name}_{function}", handler, platform="cpu")
-    return name
+        yield
+    except (OSError, ValueError, RuntimeError) as error:
+        needs = "The backend 'cpu' needs a C++17 compiler, GCC or Clang, as `c++` or in $CXX."
+        raise RelposError(f"{needs} Building it failed: {str(error).rstrip('.')}.") from None
 
 
-def _for_this_processor(command: list[str]) -> list[str]:
+@functools.cache
+@_naming_the_compiler()
+def _recipe(compiler: str) -> tuple[list[str], str]:
+    """Returns the command, and a name for its result. The macros in that tell compilers and processors apart."""
+    command = shlex.split(f"{compiler} {_FLAGS}")
+    sources = storage.digest_of_files(path for path in _HERE.iterdir() if path.suffix in (".h", ".cc"))
+
+    def recipe(*native: str) -> tuple[list[str], str]:
+        macros = sorted(_run([*command, *native, "-dM", "-E", "-x", "c++", os.devnull]).splitlines())
+        return [
+            *command,
+            *native,
+        ], f"relpos_{storage.digest([command, native, macros, sources, jaxlib.__version__])[:16]}"
+
     for flag in _NATIVE:
         with contextlib.suppress(RuntimeError):
-            _macros([*command, flag])
-            return [*command, flag]
-    return command
+            return recipe(flag)
+    return recipe()
 
 
-def _macros(command: list[str]) -> list[str]:
-    return sorted(_run([*command, "-dM", "-E", "-x", "c++", os.devnull]).splitlines())
+@functools.cache
+@_naming_the_compiler()
+def _register(compiler: str) -> None:
+    try:
+        library = ctypes.CDLL(os.fspath(_built(compiler, storage.cache_folder("kernels"))))
+    except OSError:  # The cache cannot be written, or its file system does not allow programs.
+        with tempfile.TemporaryDirectory() as folder:
+            library = ctypes.CDLL(os.fspath(_built(compiler, Path(folder))))
+    for function in ("attend", "multiply", "einsum"):
+        handler = jax.ffi.pycapsule(library[f"relpos_{function}"])
+        jax.ffi.register_ffi_target(f"{_recipe(compiler)[1]}_{function}", handler, platform="cpu")
 
 
-def _fingerprint(command: list[str]) -> str:
-    """The compiler's macros name its version and the processor's instructions, so machines can share a cache."""
-    sources = [path.read_text("utf-8") for path in sorted(_HERE.iterdir()) if path.suffix in (".h", ".cc")]
-    return _digest(repr((command, _macros(command), sources, jaxlib.__version__)).encode())
+def _built(compiler: str, folder: Path) -> Path:
+    """Finds or builds the library. Its name ends in its checksum, as a damaged one might load and give wrong numbers.
 
+    Processes that start together each build it, and put it in place whole.
+    """
+    command, name = _recipe(compiler)
 
-def _built(command: list[str], folder: Path, name: str) -> Path:
-    """A library's name ends in its checksum. A damaged one might load, and give wrong numbers."""
-    if found := _intact(folder, name):
-        return found
+    def place_for(library: Path) -> Path:
+        return folder / f"{name}-{storage.digest_of_files([library])}.so"
+
+    if intact := next((path for path in folder.glob(f"{name}-*.so") if path == place_for(path)), None):
+        return intact
     folder.mkdir(parents=True, exist_ok=True)
-    with locks.lock(folder / ".lock"), tempfile.TemporaryDirectory(dir=folder) as drafts:
-        if found := _intact(folder, name):  # Another process built it meanwhile.
-            return found
+    with tempfile.TemporaryDirectory(dir=folder) as drafts:
         built = Path(drafts, "library.so")
         _run([*command, "-shared", f"-I{jax.ffi.include_dir()}", f"{_HERE / 'calls.cc'}", "-o", f"{built}"])
-        return built.replace(folder / f"{name}-{_digest(built.read_bytes())}.so")
-
-
-def _intact(folder: Path, name: str) -> Path | None:
-    return next((path for path in folder.glob(f"{name}-*.so") if path.stem.endswith(_digest(path.read_bytes()))), None)
-
-
-def _digest(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:16]
+        return built.replace(place_for(built))
 
 
 def _run(command: list[str]) -> str:
-    # In a session of its own, so that a Ctrl-C that is meant to save a run does not look like a broken compiler.
+    # It gets a session of its own, so that a Ctrl-C that is meant to save a run does not look like a broken compiler.
     done = subprocess.run(
         command, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL, start_new_session=True
     )

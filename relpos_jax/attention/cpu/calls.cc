@@ -1,4 +1,4 @@
-// The functions that XLA calls, as backend.py, product.py and einsum.py declare them.
+// The functions that XLA calls, as backend.py and product.py declare them.
 // They share the work among threads.
 
 #include <atomic>
@@ -81,7 +81,7 @@ Index forward_shares(Index threads, Index heads, Index queries) {
   return std::min(wanted, ceil_div(queries, Share::kBlock));
 }
 
-// The arguments are the ten `Arrays`, then first, last, the key mask, the seeds and the oldest slot. It returns the
+// The arguments are the ten `Arrays`, then first, last, the oldest slot, the key mask and the seeds. It returns the
 // output and each row's peak and total. Given the gradients of the output and of the total as well, it returns those
 // of the ten, where all but that of q have a head for each share.
 ffi::Error attend(ffi::ThreadPool pool, ffi::RemainingArgs arguments, ffi::RemainingRets results, Index first_offset,
@@ -91,7 +91,7 @@ ffi::Error attend(ffi::ThreadPool pool, ffi::RemainingArgs arguments, ffi::Remai
   for (size_t i = 0; i < results.size(); ++i) out.push_back(**results.get<Buffer>(i));
   auto shape = in[0].dimensions();
   Index examples = shape[0], heads = shape[2], threads = pool.num_threads() / devices;
-  bool is_forward = out.size() == 2, in_rings = in[14].element_count() > 0;
+  bool is_forward = out.size() == 2, in_rings = in[12].element_count() > 0;
   Index shares = is_forward ? forward_shares(threads, examples * heads, shape[1]) : out[1].dimensions()[2] / heads;
 
   return share_out<Head>(pool, threads - 1, examples * heads * shares, [&](Head& head, Index number) {
@@ -100,10 +100,10 @@ ffi::Error attend(ffi::ThreadPool pool, ffi::RemainingArgs arguments, ffi::Remai
     Arrays x = arrays(in.data(), b, h, heads, in_rings);
     Setting setting{of_example<int32_t>(in[10], b),
                     of_example<int32_t>(in[11], b),
-                    of_example<bool>(in[12], b),
-                    dropout_rate > 0 ? of_example<uint32_t>(in[13], b) + h : nullptr,
-                    in[12].dimensions()[1],
-                    in_rings ? *static_cast<const int32_t*>(in[14].untyped_data()) : 0,
+                    of_example<bool>(in[13], b),
+                    dropout_rate > 0 ? of_example<uint32_t>(in[14], b) + h : nullptr,
+                    in[13].dimensions()[1],
+                    in_rings ? *static_cast<const int32_t*>(in[12].untyped_data()) : 0,
                     heads,
                     first_offset,
                     scale,
@@ -118,12 +118,12 @@ ffi::Error attend(ffi::ThreadPool pool, ffi::RemainingArgs arguments, ffi::Remai
 
 // x w, for a vector x whose length four divides. Each row of `sums` gets the sum over a share of the rows of w.
 ffi::Error multiply_vector(ffi::ThreadPool pool, ffi::BufferR3<ffi::F32> x, ffi::BufferR2<ffi::F32> w,
-                           ffi::ResultBufferR3<ffi::F32> sums) {
+                           ffi::ResultBufferR3<ffi::F32> sums, Index devices) {
   Index rows = w.dimensions()[0], columns = w.dimensions()[1], quarter = rows / 4, shares = sums->dimensions()[1];
   Rows weights{Matrix{w.typed_data(), rows, columns, columns}};
   Matrix all{sums->typed_data(), shares, columns, columns};
 
-  return share_out<std::monostate>(pool, pool.num_threads() - 1, shares, [&](std::monostate, Index share) {
+  return share_out<std::monostate>(pool, pool.num_threads() / devices - 1, shares, [&](std::monostate, Index share) {
     float* own = zeroed(all.slice({share, share + 1}))[0];
     for (Index i = quarter * share / shares; i < quarter * (share + 1) / shares; ++i)
       add_multiples(load_apart(x.typed_data() + i, quarter), weights.of_quarters({0, rows}, i, nullptr), own, columns);
@@ -161,9 +161,9 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(relpos_einsum, relpos::multiply_matrices,
                                   .Arg<relpos::Buffer>()
                                   .Ret<relpos::Buffer>()
                                   .Attr<relpos::Indices>("sizes")
-                                  .Attr<relpos::Indices>("a_steps")
-                                  .Attr<relpos::Indices>("b_steps")
-                                  .Attr<relpos::Indices>("c_steps")
+                                  .Attr<relpos::Indices>("a")
+                                  .Attr<relpos::Indices>("b")
+                                  .Attr<relpos::Indices>("c")
                                   .Attr<int64_t>("devices"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(relpos_multiply, relpos::multiply_vector,
@@ -171,7 +171,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(relpos_multiply, relpos::multiply_vector,
                                   .Ctx<xla::ffi::ThreadPool>()
                                   .Arg<xla::ffi::BufferR3<xla::ffi::F32>>()
                                   .Arg<xla::ffi::BufferR2<xla::ffi::F32>>()
-                                  .Ret<xla::ffi::BufferR3<xla::ffi::F32>>());
+                                  .Ret<xla::ffi::BufferR3<xla::ffi::F32>>()
+                                  .Attr<int64_t>("devices"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(relpos_attend, relpos::attend,
                               xla::ffi::Ffi::Bind()

@@ -251,7 +251,8 @@ def _walk(
     """Launches one kernel, in which each line writes a result of the shape of each of `blocks`."""
     plan = dataclasses.replace(plan, along=along)
     lines = (*inputs.q.shape[:2], plan.lines)
-    shapes = [jax.ShapeDtypeStruct((*lines, *block), jnp.float32) if block else None for block in blocks]
+    like_q = jax.ShapeDtypeStruct((), jnp.float32, manual_axis_type=jax.typeof(inputs.q).manual_axis_type)
+    shapes = [like_q.update(shape=(*lines, *block)) if block else None for block in blocks]
     return list(launch(plan, _spans(plan, masks), inputs, masks, upstream, shapes))
 
 
