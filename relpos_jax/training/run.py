@@ -130,9 +130,10 @@ def train_run(folder: RunFolder, config: RunConfig, dataset: Dataset, label: str
         if start == train.steps:
             return state
 
+        with distributed.failing_together():  # One host may lack a kernel that the others have.
+            backend = backend_of_a_step(config, mesh)
         state = state or initial_state(config, mesh, announce=True)
         check_training_is_causal(config, dataset, mesh, state)
-        backend = backend_of_a_step(config, mesh)
         log.info("%s: attention runs on the backend %s.", label, backend)
         metrics = None
         with distributed.failing_together():

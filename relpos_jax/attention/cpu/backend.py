@@ -97,7 +97,8 @@ def _sweep(operands: Operands, scores: Float[Array, "B H T S"] | None = None) ->
     absent = jnp.zeros_like(q, jnp.int32, shape=0)
     seeds = operands.dropout.seeds if operands.dropout else absent
     oldest = absent if operands.oldest is None else operands.oldest % operands.k.shape[2]  # It picks what is read.
-    pairs = _Pairs(*(x.astype(jnp.int32) for x in (mask.first, mask.last, oldest)), mask.key_mask, seeds)
+    first, last, oldest = (x.astype(jnp.int32) for x in (mask.first, mask.last, oldest))
+    pairs = _Pairs(first, last, oldest, mask.key_mask, seeds)
     static = _Static(np.int64(terms.first_offset), np.float64(operands.scale), np.float64(operands.dropout_rate))
     out, peak, total = _attend(static, inputs, pairs)
     return Part(out, jax.lax.stop_gradient(peak), total)
