@@ -4,6 +4,7 @@ import contextlib
 import copy
 import dataclasses
 import glob
+import itertools
 import os
 import re
 from collections.abc import Collection, Iterable, Iterator
@@ -102,23 +103,19 @@ def name_in_checkpoint(name: str, version: int) -> str:
 
 
 def open_as_begun(
-    config: DataConfig,
-    tokenizer: Tokenizer | None,
-    version: int,
-    fingerprint: str,
-    files: Collection[str] | None = None,
+    config: DataConfig, tokenizer: Tokenizer | None, version: int, fingerprint: str, files: Collection[str] = ()
 ) -> Dataset | None:
     """Opens the data as a run did that stored this version of the rules, if that still gives its fingerprint.
 
     A corpus's `fault` says what was wrong with that.
 
     Args:
-        files: The names of the files that the run read. Any that were added since are passed over.
+        files: The names of the files that the run read. They are tried first, without any that were added since.
     """
-    candidates = [SECOND_RULES, FIRST_RULES][: 1 if config.task or config.splits else 2]
-    for rules in [_RULES[version]] if version >= 3 else [] if config.mixture else candidates:
+    earliest = [] if config.mixture else [2] if config.task or config.splits else [2, 1]  # Version 2 may stand for 1.
+    for only, rules in itertools.product([files, None] if files else [None], [version] if version >= 3 else earliest):
         with contextlib.suppress(RelposError):
-            dataset = open_dataset(config, tokenizer, rules, only=files or None)
+            dataset = open_dataset(config, tokenizer, _RULES[rules], only=only)
             if dataset.fingerprint == fingerprint:
                 return dataset if version == RULES else _with_faults(config, dataset)
     return None
@@ -130,7 +127,7 @@ def for_weights_of(rules: int, other: Dataset) -> Dataset:
 
 
 def has_same_tokens_today(then: Dataset, config: DataConfig) -> bool:
-    """Whether the tokenizer that `config` names now gives the tokens that a run's own copy gave."""
+    """Returns whether the tokenizer that `config` names now gives the tokens that a run's own copy gave."""
     try:
         now = open_dataset(config, rules=_RULES[then.rules])
     except RelposError:

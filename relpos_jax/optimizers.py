@@ -1,10 +1,10 @@
-"""The optimizers that `train.optimizer` can name. Each maps a learning rate to an optax transformation."""
+"""`train.optimizer` names one of these optimizers. Each maps a learning rate to an optax transformation."""
 
 import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any, Self, TypeVar, cast
+from typing import Any, Self, TypeVar, get_args
 
 import jax
 import optax
@@ -13,7 +13,6 @@ from jaxtyping import PyTree
 from relpos_jax import options
 from relpos_jax.errors import RelposError, unknown
 from relpos_jax.options import Count, Positive, Rate
-from relpos_jax.schemes.registry import is_built_in
 
 Factory = Callable[..., optax.GradientTransformation]
 F = TypeVar("F", bound=Factory)
@@ -25,7 +24,7 @@ _factories: dict[str, Factory] = {}
 
 
 def register_optimizer(kind: str) -> Callable[[F], F]:
-    """A decorator that makes a function known to `train.optimizer` as `kind`.
+    """Returns a decorator that makes a function known to `train.optimizer` as `kind`.
 
     Its first argument is the step's learning rate, a traced number. An argument named `matrices` gets a tree of
     booleans that is true at the layers' weight matrices. Any others are its options.
@@ -42,7 +41,7 @@ def register_optimizer(kind: str) -> Callable[[F], F]:
 
 @dataclasses.dataclass(frozen=True)
 class OptimizerConfig:
-    """A kind, and the options that differ from its defaults. Only training needs the kind to be registered."""
+    """Holds a kind, and the options that differ from its defaults. Only training needs the kind to be registered."""
 
     kind: str = "adamw"
     given: tuple[tuple[str, object], ...] = ()
@@ -92,10 +91,15 @@ def takes_matrices(factory: Factory) -> bool:
 
 @functools.cache
 def _arguments(factory: Factory) -> dict[str, inspect.Parameter]:
-    """Returns the arguments after the learning rate. Only our own annotations count, since a user's may be optax's."""
+    """Returns the arguments after the learning rate, with only those annotations that are meant to be enforced."""
     _, *others = inspect.signature(factory).parameters.values()
     named = [each for each in others if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
-    return {each.name: each if is_built_in(cast(Any, factory)) else each.replace(annotation=Any) for each in named}
+    return {each.name: each if _is_a_rule(each.annotation) else each.replace(annotation=Any) for each in named}
+
+
+def _is_a_rule(hint: object) -> bool:
+    """A flag or a range is a rule. Any other annotation, such as optax's, may be looser than its type says."""
+    return hint is bool or isinstance(hint, options.Rule) or any(map(_is_a_rule, get_args(hint)))
 
 
 def _hashable(value: object, path: str) -> object:

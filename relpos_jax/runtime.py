@@ -6,10 +6,11 @@ import functools
 import gc
 import importlib.metadata
 import importlib.util
+import logging
 import math
 import os
 import platform
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import jax
 
@@ -54,6 +55,21 @@ def configure(use_every_core: bool, side_by_side: bool = False, shared_folder: s
         # XLA shares one small operation among cores poorly, and a share of the batch on each core well.
         with contextlib.suppress(RuntimeError):  # Too late: this process has already used a device.
             jax.config.update("jax_num_cpu_devices", min(cores, 8))
+
+
+@contextlib.contextmanager
+def leaving_logging_alone() -> Iterator[None]:
+    """Keeps Orbax from setting up the caller's logging.
+
+    Orbax logs through absl, which calls `logging.basicConfig` if the root logger has no handler. The caller's own
+    later call would then do nothing. So the root borrows the handler that Python falls back on anyway.
+    """
+    root, fallback = logging.getLogger(), logging.lastResort or logging.NullHandler()
+    with contextlib.ExitStack() as stack:
+        if not root.handlers:
+            root.addHandler(fallback)
+            stack.callback(root.removeHandler, fallback)
+        yield
 
 
 def usable_cores() -> int:

@@ -1,4 +1,4 @@
-"""The commands, each of which calls the library. Imports wait until a command needs them."""
+"""Each command calls the library. Imports wait until a command needs them."""
 
 import contextlib
 import json
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import jax
 
 import relpos_jax as rp
-from relpos_jax import distributed, lab, options, runtime, storage
+from relpos_jax import distributed, options, runtime, storage
 from relpos_jax.attention.cpu import build
 from relpos_jax.config import parse
 from relpos_jax.config.layering import Settings, flatten, merge
@@ -45,6 +45,7 @@ def study(arguments: Namespace) -> None:
     settings = _start(arguments)
     if not runtime.may_have_an_accelerator():
         build.start_in_the_background()  # While the study is imported and planned.
+    from relpos_jax import lab
     from relpos_jax.study import findings, summary, text_tables
 
     outcomes = lab.study_outcomes(arguments.workdir, settings, arguments.shard)
@@ -57,7 +58,10 @@ def study(arguments: Namespace) -> None:
 
 def train(arguments: Namespace) -> None:
     """Train one model. Run it again to resume."""
-    lab.train_folder(arguments.workdir, _start(arguments), inherit=arguments.config is None)
+    settings = _start(arguments)
+    from relpos_jax import lab
+
+    lab.train_folder(arguments.workdir, settings, inherit=arguments.config is None)
 
 
 def evaluate(arguments: Namespace) -> None:
@@ -66,7 +70,7 @@ def evaluate(arguments: Namespace) -> None:
 
     settings = _start(arguments)
     workdir = arguments.workdir or "runs/" + re.sub(r"[^\w.@-]+", "_", _model_to_start_from(settings)).strip("._")
-    rows = lab.evaluate(workdir, settings)
+    rows = rp.evaluate(workdir, settings)
     names = {row["corpus"]: row["changes"] for row in rows}  # For a mixture's sources.
     if distributed.is_leader():
         print(text_tables.as_text([table.as_text_table() for table in analysis.make_tables(rows, names)]))
@@ -91,6 +95,8 @@ def generate(arguments: Namespace) -> None:
 
 def _load(workdir: str | None, settings: Settings, checkpoint: Checkpoint | None = None) -> "Run":
     if workdir is None or ("init_from" in settings and not (storage.resolve(workdir) / "checkpoints").exists()):
+        from relpos_jax import lab
+
         _model_to_start_from(settings)
         return lab.load_untrained(merge(settings, {"eval": {"checkpoint": checkpoint}}) if checkpoint else settings)
     if settings:

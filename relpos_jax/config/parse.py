@@ -16,7 +16,7 @@ from relpos_jax.data.decoding import read_text, without_compression
 from relpos_jax.errors import RelposError
 
 # A mapping, nested or with dotted keys, or the path of a file. "quick" is the study that the package has.
-Source = Mapping[str, object] | str | os.PathLike[str] | None
+SettingsOrPath = Mapping[str, object] | str | os.PathLike[str] | None
 
 MOST_DEPTH = 32
 MOST_CHARACTERS = 2**24
@@ -24,7 +24,7 @@ MOST_CHARACTERS = 2**24
 _imported: dict[str, bytes] = {}  # The text of each user's module when it last ran, by its file.
 
 
-def read(source: Source, assignments: Iterable[str] = ()) -> Settings:
+def read(source: SettingsOrPath, assignments: Iterable[str] = ()) -> Settings:
     """Returns the settings of `source` with KEY=VALUE texts laid over them, and runs their `imports`."""
     try:
         assigned: Settings = {}
@@ -47,11 +47,11 @@ def _depth(value: object) -> int:
     return 1 + max(map(_depth, value), default=0) if isinstance(value, list) else 0
 
 
-def is_file(source: Source) -> bool:
+def is_file(source: SettingsOrPath) -> bool:
     return isinstance(source, str | os.PathLike)
 
 
-def _read_source(source: Source) -> Settings:
+def _read_source(source: SettingsOrPath) -> Settings:
     if source is None:
         return {}
     if isinstance(source, Mapping):

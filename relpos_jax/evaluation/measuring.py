@@ -14,7 +14,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-from flax.traverse_util import flatten_dict
 from jax.sharding import Mesh
 
 from relpos_jax import distributed, options, storage
@@ -75,7 +74,7 @@ class Measurer:
             step, params = subject_of(config).weights(self.folder, mesh)
         except weights.NeedsTraining as reason:
             return Loaded(0, Missing(str(reason)))
-        checksums = checkpoints.describe(flatten_dict(params, sep="/")) if self.reuse else None
+        checksums = jax.tree.map(checkpoints.describe, params) if self.reuse else None
         return Loaded(step, Scorer(build(model), params, mesh, before_batch=self.stop.check), checksums)
 
     def cached(self, work: object, compute: Callable[[], Any]) -> Any:

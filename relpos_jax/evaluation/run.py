@@ -3,10 +3,11 @@
 import dataclasses
 import logging
 
-from relpos_jax import distributed, options, storage
+from relpos_jax import distributed, legacy, options, storage
 from relpos_jax.config.layering import Settings, merge
 from relpos_jax.config.resolve import refuse_idle_data_settings, refuse_idle_options, resolve
 from relpos_jax.config.schema import RunConfig
+from relpos_jax.data.config import RULES
 from relpos_jax.data.dataset import Dataset, announce, open_dataset, parts_of
 from relpos_jax.data.tasks import Task
 from relpos_jax.data.tokenizers import Tokenizer
@@ -20,7 +21,7 @@ from relpos_jax.runs import code
 from relpos_jax.runs.base_models import open_base_model
 from relpos_jax.runs.folder import RunFolder
 from relpos_jax.runs.history import History
-from relpos_jax.runs.subjects import is_only_measured, subject_of
+from relpos_jax.runs.subjects import config_to_measure, is_only_measured, subject_of
 from relpos_jax.tables import Row
 
 log = logging.getLogger(__name__)
@@ -52,8 +53,7 @@ def evaluate(folder: RunFolder, settings: Settings) -> list[Row]:
     changes = {}
     if config.with_absolute_source().data != trained.with_absolute_source().data:
         changes["data.source"] = " + ".join(config.data.sources)
-    if folder.has_other_code(config):
-        log.warning("The model's code has changed since %s trained. The rows' `changes` say so.", folder.path)
+    if folder.warn_of_other_code(config):
         changes["code"] = code.of_model(config.model, config.train.segment_length)
 
     rows, measurer = [], Measurer(folder, config, config.eval_model.kind, changes=changes)
@@ -75,7 +75,7 @@ def _only_measured(folder: RunFolder, settings: Settings, saved: RunConfig | Non
     own = {key: value for key, value in settings.items() if key not in ("model", "study")}
     if earlier := saved and saved.origin:
         own["origin"] = options.to_plain(earlier)
-    config = resolve(merge(own, {"train": {"steps": 0}}), open_base_model)
+    config = config_to_measure(own)
     if earlier and config.origin and earlier.revision != config.origin.revision:
         raise RelposError(
             f"{folder.path} has the results of {earlier.source} at {earlier.revision}. Use another workdir."
@@ -101,11 +101,12 @@ def _for_evaluation(trained: RunConfig, settings: Settings) -> RunConfig:
 
 def _open(folder: RunFolder, config: RunConfig, is_its_own: bool) -> list[tuple[RunConfig, Dataset]]:
     """Opens each dataset to score, and pairs it with its own config."""
+    has_begun = folder.newest_step() is not None
     if is_apart(config):
-        tokenizer = folder.tokenizer(config.data.tokenizer)
-        return [(each, folder.suited(open_apart(each, tokenizer))) for each in config.by_source()]
+        tokenizer, rules = folder.tokenizer(config.data.tokenizer), folder.rules() if has_begun else RULES
+        return [(each, open_apart(each, tokenizer, rules)) for each in config.by_source()]
     dataset = folder.open_dataset(config)
-    if is_its_own and folder.newest_step() is not None:
+    if is_its_own and has_begun:
         folder.check_corpus(config, dataset, advice="To score the run on that, set data.source yourself.")
     return [(each, data) for each, (*_, data) in zip(config.by_source(), parts_of(dataset), strict=False)]
 
@@ -164,10 +165,11 @@ def make_evaluator(config: RunConfig, dataset: Dataset) -> Evaluator:
 
 
 def is_apart(config: RunConfig) -> bool:
-    """Whether `config.eval` asks for anything but a split of `config.data`."""
+    """Returns whether `config.eval` asks for anything but a split of `config.data`."""
     return config.eval.source is not None or config.eval.split == "all"
 
 
-def open_apart(config: RunConfig, tokenizer: Tokenizer | None) -> Dataset:
+def open_apart(config: RunConfig, tokenizer: Tokenizer | None, rules: int = RULES) -> Dataset:
+    """Opens that other data, to score weights that trained under this version of the data rules."""
     data = config.data if config.eval.source is None else config.data.of_source(config.eval.source)
-    return open_dataset(data, tokenizer, whole=config.eval.split == "all")
+    return legacy.for_weights_of(rules, open_dataset(data, tokenizer, whole=config.eval.split == "all"))

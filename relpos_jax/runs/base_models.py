@@ -1,11 +1,10 @@
-"""The base model that `init_from` names: a pretrained one, or a run of ours. It supplies settings, and then weights."""
+"""Opens the base model that `init_from` names, a pretrained one or a run of ours, for its settings and weights."""
 
-import abc
 import contextlib
 import dataclasses
-import logging
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
 
 import jax
 import numpy as np
@@ -13,7 +12,7 @@ from flax.traverse_util import flatten_dict
 from jax.sharding import Mesh
 from jaxtyping import Array
 
-from relpos_jax import distributed, options, sharding, storage
+from relpos_jax import distributed, options, storage
 from relpos_jax.config.layering import Settings, flatten
 from relpos_jax.config.lengths import TrainedLengths
 from relpos_jax.config.schema import BaseModelRecord, RunConfig
@@ -28,31 +27,30 @@ from relpos_jax.runs import checkpoints
 from relpos_jax.runs.folder import RunFolder
 from relpos_jax.runs.progress import progress_bar
 
-log = logging.getLogger(__name__)
-
 # The defaults suit a small model from scratch. Their rate would wreck a pretrained one.
 _FINE_TUNING_RATE = 5e-5
 _FINE_TUNING_SEGMENT = 512
 
 
-class BaseModel(abc.ABC):
-    """A model whose weights a run starts from.
+@dataclasses.dataclass
+class BaseModel:
+    """A run can start from this model's weights.
 
     Attributes:
         tokenizer: Its tokenizer's name for `data.tokenizer`, if it has one.
         ends: Its `data.prime` and `data.eos`.
-        train: Defaults for training on from it.
+        defaults: The settings under `model` and `train` for training on from it.
+        weights: Yields each weight with its name, such as "layer_0/query/kernel".
+        dropout: The rates of dropout in a pretrained model's config, which we do not take.
     """
 
     record: BaseModelRecord
     model: ModelConfig
     tokenizer: str | None
     ends: Settings
-    train: Settings
-
-    @abc.abstractmethod
-    def weights(self, mesh: Mesh) -> Iterator[tuple[str, np.ndarray | Array]]:
-        """Yields each weight with its name, such as "layer_0/query/kernel"."""
+    defaults: Settings
+    weights: Callable[[Mesh], Iterable[tuple[str, np.ndarray | Array]]]
+    dropout: Settings = dataclasses.field(default_factory=dict)
 
     def settings_for(self, given: Settings) -> Settings:
         """Returns the settings that the base model supplies. `given` may name a tokenizer that it lacks."""
@@ -60,14 +58,14 @@ class BaseModel(abc.ABC):
         if tokenizer is None and self.model.vocab_size != 256:
             raise RelposError(f"{self.record.source} has no tokenizer.json. Name one in data.tokenizer.")
         data = {"tokenizer": tokenizer, **self.ends} if self.tokenizer or tokenizer not in (None, "bytes") else {}
-        return {"model": self._model_settings(), "data": data, "train": self.train}
+        return self.defaults | {"data": data}
 
     def starts_prompts(self, prime: int | None) -> bool:
-        """Whether a prompt for the model as it came begins with the start token, which is `prime`."""
+        """A prompt has the start token `prime`, unless that is a pretrained model's and its tokenizer adds none."""
+        if self.tokenizer and prime == self.ends["prime"] and not self.record.is_a_run:
+            with contextlib.suppress(RelposError):  # A tokenizer that does not load says so when it is needed.
+                return own_bos(self.tokenizer) is not None
         return True
-
-    def _model_settings(self) -> Settings:
-        return options.to_plain(self.model)
 
     def record_for(self, config: RunConfig) -> BaseModelRecord:
         """Returns the record for a run with `config`. It refuses a tokenizer or sizes that the weights do not fit."""
@@ -85,7 +83,7 @@ class BaseModel(abc.ABC):
         return dataclasses.replace(self.record, lengths=dataclasses.replace(self.record.lengths, positions=0))
 
     def _check_shapes(self, model: ModelConfig) -> None:
-        old, new = (flatten_dict(weight_shapes(each), sep="/") for each in (self.model, model))
+        old, new = weights_by_name(self.model), weights_by_name(model)
         for weight in new:
             if weight in old and old[weight].shape != new[weight].shape and not weight.startswith("positions_"):
                 raise RelposError(
@@ -93,100 +91,75 @@ class BaseModel(abc.ABC):
                     f"{old[weight].shape}, and they ask for {new[weight].shape}."
                 )
 
-    def not_taken(self, model: ModelConfig) -> str | None:
-        """Returns a warning if the base model's own config asks for training that `model` does not follow."""
-        return None
 
+def _pretrained(name: str, revision: str | None) -> BaseModel:
+    with distributed.failing_together():
+        checkpoint = Checkpoint(name, revision)
+        revision, tokenizer = checkpoint.files.revision(), checkpoint.files.tokenizer()
+        ends = {"prime": checkpoint.bos(), "eos": checkpoint.eos()}
+    if len(set(distributed.gather(revision))) > 1:
+        raise RelposError(f"The hosts have different revisions of {name}.")
+    model, length = checkpoint.config, checkpoint.training_length
+    lengths = TrainedLengths(keys=length, positions=length, unscaled_keys=checkpoint.unscaled_length)
 
-class _Pretrained(BaseModel):
-    def __init__(self, name: str, revision: str | None) -> None:
-        with distributed.failing_together():
-            self._checkpoint = checkpoint = Checkpoint(name, revision)
-            revision, self.tokenizer = checkpoint.files.revision(), checkpoint.files.tokenizer()
-            self.ends = {"prime": checkpoint.bos(), "eos": checkpoint.eos()}
-        if len(set(distributed.gather(revision))) > 1:
-            raise RelposError(f"The hosts have different revisions of {name}.")
-        self.model, length = checkpoint.config, checkpoint.training_length
-        lengths = TrainedLengths(keys=length, positions=length, unscaled_keys=checkpoint.unscaled_length)
-        self.record = BaseModelRecord(source=name, revision=revision, lengths=lengths)
-        segment_length = min(length, _FINE_TUNING_SEGMENT) if self.model.is_relative else length
-        self.train = {"learning_rate": _FINE_TUNING_RATE, "segment_length": segment_length}
+    # Our training defaults stay in force, since a pretrained config does not say how to pack documents.
+    settings = options.to_plain(model)
+    for option in model.scheme.training_defaults(model.embedding_size).keys() - model.scheme.as_given().keys():
+        del settings["scheme"][option]
+    segment_length = min(length, _FINE_TUNING_SEGMENT) if model.is_relative else length
+    defaults = {"model": settings, "train": {"learning_rate": _FINE_TUNING_RATE, "segment_length": segment_length}}
 
-    def weights(self, mesh: Mesh) -> Iterator[tuple[str, np.ndarray]]:
-        with progress_bar("Loading weights", len(jax.tree.leaves(weight_shapes(self.model))), leave=False) as bar:
-            for weight in self._checkpoint.weights():
+    def weights(_: Mesh) -> Iterator[tuple[str, np.ndarray]]:
+        with progress_bar("Loading weights", len(weights_by_name(model)), leave=False) as bar:
+            for weight in checkpoint.weights():
                 yield weight
                 bar.update()
 
-    def starts_prompts(self, prime: int | None) -> bool:
-        """A prompt begins with the start token if the tokenizer adds it, or if the user has chosen another."""
-        with contextlib.suppress(RelposError):  # A tokenizer that does not load says so when it is needed.
-            return prime != self.ends["prime"] or self.tokenizer is None or own_bos(self.tokenizer) is not None
-        return True
-
-    def _model_settings(self) -> Settings:
-        """Leaves our training defaults in force, since a pretrained config does not say how to pack documents."""
-        model, scheme = super()._model_settings(), self.model.scheme
-        for name in scheme.training_defaults(self.model.embedding_size).keys() - scheme.as_given().keys():
-            del model["scheme"][name]
-        return model
-
-    def not_taken(self, model: ModelConfig) -> str | None:
-        if not self._checkpoint.dropout or model.dropout or model.attention_dropout:
-            return None
-        rates = ", ".join(f"{name} = {rate}" for name, rate in self._checkpoint.dropout.items())
-        return (
-            f"The dropout in the config of {self.record.source} ({rates}) is not taken, since ours acts in other "
-            "places. Training has none unless you set model.dropout or model.attention_dropout."
-        )
+    record = BaseModelRecord(source=name, revision=revision, lengths=lengths)
+    return BaseModel(record, model, tokenizer, ends, defaults, weights, checkpoint.dropout)
 
 
-class OfARun(BaseModel):
-    """A checkpoint of one of our runs. Its revision names the step, and that step's checksums."""
-
-    def __init__(self, folder: RunFolder, revision: str | None, best: bool) -> None:
-        self._folder, self._config = folder, folder.read_config()
-        self._step, revision = distributed.on_leader(lambda: self._find(revision, best))
-        config = folder.with_lengths(self._config)
-        if folder.has_other_code(config):
-            log.warning("The code of its model has changed since %s trained.", folder.path)
-        self.model = dataclasses.replace(config.model, backend="auto")
-        self.record = BaseModelRecord(source=str(folder.path), revision=revision, lengths=config.trained_lengths)
-        self.tokenizer = folder.name_of_tokenizer(config)
-        self.ends = {"prime": config.data.prime, "eos": config.data.eos}
-        self.train = {"segment_length": config.train.segment_length, "learning_rate": config.train.learning_rate}
-
-    def _find(self, wanted: str | None, best: bool) -> tuple[int, str]:
-        folder = self._folder.checkpoints
-        if not (steps := checkpoints.saved_steps(folder)):
-            advice = f" Start from {self._config.init_from}." if self._config.init_from else ""
-            raise RelposError(f"{self._folder.path} has no checkpoint yet, so it has no weights of its own.{advice}")
-        step = next((each for each in steps if (wanted or "").startswith(f"step-{each}-")), steps[0])
-        step = self._folder.best_step() if best else step
-        return step, f"step-{step}-{checkpoints.digest_of_weights(folder, step)[:16]}"
-
-    def weights(self, mesh: Mesh) -> Iterator[tuple[str, Array]]:
-        shapes = {"params": sharding.placed_weights(mesh, self.model)}
-        params = checkpoints.restore(self._folder.checkpoints, self._step, shapes)["params"]
-        return iter(flatten_dict(params, sep="/").items())
+def of_a_run(folder: RunFolder, step: int | None) -> BaseModel:
+    """Opens a step of one of our runs, or else its newest. The revision names the step and its checksums."""
+    config = folder.with_lengths(folder.read_config())
+    if not (steps := distributed.on_leader(lambda: checkpoints.saved_steps(folder.checkpoints))):
+        advice = f" Start from {config.init_from}." if config.init_from else ""
+        raise RelposError(f"{folder.path} has no checkpoint yet, so it has no weights of its own.{advice}")
+    step = step if step in steps else steps[0]
+    digest = distributed.on_leader(lambda: checkpoints.digest_of_weights(folder.checkpoints, step))
+    folder.warn_of_other_code(config)
+    model = dataclasses.replace(config.model, backend="auto")
+    train = {"segment_length": config.train.segment_length, "learning_rate": config.train.learning_rate}
+    return BaseModel(
+        BaseModelRecord(source=str(folder.path), revision=f"step-{step}-{digest[:16]}", lengths=config.trained_lengths),
+        model,
+        folder.name_of_tokenizer(config),
+        ends={"prime": config.data.prime, "eos": config.data.eos},
+        defaults={"model": options.to_plain(model), "train": train},
+        weights=lambda mesh: flatten_dict(folder.read_weights(model, mesh, step)[1], sep="/").items(),
+    )
 
 
 def open_base_model(name: str, revision: str | None = None) -> BaseModel:
     """Opens a base model as it is now or, given a `revision`, as it was then."""
-    base: BaseModel
     if is_hub_name(name):
-        base = _Pretrained(name, revision)
+        base = _pretrained(name, revision)
     elif not (folder := RunFolder(name)).config.exists():
         raise RelposError(f"{name} is neither a folder with a config.json, nor a name on the Hugging Face hub.")
     elif "format_version" in storage.read_json(folder.config):
-        base = OfARun(folder, revision, best=False)
+        step = re.match(r"step-(\d+)-", revision or "")
+        base = of_a_run(folder, int(step[1]) if step else None)
     elif storage.is_local(name):
-        base = _Pretrained(os.fspath(folder.path), revision)
+        base = _pretrained(os.fspath(folder.path), revision)
     else:
         raise RelposError(f"A Hugging Face folder must be on this machine. Copy {name} here, or mount it.")
     if revision not in (None, base.record.revision):
         raise RelposError(f"{name} has changed: the run starts from {revision}, and it is now {base.record.revision}.")
     return base
+
+
+def weights_by_name(model: ModelConfig) -> dict[str, jax.ShapeDtypeStruct]:
+    return flatten_dict(weight_shapes(model), sep="/")
 
 
 def base_model_of(config: RunConfig) -> BaseModel:

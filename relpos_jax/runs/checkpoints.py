@@ -1,4 +1,4 @@
-"""Orbax checkpoints with checksums, because Orbax restores a flipped bit without complaint.
+"""Saves and restores Orbax checkpoints with checksums, because Orbax restores a flipped bit without complaint.
 
 checkpoints/<step>/, format 2, holds:
 
@@ -11,6 +11,7 @@ checkpoints/<step>/, format 2, holds:
 import contextlib
 import functools
 import logging
+import math
 import re
 import shutil
 import threading
@@ -21,16 +22,18 @@ from typing import Any, Self, TypedDict, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-import orbax.checkpoint as ocp
 from etils import epath
 from jax.tree_util import KeyPath
 from jaxtyping import Array, PyTree
-from orbax.checkpoint.experimental.v1.options import SerializationStatusCallback, TransferPriority
-from orbax.checkpoint.type_handlers import ArrayHandler, create_type_handler_registry
 
 from relpos_jax import distributed, legacy, sharding, storage
 from relpos_jax.errors import DivergedError, RelposError
-from relpos_jax.runtime import is_out_of_memory
+from relpos_jax.runtime import is_out_of_memory, leaving_logging_alone
+
+with leaving_logging_alone():
+    import orbax.checkpoint as ocp
+    from orbax.checkpoint.experimental.v1.options import SerializationStatusCallback, TransferPriority
+    from orbax.checkpoint.type_handlers import ArrayHandler, create_type_handler_registry
 
 log = logging.getLogger(__name__)
 
@@ -56,17 +59,15 @@ class ArrayRecord(TypedDict):
     finite: bool
 
 
-class _Manifest(TypedDict):
-    format_version: int
-    step: int
-    arrays: dict[str, ArrayRecord]
+_Read = dict[str, tuple[ArrayRecord, Array]]  # Each array's record and its values, by its name.
 
 
-_Read = tuple[dict[str, ArrayRecord], dict[str, Array]]  # Each array's record, and its values.
+class _Damaged(RelposError):
+    """A checkpoint is not as it was written. `fault` says how."""
 
-
-class _Damaged(Exception):
-    """A checkpoint is not as it was written. The message says how."""
+    def __init__(self, path: epath.Path, fault: str) -> None:
+        super().__init__(f"Checkpoint {path.name} in {path.parent} cannot be used: {fault}.")
+        self.fault = fault
 
 
 def saved_steps(folder: epath.Path) -> list[int]:
@@ -81,44 +82,48 @@ def _is_finished(path: epath.Path) -> bool:
 
 
 def digest_of_weights(folder: epath.Path, step: int) -> str:
-    with _as_an_error(folder, step):
-        return storage.digest(_items(_read_manifest(folder / str(step))["arrays"])["weights"])
+    return storage.digest(_items(_read_manifest(folder / str(step))["arrays"])["weights"])
 
 
 def restore(folder: epath.Path, step: int, shapes: Tree) -> Tree:
-    with _as_an_error(folder, step):
-        return _restore(folder / str(step), shapes)
+    """Returns a step's arrays in the form of `shapes`. It raises on every host if any finds damage."""
+    path, fault = folder / str(step), None
+    with distributed.failing_together():
+        try:
+            found = _read_or_blame_the_storage(path, _by_name(shapes))
+        except _Damaged as damage:
+            fault = damage.fault
+    for each in filter(None, distributed.gather(fault)):
+        raise _Damaged(path, each)
+
+    for name, (record, x) in found.items():
+        if describe(x) != record:
+            raise _Damaged(path, f"{name} fails its checksum")
+    return jax.tree.map_with_path(lambda at, x: found[_name(at)][1] if x.size else sharding.zeros(x), shapes)
 
 
-@contextlib.contextmanager
-def _as_an_error(folder: epath.Path, step: int) -> Iterator[None]:
-    try:
-        yield
-    except _Damaged as fault:
-        raise RelposError(f"Checkpoint {step} in {folder} cannot be used: {fault}.") from None
-
-
-def restore_newest(folder: epath.Path, shapes: Tree, *, repair: bool) -> tuple[int, Tree] | None:
-    """Returns the step and arrays of the newest whole checkpoint, in the form of `shapes`, a part of a `TrainState`.
+def restore_newest(folder: epath.Path, shapes: Tree, *, repair: bool) -> tuple[int, Tree | None]:
+    """Returns the step and arrays of the newest whole checkpoint, or else 0 and None.
 
     With `repair`, damaged newer ones are moved aside, since they would block later saves. If several
     exist and none is whole, the cause is unlikely to be in them, so nothing is moved.
     """
-    found, faults = None, {}
+    found: tuple[int, Tree | None] = 0, None
+    faults = {}
     for step in distributed.on_leader(lambda: saved_steps(folder)):
         try:
-            found = step, _restore(folder / str(step), shapes)
+            found = step, restore(folder, step, shapes)
             break
-        except _Damaged as fault:
-            faults[step] = str(fault)
+        except _Damaged as damage:
+            faults[step] = damage.fault
     may_start_again = repair and len(faults) == 1
-    if faults and found is None and not may_start_again:
+    if faults and found[1] is None and not may_start_again:
         causes = "; ".join(f"step {step}: {fault}" for step, fault in faults.items())
         raise RelposError(f"Every checkpoint in {folder} is damaged, and all were left as they are ({causes}).")
     for step, cause in faults.items():
         if repair:
             cause += f". It was moved to {_move_aside(folder / str(step))}"
-        log.warning("Checkpoint %d is damaged: %s. Going back to step %d.", step, cause, found[0] if found else 0)
+        log.warning("Checkpoint %d is damaged: %s. Going back to step %d.", step, cause, found[0])
     return found
 
 
@@ -141,13 +146,17 @@ class _Manager(ocp.CheckpointManager):
 class Writer:
     """Saves in the background. Leaving the `with` block waits for the last save, and raises if it failed."""
 
-    def __init__(self, folder: epath.Path, keep: int) -> None:
-        self._folder, self._bytes_needed = folder, 0
+    def __init__(self, folder: epath.Path, keep: int, shapes: PyTree[jax.ShapeDtypeStruct]) -> None:
+        self._folder, self._shapes, self._keep = folder, shapes, _NewestAndOneMore(keep)
         self._has_read_back = bool(distributed.on_leader(lambda: saved_steps(folder)))
-        self._keep = _NewestAndOneMore(keep)
+        self._bytes_needed = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(shapes))
+        self._is_large = sum(map(_bytes_on_this_host, jax.tree.leaves(shapes))) > _GB_ON_THE_HOST * 1e9
+        handlers = {item: _handler(self._is_large) for item in ("weights", "training")}
         options = ocp.CheckpointManagerOptions(preservation_policy=self._keep, cleanup_tmp_directories=True)
         with self._explaining():
-            self._manager = _Manager(folder, options=options, handler_registry=_handlers())
+            self._manager = _Manager(
+                folder, options=options, item_handlers=handlers | {"manifest": ocp.JsonCheckpointHandler()}
+            )
 
     def __enter__(self) -> Self:
         return self
@@ -160,33 +169,30 @@ class Writer:
         """Saves a step. Older checkpoints are deleted once this one is whole, except for the step `also_keep`."""
         self._keep.also = also_keep
         arrays = _by_name(state)
-        manifest = _Manifest(format_version=FORMAT_VERSION, step=step, arrays=describe(arrays))
-        for name, facts in manifest["arrays"].items():
+        records = jax.tree.map(describe, arrays)
+        manifest = {"format_version": FORMAT_VERSION, "step": step, "arrays": records}
+        for name, facts in records.items():
             if not facts["finite"]:
                 raise DivergedError(f"Training diverged: {name} is not finite at step {step}, and was not saved.")
-        on_this_host = (min(x.nbytes, sum(s.data.nbytes for s in x.addressable_shards)) for x in arrays.values())
-        is_large = sum(on_this_host) > _GB_ON_THE_HOST * 1e9
-        items = {name: (_SaveInBatches if is_large else ocp.args.PyTreeSave)(x) for name, x in _items(arrays).items()}
+        items = {name: ocp.args.PyTreeSave(x) for name, x in _items(arrays).items()}
         signed = ocp.args.JsonSave({**manifest, "digest": storage.digest(manifest)})
-        self._bytes_needed = sum(x.nbytes for x in arrays.values())
         with self._explaining(), _ONE_SAVE:
             self._manager.wait_until_finished()
             self._manager.save(step, args=ocp.args.Composite(**items, manifest=signed), force=True)
             # Batches are read from the devices in the background, and the next step would donate their buffers.
-            if is_large or not self._has_read_back or threading.current_thread() is not threading.main_thread():
+            if self._is_large or not self._has_read_back or threading.current_thread() is not threading.main_thread():
                 self._manager.wait_until_finished()
         if not self._has_read_back:
-            self._read_back(step, state)
+            self._read_back(step)
 
-    def _read_back(self, step: int, state: PyTree[Array]) -> None:
+    def _read_back(self, step: int) -> None:
         """Reads a run's first checkpoint, so that a place where none can be read is found out now, not at the end."""
         self._has_read_back = True
-        shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), state)
         try:
-            _restore(self._folder / str(step), shapes)
-        except _Damaged as fault:
+            restore(self._folder, step, self._shapes)
+        except _Damaged as damage:
             raise RelposError(
-                f"The first checkpoint, in {self._folder}, was saved but does not read back: {fault}. "
+                f"The first checkpoint, in {self._folder}, was saved but does not read back: {damage.fault}. "
                 "No later one would, so training stops. Try a workdir with a plainer name, or on another disk."
             ) from None
         except jax.errors.JaxRuntimeError as error:
@@ -213,8 +219,9 @@ class Writer:
             ) from error
 
 
-class _SaveInBatches(ocp.args.PyTreeSave):
-    """The arguments that choose the handler which copies a few arrays at a time."""
+def _bytes_on_this_host(x: jax.ShapeDtypeStruct) -> int:
+    in_its_shards = math.prod(x.sharding.shard_shape(x.shape)) * len(x.sharding.addressable_devices)
+    return min(x.size, in_its_shards) * x.dtype.itemsize
 
 
 class _Deferred(SerializationStatusCallback):
@@ -223,33 +230,16 @@ class _Deferred(SerializationStatusCallback):
         return TransferPriority.ASYNCHRONOUS_DEPRIORITIZED
 
 
-def _handlers() -> ocp.handlers.CheckpointHandlerRegistry:
+def _handler(in_batches: bool) -> ocp.CheckpointHandler:
     """Pinned memory is too scarce for a whole state. Batches need it, since JAX keeps any other copy with its array."""
-    handlers = ocp.handlers.DefaultCheckpointHandlerRegistry()
+    if not in_batches:
+        return ocp.PyTreeCheckpointHandler(enable_pinned_host_transfer=False)
     deferred = create_type_handler_registry((jax.Array, ArrayHandler(callback=_Deferred())))
-    batches = {"save_device_host_concurrent_gb": _GB_ON_THE_HOST / 8, "type_handler_registry": deferred}
-    for item in ("weights", "training"):
-        handlers.add(item, ocp.args.PyTreeSave, ocp.PyTreeCheckpointHandler(enable_pinned_host_transfer=False))
-        handlers.add(item, _SaveInBatches, ocp.PyTreeCheckpointHandler(enable_pinned_host_transfer=True, **batches))
-    handlers.add("manifest", ocp.args.JsonSave, ocp.JsonCheckpointHandler())
-    return handlers
-
-
-def _restore(path: epath.Path, shapes: Tree) -> Tree:
-    """Raises `_Damaged` on every host if any finds damage."""
-    fault = None
-    with distributed.failing_together():
-        try:
-            records, arrays = _read_or_blame_the_storage(path, _by_name(shapes))
-        except _Damaged as damage:
-            fault = str(damage)
-    for each in filter(None, distributed.gather(fault)):
-        raise _Damaged(each)
-
-    for name, facts in describe(arrays).items():
-        if facts != records[name]:
-            raise _Damaged(f"{name} fails its checksum")
-    return jax.tree.map_with_path(lambda at, x: arrays[_name(at)] if x.size else sharding.zeros(x), shapes)
+    return ocp.PyTreeCheckpointHandler(
+        enable_pinned_host_transfer=True,
+        save_device_host_concurrent_gb=_GB_ON_THE_HOST / 8,
+        type_handler_registry=deferred,
+    )
 
 
 def _read_or_blame_the_storage(path: epath.Path, shapes: dict[str, jax.ShapeDtypeStruct]) -> _Read:
@@ -258,43 +248,40 @@ def _read_or_blame_the_storage(path: epath.Path, shapes: dict[str, jax.ShapeDtyp
     Orbax reports both in many ways, and some as a missing file. So a checkpoint counts as damaged only if each of
     its files can be opened, and it then fails a second time.
     """
-
-    def read() -> _Read:
-        storage.forget_listings(path)
-        return _read_arrays(path, _read_manifest(path), shapes)
-
     with contextlib.suppress(_Damaged):
-        return read()
+        return _read_arrays(path, shapes)
     try:
         storage.check_access(path)
-        return read()
+        return _read_arrays(path, shapes)
     except OSError as error:
         cause = _first_line(error)
     except _Damaged as damage:
         if not _NO_ACCESS.search("".join(traceback.format_exception(damage))):
             raise
-        cause = str(damage)
+        cause = damage.fault
     raise RelposError(f"The storage did not let {path} be read. Nothing was moved, and no older step was used: {cause}")
 
 
-def _read_manifest(path: epath.Path) -> _Manifest:
+def _read_manifest(path: epath.Path) -> dict[str, Any]:
+    storage.forget_listings(path)
     try:
         manifest = ocp.JsonCheckpointHandler().restore(path / "manifest")
         is_whole = manifest.pop("digest") == storage.digest(manifest) and manifest["step"] == int(path.name)
     except Exception as error:
-        raise _Damaged(f"its manifest is unreadable ({_first_line(error)})") from error
+        raise _Damaged(path, f"its manifest is unreadable ({_first_line(error)})") from error
     if not is_whole:
-        raise _Damaged("its manifest fails its checksum")
+        raise _Damaged(path, "its manifest fails its checksum")
     storage.check_version(manifest, FORMAT_VERSION, path)
     return manifest
 
 
-def _read_arrays(path: epath.Path, manifest: _Manifest, shapes: dict[str, jax.ShapeDtypeStruct]) -> _Read:
+def _read_arrays(path: epath.Path, shapes: dict[str, jax.ShapeDtypeStruct]) -> _Read:
     """Orbax's handler is called directly. Its manager ends on a barrier that a host with a bad shard never reaches."""
+    manifest = _read_manifest(path)
     stored_as = {name: legacy.name_in_checkpoint(name, manifest["format_version"]) for name in shapes}
-    shapes = {stored_as[name]: x for name, x in shapes.items()}
-    wanted = {name: f"{x.dtype}{list(x.shape)}" for name, x in shapes.items()}
-    parts = [part for item, part in _items(manifest["arrays"]).items() if item in _items(shapes)]
+    items = _items({stored_as[name]: x for name, x in shapes.items()})
+    wanted = {stored_as[name]: f"{x.dtype}{list(x.shape)}" for name, x in shapes.items()}
+    parts = [part for item, part in _items(manifest["arrays"]).items() if item in items]
     stored = {name: f"{x['dtype']}{x['shape']}" for part in parts for name, x in part.items()}
     for name, _ in sorted(wanted.items() ^ stored.items()):
         raise RelposError(
@@ -303,18 +290,16 @@ def _read_arrays(path: epath.Path, manifest: _Manifest, shapes: dict[str, jax.Sh
         )
     arrays: dict[str, Array] = {}
     try:
-        for item, part in _items(shapes).items():
-            arrays |= ocp.StandardCheckpointHandler(restore_concurrent_gb=_GB_ON_THE_HOST).restore(
-                path / item, args=ocp.args.StandardRestore(part)
-            )
+        for item, part in items.items():
+            handler = ocp.StandardCheckpointHandler(restore_concurrent_gb=_GB_ON_THE_HOST)
+            arrays |= handler.restore(path / item, args=ocp.args.StandardRestore(part))
     except (MemoryError, jax.errors.JaxRuntimeError):
         raise  # These say nothing about the checkpoint.
     except Exception as error:
-        raise _Damaged(f"it is unreadable ({_first_line(error)})") from error
+        raise _Damaged(path, f"it is unreadable ({_first_line(error)})") from error
     # A step gives up its state's buffers, so no two arrays may share one.
-    return {name: manifest["arrays"][old] for name, old in stored_as.items()}, {
-        name: arrays[old].copy() if old != name and old in stored_as else arrays[old] for name, old in stored_as.items()
-    }
+    copies = {name: arrays[old].copy() for name, old in stored_as.items() if old != name and old in shapes}
+    return {name: (manifest["arrays"][old], copies.get(name, arrays[old])) for name, old in stored_as.items()}
 
 
 def _move_aside(path: epath.Path) -> str:
@@ -340,14 +325,13 @@ def _first_line(error: BaseException) -> str:
     return (str(error) or type(error).__name__).splitlines()[0][:600]
 
 
-def describe(arrays: dict[str, Array]) -> dict[str, ArrayRecord]:
-    """Checksums are computed where the arrays are, and are the same under any sharding."""
-    facts = {}
-    for name, x in arrays.items():
-        # One at a time: with dozens of sharded sums in flight, XLA's CPU runtime can deadlock.
-        checksum, finite = jax.device_get(_compiled_checksum(x.shape, x.dtype, x.sharding)(x))
-        facts[name] = ArrayRecord(shape=list(x.shape), dtype=str(x.dtype), checksum=int(checksum), finite=bool(finite))
-    return facts
+def describe(x: Array) -> ArrayRecord:
+    """Waits for the checksum, since XLA's CPU runtime can deadlock with dozens of sharded sums in flight.
+
+    The checksum is computed where the array is, and is the same under any sharding.
+    """
+    checksum, finite = jax.device_get(_compiled_checksum(x.shape, x.dtype, x.sharding)(x))
+    return ArrayRecord(shape=list(x.shape), dtype=str(x.dtype), checksum=int(checksum), finite=bool(finite))
 
 
 @functools.lru_cache(maxsize=256)

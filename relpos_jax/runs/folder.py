@@ -1,16 +1,16 @@
-"""A run's folder: what is in it, and whether a config may continue it."""
+"""Reads and writes a run's folder, and decides whether a config may continue the run in it."""
 
 import contextlib
 import dataclasses
-import functools
 import json
+import logging
 import re
 from collections.abc import Callable
 
 from etils import epath
 from jax.sharding import Mesh
 
-from relpos_jax import distributed, legacy, locks, sharding, storage
+from relpos_jax import distributed, legacy, locks, runtime, sharding, storage
 from relpos_jax.arrays import Params
 from relpos_jax.config import identity
 from relpos_jax.config.layering import Defaults, Settings, flatten, settings_of_a_run
@@ -20,10 +20,12 @@ from relpos_jax.data.dataset import Dataset, open_dataset
 from relpos_jax.data.tokenizers import Tokenizer, load_tokenizer
 from relpos_jax.errors import DamagedError, RelposError, printable
 from relpos_jax.model.config import ModelConfig
-from relpos_jax.runs import checkpoints
+from relpos_jax.runs import checkpoints, code
 from relpos_jax.runs.metrics_log import best_validation, read_metrics
 from relpos_jax.runs.provenance import Provenance, Stretch, followed_by
 from relpos_jax.scopes import FIXED_ONCE_BEGUN, NAMES_A_RUN
+
+log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 3
 _REQUIRED = {"corpus": str, "batches": str, "rules": int, "data.source": str, "data.tokenizer": str, "given": dict}
@@ -89,16 +91,23 @@ class RunFolder:
         return Defaults(*legacy.defaults_of_a_run(self.rules()))
 
     def has_other_code(self, config: RunConfig) -> bool:
-        """Whether the code is known to compute another model than when the run last trained."""
+        """Returns whether the code is known to compute another model than when the run last trained."""
         record = self.read_provenance()
         return record is not None and record.stretches[-1].has_other_code(config)
+
+    def warn_of_other_code(self, config: RunConfig) -> bool:
+        if has_other_code := self.has_other_code(config):
+            log.warning("The model's code has changed since %s trained. Its weights run with the new code.", self.path)
+        return has_other_code
 
     def write(self, config: RunConfig, dataset: Dataset, step: int, backend: str, program: str | None = None) -> None:
         """Records what the steps after `step` are made with. `program` is the digest of a model that trains."""
         record = self.read_provenance() if step else Provenance([], [], {})
         earlier = record.stretches if record else [Stretch(1, self.read_config().select(NAMES_A_RUN), "", None)]
-        stretches = followed_by(earlier, Stretch.now(config, step + 1, backend, program))
-        Provenance(stretches, [dataset.describe(), *dataset.warnings], dataset.files).write(self._provenance)
+        software = runtime.describe() | {"backend": backend}
+        now = Stretch(step + 1, config.select(NAMES_A_RUN), code.package(), software, program)
+        data_notes = [dataset.describe(), *dataset.warnings]
+        Provenance(followed_by(earlier, now), data_notes, dataset.files).write(self._provenance)
 
         if dataset.tokenizer.definition is not None:
             storage.write(self._tokenizer, dataset.tokenizer.definition)
@@ -123,15 +132,11 @@ class RunFolder:
         if config.data.bpe_size and self._read()["data"]["tokenizer"] != config.data.tokenizer:
             return open_dataset(config.data)
         tokenizer = self.tokenizer(config.data.tokenizer)
-        as_begun = functools.partial(legacy.open_as_begun, config.data, tokenizer, self.rules(), self.fingerprint())
         record = self.read_provenance()
         is_in_place = config.with_absolute_source().data.sources == self.read_config().data.sources
-        of_its_files = as_begun(record.files) if record and record.files and is_in_place else None
-        return of_its_files or as_begun() or open_dataset(config.data, tokenizer)
-
-    def suited(self, other: Dataset) -> Dataset:
-        """Returns other data than the run's own, in the form in which its checkpoints are scored on that."""
-        return other if self.newest_step() is None else legacy.for_weights_of(self.rules(), other)
+        files = record.files if record and is_in_place else ()
+        as_begun = legacy.open_as_begun(config.data, tokenizer, self.rules(), self.fingerprint(), files)
+        return as_begun or open_dataset(config.data, tokenizer)
 
     def training_data(self, saved: RunConfig) -> Dataset | None:
         """Opens the data that the run trained on. Returns None if that has changed or gone."""
@@ -186,10 +191,9 @@ class RunFolder:
         return printable("".join(f"{what}: {names}. " for what, names in shown.items()))
 
     def best_step(self) -> int:
-        """Returns the step with the lowest validation loss, up to the newest checkpoint."""
-        steps = checkpoints.saved_steps(self.checkpoints)
-        rows = [row for row in read_metrics(self.metrics) if row["step"] <= max(steps, default=0)]
-        best = best_validation(rows)
+        """Returns the step with the lowest validation loss, up to the newest checkpoint. Every host calls it."""
+        steps = distributed.on_leader(lambda: checkpoints.saved_steps(self.checkpoints))
+        best = distributed.on_leader(lambda: best_validation(read_metrics(self.metrics, max(steps, default=0))))
         if best is None:
             raise RelposError(f"{self.path} has no validation loss yet, so no checkpoint is the best.")
         if best["step"] not in steps:
@@ -199,14 +203,13 @@ class RunFolder:
             )
         return int(best["step"])
 
-    def read_weights(self, model: ModelConfig, mesh: Mesh, checkpoint: Checkpoint = "newest") -> tuple[int, Params]:
+    def read_weights(self, model: ModelConfig, mesh: Mesh, checkpoint: Checkpoint | int) -> tuple[int, Params]:
         """Returns the step and weights of a whole checkpoint. It changes nothing, so a job may be running."""
         shapes = {"params": sharding.placed_weights(mesh, model)}
-        if checkpoint == "best":
-            step = distributed.on_leader(self.best_step)
+        if checkpoint != "newest":
+            step = self.best_step() if checkpoint == "best" else checkpoint
             return step, checkpoints.restore(self.checkpoints, step, shapes)["params"]
-        found = checkpoints.restore_newest(self.checkpoints, shapes, repair=False)
-        if found is None:
+        step, restored = checkpoints.restore_newest(self.checkpoints, shapes, repair=False)
+        if restored is None:
             raise RelposError(f"{self.path} has no checkpoint yet.")
-        step, restored = found
         return step, restored["params"]

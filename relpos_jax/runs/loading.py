@@ -1,9 +1,8 @@
-"""A trained model, as users get it."""
+"""Loads a trained model in the form in which users get it."""
 
 import dataclasses
 import functools
 import itertools
-import logging
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
@@ -14,26 +13,23 @@ from jax.sharding import Mesh
 
 from relpos_jax.arrays import Params
 from relpos_jax.config.lengths import TrainedLengths
-from relpos_jax.config.schema import Checkpoint, RunConfig
+from relpos_jax.config.schema import RunConfig
 from relpos_jax.data.ends import NEWLINE, Ends
 from relpos_jax.data.tasks.registry import is_in_haystack
 from relpos_jax.data.tokenizers import NoTokenizer, Tokenizer, load_tokenizer
 from relpos_jax.distributed import one_device
 from relpos_jax.errors import RelposError
 from relpos_jax.model.architectures import build
-from relpos_jax.model.config import ModelConfig
 from relpos_jax.model.generate import generate
 from relpos_jax.runs import base_files, weights
 from relpos_jax.runs.base_models import open_base_model
 from relpos_jax.runs.folder import RunFolder
-from relpos_jax.runs.subjects import OnlyMeasured, subject_of
-
-log = logging.getLogger(__name__)
+from relpos_jax.runs.subjects import subject_of
 
 
 @dataclasses.dataclass(frozen=True)
 class Run:
-    """A trained model.
+    """This is a trained model, with its weights and its tokenizer.
 
     Attributes:
         model: A `Transformer`, or the model of your own that the run names.
@@ -53,7 +49,7 @@ class Run:
 
     @property
     def ends(self) -> Ends:
-        """How its documents start and end, and so how it is prompted."""
+        """Says how the model's documents start and end, and so how it is prompted."""
         return self.tokenizer.ends
 
     @property
@@ -62,17 +58,17 @@ class Run:
 
     @property
     def training_length(self) -> int:
-        """The most keys that a query saw in training, here or in any run that the weights came from."""
+        """This is the most keys that a query saw in training, here or in any run that the weights came from."""
         return self._lengths.keys
 
     @property
     def context_length(self) -> int:
-        """The keys that it can use: `training_length`, or as many as a scaling of RoPE stretches that to."""
+        """The model can use this many keys: `training_length`, or as many as a scaling of RoPE stretches that to."""
         return self._lengths.context_length(self.model.config)
 
     @property
     def most_positions(self) -> int | None:
-        """The most positions in one pass, if the scheme has a limit."""
+        """One pass takes at most this many positions, if the scheme has a limit."""
         return self.model.config.longest_segment(self._lengths.positions)
 
     def __repr__(self) -> str:
@@ -112,20 +108,11 @@ class Run:
         return self.decode(list(itertools.takewhile(lambda token: token not in self.stop_tokens, drawn)))
 
 
-def load(folder: RunFolder, checkpoint: Checkpoint) -> Run:
-    config = folder.read_config().replaced(eval={"checkpoint": checkpoint, "model": {}})
-    if folder.has_other_code(config):
-        log.warning(
-            "The model's code has changed since %s trained. Its weights now run with the new code.", folder.path
-        )
+def load(config: RunConfig, folder: RunFolder | None) -> Run:
+    """Loads the model that `config.eval` asks for. One that is only measured needs no folder."""
     step, params = subject_of(config).weights(folder, _here())
-    return as_run(config, config.model, step, params, folder.tokenizer(config.data.tokenizer), folder)
-
-
-def load_untrained(config: RunConfig) -> Run:
-    """Loads the base model of `config` as it is, with the changes that `config` makes to the model."""
-    step, params = OnlyMeasured(config).weights(None, _here())
-    return as_run(config, config.eval_model, step, params, load_tokenizer(config.data.tokenizer))
+    tokenizer = (folder.tokenizer if folder else load_tokenizer)(config.data.tokenizer)
+    return as_run(config, step, params, tokenizer, folder)
 
 
 def load_base_model(name: str, dtype: str) -> Run:
@@ -143,15 +130,8 @@ def load_base_model(name: str, dtype: str) -> Run:
     return Run(build(model), variables, 0, record.lengths, tokenizer, record.revision, files)
 
 
-def as_run(
-    config: RunConfig,
-    model: ModelConfig,
-    step: int,
-    params: Params,
-    tokenizer: Tokenizer,
-    folder: RunFolder | None = None,
-) -> Run:
-    anywhere = build(dataclasses.replace(model, backend="auto"))  # It may have trained on other hardware.
+def as_run(config: RunConfig, step: int, params: Params, tokenizer: Tokenizer, folder: RunFolder | None) -> Run:
+    anywhere = build(dataclasses.replace(config.eval_model, backend="auto"))  # It may have trained on other hardware.
     data, revision = config.data, config.origin.revision if config.origin else None
     eos = (NEWLINE,) if data.task and not is_in_haystack(data.task) else data.eos
     tokenizer = tokenizer.with_ends(data.prime, eos, subject_of(config).starts_prompts())

@@ -2,11 +2,12 @@
 
 import json
 import logging
+import math
 import os
 import re
 import time
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from etils import epath
 
@@ -20,14 +21,14 @@ LogRow = dict[str, float]
 _BUCKET_SECONDS = 30
 
 
-def read_metrics(path: epath.Path) -> list[LogRow]:
-    """Reads the rows. It skips a last line that a killed job left unfinished, and any that a power cut damaged."""
+def read_metrics(path: epath.Path, up_to: float = math.inf) -> list[LogRow]:
+    """Reads the rows up to a step. It skips a line that a killed job left unfinished, or that a power cut damaged."""
     # Zeros end a line, or the halves on either side of them might join into a row that was never logged.
     lines = re.split(b"[\n\0]", path.read_bytes())[:-1] if path.exists() else []
     rows = [_parse(line) for line in lines if line.strip()]
     if damaged := rows.count(None):
         log.warning("%s has %d damaged lines, which are left out. No checkpoint depends on them.", path, damaged)
-    return [row for row in rows if row is not None]
+    return [row for row in rows if row is not None and row["step"] <= up_to]
 
 
 def _parse(line: bytes) -> LogRow | None:
@@ -45,25 +46,25 @@ def best_validation(rows: list[LogRow]) -> LogRow | None:
     return min(alike, key=lambda row: row["validation_loss"], default=None)
 
 
-class Tracker(Protocol):
-    def add(self, row: LogRow) -> None: ...
-    def flush(self) -> None: ...
-    def close(self, has_failed: bool) -> None: ...
+class Tracker(NamedTuple):
+    """A tracker takes a copy of each row."""
+
+    add: Callable[[LogRow], None]
+    flush: Callable[[], None] = lambda: None
 
 
 class MetricsLog:
     """Continues a log from `step`, dropping the later rows, which the run is about to produce again."""
 
     def __init__(self, path: epath.Path, step: int, trackers: Sequence[Tracker] = ()) -> None:
-        self._path, self._trackers = path, trackers
-        self._lines = [json.dumps(row) + "\n" for row in read_metrics(path) if row["step"] <= step]
+        self._path, self._trackers, self._rows = path, trackers, read_metrics(path, step)
         self._rewrite()
 
     def add(self, row: LogRow) -> None:
-        self._lines.append(json.dumps(row) + "\n")
+        self._rows.append(row)
         if storage.is_local(self._path):
             with open(self._path, "a") as file:
-                file.write(self._lines.pop())
+                file.write(json.dumps(row) + "\n")
         elif time.monotonic() - self._written > _BUCKET_SECONDS:
             self._rewrite()
         for tracker in self._trackers:
@@ -71,9 +72,7 @@ class MetricsLog:
 
     def amend(self, step: int, values: LogRow) -> None:
         """Adds values to the row of an earlier step."""
-        self.flush()
-        rows = [row | values if row["step"] == step else row for row in read_metrics(self._path)]
-        self._lines = [json.dumps(row) + "\n" for row in rows]
+        self._rows = [row | values if row["step"] == step else row for row in self._rows]
         self._rewrite()
         for tracker in self._trackers:
             tracker.add({"step": step} | values)
@@ -88,13 +87,7 @@ class MetricsLog:
         for tracker in self._trackers:
             tracker.flush()
 
-    def close(self, error: type[BaseException] | None = None, *_: object) -> None:
-        """Takes the arguments of `__exit__`, so that the trackers learn of an error that ended the run."""
-        self.flush()
-        for tracker in self._trackers:
-            tracker.close(has_failed=error is not None)
-
     def _rewrite(self) -> None:
         # In a bucket, opening a file to append to it would overwrite it.
-        storage.write(self._path, "".join(self._lines))
+        storage.write(self._path, "".join(json.dumps(row) + "\n" for row in self._rows))
         self._written = time.monotonic()

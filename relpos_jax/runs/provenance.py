@@ -1,4 +1,4 @@
-"""provenance.json: what made each step of a run."""
+"""Reads and writes provenance.json, which says what made each step of a run."""
 
 import dataclasses
 import json
@@ -12,7 +12,6 @@ from relpos_jax.config.layering import Settings
 from relpos_jax.config.schema import RunConfig
 from relpos_jax.errors import DamagedError
 from relpos_jax.runs import code
-from relpos_jax.scopes import NAMES_A_RUN
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +20,7 @@ FORMAT_VERSION = 3
 
 @dataclasses.dataclass(frozen=True)
 class Stretch:
-    """What held from `first_step` until the next stretch.
+    """A stretch says what held from `first_step` until the next stretch.
 
     Attributes:
         settings: The settings that affect the weights, by dotted key.
@@ -36,14 +35,8 @@ class Stretch:
     software: dict[str, str] | None
     model: str | None = None
 
-    @classmethod
-    def now(cls, config: RunConfig, first_step: int, backend: str, model: str | None) -> Self:
-        return cls(
-            first_step, config.select(NAMES_A_RUN), code.package(), runtime.describe() | {"backend": backend}, model
-        )
-
     def has_other_code(self, config: RunConfig) -> bool:
-        """Whether the model traces to another program, where no upgrade or other kind of device can be the cause."""
+        """Returns whether the model traces to another program, where no upgrade or other device can be the cause."""
         then, now = self.software or {}, runtime.describe()
         is_same_device = then.get("devices", "").partition(" x ")[2] == now.pop("devices").partition(" x ")[2]
         is_comparable = self.model is not None and is_same_device and now.items() <= then.items()
@@ -78,6 +71,4 @@ class Provenance:
 def followed_by(stretches: list[Stretch], new: Stretch) -> list[Stretch]:
     """Appends a stretch unless it changes nothing, and drops those whose steps were never saved."""
     kept = [each for each in stretches if each.first_step < new.first_step]
-    if kept and dataclasses.replace(kept[-1], first_step=new.first_step) == new:
-        return kept
-    return [*kept, new]
+    return kept if kept and dataclasses.replace(kept[-1], first_step=new.first_step) == new else [*kept, new]

@@ -1,4 +1,4 @@
-"""The model that a run is about. Most runs train one. With `train.steps = 0`, a run only measures its base model."""
+"""Most runs train their model. With `train.steps = 0`, a run only measures its base model. Each has a type here."""
 
 import dataclasses
 from typing import Any
@@ -9,19 +9,21 @@ from jax.sharding import Mesh
 from jaxtyping import PyTree
 
 from relpos_jax.arrays import Params
+from relpos_jax.config.layering import Settings, merge
+from relpos_jax.config.resolve import resolve
 from relpos_jax.config.schema import RunConfig
 from relpos_jax.data.dataset import Dataset
 from relpos_jax.data.tasks import Task
 from relpos_jax.errors import RelposError
 from relpos_jax.runs import history, weights
-from relpos_jax.runs.base_models import BaseModel, OfARun, base_model_of
+from relpos_jax.runs.base_models import BaseModel, base_model_of, of_a_run, open_base_model
 from relpos_jax.runs.folder import RunFolder
 from relpos_jax.runs.history import History
 
 
 @dataclasses.dataclass(frozen=True)
 class Subject:
-    """A model that the run trains, so that its weights are in the run's checkpoints."""
+    """The run trains this model, so its weights are in the run's checkpoints."""
 
     config: RunConfig
 
@@ -37,18 +39,17 @@ class Subject:
         dataset.check_batches(train.batch_size, train.step_length)
         if isinstance(dataset, Task):
             dataset.check_segments(config.model, train.segment_length, train.segments_per_step)
-        return config.fitted_to(dataset).replaced(
-            train={"schedule_steps": train.schedule_steps or train.steps}
-        ), dataset
+        schedule = {"schedule_steps": train.schedule_steps or train.steps}
+        return config.fitted_to(dataset).replaced(train=schedule), dataset
 
-    def weights(self, folder: RunFolder, mesh: Mesh) -> tuple[int, Params]:
+    def weights(self, folder: RunFolder | None, mesh: Mesh) -> tuple[int, Params]:
         """Returns the step and the weights that `config.eval` asks for, fitted to `config.eval_model`."""
+        assert folder is not None
         trained, model = self.config.model, self.config.eval_model
         step, params = folder.read_weights(trained, mesh, self.config.eval.checkpoint)
         if model.schemes != trained.schemes:
-            params = weights.carry_over(
-                flatten_dict(params, sep="/").items(), trained, model, mesh, self.config.train.seed
-            )
+            by_name = flatten_dict(params, sep="/").items()
+            params = weights.carry_over(by_name, trained, model, mesh, self.config.train.seed)
         return step, params
 
     def held(self, state: Any) -> PyTree[jax.ShapeDtypeStruct]:
@@ -60,23 +61,21 @@ class Subject:
         return history.of_run(folder, self.config, dataset)
 
     def starts_prompts(self) -> bool:
-        """Whether a prompt begins with the start token."""
+        """Returns whether a prompt begins with the start token."""
         return True
 
 
 class OnlyMeasured(Subject):
-    """A base model as it came. The run's folder holds settings and results, and no weights."""
+    """The run measures a base model as it came. Its folder holds settings and results, and no weights."""
 
     def _base(self) -> BaseModel:
         """The run has no checkpoints, so `eval.checkpoint` picks among those of its base model."""
-        origin = self.config.origin
         if self.config.eval.checkpoint == "newest":
             return base_model_of(self.config)
-        if not (origin and origin.is_a_run):
-            raise RelposError(
-                f"eval.checkpoint = best needs a run's checkpoints, and {self.config.init_from} is no run."
-            )
-        return OfARun(RunFolder(origin.source), None, best=True)
+        if not ((origin := self.config.origin) and origin.is_a_run):
+            name = self.config.init_from
+            raise RelposError(f"eval.checkpoint = best needs a run's checkpoints, and {name} is no run.")
+        return of_a_run(folder := RunFolder(origin.source), folder.best_step())
 
     def fitted_to(self, dataset: Dataset) -> tuple[RunConfig, Dataset]:
         return self.config.fitted_to(dataset), dataset
@@ -97,6 +96,11 @@ class OnlyMeasured(Subject):
 
 def subject_of(config: RunConfig) -> Subject:
     return Subject(config) if config.train.steps else OnlyMeasured(config)
+
+
+def config_to_measure(settings: Settings) -> RunConfig:
+    """Returns the config of a run that only measures the model that `init_from` names."""
+    return resolve(merge(settings, {"train": {"steps": 0}}), open_base_model)
 
 
 def is_only_measured(config: RunConfig) -> bool:

@@ -1,10 +1,9 @@
-"""The weights that a run starts from, and those that it is measured with."""
+"""Carries a base model's weights over to the model that a run trains or measures."""
 
-import collections
 import functools
 import logging
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import NamedTuple
 
 import jax
@@ -20,8 +19,8 @@ from relpos_jax.config.schema import paired_schemes, takes_over
 from relpos_jax.errors import RelposError, printable
 from relpos_jax.model.config import ModelConfig
 from relpos_jax.model.transformer import owner_of_shared
-from relpos_jax.model.weights import initial_weights, run_keys, weight_shapes
-from relpos_jax.runs.base_models import BaseModel
+from relpos_jax.model.weights import initial_weights, run_keys
+from relpos_jax.runs.base_models import BaseModel, weights_by_name
 from relpos_jax.runtime import RUN_ONCE
 from relpos_jax.schemes.base import Scheme
 
@@ -33,35 +32,35 @@ class NeedsTraining(RelposError):
 
 
 def weights_to_measure(base: BaseModel, model: ModelConfig, mesh: Mesh) -> Params:
-    """Loads a base model's weights. Matrices are held in the model's dtype, to which each product would round them."""
-    if new := _new_weights(base, model):
+    """Loads a base model's weights, if `model` needs no others."""
+    if new := _in_short(weights_by_name(model), but=_origins(base.model, model)):
         raise NeedsTraining(f"{printable(base.record.source)} has no values for {new}, so they need training.")
-    return carry_over(base.weights(mesh), base.model, model, mesh, seed=0, is_only_measured=True)
+    return carry_over(base.weights(mesh), base.model, model, mesh, is_only_measured=True)
 
 
 def measured_dtype(model: ModelConfig, name: str, ndim: int) -> str:
+    """A Transformer's matrices are held in the model's dtype, to which each product would round them anyway."""
     return model.dtype if ndim > 1 and model.is_a_transformer and not name.startswith("positions_") else "float32"
 
 
-def _new_weights(base: BaseModel, model: ModelConfig) -> str:
-    """Names the weights of `model` that the base model has no values for."""
-    origins = _origins(base.model, model)
-    return _in_short([name for name in _shapes(model) if name not in origins])
-
-
-def announce_start(base: BaseModel, model: ModelConfig) -> None:
-    """Says what of the base model a training run does not take."""
-    used = {origin.name for origin in _origins(base.model, model).values()}
-    if dropped := [name for name in _shapes(base.model) if name not in used]:
-        log.warning("These weights of %s are not used: %s.", base.record.source, _in_short(dropped))
-    if new := _new_weights(base, model):
-        log.warning("These weights are not from %s, but new: %s.", base.record.source, new)
-    if not_taken := base.not_taken(model):
-        log.warning("%s", not_taken)
+def weights_to_train(base: BaseModel, model: ModelConfig, mesh: Mesh, seed: int) -> Params:
+    """Loads a base model's weights, draws any others from `seed`, and warns of all that is not taken."""
+    origins, source = _origins(base.model, model), base.record.source
+    if dropped := _in_short(weights_by_name(base.model), but={origin.name for origin in origins.values()}):
+        log.warning("These weights of %s are not used: %s.", source, dropped)
+    if new := _in_short(weights_by_name(model), but=origins):
+        log.warning("These weights are not from %s, but new: %s.", source, new)
+    if base.dropout and not (model.dropout or model.attention_dropout):
+        rates = ", ".join(f"{name} = {rate}" for name, rate in base.dropout.items())
+        log.warning(
+            f"The dropout in the config of {source} ({rates}) is not taken, since ours acts in other places. "
+            "Training has none unless you set model.dropout or model.attention_dropout."
+        )
+    return carry_over(base.weights(mesh), base.model, model, mesh, seed)
 
 
 class _Origin(NamedTuple):
-    """The trained weight that a weight starts from. `resize` fits it, given the values that would be drawn."""
+    """A weight starts from the trained one `name`. `resize` fits that, given the values that would be drawn."""
 
     name: str
     resize: Callable[[Array, Array], Array | None] | None = None
@@ -72,7 +71,7 @@ def carry_over(
     trained: ModelConfig,
     model: ModelConfig,
     mesh: Mesh,
-    seed: int,
+    seed: int = 0,
     is_only_measured: bool = False,
 ) -> Params:
     """Places the `trained` model's weights that apply to `model` on the mesh, and draws any others from `seed`."""
@@ -100,7 +99,7 @@ def carry_over(
 
 def _origins(trained: ModelConfig, model: ModelConfig) -> dict[str, _Origin]:
     """Maps each weight of `model` to the trained weight that it starts from, if there is one."""
-    old, new = _shapes(trained), _shapes(model)
+    old, new = weights_by_name(trained), weights_by_name(model)
     origins = {name: _Origin(name) for name in new if name in old and not name.startswith("positions_")}
     if "unembedding" in new and trained.tie_embeddings:
         origins["unembedding"] = _Origin("embedding")
@@ -123,12 +122,9 @@ def _origins(trained: ModelConfig, model: ModelConfig) -> dict[str, _Origin]:
     return origins
 
 
-def _shapes(model: ModelConfig) -> dict[str, jax.ShapeDtypeStruct]:
-    return flatten_dict(weight_shapes(model), sep="/")
-
-
-def _in_short(names: list[str]) -> str:
-    """Lists weights by name, and gives a name that several layers share only once."""
-    counts = collections.Counter(re.sub(r"_\d+/", "_*/", name) for name in names)
-    singles = {re.sub(r"_\d+/", "_*/", name): name for name in names}
-    return ", ".join(f"{name} ({count} layers)" if count > 1 else singles[name] for name, count in counts.items())
+def _in_short(names: Iterable[str], but: Container[str]) -> str:
+    """Lists the weights that are not in `but`, and gives a name that several layers share only once."""
+    alike: dict[str, list[str]] = {}
+    for name in (name for name in names if name not in but):
+        alike.setdefault(re.sub(r"_\d+/", "_*/", name), []).append(name)
+    return ", ".join(f"{name} ({len(own)} layers)" if own[1:] else own[0] for name, own in alike.items())

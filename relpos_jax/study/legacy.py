@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable
+from typing import TypeVar
 
 from etils import epath
 
@@ -18,71 +19,62 @@ from relpos_jax.evaluation.measuring import Measurer
 from relpos_jax.evaluation.results import Key
 from relpos_jax.evaluation.run import make_evaluator
 from relpos_jax.runs.folder import RunFolder
-from relpos_jax.runs.subjects import is_only_measured
-from relpos_jax.study.corpora import Corpora
-from relpos_jax.study.variants import Study
 from relpos_jax.training.replay import agree, repeats
 
+Planned = TypeVar("Planned")
 
-def corpora_for(root: epath.Path | None, run_names: Callable[[Corpora], set[str]]) -> Corpora:
-    """Returns today's corpora, unless the study needs a stored run that earlier data rules prepared.
+
+def plan_as_begun(
+    root: epath.Path | None, plan: Callable[[Callable[[DataConfig], Dataset]], tuple[Planned, set[str]]]
+) -> tuple[Planned, list[str]]:
+    """Plans a study on today's corpora, unless it needs a stored run that earlier data rules prepared.
 
     Args:
-        run_names: Plans the study on some corpora, and names its runs.
+        plan: Plans the study with a function that opens its corpora, and names the runs that it needs.
+
+    Returns:
+        The plan, and warnings about the earlier rules.
     """
     paths = sorted((root / "runs").iterdir()) if root and (root / "runs").exists() else []
     stored = {path.name: RunFolder(path) for path in paths if path.is_dir() and (path / "config.json").exists()}
     earlier = {(each.rules(), each.fingerprint()): each for each in stored.values() if each.rules() < RULES}
-    if not earlier:
-        return Corpora()
-    then, now = _AsBegun(earlier), Corpora()
-    needed = run_names(then) & stored.keys()
-    with contextlib.suppress(RelposError):  # Today's rules may refuse a source that earlier ones read.
-        if then.keeps_any and needed <= run_names(now):
-            return now
-    return then
+    warnings, kept = [], []
 
-
-class _AsBegun(Corpora):
-    """Opens a corpus by an earlier release's rules, if the study's runs used them and they were not wrong."""
-
-    def __init__(self, runs: dict[tuple[int, str], RunFolder]) -> None:
-        """`runs` has one run for each corpus, by the version of the rules and the corpus's fingerprint."""
-        super().__init__()
-        self._runs, self.keeps_any = runs, False
-
-    def config(self, study: Study, name: str) -> RunConfig:
-        config = study.config(name)
-        if is_only_measured(config) or not (isinstance(data := self.open(config.data), Corpus) and data.rules < 3):
-            return config
-        return study.config(name, Defaults(legacy.FIRST_DEFAULTS, without=("per_document",)))
-
-    def check(self, config: RunConfig, dataset: Dataset) -> None:
-        """Idle settings were allowed. A single run may go on with answers cut off from their prompts, but no study."""
-        if dataset.rules == RULES:
-            super().check(config, dataset)
-        elif isinstance(dataset, Task) and not is_only_measured(config):
-            cut = config.train.segment_length, config.train.segments_per_step
-            dataclasses.replace(dataset, rules=RULES).check_segments(config.model, *cut)
-
-    def _open(self, config: DataConfig) -> Dataset:
-        for key, folder in sorted(self._runs.items()):
+    def open_as_begun(config: DataConfig) -> Dataset:
+        """Keeps an old release's split if the folder's runs used it and it was not wrong."""
+        for key, folder in sorted(earlier.items()):
             # A fingerprint covers the tokenizer's file, and a run has that as the library then wrote it.
             then = legacy.open_as_begun(config, None if config.bpe_size else folder.tokenizer(config.tokenizer), *key)
             if then and (fault := fault_of(then)):
-                self.warnings.append(f"Earlier results on {then.name} were wrong, and are replaced: {fault}.")
+                warnings.append(f"Earlier results on {then.name} were wrong, and are replaced: {fault}.")
             elif then and legacy.has_same_tokens_today(then, config):
-                self.warnings.append(f"{then.name} is read as when this study began. A new study may differ in that.")
-                self.keeps_any = True
+                warnings.append(f"{then.name} is read as when this study began. A new study may differ in that.")
+                kept.append(then)
                 return then
         return open_dataset(config)
 
-    def _open_apart(self, config: RunConfig, own: Dataset | None) -> Dataset:
-        return legacy.for_weights_of(own.rules if own else RULES, super()._open_apart(config, own))
+    as_begun, needed = plan(open_as_begun)
+    if kept:
+        with contextlib.suppress(RelposError):  # Today's rules may refuse a source that earlier ones read.
+            afresh, names = plan(open_dataset)
+            if needed & stored.keys() <= names:
+                return afresh, []
+    return as_begun, warnings
+
+
+def config_as_begun(config: RunConfig, resolve: Callable[..., RunConfig], dataset: Dataset) -> RunConfig:
+    """Returns the config of a variant that trains on `dataset`, with the defaults that went with its data rules."""
+    if isinstance(dataset, Corpus) and dataset.rules < 3:
+        return resolve(defaults=Defaults(legacy.FIRST_DEFAULTS, without=("per_document",)))
+    if isinstance(dataset, Task) and dataset.rules < RULES:
+        # A single run may go on with answers cut off from their prompts, but no study.
+        cut = config.train.segment_length, config.train.segments_per_step
+        dataclasses.replace(dataset, rules=RULES).check_segments(config.model, *cut)
+    return config
 
 
 def repeats_what_it_stored(folder: RunFolder, config: RunConfig, dataset: Dataset, record: Settings) -> bool:
-    """Whether today's code repeats the first steps of a run that has no record of its program, and one of its scores.
+    """Returns whether today's code repeats the first steps and a score of a run that has no record of its program.
 
     The score stands in for the steps past the last checkpoint. It is one that the run's saved settings gave.
     """

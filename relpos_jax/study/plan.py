@@ -1,7 +1,8 @@
-"""A study's first step: each variant with its data, and the runs that it needs."""
+"""Plans a study: gives each variant its data, and lists the runs that it needs."""
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Self
 
 import jax
@@ -10,8 +11,9 @@ from etils import epath
 from relpos_jax.attention.dispatch import check_platform
 from relpos_jax.config import identity
 from relpos_jax.config.layering import Settings, flatten, merge
-from relpos_jax.config.resolve import refuse_idle_options
+from relpos_jax.config.resolve import refuse_idle_data_settings, refuse_idle_options
 from relpos_jax.config.schema import RunConfig
+from relpos_jax.data.config import RULES, DataConfig
 from relpos_jax.data.corpus import Corpus
 from relpos_jax.data.dataset import Dataset
 from relpos_jax.data.mixture import short_names
@@ -21,22 +23,20 @@ from relpos_jax.errors import RelposError, printable
 from relpos_jax.evaluation import run
 from relpos_jax.evaluation.evaluator import Evaluator
 from relpos_jax.evaluation.harness.measuring import benchmarks_of
-from relpos_jax.evaluation.run import make_evaluator
 from relpos_jax.runs.folder import RunFolder
 from relpos_jax.runs.history import History
 from relpos_jax.runs.subjects import is_only_measured, subject_of
 from relpos_jax.study import legacy
-from relpos_jax.study.corpora import Corpora
-from relpos_jax.study.variants import Study, in_variant, read_study
+from relpos_jax.study.variants import StudyConfig, in_variant, read_study
 from relpos_jax.training.optimizer import check_schedule
-from relpos_jax.training.state import check_size, mesh_of_a_run
+from relpos_jax.training.state import check_devices
 
 ONE_DEVICE = MeshConfig(data=1)
 
 
 @dataclasses.dataclass(frozen=True)
 class Variant:
-    """One variant of a study or, with a seed and a learning rate filled in, one of its runs.
+    """This is one variant of a study or, with a seed and a learning rate filled in, one of its runs.
 
     Attributes:
         measured_on: The data to score, less what any variant that is scored on it trained on.
@@ -79,8 +79,13 @@ class Variant:
         return self.config.train.seed
 
     @property
+    def label(self) -> str:
+        rate = f", rate {self.config.train.learning_rate:g}" if self.learning_rates else ""
+        return f"{self.name}, seed {self.seed}{rate}"
+
+    @property
     def evaluator(self) -> Evaluator:
-        return make_evaluator(self.config, self.measured_on)
+        return run.make_evaluator(self.config, self.measured_on)
 
     @property
     def validators(self) -> list[tuple[str | None, float, Evaluator]]:
@@ -89,7 +94,7 @@ class Variant:
 
 @dataclasses.dataclass(frozen=True)
 class StudyPlan:
-    """A study's variants. `trained_on` is what any run trained on, which the harness leaves out for all."""
+    """A plan lists the variants. `trained_on` is what any run trained on, which the harness leaves out for all."""
 
     variants: list[Variant]
     warnings: list[str]
@@ -105,7 +110,7 @@ class StudyPlan:
 
     @property
     def devices(self) -> list[jax.Device]:
-        """A device for each run that can go on at a time. The profiler can trace only one run in a process."""
+        """Each run that can go on at a time gets one of these. The profiler can trace only one run in a process."""
         configs = [variant.config for variant in self.variants]
         if all(each.mesh == ONE_DEVICE and not each.train.profile_steps for each in configs):
             return jax.local_devices()
@@ -118,9 +123,8 @@ def make_plan(settings: Settings, root: epath.Path | None = None) -> StudyPlan:
     Args:
         root: The study's folder, with any runs that it has already.
     """
-    study = read_study(settings)
-    opened = legacy.corpora_for(root, lambda each: {run.run_name for x in _variants(study, each) for run in x.runs})
-    plan = _without_trained_data(_variants(study, opened), root)
+    planned, of_old_rules = legacy.plan_as_begun(root, functools.partial(_variants, *read_study(settings)))
+    plan = _without_trained_data(planned, root)
 
     # Variants may train at different lengths, and must still be measured at the same ones.
     shortest, variants = min(each.config.training_length for each in plan.variants), []
@@ -131,52 +135,71 @@ def make_plan(settings: Settings, root: epath.Path | None = None) -> StudyPlan:
             variants[-1].evaluator.check()
             benchmarks_of(variant.config, variant.dataset.tokenizer)
     protocols = {protocol for each in variants for protocol in each.config.eval.protocols}
-    for name in study.variants:
-        refuse_idle_options(study.given(name), protocols)
+    for variant in variants:
+        refuse_idle_options(variant.config.given, protocols)
 
     of_the_data = [warning for each in variants for warning in (*each.dataset.warnings, *each.measured_on.warnings)]
-    warnings = list(dict.fromkeys([*opened.warnings, *plan.warnings, *of_the_data]))
+    warnings = list(dict.fromkeys([*of_old_rules, *plan.warnings, *of_the_data]))
     return dataclasses.replace(plan, variants=_with_training_lengths(variants), warnings=warnings)
 
 
-def _variants(study: Study, opened: Corpora) -> list[Variant]:
-    variants = []
-    for name in study.variants:
+def _variants(
+    study: StudyConfig, configs: dict[str, Callable[..., RunConfig]], open_corpus: Callable[[DataConfig], Dataset]
+) -> tuple[list[Variant], set[str]]:
+    """Returns the variants and the names of their runs. It opens each corpus once."""
+    open_own, variants = functools.cache(open_corpus), []
+    apart: dict[object, Dataset] = {}
+
+    def measured_on(config: RunConfig, own: Dataset | None) -> Dataset:
+        """Opens the data that `config.eval` asks for. `own` is the training data, whose tokenizer it takes."""
+        if not run.is_apart(config):
+            return open_own(config.data)
+        if (key := (config.data, config.eval.source, config.eval.split)) not in apart:
+            apart[key] = run.open_apart(config, own.tokenizer, own.rules) if own else run.open_apart(config, None)
+        return apart[key]
+
+    for name, resolve in configs.items():
         with in_variant(name):
-            variants += _make_variants(name, study, opened)
-    return _told_apart(variants)
+            config = resolve()
+            seeds, rates = study.seeds or (config.train.seed,), study.learning_rates
+            if rates and config.eval.source is None and config.eval.split in ("validation", "all"):
+                raise RelposError("study.learning_rates picks on validation, so eval.split must be another split.")
+            if is_only_measured(config):  # Then no seed and no rate changes anything, and there is no training data.
+                seeds, rates, dataset = seeds[:1], None, measured_on(config.by_source()[0], None)
+            else:
+                config = legacy.config_as_begun(config, resolve, open_own(config.data))
+                dataset = open_own(config.data)
+            config, dataset = _fitted(config, dataset)
+            for part, each in _by_source(name, config).items():
+                variants.append(Variant(part, each, dataset, measured_on(each, dataset), dataset, seeds, rates))
+    variants = _told_apart(variants)
+    return variants, {each.run_name for variant in variants for each in variant.runs}
 
 
-def _make_variants(name: str, study: Study, opened: Corpora) -> list[Variant]:
-    """Returns the variant or, for a mixture, one for each source. Those share their runs."""
-    config = opened.config(study, name)
-    if study.options.learning_rates and config.eval.source is None and config.eval.split in ("validation", "all"):
-        raise RelposError("study.learning_rates picks on validation, so eval.split must be another split.")
-    seeds, rates = study.options.seeds or (config.train.seed,), study.options.learning_rates
-    if is_only_measured(config):  # Then no seed and no rate changes anything, and there is no training data.
-        seeds, rates, dataset = seeds[:1], None, opened.measured_by(config.by_source()[0], None)
-    else:
-        dataset = opened.open(config.data)
-    opened.check(config, dataset)
+def _fitted(config: RunConfig, dataset: Dataset) -> tuple[RunConfig, Dataset]:
+    """Checks a variant against its data and the devices, and fills in what a study chooses for it."""
+    if dataset.rules == RULES:  # Earlier releases allowed idle settings.
+        refuse_idle_data_settings(config, None)
     if config.mesh == MeshConfig() and jax.default_backend() == "cpu" and jax.process_count() == 1:
         # A run on each core is faster than a share of each run: compiling overlaps, and no core waits.
         config = dataclasses.replace(config, mesh=ONE_DEVICE)
 
-    fitted, dataset = subject_of(config).fitted_to(dataset)
-    check_schedule(fitted.train, 0)
-    for model in (config.model, config.eval_model):
-        check_platform(model.backend, jax.default_backend())
-    check_size(fitted, mesh_of_a_run(config))
-    if not config.measured_task and "eval.protocols" not in flatten(study.given(name)):
+    config, dataset = subject_of(config).fitted_to(dataset)
+    check_schedule(config.train, 0)
+    check_platform(config.eval_model.backend, jax.default_backend())
+    check_devices(config)
+    if not config.measured_task and "eval.protocols" not in flatten(config.given):
         # The report says from this protocol who gains from length.
-        fitted = fitted.replaced(eval={"protocols": (*config.eval.protocols, "context")})
-    parts = {name: fitted}
-    if fitted.by_source() != [fitted]:
-        names = short_names(fitted.data.sources)
-        parts = {printable(f"{name} on {names[str(each.eval.source)]}"): each for each in fitted.by_source()}
-    return [
-        Variant(x, each, dataset, opened.measured_by(each, dataset), dataset, seeds, rates) for x, each in parts.items()
-    ]
+        config = config.replaced(eval={"protocols": (*config.eval.protocols, "context")})
+    return config, dataset
+
+
+def _by_source(name: str, config: RunConfig) -> dict[str, RunConfig]:
+    """A mixture gives a variant for each of its sources. Those share their runs."""
+    if config.by_source() == [config]:
+        return {name: config}
+    names = short_names(config.data.sources)
+    return {printable(f"{name} on {names[str(each.eval.source)]}"): each for each in config.by_source()}
 
 
 def _without_trained_data(variants: list[Variant], root: epath.Path | None) -> StudyPlan:

@@ -1,10 +1,9 @@
 """Decides whether a run in a study's folder is the one that today's code and settings would train.
 
-checked.json, format 2, holds the run's `Identity` and what `steps_past` gave.
+checked.json, format 2, holds the run's `Identity`, what `steps_past` gave, and the `failure` of a run that failed.
 """
 
 import contextlib
-import functools
 import hashlib
 import json
 from typing import NamedTuple, Self
@@ -24,15 +23,15 @@ from relpos_jax.scopes import NAMES_A_RUN
 from relpos_jax.study import legacy
 from relpos_jax.study.plan import Variant
 from relpos_jax.training.optimizer import learning_rate
-from relpos_jax.training.replay import repeats, steps_past
-from relpos_jax.training.state import TrainState, mesh_of_a_run
+from relpos_jax.training.replay import repeats
+from relpos_jax.training.state import mesh_of_a_run
 from relpos_jax.training.step import program_of_a_run
 
 FORMAT_VERSION = 2
 
 
 class Identity(NamedTuple):
-    """What a run is known by, beside its name.
+    """A run is known by this, beside its name.
 
     Attributes:
         code: A digest of all that can change the program but the user's code: this package, the libraries, the
@@ -77,18 +76,15 @@ def read_record(folder: RunFolder) -> Settings:
     return {}
 
 
-def write_record(folder: RunFolder, run: Variant, now: Identity, state: TrainState | None = None) -> Settings:
-    """Records that today's code trains this run. Given the last checkpoint's `state`, it adds the steps past that."""
-    record = {"format_version": FORMAT_VERSION, **now._asdict()}
-    if state is not None:
-        record |= steps_past(run.config, run.dataset, state)
-    distributed.on_leader(functools.partial(storage.write, folder.path / "checked.json", json.dumps(record)))
+def write_record(folder: RunFolder, record: Settings) -> Settings:
+    text = json.dumps({"format_version": FORMAT_VERSION} | record)
+    distributed.on_leader(lambda: storage.write(folder.path / "checked.json", text))
     return record
 
 
 def why_outdated(folder: RunFolder, run: Variant, now: Identity, record: Settings) -> str | None:
     """Says why the run in the folder must train again, if it must. It changes nothing, and every host calls it."""
-    if reason := distributed.on_leader(functools.partial(_other_settings, folder, run.config)):
+    if reason := distributed.on_leader(lambda: _other_settings(folder, run.config)):
         return reason
     if distributed.on_leader(folder.newest_step) is None or now.is_in(record):
         return None

@@ -18,6 +18,7 @@ from relpos_jax import distributed, storage
 from relpos_jax.config.layering import Settings
 from relpos_jax.distributed import Stop, one_device, stop_on_signals
 from relpos_jax.errors import DivergedError, RelposError, SeesTargetsError
+from relpos_jax.evaluation.evaluator import Evaluator
 from relpos_jax.evaluation.harness.measuring import measure_benchmarks
 from relpos_jax.evaluation.measuring import Measurer
 from relpos_jax.evaluation.metrics import KEY_TOKEN_GAIN, KEY_TOKEN_PERPLEXITY, Missing
@@ -32,6 +33,7 @@ from relpos_jax.study.probes import Probed, probe_run
 from relpos_jax.study.report import make_rerun, write_outputs
 from relpos_jax.study.reuse import Identity, read_record, why_outdated, write_record
 from relpos_jax.study.workers import side_by_side
+from relpos_jax.training.replay import steps_past
 from relpos_jax.training.run import train_run
 
 log = logging.getLogger(__name__)
@@ -83,8 +85,7 @@ class _Runner:
         self._locks = {run.run_name: threading.Lock() for run in self._runs}  # Variants may share a folder.
         # Of the variants that share a run, one that wants its best checkpoint trains it, so that it is kept.
         self._trainers = {x.run_name: x for x in sorted(self._runs, key=lambda x: x.config.eval.checkpoint == "best")}
-        self._trained: dict[str, Identity | None] = {}
-        self._why_failed: dict[str, str] = {}
+        self._records: dict[str, Settings] = {}  # Of the runs whose training is over.
 
     def run_shard(self, index: int, count: int) -> None:
         own = list(self._locks)[index::count]
@@ -102,8 +103,8 @@ class _Runner:
         groups: dict[str, list[str]] = {}
         for outcome in (each for each in outcomes if each.measured and all(work for _, work in each.results.work)):
             run, origin = outcome.variant, outcome.variant.config.origin
-            identity = self._trained[run.run_name]
-            training = identity and identity._replace(code=""), run.seed, origin and origin.revision
+            record = self._records[run.run_name]
+            training = *map(record.get, ("program", "rates", "batches")), run.seed, origin and origin.revision
             groups.setdefault(storage.digest([training, outcome.results.work]), []).append(outcome.name)
         for names in (each for each in groups.values() if len(each) > 1):
             yield (
@@ -117,7 +118,8 @@ class _Runner:
         def train(run: Variant) -> None:
             with self._locks[run.run_name]:
                 self._stop.check()
-                self._train_once(self._trainers[run.run_name])
+                if run.run_name not in self._records:
+                    self._records[run.run_name] = self._train(self._trainers[run.run_name])
 
         def follow(run: Variant) -> Result:
             train(run)  # It may not be done yet.
@@ -148,8 +150,8 @@ class _Runner:
         return variant.at_rate(min(sweep, key=costs))
 
     def _outcome(self, runs: list[Variant], measured: list[tuple[Results, Probed]], sweep: ScoresByRate) -> Outcome:
-        failures = {run.seed: self._why_failed[run.run_name] for run in runs if self._failed(run)}
-        whole = [(run, *own) for run, own in zip(runs, measured, strict=True) if not self._failed(run)]
+        failures = {run.seed: failure for run in runs if (failure := self._failure(run))}
+        whole = [(run, *own) for run, own in zip(runs, measured, strict=True) if not self._failure(run)]
         by_distance = None
         if whole:
             first, results, probed = whole[0]
@@ -159,73 +161,58 @@ class _Runner:
         return Outcome(
             variant=runs[0],
             results=Results.join([results for results, _ in measured]),
-            metrics={run.seed: read_metrics(self._folder(run).metrics) for run in runs},
+            metrics={run.seed: read_metrics(run.folder(self._root).metrics) for run in runs},
             sweep={rate: scores[0] for rate, scores in sweep.items()},
             failures=failures,
             probe=by_distance,
-            records={run.seed: self._folder(run).read_provenance() for run in runs},
+            records={run.seed: run.folder(self._root).read_provenance() for run in runs},
             copying={run.seed: probed.copying for run, _, probed in whole if probed.copying},
         )
 
-    def _folder(self, run: Variant) -> RunFolder:
-        return run.folder(self._root)
+    def _failure(self, run: Variant) -> str | None:
+        return self._records[run.run_name].get("failure")
 
-    def _label(self, run: Variant) -> str:
-        rate = f", rate {run.config.train.learning_rate:g}" if run.learning_rates else ""
-        return f"{run.name}, seed {run.seed}{rate}"
-
-    def _failed(self, run: Variant) -> bool:
-        return run.run_name in self._why_failed
-
-    def _train_once(self, run: Variant) -> None:
-        """Trains a run unless it is done. One that failed is tried again only if anything about it has changed."""
-        if run.run_name in self._trained:
-            return
+    def _train(self, run: Variant) -> Settings:
+        """Trains a run unless it is done, and returns its record. One that failed is tried again only if it changes."""
+        folder = run.folder(self._root)
+        train = functools.partial(train_run, folder, run.config, run.dataset, run.label, self._stop)
         if is_only_measured(run.config):  # Its folder gets only its settings.
-            train_run(self._folder(run), run.config, run.dataset, self._label(run), self._stop)
-            self._trained[run.run_name] = None
-            return
-        folder, now = self._folder(run), Identity(*distributed.on_leader(functools.partial(Identity.of, run)))
-        note, record = folder.path / "diverged.txt", distributed.on_leader(lambda: read_record(folder))
-        if reason := why_outdated(folder, run, now, record):
+            train()
+            return {}
+        fields, record = distributed.on_leader(lambda: (Identity.of(run), read_record(folder)))
+        if reason := why_outdated(folder, run, now := Identity(*fields), record):
             place, record = distributed.on_leader(lambda: _set_aside(folder)), {}
-            log.warning("%s: %s, so it trains again. The old run is in %s.", self._label(run), reason, place)
+            log.warning("%s: %s, so it trains again. The old run is in %s.", run.label, reason, place)
         if not now.is_in(record):
-            distributed.on_leader(functools.partial(note.unlink, missing_ok=True))
-            record = write_record(folder, run, now)
+            record = write_record(folder, now._asdict())
 
-        failure = distributed.on_leader(lambda: note.read_text() if note.exists() else None)
-        if failure is None:
-            try:
-                state = train_run(folder, run.config, run.dataset, self._label(run), self._stop)
-            except (DivergedError, SeesTargetsError) as error:
-                distributed.on_leader(functools.partial(storage.write, note, failure := str(error)))
-            else:
-                step = state and int(state.step)
-                if step != record.get("from_step"):
-                    write_record(folder, run, now, state)
+        try:
+            if "failure" not in record and (state := train()):
+                if (step := int(state.step)) != record.get("from_step"):
+                    write_record(folder, record | steps_past(run.config, run.dataset, state))
                 self._stop.check(saved_step=step)
-        if failure is not None:
-            self._why_failed[run.run_name] = failure
-            log.warning("%s: %s", self._label(run), failure)
-        self._trained[run.run_name] = now
+        except (DivergedError, SeesTargetsError) as error:
+            record = write_record(folder, record | {"failure": str(error)})
+        if "failure" in record:
+            log.warning("%s: %s", run.label, record["failure"])
+        return record
 
     def _measurer(self, run: Variant, mesh: Mesh | None = None) -> Measurer:
-        return Measurer(self._folder(run), run.config, self._label(run), self._stop, reuse=True, mesh=mesh)
+        return Measurer(run.folder(self._root), run.config, run.label, self._stop, reuse=True, mesh=mesh)
 
     def _validate(self, run: Variant) -> list[float]:
         """Returns each metric on validation, at the training length. A mixture's sources count by their shares."""
         scores = []
         for _, share, validator in run.validators:
             measurer = dataclasses.replace(self._measurer(run), config=validator.config)
-            rows = [] if self._failed(run) else measurer.measure_all(validator).rows
+            rows = [] if self._failure(run) else measurer.measure_all(validator).rows
             values = {row["metric"]: row["value"] for row in rows if row["value"] is not None}
             scores.append([share * values.get(metric.name, math.nan) for metric in validator.metrics])
         return np.sum(scores, axis=0).tolist()
 
     def _measure_and_probe(self, run: Variant) -> tuple[Results, Probed]:
-        if self._failed(run):
-            return self._labelled(run, self._without_values(run)), Probed()
+        if failure := self._failure(run):
+            return self._labelled(run, _without_values(run.evaluator, failure)), Probed()
         measurer = self._measurer(run)
         results = measurer.measure_all(run.evaluator)
         if run.config.mesh != ONE_DEVICE:
@@ -250,16 +237,16 @@ class _Runner:
 
     @functools.cached_property
     def _shares_key_tokens(self) -> bool:
-        """Whether one model picks the key tokens for all. One that picks its own gains on them by construction."""
+        """One model must pick the key tokens for all, since one that picks its own gains on them by construction."""
         configs = [variant.config.eval for variant in self._plan.variants if "context" in variant.config.eval.protocols]
         pickers = {each.key_tokens_from for each in configs}
         return len(pickers) == 1 and None not in pickers
 
-    def _without_values(self, run: Variant) -> Results:
-        missing, evaluator = Missing(self._why_failed[run.run_name]), run.evaluator
-        keys = [Key.of(evaluator, protocol, length, {}) for protocol, length in evaluator.measurements]
-        parts = [Results.of(evaluator, key.protocol, missing).labelled(key._asdict()) for key in keys]
-        return Results.join(parts).labelled({"step": None})
+
+def _without_values(evaluator: Evaluator, reason: str) -> Results:
+    keys = [Key.of(evaluator, protocol, length, {}) for protocol, length in evaluator.measurements]
+    parts = [Results.of(evaluator, key.protocol, Missing(reason)).labelled(key._asdict()) for key in keys]
+    return Results.join(parts).labelled({"step": None})
 
 
 def _set_aside(folder: RunFolder) -> str:

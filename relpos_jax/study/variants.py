@@ -1,4 +1,4 @@
-"""The options under [study], and the settings of each variant that they describe."""
+"""Reads the options under [study], and the settings of each variant that they describe."""
 
 import contextlib
 import dataclasses
@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterator
 from typing import Annotated, NamedTuple
 
 from relpos_jax import options
-from relpos_jax.config.layering import Defaults, Settings, flatten, merge, nest, spell
+from relpos_jax.config.layering import Settings, flatten, nest, spell
 from relpos_jax.config.resolve import resolve
 from relpos_jax.config.schema import RunConfig
 from relpos_jax.errors import RelposError, printable
 from relpos_jax.options import DISTINCT, NOT_EMPTY, Checked, Positive, Seed
-from relpos_jax.runs.base_models import BaseModel, open_base_model
+from relpos_jax.runs.base_models import open_base_model
 from relpos_jax.schemes.base import make_scheme
 
 DEFAULT_SCHEMES = ("shaw", "xl", "t5", "alibi", "rope", "sinusoidal", "none")
@@ -47,28 +47,14 @@ class StudyConfig(Checked):
 
 
 class _Choice(NamedTuple):
-    """One scheme, variant or value of the grid: its part of a variant's name, and its settings by dotted key."""
+    """A scheme, a variant or a value of the grid gives a part of a variant's name, and settings by dotted key."""
 
     name: str
     changes: Settings
 
 
-class Study(NamedTuple):
-    """The options under [study], the settings that all variants share, and each one's changes by its name."""
-
-    options: StudyConfig
-    shared: Settings
-    variants: dict[str, list[Settings]]
-    open_base: Callable[[str, str | None], BaseModel]
-
-    def config(self, name: str, defaults: Defaults | None = None) -> RunConfig:
-        return resolve(self.shared, self.open_base, variant=self.variants[name], defaults=defaults)
-
-    def given(self, name: str) -> Settings:
-        return functools.reduce(merge, self.variants[name], self.shared)
-
-
-def read_study(settings: Settings) -> Study:
+def read_study(settings: Settings) -> tuple[StudyConfig, dict[str, Callable[..., RunConfig]]]:
+    """Returns the options under [study] and, by each variant's name, the call of `resolve` that gives its config."""
     study = options.convert(settings.get("study", {}), StudyConfig, "study")
     base = {key: value for key, value in settings.items() if key != "study"}
     for kind, values in study.scheme_options.items():
@@ -80,15 +66,16 @@ def read_study(settings: Settings) -> Study:
         raise RelposError(f"The study has {count:,} runs (variants x seeds x rates), and the limit is {MOST_RUNS:,}.")
 
     shared = base | {"study": {"scheme_options": study.scheme_options}}
-    variants, open_base = {}, functools.cache(open_base_model)
+    config_of = functools.partial(resolve, shared, functools.cache(open_base_model))
+    variants: dict[str, Callable[..., RunConfig]] = {}
     for choices in itertools.product(*axes):
-        name = printable(" ".join(choice.name for choice in choices) or resolve(shared, open_base).model.kind)
+        name = printable(" ".join(choice.name for choice in choices) or config_of().model.kind)
         if name in variants:
             raise RelposError("Two of the study's variants come out with the same name. Rename one.")
         # A change of kind drops the old kind's options, so it goes before any options that a grid adds.
-        changes = [nest(choice.changes) for choice in choices]
-        variants[name] = sorted(changes, key=lambda change: _KIND not in flatten(change))
-    return Study(study, shared, variants, open_base)
+        changes = sorted((nest(choice.changes) for choice in choices), key=lambda change: _KIND not in flatten(change))
+        variants[name] = functools.partial(config_of, variant=changes)
+    return study, variants
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import copy
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -28,17 +29,24 @@ def side_by_side(
     that runs it. So a group, whose items need the same programs, stays on one device for both calls, while the others
     have work. The calls must watch `stop`. A failure asks it of all, and once it is asked no more are started.
     """
-    items, results = list(itertools.chain(*groups)), {}
-    for_first, for_then = _Waiting(groups), _Waiting(groups)
-    unclaimed = iter(range(len(groups)))
+    items, results, numbers = list(itertools.chain(*groups)), {}, itertools.count()
+    for_first = [collections.deque(itertools.islice(numbers, len(group))) for group in groups]
+    for_then, unclaimed = copy.deepcopy(for_first), iter(range(len(groups)))
+
+    def take(waiting: list[collections.deque[int]], own_groups: Iterable[int]) -> Iterator[int]:
+        """Gives one thread the items of its own groups, and then those that the other threads have yet to start."""
+        for group in itertools.chain((waiting[each] for each in own_groups), waiting):
+            with contextlib.suppress(IndexError):
+                while True:
+                    number = group.popleft()
+                    stop.check()
+                    yield number
 
     def work() -> None:
         claims, claimed = itertools.tee(unclaimed)  # The second repeats what this thread took through the first.
-        for number in for_first.hand_out(claims):
-            stop.check()
+        for number in take(for_first, claims):
             first(items[number])
-        for number in for_then.hand_out(claimed):
-            stop.check()
+        for number in take(for_then, claimed):
             results[number] = then(items[number])
 
     if len(devices) == 1:
@@ -46,21 +54,6 @@ def side_by_side(
     else:
         _on_every_device(work, devices, stop)
     return [results[number] for number in range(len(items))]
-
-
-class _Waiting:
-    """The numbers of the items that no thread has taken."""
-
-    def __init__(self, groups: Sequence[Sequence[object]]) -> None:
-        numbers = itertools.count()
-        self._groups = [collections.deque(itertools.islice(numbers, len(group))) for group in groups]
-
-    def hand_out(self, own_groups: Iterable[int]) -> Iterator[int]:
-        """Gives one thread the items of its own groups, and then those that the other threads have yet to start."""
-        for group in itertools.chain((self._groups[each] for each in own_groups), self._groups):
-            with contextlib.suppress(IndexError):
-                while True:
-                    yield group.popleft()
 
 
 def _on_every_device(work: Callable[[], None], devices: Sequence[jax.Device], stop: Stop) -> None:

@@ -5,10 +5,7 @@ import dataclasses
 import logging
 from collections.abc import Callable
 
-import jax
-
 from relpos_jax import distributed
-from relpos_jax.attention.dispatch import check_platform
 from relpos_jax.config import identity
 from relpos_jax.config.layering import Settings, flatten, merge, nest
 from relpos_jax.config.resolve import refuse_idle_data_settings, resolve
@@ -21,16 +18,16 @@ from relpos_jax.model.invariants import check_model
 from relpos_jax.runs import base_files, checkpoints, code, history
 from relpos_jax.runs.base_models import open_base_model
 from relpos_jax.runs.folder import RunFolder
-from relpos_jax.runs.metrics_log import MetricsLog, read_metrics
+from relpos_jax.runs.metrics_log import read_metrics
 from relpos_jax.runs.progress import progress_bar
 from relpos_jax.runs.subjects import is_only_measured, subject_of
-from relpos_jax.runs.trackers import open_trackers
+from relpos_jax.runs.trackers import open_metrics
 from relpos_jax.scopes import Scope
 from relpos_jax.training.causality import check_training_is_causal
 from relpos_jax.training.loop import Loop
 from relpos_jax.training.monitor import Monitor
 from relpos_jax.training.optimizer import check_schedule
-from relpos_jax.training.state import TrainState, check_size, initial_state, mesh_of_a_run, shapes_of_a_run
+from relpos_jax.training.state import TrainState, check_devices, initial_state, mesh_of_a_run, shapes_of_a_run
 from relpos_jax.training.step import backend_of_a_step
 from relpos_jax.training.usage import Usage
 from relpos_jax.training.validation import Validator
@@ -108,14 +105,12 @@ def train_run(folder: RunFolder, config: RunConfig, dataset: Dataset, label: str
 
     Returns the state of its last checkpoint. A model that is only measured has none.
     """
-    train = config.train
-    check_platform(config.model.backend, jax.default_backend())
-    mesh = mesh_of_a_run(config)
-    check_size(config, mesh)
+    check_devices(config)
+    train, mesh = config.train, mesh_of_a_run(config)
     with contextlib.ExitStack() as stack:
         check_lock = _claim(folder, config, dataset, stack)
         shapes = shapes_of_a_run(config, mesh)
-        start, state = checkpoints.restore_newest(folder.checkpoints, shapes, repair=True) or (0, None)
+        start, state = checkpoints.restore_newest(folder.checkpoints, shapes, repair=True)
         if start > train.steps:
             raise RelposError(f"train.steps is {train.steps}, but {folder.path} is already at step {start}.")
         check_schedule(train, start)
@@ -132,7 +127,7 @@ def train_run(folder: RunFolder, config: RunConfig, dataset: Dataset, label: str
 
         with distributed.failing_together():  # One host may lack a kernel that the others have.
             backend = backend_of_a_step(config, mesh)
-        state = state or initial_state(config, mesh, announce=True)
+        state = state or initial_state(config, mesh)
         check_training_is_causal(config, dataset, mesh, state)
         log.info("%s: attention runs on the backend %s.", label, backend)
         metrics = None
@@ -140,10 +135,9 @@ def train_run(folder: RunFolder, config: RunConfig, dataset: Dataset, label: str
             if distributed.is_leader():
                 base_files.keep(folder.path, config.origin)
                 folder.write(config, dataset, start, backend, code.of_model(config.model, train.segment_length))
-                metrics = MetricsLog(folder.metrics, start, open_trackers(folder, config, start, label))
-                stack.push(metrics.close)
+                metrics = stack.enter_context(open_metrics(folder, config, start, label))
 
-        writer = stack.enter_context(checkpoints.Writer(folder.checkpoints, train.keep_checkpoints))
+        writer = stack.enter_context(checkpoints.Writer(folder.checkpoints, train.keep_checkpoints, shapes))
         bar = stack.enter_context(progress_bar(label, train.steps, initial=start))
         monitor = Monitor(train, metrics, bar, Usage(config, mesh))
         validated = distributed.on_leader(lambda: [x for x in read_metrics(folder.metrics) if "validation_loss" in x])

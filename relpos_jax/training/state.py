@@ -1,4 +1,4 @@
-"""All that a run carries from step to step, and whether it fits."""
+"""Makes the state that a run carries from step to step, and checks that it fits the devices."""
 
 import functools
 import math
@@ -12,6 +12,7 @@ from jaxtyping import Array, PyTree
 
 from relpos_jax import sharding
 from relpos_jax.arrays import Params
+from relpos_jax.attention.dispatch import check_platform
 from relpos_jax.config.schema import RunConfig
 from relpos_jax.distributed import make_mesh
 from relpos_jax.errors import RelposError
@@ -20,13 +21,13 @@ from relpos_jax.model.config import ModelConfig
 from relpos_jax.model.weights import initial_weights, run_keys, weight_shapes
 from relpos_jax.runs.base_models import base_model_of
 from relpos_jax.runs.subjects import subject_of
-from relpos_jax.runs.weights import announce_start, carry_over
+from relpos_jax.runs.weights import weights_to_train
 from relpos_jax.runtime import RUN_ONCE, memory_of_a_device
 from relpos_jax.training.optimizer import Optimizer
 
 
 class TrainState(NamedTuple):
-    """All that a step reads and writes. Checkpoints use the names of its fields."""
+    """A step reads and writes just this. Checkpoints use the names of its fields."""
 
     step: Array
     params: Params
@@ -60,14 +61,10 @@ def shapes_of_a_run(config: RunConfig, mesh: Mesh) -> TrainState:
     return state_shapes(config.model, Optimizer.of(config.train), config.train.batch_size, mesh)
 
 
-def initial_state(config: RunConfig, mesh: Mesh, *, announce: bool = False) -> TrainState:
-    """Makes the state before the first step. With `announce`, it says what of a base model is not taken."""
-    train, params = config.train, None
-    if config.origin:
-        base = base_model_of(config)
-        if announce:
-            announce_start(base, config.model)
-        params = carry_over(base.weights(mesh), base.model, config.model, mesh, train.seed)
+def initial_state(config: RunConfig, mesh: Mesh) -> TrainState:
+    """Makes the state before the first step."""
+    train = config.train
+    params = weights_to_train(base_model_of(config), config.model, mesh, train.seed) if config.origin else None
     static = config.model, Optimizer.of(train), train.batch_size, mesh
     return _initial_state(*static, params, train.seed, train.learning_rate)
 
@@ -103,8 +100,10 @@ def as_in(state: TrainState, shapes: TrainState) -> TrainState:
 MOST_TOKENS_IN_A_STEP = 2**28
 
 
-def check_size(config: RunConfig, mesh: Mesh) -> None:
-    tokens = config.train.batch_size * config.train.step_length
+def check_devices(config: RunConfig) -> None:
+    """Refuses a run whose backend, mesh, batches or state these devices cannot take."""
+    check_platform(config.model.backend, jax.default_backend())
+    mesh, tokens = mesh_of_a_run(config), config.train.batch_size * config.train.step_length
     if tokens > MOST_TOKENS_IN_A_STEP:
         raise RelposError(f"A step would read {tokens:,} tokens, and the limit is {MOST_TOKENS_IN_A_STEP:,}.")
 

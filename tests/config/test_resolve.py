@@ -73,8 +73,8 @@ def test_any_spelling_of_the_same_settings_gives_the_same_config(llama, scheme, 
         {"study.variants": {"a": {"model.scheme": made}}},
         {"study.grid.model.scheme": [table]},
     ):
-        read = read_study(parse.read(others | study))
-        assert [read.config(name) for name in read.variants] == [expected]
+        _, variants = read_study(parse.read(others | study))
+        assert [config() for config in variants.values()] == [expected]
     if expected.model.is_relative:
         for spelling in (table, made):
             assert config_of(others | {"model.layers": [{"scheme": spelling}]}).model.period == expected.model.period

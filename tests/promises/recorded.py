@@ -1,6 +1,7 @@
 """What users' programs and folders rely on, as plain data. release.json holds it as the first release gave it."""
 
 import dataclasses
+import functools
 import inspect
 import json
 from pathlib import Path
@@ -97,9 +98,8 @@ STUDIES += [["model.scheme=none", change] for change in CHANGES.split()]
 def run_names(assignments, corpus):
     """In a folder whose runs began under the first release's rules."""
     protocols = ["eval.protocols=[sliding]"] * ("eval.stride=3" in assignments)  # Or it is refused as idle.
-    corpora = earlier_studies._AsBegun({})
-    corpora._open = lambda config: open_dataset(config, rules=legacy.SECOND_RULES)
-    with mock.patch.object(earlier_studies, "corpora_for", return_value=corpora):
+    as_then = functools.partial(open_dataset, rules=legacy.SECOND_RULES)
+    with mock.patch.object(earlier_studies, "open_dataset", as_then):
         plan = make_plan(parse.read(None, [f"data.source={corpus}", *assignments, *protocols]))
     return [run.run_name for run in plan.all_runs]
 

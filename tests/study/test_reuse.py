@@ -113,7 +113,7 @@ def test_an_edit_past_the_trained_distances_measures_again_and_trains_nothing(in
 def test_a_study_that_is_run_again_runs_no_model(tmp_path, settings, monkeypatch):
     rows, before = rp.run_study(tmp_path, settings), contents(tmp_path / "runs")
     for name in (
-        "relpos_jax.study.reuse.steps_past",
+        "relpos_jax.study.runner.steps_past",
         "relpos_jax.study.probes.probe",
         "relpos_jax.study.probes.copying",
     ):

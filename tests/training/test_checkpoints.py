@@ -24,7 +24,7 @@ def shapes_of(state):
 @pytest.mark.parametrize("edited", [state_of(1), state_of(3), state_of(2, size=9)], ids=["fewer", "more", "resized"])
 def test_a_whole_checkpoint_that_no_longer_fits_is_refused_and_left_as_it_is(tmp_path, part, edited):
     folder, state = storage.resolve(tmp_path / "checkpoints"), state_of(2) | {"step": jnp.int32(1)}
-    with checkpoints.Writer(folder, keep=2) as writer:
+    with checkpoints.Writer(folder, 2, shapes_of(state)) as writer:
         writer.save(1, state)
     before = contents(tmp_path)
     with pytest.raises(rp.RelposError, match=f"of another model or optimizer: {part}"):
@@ -41,7 +41,7 @@ def test_a_large_state_is_copied_in_batches_and_all_of_it_before_a_step_may_dona
 
     monkeypatch.setattr(replica_slices, "transfer_arrays_to_host", counted)
     monkeypatch.setattr(checkpoints, "_GB_ON_THE_HOST", 72_000 / 1e9)
-    with checkpoints.Writer(folder := storage.resolve(tmp_path), keep=2) as writer:
+    with checkpoints.Writer(folder := storage.resolve(tmp_path), 2, shapes_of(state_of(10))) as writer:
         for step in (1, 2):  # The first is read back, and so is waited for anyway.
             writer.save(step, state := state_of(10))
             assert sum(copied) == step * 80_000 and max(copied) <= 72_000 / 8

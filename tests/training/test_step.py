@@ -85,7 +85,4 @@ def test_any_flipped_bit_or_swap_changes_a_checksum():
     (x,) = normal(0, (2, 3))
     flips = [x.view(np.uint32) ^ np.uint32(1 << bit) * (np.arange(6).reshape(2, 3) == 4) for bit in range(32)]
     arrays = [x, x[::-1], *(each.view(np.float32) for each in flips)]
-    assert (
-        len({facts["checksum"] for facts in checkpoints.describe(dict(enumerate(jax.device_put(arrays)))).values()})
-        == 34
-    )
+    assert len({checkpoints.describe(x)["checksum"] for x in jax.device_put(arrays)}) == 34

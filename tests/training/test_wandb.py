@@ -10,7 +10,6 @@ from relpos_jax.config.schema import RunConfig
 from relpos_jax.errors import DivergedError
 from relpos_jax.runs import trackers
 from relpos_jax.runs.folder import RunFolder
-from relpos_jax.runs.metrics_log import MetricsLog
 from tests.jobs import finish, flags, losses, python
 from tests.programs import keep_programs  # noqa: F401
 
@@ -41,10 +40,11 @@ def test_steps_that_a_rollback_repeats_are_logged_and_an_error_marks_the_run_as_
     monkeypatch.setattr(wandb, "init", lambda **_: run)
     run, folder = mock.Mock(), RunFolder(tmp_path)
     config = RunConfig.from_settings({"train": {"wandb": "positions"}})
-    for start, error in ((0, DivergedError), (1, None)):
-        metrics = MetricsLog(folder.metrics, start, trackers.open_trackers(folder, config, start, "t5"))
-        metrics.add({"step": 2, "loss": start})
-        metrics.close(error)
+    with pytest.raises(DivergedError), trackers.open_metrics(folder, config, 0, "t5") as metrics:
+        metrics.add({"step": 2, "loss": 0})
+        raise DivergedError
+    with trackers.open_metrics(folder, config, 1, "t5") as metrics:
+        metrics.add({"step": 2, "loss": 1})
     run.define_metric.assert_called_with("*", step_metric="step")
     assert run.log.mock_calls == [mock.call({"step": 2, "loss": start}) for start in (0, 1)]
     assert run.finish.mock_calls == [mock.call(exit_code=1), mock.call(exit_code=0)]

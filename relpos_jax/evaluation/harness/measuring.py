@@ -92,7 +92,7 @@ class _Harness:
         config, (step, scorer, _) = self._config, self._measurer.loaded
         if isinstance(scorer, Missing):
             return scorer
-        return loading.as_run(config, self._model, step, scorer.params, self._dataset.tokenizer, self._measurer.folder)
+        return loading.as_run(config, step, scorer.params, self._dataset.tokenizer, self._measurer.folder)
 
     def _score(self, benchmark: "Benchmark", length: int, trained: tuple[str, ...] | None) -> Results:
         """`trained` are the texts that were trained on, or None if they have not been looked for."""
