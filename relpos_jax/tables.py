@@ -1,4 +1,4 @@
-"""CSV files of measurements, in which names stay text when a spreadsheet opens them."""
+"""Reads and writes CSV files of measurements, in which names stay text when a spreadsheet opens them."""
 
 import csv
 import io

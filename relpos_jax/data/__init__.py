@@ -1,1 +1,1 @@
-"""Corpora and synthetic tasks, as batches of tokens."""
+"""Turns corpora and synthetic tasks into batches of tokens."""

@@ -1,4 +1,4 @@
-"""What a model is trained and scored on."""
+"""Defines the batch on which a model is trained and scored."""
 
 from typing import NamedTuple, Self
 
@@ -7,7 +7,7 @@ from jaxtyping import Bool, Int
 
 
 class Batch(NamedTuple):
-    """`targets` are the tokens that follow `inputs`. The loss counts those that are `scored`."""
+    """Holds `inputs`, and the `targets` that follow them. The loss counts those that are `scored`."""
 
     inputs: Int[np.ndarray, "B T"]
     targets: Int[np.ndarray, "B T"]

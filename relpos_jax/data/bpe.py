@@ -23,7 +23,7 @@ def train_bpe(corpora: Sequence[Corpus], size: int) -> str:
     corpora, source = sorted(corpora, key=lambda each: each.fingerprint), " + ".join(each.name for each in corpora)
 
     def train() -> list[np.ndarray]:
-        log.info("Training a BPE of %s tokens on the training split of %s", f"{size:,}", source)
+        log.info("Training a BPE of %s tokens on the training split of %s.", f"{size:,}", source)
         tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
         tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
         every_byte = tokenizers.pre_tokenizers.ByteLevel.alphabet()

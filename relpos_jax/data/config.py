@@ -1,4 +1,4 @@
-"""The options under [data]."""
+"""Defines the options under [data]."""
 
 import codecs
 import dataclasses
@@ -35,7 +35,7 @@ class SplitFiles(Checked):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DataConfig(Checked):
-    """Where the tokens come from.
+    """Says where the tokens come from.
 
     Attributes:
         source: A file, folder or glob; "stdlib", "enwik8", "text8" or "tinyshakespeare"; or "task:" and
@@ -122,7 +122,7 @@ class DataConfig(Checked):
 
     @property
     def bpe_size(self) -> int | None:
-        """This is N if the tokenizer is "bpe:N", and otherwise None."""
+        """Gives N if the tokenizer is "bpe:N", and otherwise None."""
         match = re.fullmatch("bpe:([0-9]{1,9})", self.tokenizer)
         return int(match[1]) if match else None
 

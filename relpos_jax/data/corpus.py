@@ -1,4 +1,4 @@
-"""A prepared corpus, and the rows in which training reads it."""
+"""Holds a prepared corpus, and cuts it into the rows that training reads."""
 
 import dataclasses
 import functools
@@ -20,7 +20,7 @@ from relpos_jax.errors import RelposError
 
 
 class HeldOut(NamedTuple):
-    """A split as it is scored.
+    """Holds a split as it is scored.
 
     Attributes:
         share_trained_on: The share of the whole split's tokens that were trained on, or None if that is not known.
@@ -34,7 +34,7 @@ class HeldOut(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Corpus:
-    """The splits of one source, and how training reads them.
+    """Holds the splits of one source, and says how training reads them.
 
     Attributes:
         fingerprint: A digest of the tokens of every split.
@@ -119,7 +119,7 @@ class Corpus:
         return self.read_on(seed, *np.broadcast_arrays(rows.astype(np.int64)[:, None] * share, share, read))
 
     def _random_windows(self, seed: int, step: int, rows: np.ndarray, batch_size: int, length: int) -> Batch:
-        """Every token is as likely. A window that passes the last document goes on into the first."""
+        """Starts each row at any token alike. A window that passes the last document goes on into the first."""
         starts = np.random.PCG64([seed, step]).random_raw(batch_size)[rows] % np.uint64(self.epoch_tokens)
         return self.splits["train"].read(starts.astype(np.int64)[:, None] + np.arange(length), self._as_stored)
 

@@ -1,4 +1,4 @@
-"""The documents in a source's files: plain text, JSON Lines, CSV, TSV or Parquet."""
+"""Reads the documents in a source's files: plain text, JSON Lines, CSV, TSV or Parquet."""
 
 import json
 import os
@@ -20,7 +20,7 @@ _UNREAD_SUFFIXES = (".zip", ".tgz", ".7z", ".rar", ".lz4", ".arrow", ".feather")
 
 
 class Document(NamedTuple):
-    """`identity` decides the split: a file's name, or a record's text, so that copies stay together."""
+    """Holds a file or a record. Its `identity`, a file's name or a record's text, decides its split."""
 
     name: str
     identity: bytes

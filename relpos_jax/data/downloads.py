@@ -1,4 +1,4 @@
-"""The corpora that can be had by name."""
+"""Downloads the corpora that can be had by name."""
 
 import hashlib
 import zipfile

@@ -1,4 +1,4 @@
-"""How a run's documents start and end, and how tokens are cut into documents."""
+"""Says how a run's documents start and end, and cuts tokens into documents."""
 
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple, TypeVar
@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 class Ends(NamedTuple):
-    """The tokens around a run's documents. Training, scoring, generation, the harness and export all go by this.
+    """Names the tokens around a run's documents. Training, scoring, generation, the harness and export go by this.
 
     Attributes:
         start: The token from which a document's first token is predicted.
@@ -26,12 +26,12 @@ class Ends(NamedTuple):
 
     @property
     def end(self) -> int | None:
-        """The token that training predicts after each document, if there is one."""
+        """Gives the token that training predicts after each document, if there is one."""
         return next(iter(self.stops), None)
 
 
 class Marks(NamedTuple):
-    """The tokens by which a source shows where its documents start and end. A run's own `Ends` take their place.
+    """Names the tokens by which a source shows where its documents start and end. A run's `Ends` take their place.
 
     Attributes:
         separators: These stand between documents, wherever they are.

@@ -1,4 +1,4 @@
-"""The one check for trained text. Every split that is scored, and every problem of the harness, goes through it."""
+"""Checks for trained text. Every split that is scored, and every problem of the harness, goes through here."""
 
 import dataclasses
 import functools

@@ -11,7 +11,7 @@ from relpos_jax.data.shards.files import file_system
 
 
 class File(NamedTuple):
-    """A file of a source.
+    """Describes one file of a source.
 
     Attributes:
         location: Its absolute path, or its address in a bucket.

@@ -1,4 +1,4 @@
-"""Several corpora, each with its share of the training tokens.
+"""Mixes several corpora, each with its share of the training tokens.
 
 A row's memory must hold the text just before it, so the sources share out the rows. With shares of 5 to 3 in a batch
 of 4, the first source has two rows and half of the third:
@@ -27,7 +27,7 @@ STEPS_IN_A_CYCLE = 8
 
 
 class Ingredient(NamedTuple):
-    """One corpus of a mixture. `source` is as `data.mixture` names it, and the shares add up to 1."""
+    """Holds one corpus of a mixture. `source` is as `data.mixture` names it, and the shares add up to 1."""
 
     source: str
     share: float

@@ -47,7 +47,7 @@ def split_meant_by(word: str) -> str | None:
 
 
 class _Label(NamedTuple):
-    """`is_whole_name` tells train.txt from the-great-train-robbery.txt."""
+    """Gives the split that a name stands for. `is_whole_name` tells train.txt from the-great-train-robbery.txt."""
 
     split: str
     is_whole_name: bool

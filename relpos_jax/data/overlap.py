@@ -34,7 +34,7 @@ _APART = 1 << 32
 
 
 class Overlap(NamedTuple):
-    """What is left of a text once its trained parts are cut out.
+    """Holds what is left of a text once its trained parts are cut out.
 
     Attributes:
         starts: The first token of each range that was not trained on. Each lies within one document.

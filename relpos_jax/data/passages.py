@@ -30,7 +30,7 @@ _Spellings = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 
 class Text(NamedTuple):
-    """Tokens, with the tokenizer that spells them. `identity` tells the text from any other."""
+    """Holds tokens, with the tokenizer that spells them. `identity` tells the text from any other."""
 
     identity: str
     split: Split
@@ -43,7 +43,7 @@ class Text(NamedTuple):
 
 
 class Cells(NamedTuple):
-    """Consecutive runs of a text's plain bytes, none of which crosses into another document.
+    """Holds consecutive runs of a text's plain bytes, none of which crosses into another document.
 
     Attributes:
         tokens: The token of the split at which each starts.
@@ -59,7 +59,7 @@ class Cells(NamedTuple):
 
 
 class Block:
-    """A part of a text, in its plain form. A place in it counts plain bytes from its start, up to `size`."""
+    """Holds a part of a text, in its plain form. A place in it counts plain bytes from its start, up to `size`."""
 
     def __init__(self, text: Text, spellings: _Spellings, first: int, tokens: np.ndarray, count: int) -> None:
         """`tokens` start at the token `first` of the split. The block is `count` of them, and the rest lie ahead."""

@@ -1,4 +1,4 @@
-"""A keyed permutation that needs no table, so that an epoch of any size can be shuffled."""
+"""Permutes numbers by a key and with no table, so that an epoch of any size can be shuffled."""
 
 import hashlib
 

@@ -1,4 +1,4 @@
-"""Today's rules for turning a source into documents. legacy.py overrides them with those of earlier releases."""
+"""Holds today's rules for turning a source into batches. legacy.py overrides them for earlier releases' runs."""
 
 from collections.abc import Collection, Iterable, Iterator
 

@@ -26,7 +26,7 @@ _COMPANIONS = (".idx", ".csv.gz")
 
 
 class Source(NamedTuple):
-    """The files that are read, which hold either text or tokens.
+    """Lists the files that are read, which hold either text or tokens.
 
     Attributes:
         split_by: Says what gave the files their splits, if they have any.
@@ -41,7 +41,7 @@ class Source(NamedTuple):
 
 
 def find_source(config: DataConfig, whole: bool = False, only: Collection[str] | None = None) -> Source:
-    """With `whole`, every file is in the one split "all". With `only`, files of other names are passed over."""
+    """Finds a source's files, or `only` those of some names. With `whole`, they make the one split "all"."""
     outright = config.splits if isinstance(config.splits, SplitFiles) else None
     if config.source in NAMED and not outright:
         stdlib = Path(sysconfig.get_path("stdlib")).glob("*.py")

@@ -1,4 +1,4 @@
-"""Documents of tokens, end to end."""
+"""Holds documents of tokens end to end, and reads them in any order."""
 
 import collections
 import dataclasses
@@ -15,7 +15,7 @@ _TOKENS_AT_A_TIME = 1 << 22
 
 
 class Order(NamedTuple):
-    """An order in which to read a split: the documents' numbers, and where each then ends.
+    """Gives an order in which to read a split: the documents' numbers, and where each then ends.
 
     A document that is one token longer here than in the split has `eos` as its last target.
     """
@@ -27,7 +27,7 @@ class Order(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Split:
-    """One split of a corpus. `tokens` and `widths` may be anything that is indexed as an array is.
+    """Holds one split of a corpus. `tokens` and `widths` may be anything that is indexed as an array is.
 
     Attributes:
         ends: Where each document ends.
@@ -120,7 +120,7 @@ class Split:
 
 @dataclasses.dataclass(frozen=True)
 class Ranges:
-    """Ranges of `whole`, end to end, which are indexed as an array is. `starts` count in `whole`, and `ends` here."""
+    """Lays ranges of `whole` end to end, to be indexed as an array is. `starts` count in `whole`, and `ends` here."""
 
     whole: Any
     starts: np.ndarray

@@ -24,7 +24,7 @@ _LEAST_SHARES = {"train": 0.25, "validation": 0.005, "test": 0.005}
 
 
 class _Entry(NamedTuple):
-    """A document in the scratch file. Those that differ only in white space have one `digest`, and are copies."""
+    """Locates a document in the scratch file. Copies, which differ only in white space, have one `digest`."""
 
     start: int
     end: int

@@ -17,7 +17,7 @@ _MOST_CHARACTERS_IN_A_CELL = 32 << 20
 
 
 class _Header(NamedTuple):
-    """`line` counts from 1, and `dialect` holds the options of `csv.reader`."""
+    """Describes a file's header. `line` counts from 1, and `dialect` holds the options of `csv.reader`."""
 
     line: int
     names: list[str]
@@ -41,7 +41,7 @@ def read_column(
 
 
 def _count(cells: Iterator[tuple[int, str]]) -> int:
-    """Returns 0 if the rows do not fit the header."""
+    """Counts the rows, or returns 0 if they do not fit the header."""
     try:
         return sum(1 for _ in cells)
     except RelposError:

@@ -20,7 +20,7 @@ def _one_by_one(documents: Iterable[Assigned], tokenizer: Tokenizer) -> EncodedD
 
 
 class TextSource:
-    """The files of a source of text, as they were when this was made."""
+    """Holds the files of a source of text, as they were when this was made."""
 
     def __init__(self, config: DataConfig, found: Source, tokenizer: Tokenizer, rules: Rules = TODAYS_RULES) -> None:
         self.config, self.found, self.tokenizer, self.rules = config, found, tokenizer, rules

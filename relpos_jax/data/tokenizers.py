@@ -1,4 +1,4 @@
-"""Tokenizers that know how many bytes each token stands for, so that bits per byte is exact."""
+"""Encodes text, and counts the bytes that each token stands for, so that bits per byte is exact."""
 
 import collections
 import copy
@@ -90,7 +90,7 @@ class Tokenizer:
 
     @property
     def bos(self) -> int | None:
-        """The BOS is `start_token`, if that is a special token and not text."""
+        """Gives the start token, if that is a special token and not text."""
         return self.start_token if self.start_token in self.special else None
 
     @functools.cached_property
@@ -227,7 +227,7 @@ class HuggingFaceTokenizer(Tokenizer):
         return self._ids(text)
 
     def _exact_widths(self, text: str, ids: list[int]) -> np.ndarray | None:
-        """Returns None unless the tokens spell the text, but for spaces added at its start and after special tokens."""
+        """Returns each token's bytes, if they spell the text but for a space at its start or after a special token."""
         widths = self._widths[ids]
 
         def fits(run: slice, part: str) -> bool:
@@ -247,7 +247,7 @@ class HuggingFaceTokenizer(Tokenizer):
         return widths if fits(slice(start, None), text) else None
 
     def _change(self, text: str, ids: list[int]) -> Change:
-        """Compares word by word, because comparing the whole takes quadratic time."""
+        """Finds what the tokens lose of a text. It goes word by word, since the whole would take quadratic time."""
         changed: list[tuple[str, int]] = []
         for word, count in collections.Counter(re.findall(r"\s{1,64}\S{0,64}|\S{1,64}", text)).items():
             back = self.decode(self._continuing(word))

@@ -1,4 +1,4 @@
-"""A small record of what a run trained on, by which any later score can leave that out, even once the data is gone.
+"""Records what a run trained on, so that any later score can leave that out, even once the data is gone.
 
 A run stores its records in an .npz file. That has `manifest`, which is JSON, and for each record N the arrays
 `documents_N` and `passages_N`. Format 2 adds the records that have a `stride`, and may hold those of format 1 too.
@@ -29,7 +29,7 @@ _PASSAGES_SAMPLED, _MOST_TOKENS_APART = 2**17, 256
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class TrainedOn:
-    """The record of one corpus's training split, or of the problems that a run drew from a task.
+    """Records one corpus's training split, or the problems that a run drew from a task.
 
     Attributes:
         fingerprint: The corpus's fingerprint.

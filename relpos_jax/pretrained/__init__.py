@@ -1,1 +1,1 @@
-"""Hugging Face checkpoints as our Transformer. A file for each family says what its options and tensors mean."""
+"""Loads and exports Hugging Face checkpoints. A file for each family says what its options and tensors mean."""

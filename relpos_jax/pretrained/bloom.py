@@ -1,4 +1,4 @@
-"""BLOOM (BigScience 2022), with ALiBi."""
+"""BLOOM (BigScience 2022) has ALiBi."""
 
 from relpos_jax.options import Count
 from relpos_jax.pretrained.family import Family, Json, Option, Positions

@@ -1,4 +1,4 @@
-"""The files that lie beside a model's weights: its tokenizer, its chat template and its settings for generation.
+"""Writes the files beside a model's weights: its tokenizer, its chat template and its settings for generation.
 
 They are the base model's own, changed only where the run differs from it.
 """

@@ -1,4 +1,4 @@
-"""What a family of models says about itself. The same tables serve loading and export."""
+"""Describes a family of models. The same tables serve loading and export."""
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping

@@ -1,4 +1,4 @@
-"""Gemma 3's text model (Gemma Team 2025): local and global layers, each kind with its own RoPE."""
+"""Gemma 3's text model (Gemma Team 2025) has local and global layers, each kind with its own RoPE."""
 
 from relpos_jax.errors import RelposError
 from relpos_jax.model.config import ModelConfig

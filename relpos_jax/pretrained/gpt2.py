@@ -1,4 +1,4 @@
-"""GPT-2 (Radford et al. 2019), with learned positions."""
+"""GPT-2 (Radford et al. 2019) has learned positions."""
 
 from relpos_jax.model.config import ModelConfig
 from relpos_jax.pretrained.family import Family, Json, Option, Positions

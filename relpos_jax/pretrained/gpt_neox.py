@@ -1,4 +1,4 @@
-"""GPT-NeoX (Black et al. 2022) and Pythia, with RoPE on a part of each head."""
+"""GPT-NeoX (Black et al. 2022) and Pythia have RoPE on a part of each head."""
 
 from relpos_jax.model.config import ModelConfig
 from relpos_jax.options import Positive, Share

@@ -1,4 +1,4 @@
-"""Llama (Touvron et al. 2023), and what the families that descend from it share."""
+"""Describes Llama (Touvron et al. 2023), and what the families that descend from it share."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal

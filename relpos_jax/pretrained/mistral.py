@@ -1,4 +1,4 @@
-"""Mistral (Jiang et al. 2023): Llama with a window in every layer."""
+"""Mistral (Jiang et al. 2023) is Llama with a window in every layer."""
 
 from relpos_jax.model.config import ModelConfig
 from relpos_jax.options import Count

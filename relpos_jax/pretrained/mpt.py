@@ -1,4 +1,4 @@
-"""MPT (MosaicML 2023), with ALiBi and no biases."""
+"""MPT (MosaicML 2023) has ALiBi and no biases."""
 
 from relpos_jax.errors import RelposError
 from relpos_jax.model.config import ModelConfig

@@ -1,4 +1,4 @@
-"""OLMo 2 (Team OLMo 2025): Llama with norms on each sublayer's output, and across all heads of q and k."""
+"""OLMo 2 (Team OLMo 2025) is Llama with norms on each sublayer's output, and across all heads of q and k."""
 
 from relpos_jax.pretrained import llama
 

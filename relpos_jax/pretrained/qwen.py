@@ -1,4 +1,4 @@
-"""Qwen2, which is Llama with biases on q, k and v, and Qwen3, which normalises q and k instead."""
+"""Qwen2 is Llama with biases on q, k and v. Qwen3 normalises q and k instead."""
 
 from relpos_jax.model.config import ModelConfig
 from relpos_jax.options import Count, Natural

@@ -1,4 +1,4 @@
-"""RoPE, in each of the ways that a config.json spells it."""
+"""Reads and writes RoPE, in each of the ways that a config.json spells it."""
 
 import dataclasses
 from typing import Any

@@ -1,4 +1,4 @@
-"""SmolLM3 (Hugging Face 2025): Llama with no positions (NoPE) in every fourth layer."""
+"""SmolLM3 (Hugging Face 2025) is Llama with no positions (NoPE) in every fourth layer."""
 
 from relpos_jax.errors import RelposError
 from relpos_jax.model.config import ModelConfig

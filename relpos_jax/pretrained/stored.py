@@ -1,4 +1,4 @@
-"""A checkpoint's options and tensors. Each is read by name, and whatever is left over is refused."""
+"""Reads a checkpoint's options and tensors by name, and refuses whatever is left over."""
 
 import fnmatch
 from collections.abc import Iterable, Iterator, Mapping

@@ -1,4 +1,4 @@
-"""A study's results as tables of variants by lengths, with their intervals."""
+"""Sorts a study's results into tables of variants by lengths, with their intervals."""
 
 import dataclasses
 import math

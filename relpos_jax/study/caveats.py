@@ -1,4 +1,4 @@
-"""What a reader must know before trusting a study's numbers. Each sentence is drawn from the rows beside it."""
+"""Says what a reader must know before trusting a study's numbers. Each sentence is drawn from its rows."""
 
 from collections.abc import Iterator, Sequence
 

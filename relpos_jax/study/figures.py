@@ -1,4 +1,4 @@
-"""The report's figures. Call these inside `matplotlib.rc_context(STYLE)`."""
+"""Draws the report's figures. Call these inside `matplotlib.rc_context(STYLE)`."""
 
 import io
 import itertools

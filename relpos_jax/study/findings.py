@@ -1,4 +1,4 @@
-"""What a study found: whether each variant learned, how far it extrapolates, and where it ranks."""
+"""Works out whether each variant learned, how far it extrapolates, and where it ranks."""
 
 import collections
 import dataclasses

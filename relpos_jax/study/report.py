@@ -39,7 +39,7 @@ FORMAT_VERSION = 1
 
 
 class OwnCode(NamedTuple):
-    """A user's scheme, model, optimizer or task. One that was defined in a notebook has no file and no source."""
+    """Names a user's scheme, model, optimizer or task. One from a notebook has no file and no source."""
 
     noun: str
     kind: str
@@ -96,7 +96,7 @@ def result_rows(outcomes: Sequence[Outcome]) -> list[Row]:
 
 
 def write_outputs(root: epath.Path, outcomes: Sequence[Outcome], notices: Sequence[str], rerun: Rerun) -> None:
-    """`notices` are the warnings that were given on the way, which the page repeats."""
+    """Writes all the outputs. `notices` are the warnings that were given on the way, which the page repeats."""
     new = {"rerun.json": rerun.settings, "results.csv": tables.to_csv(result_rows(outcomes), _RESULTS)}
     _keep_earlier_outputs(root, new)
     for name, text in new.items():
@@ -144,7 +144,7 @@ def _keep_earlier_outputs(root: epath.Path, new: dict[str, str]) -> None:
         names += [f"{folder}/{path.name}" for path in (root / folder).iterdir() if not path.is_dir()]
     for name in (name for name in names if (root / name).exists()):
         storage.write(place / name, (root / name).read_bytes())
-    log.info("The tables and the report that were here are kept in %s", place)
+    log.info("The tables and the report that were here are kept in %s.", place)
 
 
 def _trained_by(outcomes: Sequence[Outcome]) -> dict[str, list[str]]:
@@ -193,7 +193,7 @@ def _write_figures(folder: epath.Path, outcomes: Sequence[Outcome], found: Findi
     for name, figure in drawn.items():
         if figure is None:
             for kind in ("pdf", "png"):
-                (folder / f"{name}.{kind}").unlink(missing_ok=True)  # An earlier study's.
+                (folder / f"{name}.{kind}").unlink(missing_ok=True)  # An earlier study may have left one.
             continue
         images[name] = "data:image/svg+xml;base64," + base64.b64encode(figures.render(figure, "svg")).decode()
         for kind in ("pdf", "png") if name in ("main", "length", "depth") else ("pdf",):

@@ -1,4 +1,4 @@
-"""A study's findings in two or three sentences, all drawn from its first table of scores."""
+"""Puts a study's findings in two or three sentences, all drawn from its first table of scores."""
 
 import itertools
 from collections.abc import Collection, Iterable, Iterator, Sequence

@@ -1,4 +1,4 @@
-"""Tables of text as plain text, Markdown and LaTeX."""
+"""Writes tables as plain text, Markdown and LaTeX."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -10,7 +10,7 @@ _LATEX |= {character: "\\" + character for character in "&%$#_{}"}
 
 
 class TextTable(NamedTuple):
-    """`cells` are the header and then the rows. `method` is for a table that is copied out of the report."""
+    """Holds a header and then rows in `cells`. `method` is for a table that is copied out of the report."""
 
     title: str
     cells: list[list[str]]

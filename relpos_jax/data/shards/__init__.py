@@ -1,1 +1,1 @@
-"""Corpora that are token ids already, read where they lie."""
+"""Reads corpora that are token ids already, where they lie."""

@@ -1,4 +1,4 @@
-"""Files of token ids, on a disk or in a bucket:
+"""Reads files of token ids, on a disk or in a bucket:
 
 .npy    one axis of integers
 .bin    ids after llm.c's header of 256 int32s: a magic number, a version, and the count of tokens
@@ -35,7 +35,7 @@ _Range = tuple[int, int, int]
 
 
 class TokenFile(NamedTuple):
-    """`offset` is that of its first token, in bytes. `stamp` changes when the file does. `idx` is Megatron's."""
+    """Describes a file, whose first token is at the byte `offset`. Its `stamp` changes when it does."""
 
     path: str
     dtype: np.dtype

@@ -27,7 +27,7 @@ _MOST_TURNS = 100
 
 
 class Index(NamedTuple):
-    """`how` says how the documents were split, unless their files' names did. `copies` are left out of training."""
+    """Holds each split's documents. `how` is None if they came split, and `copies` are left out of training."""
 
     documents: dict[str, Documents]
     how: str | None
@@ -46,7 +46,7 @@ def find_index(
     """
 
     def make() -> list[np.ndarray]:
-        log.info("Indexing %s in %s", name, storage.cache_folder("shards"))
+        log.info("Indexing %s in %s.", name, storage.cache_folder("shards"))
         documents, how, copies = _make(files, _marks_in_use(files.values(), marks, fallback), tokenizer)
         facts = json.dumps([list(documents), how, copies, max(own.highest_id for own in files.values())])
         return [np.array(facts), *(own.checksums for own in files.values()), *itertools.chain(*documents.values())]

@@ -1,4 +1,4 @@
-"""Token files that are numbered in a series: their order, and whether all are there."""
+"""Orders token files that are numbered in a series, and checks that all are there."""
 
 import posixpath
 import re

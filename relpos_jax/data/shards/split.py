@@ -1,4 +1,4 @@
-"""A split whose tokens stay in their files."""
+"""Reads a split whose tokens stay in their files."""
 
 import dataclasses
 from typing import Any, NamedTuple, Self
@@ -23,7 +23,7 @@ class Documents(NamedTuple):
 
 
 class _Tokens(Ranges):
-    """The documents of some `TokenFiles`, end to end, without what separates them there. It reads whole runs."""
+    """Lays the documents of some `TokenFiles` end to end, without their separators. It reads whole runs."""
 
     def __getitem__(self, index: slice | np.ndarray) -> np.ndarray:
         if isinstance(index, slice):

@@ -32,7 +32,7 @@ _OURS = re.compile(rf"\.?(({'|'.join(SPLITS)})_\d{{6,}}\.bin|tokenizer\.json|sha
 
 
 class _Piece(NamedTuple):
-    """A part of the document with this `number`, which is without its chunks here."""
+    """Holds a part of the document with this `number`. The document is without its chunks here."""
 
     number: int
     document: Assigned
@@ -92,7 +92,7 @@ def _write(text: TextSource, folder: epath.Path, shard_tokens: int, check_lock: 
     log.info("%s is split %s.", text.name, how)
     for warning in warnings:
         log.warning("%s", warning)
-    log.info("To train on them: --set 'data.source=%s' --set 'data.tokenizer=%s'", folder, named)
+    log.info("To train on the shards, pass --set 'data.source=%s' --set 'data.tokenizer=%s'", folder, named)
     return {name: writer.total for name, writer in writers.items()}
 
 

@@ -1,4 +1,4 @@
-"""Tasks that need length: endless supplies of problems, of which only the answers are scored."""
+"""Supplies tasks that need length. Each draws problems without end, and only the answers are scored."""
 
 from relpos_jax.data.tasks import built_in as built_in
 from relpos_jax.data.tasks.registry import TASKS, register_task

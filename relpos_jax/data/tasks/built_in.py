@@ -1,4 +1,4 @@
-"""Our written tasks. In the examples, answers are in brackets, and the newline that ends the last is left out."""
+"""Defines our tasks. In the examples, answers are in brackets, and the newline that ends the last is left out."""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-"""A task whose first prompt is hidden in real text. It takes any tokenizer."""
+"""Hides a task's first prompt in real text, under any tokenizer."""
 
 import dataclasses
 import functools

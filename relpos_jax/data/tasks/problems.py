@@ -1,4 +1,4 @@
-"""Problems as tokens, and rows of them as a batch."""
+"""Turns problems into tokens, and rows of them into a batch."""
 
 from typing import NamedTuple, Self
 

@@ -1,4 +1,4 @@
-"""A task as a dataset."""
+"""Makes a dataset of a task."""
 
 import contextlib
 import dataclasses
@@ -40,7 +40,7 @@ _LEAST_PROBLEMS = 32
 
 @dataclasses.dataclass(frozen=True)
 class Task:
-    """An endless supply of problems. Training draws them up to `size`. A problem's digest decides its split.
+    """Supplies problems without end. Training draws them up to `size`. A problem's digest decides its split.
 
     Attributes:
         rules: Before version 4, training left out an end token that the task's function did not write. Before
