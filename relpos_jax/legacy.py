@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import glob
 import itertools
+import logging
 import os
 import re
 from collections.abc import Collection, Iterable, Iterator
@@ -29,11 +30,17 @@ from relpos_jax.data.shards.source import corpus_of
 from relpos_jax.data.sources import NAMED, Source, find_source, list_source, split_as
 from relpos_jax.data.splitter import BY_BYTES, is_lopsided
 from relpos_jax.data.tasks import Task
+from relpos_jax.data.tasks.haystack import InHaystack
+from relpos_jax.data.tasks.problems import Problem
 from relpos_jax.data.tokenizers import Encoded, Tokenizer
+from relpos_jax.data.trained_on import TrainedOn
 from relpos_jax.errors import RelposError
+from relpos_jax.model.config import ModelConfig
 from relpos_jax.schemes import registry
 from relpos_jax.schemes.base import Scheme
 from relpos_jax.schemes.scaling import Scaling
+
+log = logging.getLogger(__name__)
 
 # The schemes of the first release, which did not say that they were built in.
 _FIRST_KINDS = {"alibi", "learned", "none", "rope", "shaw", "sinusoidal", "t5", "xl"}
@@ -123,7 +130,7 @@ def open_as_begun(
 
 def for_weights_of(rules: int, other: Dataset) -> Dataset:
     """Returns data to score weights on that trained under these rules, which decide how a task's problems end."""
-    return dataclasses.replace(other, rules=max(rules, 3)) if isinstance(other, Task) else other
+    return _RULES[max(rules, 3)].task(other) if isinstance(other, Task) else other
 
 
 def has_same_tokens_today(then: Dataset, config: DataConfig) -> bool:
@@ -137,8 +144,70 @@ def has_same_tokens_today(then: Dataset, config: DataConfig) -> bool:
     return all(np.array_equal(then.splits[name].tokens, now.splits[name].tokens) for name in then.splits)
 
 
+@dataclasses.dataclass(frozen=True)
+class _EarlierTask(Task):
+    """Training left out an end token that the task's function did not write.
+
+    Before version 3 it also drew any problem, and only `history` then keeps those from being scored.
+    """
+
+    rules: int = dataclasses.field(kw_only=True)
+    _trains_end = False
+
+    @property
+    def _scores_end(self) -> bool:
+        """Those of our tasks that lacked the end token have answers of a fixed length, so their old scores hold."""
+        return not self.recipe.version
+
+    @property
+    def fault(self) -> str | None:
+        if self._scores_end and self._lacks_end:
+            return "a problem's end token was never trained, so the model did not learn to stop"
+        return None
+
+    @property
+    def training_fingerprint(self) -> str:
+        return self.fingerprint if self.rules < 3 else super().training_fingerprint
+
+    def _is_in(self, split: str, problem: Problem) -> bool:
+        return self.rules < 3 or super()._is_in(split, problem)
+
+    def check_segments(self, model: ModelConfig, segment_length: int, segments: int) -> None:
+        try:
+            super().check_segments(model, segment_length, segments)
+        except RelposError as refusal:
+            log.warning("The run goes on as it began, but a new one would be refused: %s", refusal)
+
+    def _pack(self, seed: int, step: int, batch_size: int, length: int) -> list[list[Problem]]:
+        """Before version 3, each row had draws of its own, up to the first that did not fit."""
+        if self.rules >= 3:
+            return super()._pack(seed, step, batch_size, length)
+        rows: list[list[Problem]] = [[] for _ in range(batch_size)]
+        for number, row in enumerate(rows):
+            draws, room = self._training_draws(np.random.default_rng([0, seed, step, number]), length), length
+            while (problem := next(draws)).length <= room:
+                row.append(problem)
+                room -= problem.length
+        return rows
+
+    def trained_on(self, seed: int, steps: int, batch_size: int, length: int) -> tuple[TrainedOn, ...]:
+        if self.rules >= 3 or self.depths:
+            return ()
+        rows = (row for step in range(steps) for row in self._pack(seed, step, batch_size, length))
+        return (TrainedOn.of_problems(problem.digest for row in rows for problem in row),)
+
+
+@dataclasses.dataclass(frozen=True)
+class _EarlierInHaystack(_EarlierTask, InHaystack):
+    pass
+
+
 class _ThirdRules(Rules):
     version = 3
+
+    def task(self, task: Task) -> Task:
+        earlier = _EarlierInHaystack if isinstance(task, InHaystack) else _EarlierTask
+        return earlier(**{x.name: getattr(task, x.name) for x in dataclasses.fields(task)}, rules=self.version)
 
     def tokenizer(self, config: DataConfig, tokenizer: Tokenizer) -> Tokenizer:
         """There was no EOS unless one was set."""
@@ -251,7 +320,7 @@ def _first_split_of(name: str) -> str | None:
 
 
 def _with_faults(config: DataConfig, dataset: Dataset) -> Dataset:
-    """Marks each corpus with what earlier rules got wrong in it. A task knows its own fault."""
+    """Marks each corpus with what earlier rules got wrong in it. A task knows its own."""
 
     def marked(config: DataConfig, corpus: Corpus) -> Corpus:
         fault = _how_it_leaked(config, corpus) if corpus.rules < 3 else None
@@ -298,7 +367,7 @@ def _how_it_leaked(config: DataConfig, corpus: Corpus) -> str | None:
     if corpus.how == BY_BYTES:
         sizes = [file.path.stat().st_size for file in old.files]
         return "copies of one file were cut into the splits" if len(set(sizes)) < len(sizes) else None
-    if any(splits[name].copies_in(splits["train"]).any() for name in SPLITS[1:]):
+    if any(np.isin(splits[name].digests(), splits["train"].digests()).any() for name in SPLITS[1:]):
         return "copies of held-out documents were trained on"
     count = sum(len(split.ends) for split in splits.values())
     if old.split_by is None and is_lopsided(count, {name: split.count_bytes() for name, split in splits.items()}):

@@ -80,12 +80,12 @@ def open_dataset(
         haystack = open_corpus(dataclasses.replace(config, source=config.haystack), tokenizer, only)
         if "test" not in haystack.splits:
             raise RelposError(f"data.haystack needs a test split, and {haystack.name} has none.")
-        return InHaystack(config.task, config.task_length, haystack, rules=rules.version)
+        return rules.task(InHaystack(config.task, config.task_length, haystack))
     if config.tokenizer != "bytes":
         raise RelposError(f'{config.source} is in bytes, so data.tokenizer must be "bytes", not {config.tokenizer!r}.')
     if config.eos:
         raise RelposError("A newline ends each problem of a task, so data.eos must be empty.")
-    return Task(config.task, config.task_length, rules=rules.version, prime=config.prime)
+    return rules.task(Task(config.task, config.task_length, prime=config.prime))
 
 
 def tokenizer_for(config: DataConfig) -> Tokenizer:

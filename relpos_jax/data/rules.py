@@ -8,12 +8,16 @@ from relpos_jax.data.documents import Document, read_documents
 from relpos_jax.data.listing import File
 from relpos_jax.data.shards.source import open_shards
 from relpos_jax.data.sources import Source, check_all_parts, find_source
+from relpos_jax.data.tasks import Task
 from relpos_jax.data.tokenizers import Encoded, Tokenizer
 
 
 class Rules:
     version = RULES
     leaves_out_copies = True
+
+    def task(self, task: Task) -> Task:
+        return task
 
     def tokenizer(self, config: DataConfig, tokenizer: Tokenizer) -> Tokenizer:
         return tokenizer.with_ends(config.prime, config.eos)

@@ -86,10 +86,6 @@ class Split:
 
         return np.fromiter(map(digest, self.ends - self.document_lengths(), self.ends), np.uint64)
 
-    def copies_in(self, other: "Split") -> np.ndarray:
-        """Returns, for each document, whether `other` has it too."""
-        return np.isin(self.digests(), other.digests())
-
     def count_bytes(self) -> int:
         widths = self.widths
         return len(self) if widths is None else sum(int(widths[part].sum()) for part in _parts(0, len(self)))

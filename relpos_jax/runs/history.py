@@ -88,9 +88,7 @@ def of_base_model(config: RunConfig) -> History:
 def _of_own_steps(train: TrainConfig, dataset: Dataset) -> History:
     if not isinstance(dataset, Task):
         return History(tuple(corpus.trained_on for corpus in held_out.corpora_in([dataset])))
-    if dataset.rules >= 3 or dataset.depths:  # It never draws a problem that is scored.
-        return History()
-    return History((dataset.replay(train.seed, train.steps, train.batch_size, train.step_length),))
+    return History(dataset.trained_on(train.seed, train.steps, train.batch_size, train.step_length))
 
 
 def save(folder: RunFolder, config: RunConfig, history: History) -> None:

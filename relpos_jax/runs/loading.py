@@ -14,8 +14,8 @@ from jax.sharding import Mesh
 from relpos_jax.arrays import Params
 from relpos_jax.config.lengths import TrainedLengths
 from relpos_jax.config.schema import RunConfig
-from relpos_jax.data.ends import NEWLINE, Ends
-from relpos_jax.data.tasks.registry import is_in_haystack
+from relpos_jax.data.ends import Ends
+from relpos_jax.data.tasks.registry import stops_of
 from relpos_jax.data.tokenizers import NoTokenizer, Tokenizer, load_tokenizer
 from relpos_jax.distributed import one_device
 from relpos_jax.errors import RelposError
@@ -133,8 +133,7 @@ def load_base_model(name: str, dtype: str) -> Run:
 def as_run(config: RunConfig, step: int, params: Params, tokenizer: Tokenizer, folder: RunFolder | None) -> Run:
     anywhere = build(dataclasses.replace(config.eval_model, backend="auto"))  # It may have trained on other hardware.
     data, revision = config.data, config.origin.revision if config.origin else None
-    eos = (NEWLINE,) if data.task and not is_in_haystack(data.task) else data.eos
-    tokenizer = tokenizer.with_ends(data.prime, eos, subject_of(config).starts_prompts())
+    tokenizer = tokenizer.with_ends(data.prime, stops_of(data.task) or data.eos, subject_of(config).starts_prompts())
     files = functools.partial(base_files.read, config.origin, folder.path if folder else None)
     return Run(anywhere, _free_of_our_mesh(params), step, config.trained_lengths, tokenizer, revision, files)
 

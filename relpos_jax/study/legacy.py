@@ -1,7 +1,6 @@
 """Goes on with a study that an earlier release began: on its splits, with its defaults, and by its records."""
 
 import contextlib
-import dataclasses
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -69,7 +68,7 @@ def config_as_begun(config: RunConfig, resolve: Callable[..., RunConfig], datase
     if isinstance(dataset, Task) and dataset.rules < RULES:
         # A single run may go on with answers cut off from their prompts, but no study.
         cut = config.train.segment_length, config.train.segments_per_step
-        dataclasses.replace(dataset, rules=RULES).check_segments(config.model, *cut)
+        Task.check_segments(dataset, config.model, *cut)
     return config
 
 

@@ -134,7 +134,7 @@ def test_files_with_no_split_in_their_names_are_split_with_no_document_on_two_si
     ids = np.pad(np.tile(rows, (1 + (count > 1), 1)), ((0, 0), (0, 1))).ravel()
     splits = load(write(tmp_path, {"a.npy": as_npy(ids)}), eos=(0,)).splits
     assert sum(map(len, splits.values())) == np.count_nonzero(ids) and len(splits["test"]) / len(ids) < 0.1
-    assert not any(splits[name].copies_in(splits["train"]).any() for name in ("validation", "test"))
+    assert not any(np.isin(splits[x].digests(), splits["train"].digests()).any() for x in ("validation", "test"))
 
 
 def test_a_copy_of_a_held_out_document_is_not_trained_on(tmp_path):

@@ -13,6 +13,7 @@ from relpos_jax.data.config import DataConfig
 from relpos_jax.data.dataset import open_dataset
 from relpos_jax.data.tasks import TASKS, Task
 from relpos_jax.data.tasks.problems import Problem, to_batch
+from relpos_jax.legacy import SECOND_RULES, THIRD_RULES
 from tests.data.tokenizer_shapes import SHAPES
 
 
@@ -83,7 +84,7 @@ def test_an_independent_solver_agrees_with_every_answer(kind, size, seed):
     [("copy", "d665af7e6ea1"), ("reverse", "2fe3d28d1670"), ("addition", "074100503a8c"), ("recall", "d437c44e3ca2")],
 )
 def test_the_first_releases_tasks_keep_their_data(kind, released):
-    task = Task(kind, 9, rules=2)
+    task = SECOND_RULES.task(Task(kind, 9))
     batches = [task.training_batch(1, step, np.arange(8), 8, 64) for step in (0, 1)]
     batches += [drawn(task, size, 40, 3) for size in (1, 30)]
     data = b"".join(x.tobytes() for batch in batches for x in batch)
@@ -152,7 +153,7 @@ def first_digit(end=""):
         return digits + "=", digits[0] + end
 
     rp.register_task("first_digit")(draw)
-    return Task("first_digit", 6, rules=3), Task("first_digit", 6)
+    return THIRD_RULES.task(Task("first_digit", 6)), Task("first_digit", 6)
 
 
 def test_the_end_token_is_trained_in_a_new_run_and_scored_in_any_and_moves_no_problem():
@@ -166,7 +167,8 @@ def test_the_end_token_is_trained_in_a_new_run_and_scored_in_any_and_moves_no_pr
 
 
 def test_a_task_whose_batches_stay_the_same_keeps_its_runs():
-    for stored, new in (first_digit("\n"), *((Task(kind, 6, rules=3), Task(kind, 6)) for kind in ("copy", "lag"))):
+    for new in (first_digit("\n")[1], Task("copy", 6), Task("lag", 6)):
+        stored = THIRD_RULES.task(new)
         assert stored.training_fingerprint == new.training_fingerprint and not stored.fault
 
 
@@ -188,6 +190,11 @@ def test_segments_that_cut_an_answer_off_from_its_prompt_are_refused_with_advice
     check(0, 12, 1)
     check(11, segment_length, 4)
     check(3, segment_length, 4, window=4)
+
+
+def test_a_run_that_began_with_such_segments_goes_on_with_a_warning(warned):
+    THIRD_RULES.task(Task("copy", 5)).check_segments(rp.ModelConfig(scheme=rp.ALiBi(), memory_length=0), 4, 4)
+    assert "goes on as it began" in warned()
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from relpos_jax.evaluation.metrics import BITS_PER_BYTE, EXACT_MATCH, PERPLEXITY
 from relpos_jax.evaluation.probe import flat_from, probe
 from relpos_jax.evaluation.run import make_evaluator
 from relpos_jax.evaluation.scorer import Scorer
+from relpos_jax.legacy import THIRD_RULES
 from tests.helpers import assert_close, random_tokens, tiny_model
 
 PROTOCOLS = ["chunked", "sliding", "memory"]
@@ -134,7 +135,7 @@ def test_a_length_out_of_reach_has_no_value_and_says_why():
 def test_exact_match_needs_every_token_of_the_answer(protocol):
     model, variables = tiny_model(rp.NoPositions(), vocab_size=256, num_layers=1, memory_length=4)
     variables["params"]["logit_bias"][ord("7")] = 100  # It always answers 7.
-    recall = Task("recall", 4, rules=3)  # Its answer is one digit, with no end token.
+    recall = THIRD_RULES.task(Task("recall", 4))  # Its answer is one digit, with no end token.
     answers = np.array([each.targets[each.scored] for each in recall.held_out("test", 3, 50)])
     score = measure(model, variables, recall, protocol, 3, problems=50, batch_size=7)
     assert score.means[EXACT_MATCH].value == (answers == ord("7")).mean() > 0

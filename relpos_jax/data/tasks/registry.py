@@ -93,5 +93,10 @@ def register_task(
     return register
 
 
+def stops_of(name: str | None) -> tuple[int] | None:
+    """A newline ends each problem of a written task. Any other source ends its documents as `data.eos` says."""
+    return (NEWLINE,) if name and not is_in_haystack(name) else None
+
+
 def is_in_haystack(name: str | None) -> bool:
     return name in TASKS and TASKS[name].in_haystack

@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import hashlib
 import itertools
-import logging
 from collections.abc import Iterable, Iterator
 from typing import ClassVar, Self
 
@@ -15,13 +14,11 @@ from relpos_jax import storage
 from relpos_jax.data.batch import Batch
 from relpos_jax.data.config import RULES, SPLITS
 from relpos_jax.data.tasks.problems import Problem, from_text, to_batch
-from relpos_jax.data.tasks.registry import TASKS, Draw, Recipe
+from relpos_jax.data.tasks.registry import TASKS, Draw, Recipe, stops_of
 from relpos_jax.data.tokenizers import Tokenizer
 from relpos_jax.data.trained_on import TrainedOn
 from relpos_jax.errors import RelposError
 from relpos_jax.model.config import ModelConfig
-
-log = logging.getLogger(__name__)
 
 MOST_TOKENS = 2**24
 
@@ -43,15 +40,12 @@ class Task:
     """Supplies problems without end. Training draws them up to `size`. A problem's digest decides its split.
 
     Attributes:
-        rules: Before version 4, training left out an end token that the task's function did not write. Before
-            version 3 it also drew any problem, and only `history` then keeps those from being scored.
         history: What the weights that are scored on it were trained on.
         prime: The token that a model reads first, in place of a newline. It has no say in a problem's split.
     """
 
     kind: str
     size: int
-    rules: int = dataclasses.field(default=RULES, kw_only=True)
     history: tuple[TrainedOn, ...] = dataclasses.field(default=(), kw_only=True)
     prime: int | None = dataclasses.field(default=None, kw_only=True)
 
@@ -63,21 +57,18 @@ class Task:
     # A `Corpus` names its files here, and a task has none.
     files: ClassVar[dict[str, list[int]]] = {}
 
-    @property
-    def fault(self) -> str | None:
-        """Says what made the results under earlier rules wrong, if anything did."""
-        if self._scores_end and not self._trains_end and self._lacks_end:
-            return "a problem's end token was never trained, so the model did not learn to stop"
-        return None
-
-    @property
-    def _trains_end(self) -> bool:
-        return self.rules >= 4
+    # legacy.py overrides these for the runs of earlier releases.
+    rules = RULES
+    _trains_end = True
 
     @property
     def _scores_end(self) -> bool:
-        """Those of our tasks that lacked the end token have answers of a fixed length, so their old scores hold."""
-        return self._trains_end or not self.recipe.version
+        return True
+
+    @property
+    def fault(self) -> str | None:
+        """Says what made the results under an earlier release's rules wrong, if anything did."""
+        return None
 
     @functools.cached_property
     def _lacks_end(self) -> bool:
@@ -96,7 +87,7 @@ class Task:
 
     @property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer(self.recipe.vocab_size).with_ends(self.prime)
+        return Tokenizer(self.recipe.vocab_size).with_ends(self.prime, stops_of(self.kind))
 
     @property
     def warnings(self) -> tuple[str, ...]:
@@ -171,7 +162,7 @@ class Task:
         return {}
 
     def _is_in(self, split: str, problem: Problem) -> bool:
-        return self.rules < 3 or problem.split == split
+        return problem.split == split
 
     def _training_sample(self, ends: bool = False) -> Iterator[Problem]:
         rng = np.random.default_rng(0)
@@ -185,8 +176,6 @@ class Task:
     @property
     def training_fingerprint(self) -> str:
         """Identifies the batches that a seed gives. Rules that leave them as they were leave this too."""
-        if self.rules < 3:
-            return self.fingerprint
         return storage.digest([self.fingerprint, 4 if self._trains_end and self._lacks_end else 3])
 
     @property
@@ -228,24 +217,16 @@ class Task:
         needed = min(model.most_keys(longest) - 1, (segments - 1) * segment_length)
         if model.memory_length >= needed:
             return
-        cause = (
-            f"train.segments_per_step = {segments} cuts {self.kind} problems of up to {longest} tokens into segments, "
-            f"and model.memory_length = {model.memory_length} is too short to show each answer its prompt."
-        )
-        if self.rules < 4:
-            log.warning("%s The run goes on as it began.", cause)
-            return
-        advice = f"Set train.segments_per_step = 1 and train.segment_length = {max(longest, segment_length)}"
         with_memory = f", or set model.memory_length = {needed}" if model.allows_memory else ""
-        raise RelposError(f"{cause} {advice}{with_memory}.")
+        raise RelposError(
+            f"train.segments_per_step = {segments} cuts {self.kind} problems of up to {longest} tokens into segments, "
+            f"and model.memory_length = {model.memory_length} is too short to show each answer its prompt. "
+            f"Set train.segments_per_step = 1 and train.segment_length = {max(longest, segment_length)}{with_memory}."
+        )
 
     def training_batch(self, seed: int, step: int, rows: np.ndarray, batch_size: int, length: int) -> Batch:
-        if self.rules < 3:
-            own = [self._row_by_earlier_rules(seed, step, row, length) for row in rows]
-        else:
-            packed = self._pack(seed, step, batch_size, length)
-            own = [packed[row] for row in rows]
-        batch = to_batch(own, length, self.tokenizer.start_token)
+        packed = self._pack(seed, step, batch_size, length)
+        batch = to_batch([packed[row] for row in rows], length, self.tokenizer.start_token)
         return batch._replace(document_ids=batch.document_ids + step % 2 * (length + 1))
 
     def _pack(self, seed: int, step: int, batch_size: int, length: int) -> list[list[Problem]]:
@@ -265,15 +246,6 @@ class Task:
                 room[row] -= problem.length
         return rows
 
-    def _row_by_earlier_rules(self, seed: int, step: int, row: int, length: int) -> list[Problem]:
-        """Fills a row from draws of its own, up to the first that does not fit."""
-        draws, room = self._training_draws(np.random.default_rng([0, seed, step, row]), length), length
-        problems = []
-        while (problem := next(draws)).length <= room:
-            problems.append(problem)
-            room -= problem.length
-        return problems
-
     def _training_draws(self, rng: np.random.Generator, length: int) -> Iterator[Problem]:
         while True:
             draws = (self.training_problem(rng, self._trains_end) for _ in range(_MOST_DRAWS))
@@ -283,10 +255,9 @@ class Task:
             self._check_fits(problem.length, length)
             yield problem
 
-    def replay(self, seed: int, steps: int, batch_size: int, length: int) -> TrainedOn:
-        """Returns a record of all that such a run drew under earlier rules."""
-        rows = (self._row_by_earlier_rules(seed, step, i, length) for step in range(steps) for i in range(batch_size))
-        return TrainedOn.of_problems(problem.digest for row in rows for problem in row)
+    def trained_on(self, seed: int, steps: int, batch_size: int, length: int) -> tuple[TrainedOn, ...]:
+        """Returns a record of the problems that such a run drew, if any of them could otherwise be scored."""
+        return ()
 
     def _as_rows(self, problems: list[Problem], length: int) -> Batch:
         batch = to_batch(
