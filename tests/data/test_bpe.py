@@ -10,6 +10,7 @@ import relpos_jax as rp
 from relpos_jax import storage
 from relpos_jax.data.config import DataConfig
 from tests.data.files import load, write
+from tests.programs import keep_programs  # noqa: F401
 
 
 def words(seed, letters="abcdé"):
@@ -49,11 +50,11 @@ def test_it_is_the_same_when_trained_again_even_if_the_cached_one_was_altered(tm
 
 def test_a_run_keeps_it_for_resuming_other_text_generation_and_tuning(tmp_path, settings):
     source = named(tmp_path / "texts", words(3))
-    rp.train(tmp_path / "run", settings | {"data.source": source, "data.tokenizer": "bpe:280", "train.steps": 1})
+    rp.train(tmp_path / "run", settings | {"data.source": source, "data.tokenizer": "bpe:270", "train.steps": 1})
     kept = (tmp_path / "run/tokenizer.json").read_text()
     write(source, {"train-more.txt": words(4, "xyz")})
     run = rp.train(tmp_path / "run", {"train.steps": 2})
-    assert run.model.config.vocab_size == 280 and run.decode(run.encode("abé cd")[1:]) == "abé cd"
+    assert run.model.config.vocab_size == 270 and run.decode(run.encode("abé cd")[1:]) == "abé cd"
     (other := tmp_path / "other.txt").write_text(words(5, "xyz"))
     assert rp.evaluate(tmp_path / "run", {"eval.source": other})[0]["tokens"] == other.stat().st_size
 
@@ -61,9 +62,9 @@ def test_a_run_keeps_it_for_resuming_other_text_generation_and_tuning(tmp_path, 
     rp.train(tmp_path / "tuned", tuning)
     assert (tmp_path / "tuned/tokenizer.json").read_text() == kept == (tmp_path / "run/tokenizer.json").read_text()
     with pytest.raises(rp.RelposError, match="for its own tokenizer"):
-        rp.train(tmp_path / "wrong", tuning | {"data.tokenizer": "bpe:280"})
+        rp.train(tmp_path / "wrong", tuning | {"data.tokenizer": "bpe:270"})
     with pytest.raises(rp.RelposError, match="holds a run with"):
-        rp.train(tmp_path / "run", {"data.tokenizer": "bpe:270"})
+        rp.train(tmp_path / "run", {"data.tokenizer": "bpe:265"})
 
 
 @pytest.mark.parametrize("name", ["bpe:", "bpe:255", "bpe:1k", "bpe:-300", "bpe:99999999"])

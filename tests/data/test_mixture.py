@@ -18,6 +18,7 @@ from relpos_jax.data.tokenizers import Tokenizer
 from relpos_jax.runs.metrics_log import read_metrics
 from tests.data.files import write_documents
 from tests.jobs import losses
+from tests.programs import keep_programs  # noqa: F401
 
 
 def counting(number, size, shuffles):

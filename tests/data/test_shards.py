@@ -17,6 +17,7 @@ from relpos_jax.data.shards.write import write_shards
 from tests.data.files import documents, load, write, write_documents
 from tests.data.tokenizer_shapes import SHAPES
 from tests.jobs import losses
+from tests.programs import keep_programs  # noqa: F401
 
 EOS = 2  # </s>
 

@@ -10,6 +10,7 @@ import relpos_jax as rp
 from relpos_jax.data.config import DataConfig
 from relpos_jax.data.dataset import refuse_idle_settings
 from tests.data.files import documents, load, write
+from tests.programs import keep_programs  # noqa: F401
 
 TEXTS = ["plain", 'a "word", and; more', "two\nlines\tand a tab", " café ", "x" * 200_000]
 

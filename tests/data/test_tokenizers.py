@@ -13,6 +13,7 @@ from tests.data.files import load, write
 from tests.data.tokenizer_shapes import SHAPES
 from tests.helpers import unpack
 from tests.jobs import flags, read_csv
+from tests.programs import keep_programs  # noqa: F401
 
 TEXT = "It's  café —  東京 <|endoftext|> 🙂\n\n\tto be or not " * 40
 
@@ -48,11 +49,11 @@ def test_a_single_file_is_cut_between_characters_and_loses_no_byte(gpt2, tmp_pat
     assert sum(split.count_bytes() for split in corpus.splits.values()) == 1010
 
 
-def test_a_run_keeps_its_tokenizer_and_counts_bits_by_bytes(gpt2, tmp_path, corpus, relpos):
-    (tmp_path / "gpt2.json").write_text(gpt2.definition)
-    changes = {"data.tokenizer": tmp_path / "gpt2.json", "train.steps": 1, "eval.batch_size": 1}
+def test_a_run_keeps_its_tokenizer_and_counts_bits_by_bytes(tmp_path, corpus, relpos):
+    (tmp_path / "own.json").write_text(load(corpus, tokenizer="bpe:270").tokenizer.definition)
+    changes = {"data.tokenizer": tmp_path / "own.json", "train.steps": 1}
     relpos("train", "--workdir", tmp_path / "run", *flags(corpus, changes))
-    (tmp_path / "gpt2.json").unlink()
+    (tmp_path / "own.json").unlink()
     relpos("eval", "--workdir", tmp_path / "run")
     bits, perplexity = read_csv(tmp_path / "run" / "results.csv")
     test_bytes = corpus.stat().st_size - corpus.stat().st_size * 95 // 100

@@ -2,6 +2,7 @@
 
 import json
 
+import jax
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
@@ -23,7 +24,7 @@ def test_a_folder_with_no_tokenizer_gives_its_model_and_says_why_it_cannot_encod
     assert (run.step, run.training_length, run.model.config.kv_heads) == (0, 16, 1)
     stored = load_file(tmp_path / "model.safetensors")["model.layers.1.self_attn.k_proj.weight"]
     assert_close(run.variables["params"]["layer_1"]["key"]["kernel"], stored.T, 0)
-    assert np.isfinite(run.model.apply(run.variables, random_tokens(1, 4))[0]).all()
+    assert np.isfinite(jax.jit(run.model.apply)(run.variables, random_tokens(1, 4))[0]).all()
     with pytest.raises(rp.RelposError, match=r"has no tokenizer\.json"):
         run.encode("to be")
 
@@ -70,6 +71,7 @@ def test_a_cut_off_file_and_a_missing_shard_are_named(tmp_path):
         rp.load_pretrained(tmp_path)
 
 
+@pytest.mark.jobs
 def test_no_network_is_a_clear_error(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))

@@ -10,6 +10,7 @@ from relpos_jax.data.dataset import open_dataset
 from relpos_jax.runs.base_models import open_base_model
 from tests.data.files import write_documents
 from tests.pretrained.folders import write_llama, write_llama_with_tokenizer
+from tests.programs import keep_programs  # noqa: F401
 
 BOS, EOS = 1, 2
 
@@ -64,11 +65,7 @@ def test_max_sequence_length_is_read_as_vicuna_means_it(tmp_path):
     assert [rp.load_pretrained(each).context_length for each in (plain, scaled)] == [16, 64]
 
 
-def test_tuning_says_that_the_configs_dropout_is_not_taken(tmp_path, corpus, warned):
-    given = {
-        "init_from": write_llama(tmp_path / "llama", attention_dropout=0.1),
-        "data.source": corpus,
-        "train.steps": 1,
-    }
-    rp.train(tmp_path / "run", given | {"train.batch_size": 2, "mesh.data": 1})
+def test_tuning_says_that_the_configs_dropout_is_not_taken(tmp_path, tuning, warned):
+    write_llama_with_tokenizer(tuning["init_from"], attention_dropout=0.1)
+    rp.train(tmp_path / "run", tuning | {"train.steps": 1})
     assert "(attention_dropout = 0.1) is not taken" in warned()

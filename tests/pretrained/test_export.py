@@ -13,6 +13,7 @@ import relpos_jax as rp
 from relpos_jax.pretrained import export
 from tests.helpers import assert_close, random_tokens, tiny_model
 from tests.pretrained.folders import TEMPLATE, write_chat_model, write_llama, write_llama_with_tokenizer
+from tests.programs import keep_programs  # noqa: F401
 
 YARN = {"type": "yarn", "factor": 2, "original_max_position_embeddings": 16}
 
@@ -40,7 +41,7 @@ def read(folder, name):
 
 def test_a_tuned_model_has_all_that_its_base_model_came_with_after_that_has_gone(tmp_path, corpus):
     base = write_chat_model(tmp_path / "base", adds=1)
-    tuning = {"data.source": corpus, "train.steps": 1, "train.batch_size": 2, "mesh.data": 1}
+    tuning = {"data.source": corpus, "train.steps": 1, "train.batch_size": 4, "mesh.data": 1}
     rp.train(tmp_path / "first", tuning | {"init_from": base})
     shutil.rmtree(base)
     rp.train(tmp_path / "second", tuning | {"init_from": tmp_path / "first"})
