@@ -1,4 +1,4 @@
-"""Several hosts and their devices: joining, agreeing, the mesh, and stopping together."""
+"""Lets several hosts join, agree and stop together, and arranges their devices in a mesh."""
 
 import collections
 import contextlib
@@ -214,31 +214,16 @@ class Cancelled(Exception):
     """The work was stopped because other work beside it had failed."""
 
 
-class _Preemption:
-    """Tells whether any host of a job has had SIGTERM. Every host gets its first yes at the same call.
-
-    XLA takes the highest number that any host has passed, and answers yes to the next number alone, once in a
-    job. So the numbers count this process's calls, and every host must make the same ones.
-    """
-
-    def __init__(self) -> None:
-        self._calls = itertools.count()
-        self._has_come = False
-
-    def has_come(self) -> bool:
-        if jax.distributed.is_initialized() and not self._has_come:
-            self._has_come = multihost_utils.reached_preemption_sync_point(next(self._calls))
-        return self._has_come
-
-
-_PREEMPTION = _Preemption()
-
-
 class Stop:
     """Tells whether work has been asked to stop. Any thread may ask, and work looks between its steps.
 
-    In a distributed job every host must look at the same points in the work.
+    In a distributed job every host must look at the same points in the work. XLA takes the highest number that any
+    host has passed it when SIGTERM comes, and answers yes to the next number alone, once in a job. So the numbers
+    count the looks of the whole process, which also keeps the answer.
     """
+
+    _looks = itertools.count()
+    _is_preempted = False
 
     def __init__(self) -> None:
         self.signal: signal.Signals | None = None
@@ -246,7 +231,9 @@ class Stop:
         self.is_requested()  # Call 0, so that a SIGTERM in start-up stops the hosts at their very next look.
 
     def is_requested(self) -> bool:
-        if _PREEMPTION.has_come():
+        if jax.distributed.is_initialized() and not Stop._is_preempted:
+            Stop._is_preempted = multihost_utils.reached_preemption_sync_point(next(Stop._looks))
+        if Stop._is_preempted:
             self.signal = signal.SIGTERM
         return self._cancelled or self.signal is not None
 

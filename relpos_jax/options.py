@@ -23,7 +23,7 @@ Hint = Any  # An annotation, as a value.
 
 
 class Rule(NamedTuple):
-    """A condition on a value, for use in `Annotated`."""
+    """A rule is a condition on a value, for use in `Annotated`."""
 
     description: str
     holds: Callable[[Any], bool]
@@ -56,7 +56,7 @@ _SCALARS: dict[type, tuple[type | tuple[type, ...], str]] = {
 
 
 class Checked:
-    """A base for dataclasses whose fields are checked against their annotations, and made hashable."""
+    """The fields of a dataclass with this base are checked against their annotations, and made hashable."""
 
     def __post_init__(self) -> None:
         check_fields(self)
@@ -68,13 +68,9 @@ def check_fields(instance: object) -> None:
         object.__setattr__(instance, name, convert(getattr(instance, name), hint, name))
 
 
-def schema(cls: type) -> dict[str, Hint]:
-    """Returns a dataclass's fields and their types, less the two that Flax adds to a module."""
-    return _schema(cls)
-
-
 @functools.cache
-def _schema(cls: Any) -> dict[str, Hint]:
+def schema(cls: Any) -> dict[str, Hint]:
+    """Returns a dataclass's fields and their types, less the two that Flax adds to a module."""
     hints: dict[str, Hint] = {}
     for base in reversed(cls.__mro__):
         if not base.__module__.startswith("flax."):
@@ -197,6 +193,6 @@ def to_plain(value: object) -> Any:
 
 
 def check_name_is_free(kind: str, taken: Any, new: Any) -> None:
-    """The same class or function may register again, as it does when a notebook cell is rerun."""
+    """Refuses a name that is taken. The same class or function may register again, as when a cell is rerun."""
     if taken and (taken.__module__, taken.__qualname__) != (new.__module__, new.__qualname__):
         raise RelposError(f"The kind {kind!r} already names {taken.__module__}.{taken.__qualname__}.")

@@ -14,7 +14,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from relpos_jax import runtime, storage, tables
 from relpos_jax.runs.metrics_log import read_metrics
@@ -23,14 +23,6 @@ FORMAT_VERSION = 3
 SECONDS = 525
 
 Record = dict[str, Any]
-
-
-class Device(NamedTuple):
-    """`runtime` names the build of CUDA or libtpu."""
-
-    platform: str
-    kind: str
-    runtime: str
 
 
 def on_one_device() -> dict[str, str]:
@@ -44,28 +36,25 @@ def python(*arguments: str, seconds: float) -> subprocess.CompletedProcess[str]:
     return subprocess.run(command, env=on_one_device(), capture_output=True, text=True, timeout=seconds)
 
 
-def find_device() -> Device:
+def find_device() -> Record:
+    """Returns the device's platform, its kind, and its `runtime`, which names the build of CUDA or libtpu."""
     script = (
         "import jax; x = jax.local_devices()[0]; print(x.platform, x.device_kind, x.client.platform_version, sep='|')"
     )
     if (done := python("-c", script, seconds=300)).returncode:
         sys.exit(f"JAX could not open a device.\n{done.stderr}")
-    return Device(*done.stdout.strip().split("|", 2))
+    return dict(zip(("platform", "kind", "runtime"), done.stdout.strip().split("|", 2), strict=True))
 
 
 class Failure(Exception):
     pass
 
 
-class OutOfTime(Failure):
-    pass
-
-
 class Stage:
     """This holds one stage's folder, deadline and part of the report."""
 
-    def __init__(self, device: Device, short: bool, folder: Path, seconds: float) -> None:
-        self.device, self.short, self.folder = device, short, storage.resolve(folder)
+    def __init__(self, device: Record, short: bool, folder: Path, seconds: float) -> None:
+        self.is_cpu, self.short, self.folder = device["platform"] == "cpu", short, storage.resolve(folder)
         self._deadline = time.monotonic() + seconds
         self.record: Record = {"commands": []}
 
@@ -91,10 +80,7 @@ class Stage:
 
     def run(self, *arguments: object, settings: Record) -> None:
         with self.started(*arguments, settings=settings) as process:
-            try:
-                status = process.wait(self.seconds_left)
-            except subprocess.TimeoutExpired:
-                raise OutOfTime(f"relpos {arguments[0]} ran out of time") from None
+            status = process.wait(self.seconds_left)
         if status:
             last_line = "".join(self.record["commands"][-1]["printed"][-1:])
             raise Failure(f"relpos {arguments[0]} ended with status {status}: {last_line}")
@@ -118,12 +104,12 @@ def backends(stage: Stage) -> str:
 
 
 def kill_and_resume(stage: Stage) -> str:
-    """A run that is killed in the middle must end with the losses of one that was not."""
+    """Checks that a run which is killed in the middle ends with the losses of one that was not."""
     settings: Record = {"model.memory_length": 128, "model.num_heads": 1, "model.dropout": 0.1}
     settings |= {"train.batch_size": 8, "train.segment_length": 128, "train.learning_rate": 1e-3}
     settings |= {"train.log_every": 1, "train.checkpoint_every": 10, "train.validate_every": 0}
     settings |= {"train.deterministic": True, "train.schedule": "constant", "train.schedule_steps": 100}
-    if stage.device.platform != "cpu":
+    if not stage.is_cpu:
         settings["model.dtype"] = "bfloat16"
     killed, calm = stage.folder / "killed", stage.folder / "calm"
 
@@ -133,7 +119,7 @@ def kill_and_resume(stage: Stage) -> str:
     with stage.started("train", "--workdir", killed, settings=settings | {"train.steps": 10**6}) as process:
         while len(losses(killed)) < 25:
             if process.poll() is not None or not stage.seconds_left:
-                raise Failure("relpos train did not reach step 25")
+                raise Failure("relpos train did not reach step 25.")
             time.sleep(0.05)
     settings["train.steps"] = len(losses(killed)) + 10
     for workdir in (killed, calm):
@@ -143,7 +129,7 @@ def kill_and_resume(stage: Stage) -> str:
     stage.record["last_step"] = read_metrics(calm / "metrics.jsonl")[-1]
     if losses(killed) != losses(calm):
         stage.record["losses"] = {"killed": losses(killed), "calm": losses(calm)}
-        raise Failure("the resumed run's losses differ from the undisturbed run's")
+        raise Failure("The resumed run's losses differ from the undisturbed run's.")
     backend = provenance["stretches"][-1]["software"]["backend"]
     return f"{len(losses(calm))} losses are bit for bit the same, on the backend {backend}"
 
@@ -156,7 +142,7 @@ def bench(stage: Stage) -> str:
     output, ending = stage.folder / "bench.json", ""
     try:
         stage.run("bench", "--output", output, settings=settings)
-    except OutOfTime:
+    except subprocess.TimeoutExpired:
         if not output.exists():
             raise
         ending = ", and time ran out during the next"
@@ -172,7 +158,7 @@ def bench(stage: Stage) -> str:
 
 def default_study(stage: Stage) -> str:
     settings: Record = {"train.steps": 60, "eval.lengths": [64]} if stage.short else {}
-    if stage.short or stage.device.platform != "cpu":  # A GPU takes a minute to compile each scheme's programs.
+    if stage.short or not stage.is_cpu:  # A GPU takes a minute to compile each scheme's programs.
         settings["study.schemes"] = ["alibi", "xl"]
     stage.run("study", "--workdir", stage.folder, settings=settings)
     wanted = {"metric": "bits_per_byte", "protocol": "chunked", "length": 64}
@@ -182,11 +168,11 @@ def default_study(stage: Stage) -> str:
     # Guessing scores 8. Whatever the version of Python whose library is the text, the default study ends below 4.5.
     most = 6 if stage.short else 4.5
     if unlearned := [name for name, score in scores.items() if score is None or score > most]:
-        raise Failure(f"{', '.join(unlearned)} did not learn")
+        raise Failure(f"{', '.join(unlearned)} did not learn.")
     return f"{len(scores)} schemes reach {min(scores.values()):.2f} to {max(scores.values()):.2f} bits per byte"
 
 
-# Each with its share of the time that is left. What one does not use goes to the later ones.
+# Each has its share of the time that is left. What one does not use goes to the later ones.
 STAGES: list[tuple[Callable[[Stage], str], float]] = [
     (backends, 0.45),
     (kill_and_resume, 0.3),
@@ -199,6 +185,8 @@ def attempt(work: Callable[[Stage], str], stage: Stage) -> Record:
     start = time.monotonic()
     try:
         passed, summary = True, work(stage)
+    except subprocess.TimeoutExpired:
+        passed, summary = False, "It ran out of time."
     except Exception as error:
         passed, summary = False, str(error) if isinstance(error, Failure) else repr(error)
     return {"passed": passed, "seconds": round(time.monotonic() - start), "summary": summary} | stage.record
@@ -213,8 +201,8 @@ def main() -> None:
     deadline = time.monotonic() + arguments.seconds
 
     device = find_device()
-    print(f"Checking {device.kind}.", flush=True)
-    report: Record = {"format_version": FORMAT_VERSION, "device": device._asdict(), "software": runtime.software()}
+    print(f"Checking {device['kind']}.", flush=True)
+    report: Record = {"format_version": FORMAT_VERSION, "device": device, "software": runtime.software()}
     stages = report["stages"] = {}
     for work, share in STAGES:
         name = work.__name__.replace("_", " ")
@@ -224,7 +212,7 @@ def main() -> None:
             stages[name] = attempt(work, Stage(device, arguments.short, Path(folder), seconds))
         storage.write(storage.resolve(arguments.output), json.dumps(report, indent=2) + "\n")
 
-    print(f"\n{device.kind}, jax {report['software']['jax']}")
+    print(f"\n{device['kind']}, jax {report['software']['jax']}")
     for name, stage in stages.items():
         print(f"{name:17}{'passed' if stage['passed'] else 'FAILED'} {stage['seconds']:4} s  {stage['summary'][:200]}")
     print(f"Attach {arguments.output} to a report.")

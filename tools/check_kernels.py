@@ -23,6 +23,7 @@ _FOR_OURS = (
     Case("bfloat16", 64, 64, _EVERY_TABLE),
     Case("bfloat16", 64, 64, key_bias=True),
     Case("bfloat16", 128, 64, ("bias",), queries=1),
+    Case("bfloat16", 192, 128, causal=False),
     *(Case(dtype, size, size, _EVERY_TABLE) for dtype in ("bfloat16", "float32") for size in (128, 256)),
 )
 _PLAIN = Case("bfloat16", 64, 64, queries=512, keys=512, window=None, documents_and_padding=False)

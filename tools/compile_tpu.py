@@ -46,7 +46,7 @@ def temporary_mib(
 
 
 def the_check(device: Any) -> None:
-    """The self-test must compile, or no TPU could pass it. So must a user's own precision."""
+    """Compiles the self-test, at a user's own precision too. Otherwise no TPU could pass it."""
     on_device = sharding.replicated(distributed.one_device(device))
     trials = [(KERNELS[name].load(), case) for name in ("pallas", "splash") for case in CASES[name]]
     for precision in ("highest", "tensorfloat32"):
@@ -103,14 +103,12 @@ def main() -> None:
     parser.add_argument("--topology", default="v5e:4x4")
     arguments = parser.parse_args()
     if "TPU_SKIP_MDS_QUERY" not in os.environ:
-        parser.error("run this through tools/offline.sh, or libtpu will query a cloud metadata address")
+        parser.error("Run this through tools/offline.sh, or libtpu will query a cloud metadata address.")
     try:
-        if arguments.what == "kernels":
-            kernels()
-        elif arguments.what == "meshes":
-            slices()
-        else:
+        if arguments.what == "step":
             step(resolve(parse.read(arguments.config, arguments.set), open_base_model), arguments.topology)
+        else:
+            {"kernels": kernels, "meshes": slices}[arguments.what]()
     except (rp.RelposError, jax.errors.JaxRuntimeError) as error:
         parser.exit(2, f"error: {error}\n")
 

@@ -50,7 +50,7 @@ def start_in_the_background() -> None:
     """Builds into the cache. It loads nothing, and leaves any failure for `target` to report."""
 
     def build(compiler: str, folder: Path) -> None:
-        with _BUILDING, contextlib.suppress(OSError, RuntimeError):
+        with _BUILDING, contextlib.suppress(OSError, RuntimeError, RelposError):
             _built(compiler, folder)
 
     threading.Thread(target=build, args=(_compiler(), storage.cache_folder("kernels"))).start()

@@ -26,13 +26,13 @@ _ALIGNMENT = 16  # Bytes. XLA's buffers have it, and with it Triton loads whole 
 
 @functools.cache
 def compile_kernel(
-    kernel: triton.JITFunction, dtypes: tuple[str, ...], plan: Hashable, compute_capability: int, **options: int
+    kernel: triton.JITFunction, dtypes: tuple[str, ...], plan: Hashable, capability: int, **options: int
 ) -> CompiledKernel:
     """Compiles a kernel that takes a pointer to each of `dtypes`, and then `plan`. It needs no device."""
     signature = dict(zip(kernel.arg_names, [*(_POINTERS[dtype] for dtype in dtypes), "constexpr"], strict=True))
     aligned = {(i,): [["tt.divisibility", _ALIGNMENT]] for i in range(len(dtypes))}
     source = ASTSource(kernel, signature, {"plan": plan}, aligned)
-    target = GPUTarget("cuda", compute_capability, warp_size=32)
+    target = GPUTarget("cuda", capability, warp_size=32)
     return triton.compile(source, target=target, options=options | {"enable_fp_fusion": True})  # Its default moves.
 
 

@@ -1,12 +1,12 @@
 """Chooses the tiles, says which blocks each program of the grid reads, and launches the Pallas kernels."""
 
 import functools
-from collections.abc import Callable
 
 import jax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
-from jaxtyping import Array, PyTree
+from jax.tree_util import KeyPath
+from jaxtyping import Array
 
 from relpos_jax.arrays import Queries
 from relpos_jax.attention.operands import Operands
@@ -14,9 +14,18 @@ from relpos_jax.attention.tiled import fused
 from relpos_jax.attention.tiled.fused import Inputs, Plan, ResultShapes, Spans, TiledMask, Upstream
 from relpos_jax.attention.tiled.split import attend_in_parts
 from relpos_jax.attention.tpu import kernels
-from relpos_jax.attention.tpu.kernels import Place
 
 Interpret = bool | pltpu.InterpretParams
+
+# The field of a `Place` that picks the block along each axis, or None to take it whole. Other arrays lie as `q` does.
+_AXES: dict[str, tuple[str | None, ...]] = {
+    **dict.fromkeys(("k", "v"), ("example", "head", "column", None)),
+    **dict.fromkeys(("key_bias", "key_bias_rest"), ("example", "head", None, "column")),
+    **dict.fromkeys(("key_table", "value_table"), ("head", "diagonal", None)),
+    **dict.fromkeys(("first", "last"), ("example", "row", None)),
+    "bias": ("head", None, "diagonal"),
+    "key_mask": ("example", None, "column"),
+}
 
 
 def attend(operands: Operands, tile: int | None = None, interpret: Interpret = False) -> Queries:
@@ -44,7 +53,7 @@ def _launch(
     grid = pltpu.PrefetchScalarGridSpec(
         num_scalar_prefetch=1,
         grid=(*inputs.q.shape[:2], plan.lines, longest_walk),
-        in_specs=list(map(_of_those_present, arrays, _input_blocks(plan))),
+        in_specs=[jax.tree.map_with_path(functools.partial(_input_block, plan), each) for each in arrays],
         out_specs=[jax.tree.map(_result_block, shapes)],
     )
     kernel = kernels.backward if upstream else kernels.forward
@@ -59,43 +68,18 @@ def _launch(
     return results
 
 
-def _input_blocks(plan: Plan) -> list[PyTree[pl.BlockSpec]]:
-    """Says which block of each field of `Inputs`, `TiledMask` and `Upstream` a tile needs."""
-    n = plan.tile
+def _input_block(plan: Plan, path: KeyPath, x: Array) -> pl.BlockSpec:
+    """Returns the part of an array that a tile needs. `path` names its field, and for a table the half of the band."""
+    field, *half = path
+    axes = _AXES.get(field.name, ("example", "head", "row", None))
+    sizes = {"example": None, "head": None, "row": plan.tile, "column": plan.tile, "diagonal": plan.tile}
 
-    def block(shape: tuple[int | None, ...], index: Callable[[Place], tuple[Array | int, ...]]) -> pl.BlockSpec:
-        return pl.BlockSpec(shape, lambda *program: index(kernels.place(plan, *program)))
+    def index(*program: Array) -> tuple[Array | int, ...]:
+        at = kernels.place(plan, *program)
+        at = at._replace(diagonal=at.diagonal + 1) if half and half[0].idx else at
+        return tuple(getattr(at, axis) if axis else 0 for axis in axes)
 
-    def by_query(width: int) -> pl.BlockSpec:
-        return block((None, None, n, width), lambda at: (at.example, at.head, at.row, 0))
-
-    def by_key(width: int) -> pl.BlockSpec:
-        return block((None, None, n, width), lambda at: (at.example, at.head, at.column, 0))
-
-    def band(width: int) -> tuple[pl.BlockSpec, pl.BlockSpec]:
-        low = block((None, n, width), lambda at: (at.head, at.diagonal, 0))
-        return low, block((None, n, width), lambda at: (at.head, at.diagonal + 1, 0))
-
-    one_per_key = block((None, None, 1, n), lambda at: (at.example, at.head, 0, at.column))
-    bound = block((None, n, 1), lambda at: (at.example, at.row, 0))
-    key_mask = block((None, 1, n), lambda at: (at.example, 0, at.column))
-    bias_band = (
-        block((None, 1, n), lambda at: (at.head, 0, at.diagonal)),
-        block((None, 1, n), lambda at: (at.head, 0, at.diagonal + 1)),
-    )
-    wide, narrow = plan.head_dim, plan.value_dim
-    tables, key_bias = (bias_band, band(wide), band(narrow)), (one_per_key, by_query(1), one_per_key)
-    return [
-        (by_query(wide), by_key(wide), by_key(narrow), *tables, *key_bias),
-        (bound, bound, key_mask, by_query(1)),
-        (by_query(narrow), by_query(1), by_query(1), by_query(1)),
-    ]
-
-
-def _of_those_present(arrays: PyTree[Array], blocks: PyTree[pl.BlockSpec]) -> PyTree[pl.BlockSpec]:
-    if arrays is None:
-        return None
-    return arrays._make(None if x is None else block for x, block in zip(arrays, blocks, strict=True))
+    return pl.BlockSpec([sizes[axis] if axis else size for axis, size in zip(axes, x.shape, strict=True)], index)
 
 
 def _result_block(result: jax.ShapeDtypeStruct) -> pl.BlockSpec:
