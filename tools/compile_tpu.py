@@ -105,10 +105,12 @@ def main() -> None:
     if "TPU_SKIP_MDS_QUERY" not in os.environ:
         parser.error("Run this through tools/offline.sh, or libtpu will query a cloud metadata address.")
     try:
-        if arguments.what == "step":
-            step(resolve(parse.read(arguments.config, arguments.set), open_base_model), arguments.topology)
+        if arguments.what == "kernels":
+            kernels()
+        elif arguments.what == "meshes":
+            slices()
         else:
-            {"kernels": kernels, "meshes": slices}[arguments.what]()
+            step(resolve(parse.read(arguments.config, arguments.set), open_base_model), arguments.topology)
     except (rp.RelposError, jax.errors.JaxRuntimeError) as error:
         parser.exit(2, f"error: {error}\n")
 
