@@ -1,4 +1,4 @@
-"""Locks that end with their process: `flock`, or a lease in a bucket and on a file system that has no `flock`.
+"""A lock ends with its process. It is `flock` or, in a bucket or on a file system without that, a lease.
 
 For a lease, each job keeps rewriting a file of its own, whose name is its claim. A newcomer watches any other claim.
 If that is rewritten, its job is alive. If it stays as it is, its job was killed. No two clocks are compared.

@@ -1,4 +1,4 @@
-"""One strict reader for options, whether they come from Python, TOML, JSON or the command line.
+"""Reads options strictly, whether they come from Python, TOML, JSON or the command line.
 
 A dataclass's annotations are its schema. `Checked` enforces them on construction, `build` makes a
 dataclass from a mapping, and `to_plain` is the way back.

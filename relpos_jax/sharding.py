@@ -1,4 +1,4 @@
-"""Where each array lives on the mesh."""
+"""Says where each array lives on the mesh."""
 
 import functools
 import math
@@ -21,7 +21,7 @@ Tree = TypeVar("Tree")
 
 
 def batch_shards(mesh: Mesh) -> int:
-    """A batch's size must be a multiple of this."""
+    """Returns how many ways the mesh splits a batch, whose size must be a multiple of that."""
     return math.prod(mesh.shape[axis] for axis in BATCH_AXES)
 
 
@@ -52,7 +52,7 @@ def placed_weights(mesh: Mesh, config: ModelConfig) -> Params:
 
 
 def placed_like_weights(mesh: Mesh, state: Tree, weights: Params) -> Tree:
-    """An optimizer's arrays lie as the weight does that they are named and shaped for. Any others are replicated."""
+    """Places each of an optimizer's arrays like the weight with its name and shape. Any others are replicated."""
     by_path = dict(jax.tree.leaves_with_path(weights))
 
     def place(path: KeyPath, x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:

@@ -1,4 +1,4 @@
-"""Files, local or in a bucket: whole rewrites, versions and the cache folder."""
+"""Reads and writes files, whether local or in a bucket, and finds the cache folder."""
 
 import contextlib
 import fnmatch
@@ -121,7 +121,7 @@ def check_access(folder: epath.Path) -> None:
 
 @contextlib.contextmanager
 def as_os_errors() -> Iterator[None]:
-    """The libraries that reach a bucket raise types of their own, as for a 401 or a 503."""
+    """Raises `OSError` in place of the types that a bucket's libraries raise, as for a 401 or a 503."""
     try:
         yield
     except Exception as error:

@@ -24,24 +24,16 @@ SECONDS = 525
 
 Record = dict[str, Any]
 
-
-def on_one_device() -> dict[str, str]:
-    """Returns the environment for a process that takes one chip of a TPU slice, and so waits for no other host."""
-    one_chip = {"TPU_PROCESS_BOUNDS": "1,1,1", "TPU_CHIPS_PER_PROCESS_BOUNDS": "1,1,1", "TPU_VISIBLE_CHIPS": "0"}
-    return {key: value for key, value in os.environ.items() if not key.startswith("MEGASCALE_")} | one_chip
-
-
-def python(*arguments: str, seconds: float) -> subprocess.CompletedProcess[str]:
-    command = [sys.executable, *arguments]
-    return subprocess.run(command, env=on_one_device(), capture_output=True, text=True, timeout=seconds)
+# With these, a process takes one chip of a TPU slice, and so waits for no other host.
+_ONE_CHIP = {"TPU_PROCESS_BOUNDS": "1,1,1", "TPU_CHIPS_PER_PROCESS_BOUNDS": "1,1,1", "TPU_VISIBLE_CHIPS": "0"}
+_ENVIRONMENT = {key: value for key, value in os.environ.items() if not key.startswith("MEGASCALE_")} | _ONE_CHIP
 
 
 def find_device() -> Record:
     """Returns the device's platform, its kind, and its `runtime`, which names the build of CUDA or libtpu."""
-    script = (
-        "import jax; x = jax.local_devices()[0]; print(x.platform, x.device_kind, x.client.platform_version, sep='|')"
-    )
-    if (done := python("-c", script, seconds=300)).returncode:
+    script = "import jax; x = jax.devices()[0]; print(x.platform, x.device_kind, x.client.platform_version, sep='|')"
+    done = subprocess.run([sys.executable, "-c", script], env=_ENVIRONMENT, capture_output=True, text=True, timeout=300)
+    if done.returncode:
         sys.exit(f"JAX could not open a device.\n{done.stderr}")
     return dict(zip(("platform", "kind", "runtime"), done.stdout.strip().split("|", 2), strict=True))
 
@@ -51,7 +43,7 @@ class Failure(Exception):
 
 
 class Stage:
-    """This holds one stage's folder, deadline and part of the report."""
+    """Holds one stage's folder, deadline and part of the report."""
 
     def __init__(self, device: Record, short: bool, folder: Path, seconds: float) -> None:
         self.is_cpu, self.short, self.folder = device["platform"] == "cpu", short, storage.resolve(folder)
@@ -63,12 +55,10 @@ class Stage:
         return max(self._deadline - time.monotonic(), 0)
 
     @contextlib.contextmanager
-    def started(self, *arguments: object, settings: Record) -> Iterator[subprocess.Popen[bytes]]:
-        """Starts a `relpos` command, which does not outlive the block."""
-        words = [*map(str, arguments), *(f"--set={key}={json.dumps(value)}" for key, value in settings.items())]
+    def started(self, words: list[str]) -> Iterator[subprocess.Popen[bytes]]:
+        """Starts a module and its arguments in a process that does not outlive the block, and records its output."""
         with tempfile.TemporaryFile() as output:
-            command, env = [sys.executable, "-m", "relpos_jax", *words], on_one_device()
-            process = subprocess.Popen(command, stdout=output, stderr=output, env=env)
+            process = subprocess.Popen([sys.executable, "-m", *words], stdout=output, stderr=output, env=_ENVIRONMENT)
             try:
                 yield process
             finally:
@@ -76,31 +66,24 @@ class Stage:
                 status = process.wait()
                 output.seek(0)
                 printed = output.read().decode(errors="replace").splitlines()[-80:]
-                self.record["commands"].append({"relpos": words, "status": status, "printed": printed})
+                self.record["commands"].append({"command": words, "status": status, "printed": printed})
 
-    def run(self, *arguments: object, settings: Record) -> None:
-        with self.started(*arguments, settings=settings) as process:
+    def run(self, words: list[str]) -> str:
+        """Runs a module to its end, and returns the last line that it printed."""
+        with self.started(words) as process:
             status = process.wait(self.seconds_left)
+        last_line = "".join(self.record["commands"][-1]["printed"][-1:])
         if status:
-            last_line = "".join(self.record["commands"][-1]["printed"][-1:])
-            raise Failure(f"relpos {arguments[0]} ended with status {status}: {last_line}")
+            raise Failure(f"{' '.join(words[:2])} ended with status {status}: {last_line}")
+        return last_line
+
+
+def relpos(*arguments: object, settings: Record) -> list[str]:
+    return ["relpos_jax", *map(str, arguments), *(f"--set={key}={json.dumps(x)}" for key, x in settings.items())]
 
 
 def backends(stage: Stage) -> str:
-    """Checks each kernel, and `blockwise`, against the reference."""
-    done = python("-m", "tools.check_kernels", seconds=stage.seconds_left)
-    found = stage.record["self_tests"] = {}
-    for line in done.stdout.splitlines():
-        found |= json.loads(line) if line.startswith("{") else {}
-    words = []
-    for name, cases in found.items():
-        faults = [f"{case['dtype']} {case['head_dim']}: {case['fault']}" for case in cases if case["fault"]]
-        words.append(f"{name}: " + (", ".join(faults) or f"within {max(case['error'] for case in cases):.0e}"))
-    if done.returncode:
-        words.append(f"the check ended with status {done.returncode}: {done.stderr[-600:]}")
-    if done.returncode or any(case["fault"] for cases in found.values() for case in cases):
-        raise Failure("; ".join(words))
-    return "; ".join(words)
+    return stage.run(["tools.check_kernels"])
 
 
 def kill_and_resume(stage: Stage) -> str:
@@ -116,14 +99,14 @@ def kill_and_resume(stage: Stage) -> str:
     def losses(workdir: Any) -> list[float]:
         return [row["loss"] for row in read_metrics(workdir / "metrics.jsonl")]
 
-    with stage.started("train", "--workdir", killed, settings=settings | {"train.steps": 10**6}) as process:
+    with stage.started(relpos("train", "--workdir", killed, settings=settings | {"train.steps": 10**6})) as process:
         while len(losses(killed)) < 25:
             if process.poll() is not None or not stage.seconds_left:
                 raise Failure("relpos train did not reach step 25.")
             time.sleep(0.05)
     settings["train.steps"] = len(losses(killed)) + 10
     for workdir in (killed, calm):
-        stage.run("train", "--workdir", workdir, settings=settings)
+        stage.run(relpos("train", "--workdir", workdir, settings=settings))
 
     stage.record["provenance"] = provenance = storage.read_json(killed / "provenance.json")
     stage.record["last_step"] = read_metrics(calm / "metrics.jsonl")[-1]
@@ -141,7 +124,7 @@ def bench(stage: Stage) -> str:
         settings |= {"bench.schemes": ["t5"], "bench.length": 128, "bench.repeats": 1, "model.num_layers": 1}
     output, ending = stage.folder / "bench.json", ""
     try:
-        stage.run("bench", "--output", output, settings=settings)
+        stage.run(relpos("bench", "--output", output, settings=settings))
     except subprocess.TimeoutExpired:
         if not output.exists():
             raise
@@ -160,7 +143,7 @@ def default_study(stage: Stage) -> str:
     settings: Record = {"train.steps": 60, "eval.lengths": [64]} if stage.short else {}
     if stage.short or not stage.is_cpu:  # A GPU takes a minute to compile each scheme's programs.
         settings["study.schemes"] = ["alibi", "xl"]
-    stage.run("study", "--workdir", stage.folder, settings=settings)
+    stage.run(relpos("study", "--workdir", stage.folder, settings=settings))
     wanted = {"metric": "bits_per_byte", "protocol": "chunked", "length": 64}
     rows = [row for row in tables.read(stage.folder / "results.csv") if wanted.items() <= row.items()]
     stage.record["bits_per_byte"] = scores = {row["variant"]: row["value"] for row in rows}

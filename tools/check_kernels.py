@@ -1,17 +1,17 @@
 """Tests this device's kernels anew on the calls that need the most room on a chip, and `blockwise` too.
 
-It prints each backend's verdicts as a line of JSON, so a crash loses only those that are to come.
+It prints each verdict as it comes, so a crash loses only the later ones.
 """
 
-import functools
-import json
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import jax
 
 from relpos_jax import runtime
-from relpos_jax.attention import dispatch, selftest
+from relpos_jax.attention import selftest
+from relpos_jax.attention.dispatch import as_function
 from relpos_jax.attention.kernels import KERNELS, kernels_of
 from relpos_jax.attention.selftest import Case, Verdict
 from relpos_jax.errors import RelposError
@@ -39,20 +39,24 @@ CASES = {
 }
 
 
-def verdict(name: str, case: Case) -> Verdict:
+def passes(name: str, case: Case) -> bool:
     try:
-        if name in KERNELS:
-            return selftest.check_kernel(KERNELS[name], case)
-        return selftest.check(dispatch.as_function(name), case)
+        found = (
+            selftest.check_kernel(KERNELS[name], case) if name in KERNELS else selftest.check(as_function(name), case)
+        )
     except RelposError as error:
-        return Verdict(str(error))
+        found = Verdict(str(error))
+    print(f"{name}, {case}: {found.fault or f'within {found.error:.0e}'}\n", end="", flush=True)
+    return not found.fault
 
 
 def main() -> None:
-    for name in [*(kernel.name for kernel in kernels_of(jax.default_backend())), "blockwise"]:
-        with ThreadPoolExecutor(runtime.usable_cores()) as pool:  # Nearly all the time goes on compiling.
-            found = zip(CASES[name], pool.map(functools.partial(verdict, name), CASES[name]), strict=True)
-            print(json.dumps({name: [vars(case) | each._asdict() for case, each in found]}), flush=True)
+    names = [*(kernel.name for kernel in kernels_of(jax.default_backend())), "blockwise"]
+    with ThreadPoolExecutor(runtime.usable_cores()) as pool:  # Nearly all the time goes on compiling.
+        trials = [(name, pool.submit(passes, name, case)) for name in names for case in CASES[name]]
+    if failed := {name for name, trial in trials if not trial.result()}:
+        sys.exit(f"Some cases failed on {' and '.join(sorted(failed))}.")
+    print(f"All {len(trials)} cases passed on {' and '.join(names)}.")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Attention with offset terms. For query i and key j, in each head:
+"""Computes attention with offset terms. For query i and key j, in each head:
 
     n     = clip((j - i) - first_offset, 0, N - 1)
     s_ij  = scale * (q_i . k_j + q_i . keys[n] + queries[n] . k_j) + bias[n] + key_bias[j]

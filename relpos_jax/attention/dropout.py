@@ -1,4 +1,4 @@
-"""Attention dropout as a function of position, so that every backend and tiling drops the same weights."""
+"""Makes dropout a function of position, so that every backend and tiling drops the same weights."""
 
 import dataclasses
 
@@ -13,7 +13,7 @@ _WEYL_STEP = np.uint32(0x9E3779B9)
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Dropout:
-    """One random seed for each row of attention weights, from which `multiplier` derives the row."""
+    """Holds a random seed for each row of attention weights, from which `multiplier` derives the row."""
 
     seeds: UInt32[Array, "B T H"]
     rate: float = dataclasses.field(metadata={"static": True})
@@ -24,7 +24,7 @@ class Dropout:
 
 
 def make_dropout(key: Array | None, rate: float, q: Float[Array, "B T H D"]) -> Dropout | None:
-    """With no key there is no dropout."""
+    """Draws a seed for each query and head. With no key or no rate, there is no dropout."""
     return Dropout(jax.random.bits(key, q.shape[:3], jnp.uint32), rate) if rate and key is not None else None
 
 

@@ -1,4 +1,4 @@
-"""The kernels, and which calls each of them takes. A kernel's module is imported only when it is needed."""
+"""Lists the kernels, and says which calls each takes. A kernel's module is imported only when it is needed."""
 
 import importlib
 from collections.abc import Callable

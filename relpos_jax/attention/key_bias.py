@@ -1,4 +1,4 @@
-"""A bias for each key, which may depend on the data."""
+"""A `KeyBias` gives each key a bias, which may depend on the data."""
 
 from typing import NamedTuple, Self
 
@@ -41,7 +41,7 @@ class KeyBias(NamedTuple):
         return cls(sums, sums, jax.lax.stop_gradient(sum_of_later(lost)))
 
     def for_the_last(self, query_length: int) -> Self:
-        """Until this is called, every token counts as a query."""
+        """Keeps the queries' side for the last tokens alone. Until then, every token counts as a query."""
         return self._replace(query=self.query[:, -query_length:])
 
     def dense(self) -> Float[Array, "B H T S"]:

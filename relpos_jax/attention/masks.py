@@ -1,4 +1,4 @@
-"""Which keys each query sees, in memory linear in the length."""
+"""A mask says which keys each query sees, in memory that is linear in the length."""
 
 import dataclasses
 

@@ -1,4 +1,4 @@
-"""The one value that a backend is given.
+"""`Operands` is the one value that a backend is given.
 
 Keys and values may be packed, as a model holds them. Under grouped-query attention (GQA), one of their heads serves
 several heads of queries in a row. In a ring buffer, key j is in slot (oldest + j) mod the number of slots, so a new key
@@ -30,7 +30,7 @@ Slot = Int[Array, ""]
 
 
 class Positions(NamedTuple):
-    """Where the queries and the keys stand. For M-RoPE, each has a last axis of coordinates."""
+    """Says where the queries and the keys stand. For M-RoPE, each has a last axis of coordinates."""
 
     queries: Int[Array, "B T *axes"]
     keys: Int[Array, "B S *axes"]
@@ -39,7 +39,7 @@ class Positions(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class FarPairs:
-    """The queries and keys that score each key that is `distance` or more before its query."""
+    """These queries and keys score each pair whose key is `distance` or more before its query."""
 
     q: Queries
     k: Keys
@@ -58,7 +58,7 @@ def unpack(x: PackedKeys, oldest: Slot | None, key_length: int, heads: int) -> K
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Operands:
-    """Everything on the right-hand side of the formula.
+    """Holds everything on the right-hand side of the formula.
 
     `k` and `v` may be packed, and padding may hold anything. The CPU kernel reads them so.
     Every other backend is given them `plain`. `v` may be narrower than `q` and `k`, and the output is as wide as `v`.
@@ -87,7 +87,7 @@ class Operands:
 
     @property
     def needs_whole_rows(self) -> bool:
-        """No kernel can make such scores, so JAX makes them, one strip of queries at a time."""
+        """Says whether JAX must make the scores, one strip of queries at a time, because no kernel can."""
         return self.rewrite is not None or self.positions is not None
 
     @property
@@ -174,7 +174,7 @@ class Operands:
         )
 
     def assert_shapes(self) -> None:
-        """A kernel reads memory by these shapes, so a fault of ours must stop here."""
+        """Asserts that the shapes agree. A kernel reads memory by them, so a fault of ours must stop here."""
         batch, query_length, heads, head_dim = self.q.shape
         if self.oldest is None:
             groups = self.k.shape[2]

@@ -1,4 +1,4 @@
-"""Attention over some of the keys, and how two such parts make a whole."""
+"""Joins attention over separate sets of keys into one softmax."""
 
 import functools
 from typing import NamedTuple
@@ -15,7 +15,7 @@ EMPTY = float(np.finfo(np.float32).min)
 
 
 class Part(NamedTuple):
-    """Attention over some of the keys. The sum of exp(score) over them is `total` x exp(`peak`).
+    """A part is attention over some of the keys. The sum of exp(score) over them is `total` x exp(`peak`).
 
     The two stay apart, because in one log-sum-exp a peak of -1e9 would swallow the total. `peak` is
     only a scale, and carries no gradient. A query that sees no key has zeros, `EMPTY` and 0.

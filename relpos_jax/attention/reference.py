@@ -1,4 +1,4 @@
-"""The formula, written densely. This is the backend to read. It holds [B, H, T, T + S] arrays."""
+"""Computes the formula densely. This is the backend to read. It holds [B, H, T, T + S] arrays."""
 
 import dataclasses
 import functools
@@ -22,7 +22,7 @@ Einsum = Callable[[str, Array, Array], Array]
 
 
 class Scores(NamedTuple):
-    """Attention weights, and the four scaled terms whose sum is the score, each [B, H, T, S].
+    """Holds the attention weights, and the four scaled terms whose sum is the score. Each is [B, H, T, S].
 
     The letters are those of Dai et al. (2019), section 3.3. A term that a scheme lacks is zero.
 

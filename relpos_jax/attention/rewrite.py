@@ -1,4 +1,4 @@
-"""How a scheme rewrites whole rows of scores, where no table or bias can say what it does."""
+"""Lets a scheme rewrite whole rows of scores, where no table or bias can say what it does."""
 
 import dataclasses
 from collections.abc import Callable
@@ -33,7 +33,7 @@ class Strip(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Rewrite:
-    """A scheme's `rewrite_scores`, with what it knows of the tokens.
+    """Holds a scheme's `rewrite_scores`, with what it knows of the tokens.
 
     Attributes:
         function: It is given a strip, its mask, `by_query` and `by_key`. It is a tree, with the scheme's parameters.

@@ -1,4 +1,4 @@
-"""The test that a kernel must pass on a device before it is used there.
+"""Tests a kernel on a device before it is used there.
 
 The first time that a kind of call is traced, a small call of that kind is compared with the reference: the output and
 every gradient. The verdict holds for one kind of device, one set of libraries and one version of the kernel's code, and

@@ -1,4 +1,4 @@
-"""Offset terms: what a scheme hands to a backend."""
+"""Offset terms are the tables that a scheme hands to a backend."""
 
 import dataclasses
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from relpos_jax.errors import RelposError
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class OffsetTerms:
-    """Tables whose row n applies where key position - query position = `first_offset` + n.
+    """Row n of each table applies where key position - query position = `first_offset` + n.
 
     Offsets past either end of a table use the row at that end. H may be 1, to serve every head.
 

@@ -1,1 +1,1 @@
-"""`relpos bench`: checks and times the backends on the device at hand."""
+"""`relpos bench` checks and times the backends on the device at hand."""

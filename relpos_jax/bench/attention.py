@@ -100,7 +100,7 @@ def self_test(kind: str, backend: BackendName | OwnBackend, head_dim: int, dtype
 def time_backend(
     kind: str, backend: BackendName | OwnBackend, shape: tuple[int, ...], key_length: int, dtype: str, repeats: int
 ) -> Row:
-    """What does not fit in the device's memory is timed on a `share` of the rows and heads, and scaled up."""
+    """Times a backend. What does not fit the device is timed on a `share` of the rows and heads, and scaled up."""
     layer = RelativeAttention(make_scheme(kind), backend=backend)
 
     @jax.jit

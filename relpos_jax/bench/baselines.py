@@ -1,4 +1,4 @@
-"""What a user could run in place of our backends. All take causal attention with no memory."""
+"""A user could run these baselines in place of our backends. All take causal attention with no memory."""
 
 import functools
 from collections.abc import Callable

@@ -100,7 +100,7 @@ def recommend(rows: list[Row]) -> dict[str, str]:
 
 
 def _measurements(config: BenchConfig, run: RunConfig) -> Iterator[_Measurement]:
-    """The kernel and what it is compared with go first, in case time runs out."""
+    """Lists what to measure. The kernel and its baselines go first, in case time runs out."""
     kernel, *in_pure_jax = own_backends()
     yield from _of_our_own(config, run, kernel)
     for kind in (kind for kind in config.schemes if kind in ("none", "t5", "alibi")):
@@ -129,7 +129,7 @@ def _attention(config: BenchConfig, kind: str, backend: BackendName | OwnBackend
 
 
 def _training_step(config: RunConfig, backend: BackendName, repeats: int) -> Row:
-    """Each row has a document's end in it, as nearly every batch of packed text has."""
+    """Times a training step. Each row has a document's end in it, as nearly every batch of packed text has."""
     config = config.replaced(model={"backend": backend})
     train, mesh = config.train, distributed.make_mesh(config.mesh, config.train.batch_size, config.model.num_heads)
     ids = np.random.default_rng(0).integers(0, config.model.vocab_size, (train.batch_size, train.step_length), np.int32)

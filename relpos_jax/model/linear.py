@@ -1,4 +1,4 @@
-"""The model's matrix products."""
+"""Computes the model's matrix products."""
 
 import dataclasses
 import functools
@@ -95,7 +95,7 @@ def _weight_gradient(x: Float[Array, "B T in"], g: Float[Array, "B T out"]) -> F
 
 
 def _is_split_by_rows_on_a_cpu(x: Float[Array, "B T in"]) -> bool:
-    """An array that is not split at all counts too. float64 is left to XLA."""
+    """Returns whether `x` is on CPUs, and is whole or split only by its rows. float64 is left to XLA."""
     mesh = jax.sharding.get_abstract_mesh()
     by_rows = mesh.are_all_axes_auto and mesh.size == mesh.shape.get("data") and len(x) % mesh.size == 0
     is_whole = mesh.empty and jax.typeof(x).sharding.mesh.size <= 1

@@ -1,4 +1,4 @@
-"""LayerNorm and RMSNorm, with their gradient written out. Autodiff's makes twice as many passes over memory."""
+"""Computes LayerNorm and RMSNorm. Their gradient is written out, as autodiff's passes over memory twice as often."""
 
 import functools
 

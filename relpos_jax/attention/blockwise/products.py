@@ -1,4 +1,4 @@
-"""The products of one tile: t queries, s keys, and a band of t + s table rows.
+"""Computes the products of one tile, which has t queries, s keys, and a band of t + s table rows.
 
 Whatever a tile adds up has its length last, because XLA's CPU matmul shares work between cores only
 along a long last axis.
@@ -31,7 +31,7 @@ def match_keys(band: Band, k: Float[Array, "H B D s"]) -> Tile:
 
 
 class Weights(NamedTuple):
-    """This holds a tile by key and, if a table needs it, by offset."""
+    """Holds a tile's weights by key and, if a table needs it, by offset."""
 
     by_key: Tile
     by_offset: Float[Array, "H B t t+s"] | None

@@ -1,4 +1,4 @@
-"""The reference's skews, in the form that is fastest on each platform.
+"""Gives the reference's skews in the form that is fastest on each platform.
 
 XLA's CPU compiler vectorises gathers and copies, but not a pad or a reshaped broadcast, which a TPU prefers.
 """

@@ -1,4 +1,4 @@
-"""The forward and backward passes, one strip of queries at a time.
+"""Runs the forward and backward passes, one strip of queries at a time.
 
 A strip walks over tiles of keys with a running softmax, from the first key that any of its queries sees
 to the last, so masked tiles cost nothing. The backward pass recomputes each tile's weights from the
@@ -25,7 +25,7 @@ KeyMask = Bool[Array, "B S"]
 
 
 class Geometry(NamedTuple):
-    """This is static in a sweep. The band of the tile at query 0 and key 0 starts at table row `band_origin`.
+    """Holds what is static in a sweep. The band of the tile at query 0 and key 0 starts at table row `band_origin`.
 
     With `fixed_tiles`, every walk visits that many, masked or not.
     """
@@ -39,7 +39,7 @@ class Geometry(NamedTuple):
 
 
 class StripMask(NamedTuple):
-    """This says where a strip of queries lies and what it sees. A sweep holds these stacked over its strips."""
+    """Says where a strip of queries lies and what it sees. A sweep holds these stacked over its strips."""
 
     start: Int[Array, ""]
     first: Int[Array, "B t"]
@@ -48,14 +48,14 @@ class StripMask(NamedTuple):
 
 
 class Asking(NamedTuple):
-    """These are a strip's queries, and their side of a `KeyBias`. A sweep holds these stacked too."""
+    """Holds a strip's queries, and their side of a `KeyBias`. A sweep holds these stacked too."""
 
     q: Float[Array, "H B t D"]
     bias: Float[Array, "H B t"] | None
 
 
 class Lookups(NamedTuple):
-    """Queries read these, whole or for one tile. Their gradient has the same form."""
+    """Holds what the queries read, whole or for one tile. Its gradient has the same form."""
 
     k: Float[Array, "H B D S"]
     v: Float[Array, "H B D S"]
@@ -68,7 +68,7 @@ class Lookups(NamedTuple):
 
 
 class _Visit(NamedTuple):
-    """This is one tile of a walk. `starts` says where each part of `lookups` lies in the whole."""
+    """Holds one tile of a walk. `starts` says where each part of `lookups` lies in the whole."""
 
     lookups: Lookups
     starts: Lookups
@@ -80,7 +80,7 @@ class _Visit(NamedTuple):
 
 
 class Softmax(NamedTuple):
-    """This is the softmax so far. `total` is scaled by exp(-peak), and so is `out` until the last tile."""
+    """Holds the softmax so far. `total` is scaled by exp(-peak), and so is `out` until the last tile."""
 
     peak: Float[Array, "H B t"]
     total: Float[Array, "H B t"]
@@ -90,7 +90,7 @@ class Softmax(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class _Saved:
-    """The backward pass needs these. A fixed bias, such as ALiBi's, does not learn, and is spared its gradient."""
+    """Holds what the backward pass needs. A fixed bias, such as ALiBi's, is spared its gradient."""
 
     inputs: tuple[Asking, Lookups, StripMask, KeyMask]
     results: Softmax

@@ -1,4 +1,4 @@
-"""Attention whose scores JAX makes a whole row at a time, on one strip of queries after another.
+"""Attends one strip of queries after another, where JAX must make the scores a whole row at a time.
 
 The backward pass makes each strip's scores again, so memory is linear in the length. A loop needs strips of one
 shape, so each takes the keys that lie within one reach of it, with padding past the ends. Early queries need less
@@ -32,7 +32,7 @@ AttendStrip = Callable[[Operands], Queries]
 
 
 class _Reach(NamedTuple):
-    """How many keys a strip takes before its first query, and after its last."""
+    """Counts the keys that a strip takes before its first query, and after its last."""
 
     before: int
     after: int

@@ -1,1 +1,1 @@
-"""The formula as one call of a C++ kernel. Memory is linear in the length."""
+"""Computes the formula by one call of a C++ kernel. Memory is linear in the length."""

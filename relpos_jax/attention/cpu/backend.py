@@ -52,7 +52,7 @@ class _Inputs(NamedTuple):
 
 
 class _Pairs(NamedTuple):
-    """These arrays say which pairs count. With no dropout `seeds` is empty, and with no ring buffer `oldest`."""
+    """These arrays say which pairs count. `oldest` and `seeds` are empty if there is no ring or no dropout."""
 
     first: Int[Array, "B T"]
     last: Int[Array, "B T"]

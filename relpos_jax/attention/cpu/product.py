@@ -1,4 +1,4 @@
-"""The matrix products that are faster in C++ than in XLA. docs/backends.md says by how much.
+"""Computes the matrix products that are faster in C++ than in XLA. docs/backends.md says by how much.
 
 XLA's are as fast where an operand's summed axis comes last. Elsewhere, as in the gradient of a weight, it first writes
 out a transpose, which can take as long as the product. One token's product with the weights is most of a decoder's

@@ -1,1 +1,1 @@
-"""The formula on NVIDIA GPUs, as Triton kernels or by cuDNN."""
+"""Computes the formula on NVIDIA GPUs, by Triton kernels or by cuDNN."""

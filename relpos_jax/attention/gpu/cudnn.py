@@ -1,4 +1,4 @@
-"""NVIDIA's kernel, for attention with no offset terms."""
+"""Calls NVIDIA's kernel, for attention with no offset terms."""
 
 from typing import Literal
 

@@ -1,4 +1,4 @@
-"""The formula as Triton kernels. `tiled.fused` explains the tiles, the walks and the arrays.
+"""Computes the formula in Triton. `tiled.fused` explains the tiles, the walks and the arrays.
 
 The grid is (line, head, example). Triton reads these functions' source, so a `tl.tensor` here is a block of
 numbers or a pointer to an array, and a test of `plan` is settled when the kernel is compiled.
@@ -202,7 +202,7 @@ def _dot(a: Tensor, b: Tensor, total: Tensor, plan: tl.constexpr) -> Tensor:
 
 @triton.jit
 def _exp(x: Tensor) -> Tensor:
-    """`tl.exp` is the same, with three more instructions for results below 1e-38."""
+    """Returns `tl.exp(x)`, without the three instructions which that spends on results below 1e-38."""
     return tl.exp2(x * _LOG2_E)
 
 

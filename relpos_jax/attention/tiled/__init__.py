@@ -1,1 +1,1 @@
-"""What the backends that cut the scores into tiles share."""
+"""The backends that cut the scores into tiles share this code."""

@@ -1,4 +1,4 @@
-"""What the TPU and GPU kernels share: the layout, which tiles to visit, and the gradient's three walks.
+"""The TPU and GPU kernels share this layout, this choice of tiles to visit, and the gradient's three walks.
 
 Scores are cut into square tiles of side n. Tile (i, j) lies on diagonal j - i, and needs a band of 2n table
 rows, of which the entry in row r and column c uses n + c - r. Neighbouring diagonals share half a band.
@@ -75,7 +75,7 @@ class Plan:
 
 
 class Inputs(NamedTuple):
-    """These have gradients, and are padded to whole tiles. The tables start with the band of the first diagonal."""
+    """These arrays have gradients, and fill whole tiles. The tables start with the band of the first diagonal."""
 
     q: Float[Array, "B H T D"]
     k: Float[Array, "B H S D"]
@@ -96,7 +96,7 @@ class TiledMask(NamedTuple):
 
 
 class Upstream(NamedTuple):
-    """These are the output's gradient, a row's peak and 1 / its total, and what the softmax's gradient subtracts."""
+    """Holds the output's gradient, a row's peak and 1 / its total, and what the softmax's gradient subtracts."""
 
     g: Float[Array, "B H T D"]
     peak: Float[Array, "B H T 1"]

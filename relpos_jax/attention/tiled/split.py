@@ -1,4 +1,4 @@
-"""Attention in three parts: keys before a table's first offset, within the table, and after its last.
+"""Attends in three parts: to the keys before a table's first offset, within the table, and after its last.
 
 Past a table's end each term is one constant row, which moves out of the softmax. Those parts are
 plain attention, and only the keys near the diagonal pay for a skew. Every tiled backend supplies

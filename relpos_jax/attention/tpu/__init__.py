@@ -1,1 +1,1 @@
-"""The formula on TPU v5e and later, as Pallas kernels or by splash attention."""
+"""Computes the formula on TPU v5e and later, by Pallas kernels or by splash attention."""

@@ -1,4 +1,4 @@
-"""The formula as Pallas kernels. `tiled.fused` explains the tiles and the walks.
+"""Computes the formula in Pallas. `tiled.fused` explains the tiles and the walks.
 
 The grid is (example, head, line, count of tiles visited). A kernel's arguments are references to blocks.
 """
@@ -23,7 +23,7 @@ Refs: TypeAlias = PyTree[jax.Ref]
 
 
 class Place(NamedTuple):
-    """This says which tile a program of the grid names, and whether it has work to do there."""
+    """Says which tile a program of the grid names, and whether it has work to do there."""
 
     example: Array
     head: Array

@@ -1,4 +1,4 @@
-"""Google's kernel, for attention with no offset terms."""
+"""Calls Google's kernel, for attention with no offset terms."""
 
 import jax
 import jax.numpy as jnp
