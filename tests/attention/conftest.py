@@ -20,7 +20,17 @@ KERNELS = {
 }
 
 
-@pytest.fixture(params=[*BACKENDS, *(pytest.param(name, marks=pytest.mark.kernels) for name in KERNELS)])
+def by_speed(quick, every=BACKENDS | KERNELS):
+    """Returns each name as a parameter. `make test` runs the quick ones, and `make test-kernels` the rest."""
+    return [pytest.param(name, marks=() if name in quick else pytest.mark.kernels) for name in every]
+
+
+def quick_on(*quick, among=BACKENDS | KERNELS):
+    """Gives a test each backend in turn. Blockwise is slow to compile, so few quick tests have it in both tilings."""
+    return pytest.mark.parametrize("backend", by_speed(quick, among), indirect=True)
+
+
+@pytest.fixture(params=by_speed(["reference", "cpu", "blockwise"]))
 def backend(request):
-    """Every backend. A test that takes this fixture is part of the conformance suite."""
+    """Gives every backend in turn. A test that takes this fixture is part of the conformance suite."""
     return (BACKENDS | KERNELS)[request.param]

@@ -18,6 +18,7 @@ from relpos_jax.attention.operands import Operands
 from tests.helpers import normal
 
 
+@pytest.mark.scale
 @pytest.mark.parametrize("kind", ["shaw", "xl", "t5", "alibi", "rope"])
 def test_temporary_memory_is_linear_in_the_length(kind):
     layer = rp.RelativeAttention(rp.make_scheme(kind), backend="blockwise")

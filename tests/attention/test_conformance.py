@@ -16,17 +16,19 @@ from relpos_jax.attention.masks import make_mask
 from relpos_jax.attention.operands import Operands
 from tests.attention import oracle
 from tests.attention.cases import TABLES, Case, with_gradients
-from tests.attention.conftest import BACKENDS
+from tests.attention.conftest import BACKENDS, quick_on
 from tests.helpers import RELATIVE, VECTORS, assert_close, load_vectors, normal, random_variables
 
 FILES = sorted(path.stem for path in VECTORS.glob("*.npz") if "q" in np.load(path))
 KERNEL_NAMES = ("tpu", "gpu")
+IN_SMALL_TILES = ("reference", "cpu", "blockwise-small-tiles")
 
 
 def test_all_recorded_files_are_found():
     assert len(FILES) == 33
 
 
+@quick_on("reference", "cpu")
 @pytest.mark.parametrize("name", FILES)
 def test_recorded_vectors(backend, name, request):
     z, meta = load_vectors(name)
@@ -79,12 +81,13 @@ CASES = {
 }
 
 
+@quick_on(*IN_SMALL_TILES)
 @pytest.mark.parametrize("name", CASES)
 def test_edge_cases(backend, name):
     assert_close(CASES[name].run(backend), CASES[name].expected())
 
 
-@pytest.mark.parametrize("backend", BACKENDS.values(), ids=BACKENDS)
+@quick_on(*IN_SMALL_TILES, among=BACKENDS)
 @pytest.mark.parametrize(
     "case",
     [
@@ -103,7 +106,7 @@ WITH_POSITIONS = [
 ]
 
 
-@pytest.mark.parametrize("backend", BACKENDS.values(), ids=BACKENDS)
+@quick_on(*IN_SMALL_TILES, among=BACKENDS)
 @pytest.mark.parametrize("case", WITH_POSITIONS)
 def test_tables_follow_the_positions_that_are_given(backend, case):
     assert_close(case.run(backend), case.expected())
@@ -255,6 +258,7 @@ def with_dropout(case, backend):
     return case.run(backend, dropout=make_dropout(jax.random.key(0), 0.3, case.inputs()[1]))
 
 
+@quick_on(*IN_SMALL_TILES)
 def test_every_backend_drops_the_same_weights(backend):
     case = CASES["past both ends"]
     actual = with_dropout(case, backend)

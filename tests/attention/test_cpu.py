@@ -204,9 +204,11 @@ def test_auto_uses_the_kernel_on_a_cpu_alone():
     assert build.target() not in lowered("auto", 2048, "tpu")
 
 
+@pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
 @pytest.mark.parametrize(("compiler", "cause"), [("no-such-compiler", "no-such-compiler"), ("false", "status 1")])
 def test_with_no_compiler_auto_says_so_once_and_cpu_raises(use_compiler, warned, compiler, cause):
     backend = use_compiler(compiler, "auto")
+    build.start_in_the_background()  # It must not raise in its thread.
     assert "stablehlo.while" not in lowered(backend, 64)  # Dense while that is small, and then in tiles.
     assert "stablehlo.while" in lowered(backend, 2048)
     assert warned().count(cause) == 1 and dispatch.ruled_out() == ["cpu"]

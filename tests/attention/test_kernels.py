@@ -18,19 +18,20 @@ import relpos_jax as rp
 from relpos_jax import distributed
 from relpos_jax.attention import dispatch, selftest
 from relpos_jax.attention.gpu import cudnn
-from relpos_jax.attention.kernels import KERNELS
+from relpos_jax.attention.kernels import KERNELS, Kernel
 from relpos_jax.attention.masks import make_mask
 from relpos_jax.attention.operands import Operands, Positions
 from relpos_jax.attention.tiled import fused
 from relpos_jax.attention.tpu import splash
 from relpos_jax.bench import baselines
 from relpos_jax.bench.attention import make_inputs, with_gradients
-from tests.attention import interpreters
-from tests.helpers import assert_close
+from tests.attention import cases, interpreters
+from tests.helpers import assert_close, normal
 from tools.check_kernels import CASES
 
 pytestmark = pytest.mark.kernels
 both_kernels = pytest.mark.parametrize("kernel", [interpreters.tpu, interpreters.gpu])
+SHAPES = [(128, 64), (128, 128), (256, 128), (256, 64)]  # The lengths and widths of g, q, k and v.
 STAND_INS = {
     "splash": functools.partial(splash.attend, interpret=True),
     "cudnn": functools.partial(cudnn.attend, implementation="xla"),
@@ -205,6 +206,37 @@ def test_splash_takes_documents_and_padding_as_segment_ids(keys, options):
         for backend in (dispatch.Unnamed(functools.partial(splash.attend, interpret=True)), "reference")
     )
     assert_close(found, expected)
+
+
+@pytest.mark.parametrize(
+    ("options", "on_a_tpu"),
+    [
+        ({}, "splash"),
+        ({"causal": False, "window": 20}, "splash"),
+        ({"query_offset": 70, "window": 90}, "splash"),
+        ({"query_offset": 70, "causal": False, "window": 20}, "pallas"),
+        ({"causal": False, "query_document_ids": np.arange(128)[None] // 30}, "pallas"),
+    ],
+)
+def test_each_kind_of_call_reaches_a_kernel_that_computes_it(monkeypatch, options, on_a_tpu):
+    """The values are narrow, and the keys have documents."""
+    g, q, k, v = (x.astype(jnp.bfloat16) for x in normal(0, *[(1, n, 1, d) for n, d in SHAPES]))
+    ids = np.arange(256)[None] // 100
+
+    def gradients(backend):
+        jax.clear_caches()
+        attend = functools.partial(rp.attend, document_ids=ids, backend=backend, **options)
+        return jax.jit(functools.partial(cases.with_gradients, attend, g))
+
+    lowered = jax.export.export(gradients("tpu"), platforms=["tpu"])(q, k, v).mlir_module()
+    assert ("splash_mha" in lowered, "attention_backward" in lowered) == (on_a_tpu == "splash", on_a_tpu == "pallas")
+
+    expected, pallas = gradients("reference")(q, k, v), functools.partial(KERNELS["pallas"].load(), interpret=True)
+    stand_ins = STAND_INS | {"pallas": pallas, "triton": interpreters.gpu.attend}
+    monkeypatch.setattr(Kernel, "load", lambda kernel: stand_ins[kernel.name])
+    for backend in ("tpu", "gpu"):
+        assert selftest.relative_error(gradients(backend)(q, k, v), expected) < 0.02
+    jax.clear_caches()
 
 
 def plain_call(keys=128, head_dim=64, value_dim=64, causal=True, **masks):

@@ -9,10 +9,12 @@ import relpos_jax as rp
 from relpos_jax.attention import dispatch, reference
 from relpos_jax.attention.masks import make_mask
 from relpos_jax.attention.operands import Operands
+from tests.attention.conftest import quick_on
 from tests.helpers import RELATIVE, assert_close, normal, random_variables
 
 every_scheme = pytest.mark.parametrize("kind", RELATIVE)
 executed_backends = pytest.mark.parametrize("backend", ["reference", "blockwise", "cpu"])
+slow_on_blockwise = quick_on("reference", "cpu", among=["reference", "blockwise", "cpu"])
 
 
 def column(*values, dtype=np.float32):
@@ -37,7 +39,7 @@ def test_position_terms_count_the_memory():
     assert found.position_bias[0, 0].tolist() == [[3, 2, 1, 0, -1], [4, 3, 2, 1, 0]]
 
 
-@executed_backends
+@slow_on_blockwise
 @every_scheme
 @pytest.mark.parametrize("causal", [True, False])
 def test_queries_after_memory_are_the_last_rows_of_the_full_result(backend, kind, causal):
@@ -47,7 +49,7 @@ def test_queries_after_memory_are_the_last_rows_of_the_full_result(backend, kind
     assert_close(apply(variables, q[:, 3:], k, v), apply(variables, q, k, v)[:, 3:])
 
 
-@executed_backends
+@slow_on_blockwise
 @every_scheme
 def test_empty_slots_get_no_weight_whatever_they_hold(backend, kind):
     scheme = rp.Shaw(use_value_table=False) if kind == "shaw" else RELATIVE[kind]
@@ -58,7 +60,7 @@ def test_empty_slots_get_no_weight_whatever_they_hold(backend, kind):
         assert_close(out, np.ones_like(q), 1e-6)
 
 
-@executed_backends
+@slow_on_blockwise
 @every_scheme
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
 def test_a_query_that_sees_nothing_gives_zeros_and_zero_gradients(backend, kind, dtype):

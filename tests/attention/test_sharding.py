@@ -1,6 +1,7 @@
 """The layer inside a caller's own parallelism and transformations."""
 
 import functools
+import itertools
 
 import jax
 import numpy as np
@@ -64,11 +65,21 @@ def on_one_device(kind):
     return variables, gradients(functools.partial(attend_to_itself, reference))(variables, X)
 
 
-@pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize(
-    ("backend", "kind"),
-    [("blockwise", "shaw"), ("auto", "t5"), ("cpu", "shaw"), ("cpu", "fox"), ("auto", "fire"), ("auto", "cope")],
-)
+def trials():
+    """`make test` tries the CPU kernel in every way, and each other call in one. `make test-kernels` has the rest."""
+    quick_way = {
+        ("cpu", "shaw"): None,
+        ("blockwise", "shaw"): "shard_map",
+        ("auto", "t5"): "auto axes",
+        ("cpu", "fox"): "explicit heads",
+        ("auto", "fire"): "explicit heads",
+        ("auto", "cope"): "shard_map over one axis",
+    }
+    for (call, quick), way in itertools.product(quick_way.items(), WAYS):
+        yield pytest.param(*call, way, marks=() if quick in (None, way) else pytest.mark.kernels)
+
+
+@pytest.mark.parametrize(("backend", "kind", "way"), list(trials()))
 def test_gradients_are_those_of_one_device(backend, kind, way):
     variables, expected = on_one_device(kind)
     layer = rp.RelativeAttention(SCHEMES[kind], backend=backend)

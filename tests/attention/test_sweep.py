@@ -17,7 +17,7 @@ from relpos_jax.attention.dropout import make_dropout
 from relpos_jax.attention.masks import make_mask
 from relpos_jax.attention.operands import Operands, Positions
 from tests.attention.cases import Case, with_gradients
-from tests.attention.conftest import BACKENDS
+from tests.attention.conftest import BACKENDS, quick_on
 from tests.helpers import assert_close
 
 LOWEST = np.finfo(np.float32).min
@@ -48,6 +48,7 @@ def small_cases(draw):
     )
 
 
+@quick_on()
 @settings(max_examples=max(COUNT // 8, 6))
 @given(case=small_cases())
 def test_every_backend_agrees_with_the_oracle(backend, case):

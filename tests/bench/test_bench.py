@@ -14,6 +14,7 @@ SMALL = ["bench.schemes=[t5]", "bench.length=32", "bench.head_dim=4", "bench.rep
 SMALL += ["model.d_model=8", "model.memory_length=8", "train.segment_length=8", "model.scheme=none"]
 
 
+@pytest.mark.jobs
 def test_bench_checks_times_and_recommends(tmp_path, relpos):
     printed = relpos("bench", "--output", tmp_path / "a.json", *(f"--set={each}" for each in SMALL)).out
     report = json.loads((tmp_path / "a.json").read_text())
