@@ -68,9 +68,13 @@ def check_fields(instance: object) -> None:
         object.__setattr__(instance, name, convert(getattr(instance, name), hint, name))
 
 
-@functools.cache
-def schema(cls: Any) -> dict[str, Hint]:
+def schema(cls: type) -> dict[str, Hint]:
     """Returns a dataclass's fields and their types, less the two that Flax adds to a module."""
+    return _schema(cls)
+
+
+@functools.cache
+def _schema(cls: Any) -> dict[str, Hint]:
     hints: dict[str, Hint] = {}
     for base in reversed(cls.__mro__):
         if not base.__module__.startswith("flax."):

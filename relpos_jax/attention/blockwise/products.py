@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from relpos_jax.arrays import dot
-from relpos_jax.attention.blockwise.skews import skew, unskew
+from relpos_jax.attention.blockwise.skews import unskew
+from relpos_jax.attention.reference import skew
 
 Tile = Float[Array, "H B t s"]
 Band = Float[Array, "H D t+s"]

@@ -8,9 +8,6 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from relpos_jax.attention import reference
-from relpos_jax.attention.reference import skew
-
-__all__ = ["skew", "spread", "unskew"]
 
 
 def spread(band: Float[Array, "H t+s"], rows: int) -> Float[Array, "H t s"]:
@@ -22,7 +19,7 @@ def spread(band: Float[Array, "H t+s"], rows: int) -> Float[Array, "H t s"]:
         windows = lax.GatherDimensionNumbers(offset_dims=(2,), collapsed_slice_dims=(), start_index_map=(0,))
         return lax.gather(band.ravel(), starts[..., None], windows, (width - rows,), mode="promise_in_bounds")
 
-    return lax.platform_dependent(band, cpu=by_gather, default=lambda x: skew(jnp.repeat(x[:, None], rows, axis=1)))
+    return lax.platform_dependent(band, cpu=by_gather, default=lambda x: reference.skew(x[:, None].repeat(rows, 1)))
 
 
 def unskew(tile: Float[Array, "... t s"]) -> Float[Array, "... t t+s"]:
