@@ -27,7 +27,7 @@ from relpos_jax.data.rules import TODAYS_RULES, Rules
 from relpos_jax.data.shards import files as token_files
 from relpos_jax.data.shards.manifest import manifests_beside
 from relpos_jax.data.shards.source import corpus_of
-from relpos_jax.data.sources import NAMED, Source, find_source, list_source, split_as
+from relpos_jax.data.sources import BY_NAMES, NAMED, Listing, find_source, list_source
 from relpos_jax.data.splitter import BY_BYTES, is_lopsided
 from relpos_jax.data.tasks import Task
 from relpos_jax.data.tasks.haystack import InHaystack
@@ -213,7 +213,7 @@ class _ThirdRules(Rules):
         """There was no EOS unless one was set."""
         return tokenizer.with_ends(config.prime, config.eos or ())
 
-    def open_shards(self, config: DataConfig, source: Source, tokenizer: Tokenizer) -> Corpus:
+    def open_shards(self, config: DataConfig, source: Listing, tokenizer: Tokenizer) -> Corpus:
         """Names were sorted as text, a bare file was uint16, and every start or end token cut a document."""
         manifests = manifests_beside([each.location for each in source.files], tokenizer)
         cuts = {*tokenizer.ends.stops, *(each.separator for each in manifests.values())}
@@ -222,7 +222,7 @@ class _ThirdRules(Rules):
         opened = {each: _as_uint16(each.location) for each in source.files}
         return corpus_of(config, source, opened, tokenizer, Marks(frozenset(cuts)))
 
-    def find(self, config: DataConfig, whole: bool = False, only: Collection[str] | None = None) -> Source:
+    def find(self, config: DataConfig, whole: bool = False, only: Collection[str] | None = None) -> Listing:
         """A folder could lack some of its numbered files."""
         return find_source(config, whole, only)
 
@@ -254,15 +254,15 @@ class _SecondRules(_ThirdRules):
     version = 2
     leaves_out_copies = False
 
-    def find(self, config: DataConfig, whole: bool = False, only: Collection[str] | None = None) -> Source:
+    def find(self, config: DataConfig, whole: bool = False, only: Collection[str] | None = None) -> Listing:
         """Only whole words named splits. Where they did not give three, all files were read, a README too."""
         if config.source in NAMED or isinstance(config.splits, SplitFiles):
             return find_source(_as_text(config))
         listed = list_source(_as_text(config))
         with contextlib.suppress(RelposError):
-            if config.splits is None and (splits := read_names(config.source, without_notes(listed), WORDS.get)):
-                return split_as(without_notes(listed), splits)
-        return Source(listed)
+            if config.splits is None and (named := read_names(config.source, without_notes(listed), WORDS.get)):
+                return Listing(named, BY_NAMES)
+        return Listing(listed)
 
 
 def _as_text(config: DataConfig) -> DataConfig:
@@ -273,7 +273,7 @@ def _as_text(config: DataConfig) -> DataConfig:
 class _FirstRules(_SecondRules):
     version = 1
 
-    def find(self, config: DataConfig, whole: bool = False, only: Collection[str] | None = None) -> Source:
+    def find(self, config: DataConfig, whole: bool = False, only: Collection[str] | None = None) -> Listing:
         """Links were followed, names counted from the files' common folder, and fewer names stood for splits."""
         path = Path(config.source).expanduser()
         if config.source in NAMED or path.is_file():
@@ -289,8 +289,8 @@ class _FirstRules(_SecondRules):
             file._replace(split=_first_split_of(file.name)) for file in files if not NOTES.fullmatch(file.path.name)
         ]
         if {file.split for file in labelled} == set(SPLITS):
-            return Source(labelled, "by the files' names")
-        return Source(files)
+            return Listing(labelled, BY_NAMES)
+        return Listing(files)
 
     def read(self, file: File, config: DataConfig) -> Iterator[Document]:
         """Only gzip was unpacked, and every file but JSON Lines was one document."""

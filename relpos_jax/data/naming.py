@@ -60,8 +60,8 @@ def without_notes(files: Sequence[File]) -> list[File]:
 
 def read_names(
     source: str, files: Sequence[File], meaning: Meaning = split_meant_by, needs_a_test: bool = True
-) -> dict[str, str]:
-    """Returns each file's split by its name, or nothing if no name may mean held-out data. Doubt is refused."""
+) -> list[File]:
+    """Returns the files with the splits of their names, or none if no name may mean held-out data. Doubt is refused."""
     # A folder that holds everything, such as test_corpus/, says nothing of any one file.
     common = posixpath.commonpath([posixpath.dirname(name) for file in files for name in file.names] or [""])
     found = {file.name: _label(source, file, len(PurePosixPath(common).parts), meaning) for file in files}
@@ -70,7 +70,7 @@ def read_names(
     strays = [name for name in found if name not in labels]
 
     if named >= set(SPLITS if needs_a_test else SPLITS[:2]) and not strays:
-        return {name: label.split for name, label in labels.items()}
+        return [file._replace(split=labels[file.name].split) for file in files]
     if len(named) == 2 and not strays:
         (missing,) = set(SPLITS) - named
         raise RelposError(f"data.source: the files of {source} are named for splits, but none for {missing}. {_ADVICE}")
@@ -88,7 +88,7 @@ def read_names(
                 f"data.source: in {source}, {file.name} is named like held-out data, but the names do not give "
                 f"three splits, so it might be trained on. {_ADVICE} To score all of it, set eval.split = all."
             )
-    return {}
+    return []
 
 
 def _label(source: str, file: File, skip: int, meaning: Meaning) -> _Label | None:

@@ -7,7 +7,7 @@ from relpos_jax.data.corpus import Corpus
 from relpos_jax.data.documents import Document, read_documents
 from relpos_jax.data.listing import File
 from relpos_jax.data.shards.source import open_shards
-from relpos_jax.data.sources import Source, check_all_parts, find_source
+from relpos_jax.data.sources import Listing, check_all_parts, find_source
 from relpos_jax.data.tasks import Task
 from relpos_jax.data.tokenizers import Encoded, Tokenizer
 
@@ -22,14 +22,14 @@ class Rules:
     def tokenizer(self, config: DataConfig, tokenizer: Tokenizer) -> Tokenizer:
         return tokenizer.with_ends(config.prime, config.eos)
 
-    def find(self, config: DataConfig, whole: bool = False, only: Collection[str] | None = None) -> Source:
+    def find(self, config: DataConfig, whole: bool = False, only: Collection[str] | None = None) -> Listing:
         source = find_source(config, whole, only)
         are_picked = only is not None or isinstance(config.splits, SplitFiles)
         if not (are_picked or source.has_tokens):
             check_all_parts(config.source, source.files)
         return source
 
-    def open_shards(self, config: DataConfig, source: Source, tokenizer: Tokenizer) -> Corpus:
+    def open_shards(self, config: DataConfig, source: Listing, tokenizer: Tokenizer) -> Corpus:
         return open_shards(config, source, tokenizer)
 
     def read(self, file: File, config: DataConfig) -> Iterator[Document]:

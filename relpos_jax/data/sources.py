@@ -20,12 +20,13 @@ from relpos_jax.data.shards.manifest import MANIFEST
 from relpos_jax.errors import RelposError, unknown
 
 NAMED = ("stdlib", *DOWNLOADS)
+BY_NAMES = "by the files' names"
 
 # These lie beside a token file, under its name: Megatron's index, and Dolma's list of documents.
 _COMPANIONS = (".idx", ".csv.gz")
 
 
-class Source(NamedTuple):
+class Listing(NamedTuple):
     """Lists the files that are read, which hold either text or tokens.
 
     Attributes:
@@ -40,63 +41,56 @@ class Source(NamedTuple):
     splits: tuple[str, ...] = SPLITS
 
 
-def find_source(config: DataConfig, whole: bool = False, only: Collection[str] | None = None) -> Source:
+def find_source(config: DataConfig, whole: bool = False, only: Collection[str] | None = None) -> Listing:
     """Finds a source's files, or `only` those of some names. With `whole`, they make the one split "all"."""
     outright = config.splits if isinstance(config.splits, SplitFiles) else None
     if config.source in NAMED and not outright:
         stdlib = Path(sysconfig.get_path("stdlib")).glob("*.py")
         paths = [fetch(config.source)] if config.source in DOWNLOADS else sorted(stdlib)
-        source = Source([File(str(path), path.name) for path in paths])
+        found = Listing([File(str(path), path.name) for path in paths])
     else:
         listed = _named_outright(config, outright) if outright else list_source(config)
         listed = [file for file in listed if only is None or file.name in only]
-        source = (_of_tokens if any(_has_tokens(config, x.name) for x in listed) else _of_text)(config, listed, whole)
-    if not whole:
-        return source
-    files = [file._replace(split="all") for file in source.files]
-    return source._replace(files=files, split_by="not at all", splits=("all",))
+        found = (_of_tokens if any(_has_tokens(config, x.name) for x in listed) else _of_text)(config, listed, whole)
+    if whole:
+        files = [file._replace(split="all") for file in found.files]
+        return found._replace(files=files, split_by="not at all", splits=("all",))
+    by_names = BY_NAMES if any(file.split for file in found.files) else None
+    return found._replace(split_by="as data.splits says" if outright else by_names)
 
 
 def _has_tokens(config: DataConfig, name: str) -> bool:
     return config.encoding != "raw" and name.lower().endswith(SUFFIXES)
 
 
-def _of_text(config: DataConfig, every: list[File], whole: bool) -> Source:
+def _of_text(config: DataConfig, every: list[File], whole: bool) -> Listing:
     if isinstance(config.splits, SplitFiles):
         if not config.splits.patterns("test"):
             raise RelposError("data.splits.test is required.")
-        return Source(every, "as data.splits says")
+        return Listing(every)
     files, notes = without_notes(every), []
     if len(files) < len(every):
         notes.append(f"{len(every) - len(files):,} files such as a README or a licence are left out")
     if linked := [file for file in files if file.aliases]:
         example = " is also ".join(linked[0].names[:2])
         notes.append(f"{len(linked):,} files have several names ({example}), and each is read once")
-    splits = read_names(config.source, files) if config.splits is None and not whole else {}
-    return split_as(files, splits)._replace(notes=tuple(notes))
+    named = [] if config.splits or whole else read_names(config.source, files)
+    return Listing(named or files, notes=tuple(notes))
 
 
-def _of_tokens(config: DataConfig, every: list[File], whole: bool) -> Source:
+def _of_tokens(config: DataConfig, every: list[File], whole: bool) -> Listing:
     """Other files may lie beside token files that are named for splits, as nanoGPT's text and script do."""
     files = [file._replace(aliases=()) for file in every if _has_tokens(config, file.name)]
     own = {posixpath.splitext(x.location)[0] + suffix for x in files for suffix in _COMPANIONS}
     others = [x for x in without_notes(every) if not (_has_tokens(config, x.name) or x.location in own)]
     strays = [x.name for x in others if x.path.name not in (MANIFEST, "tokenizer.json")]
-    reads_names = config.splits is None and (strays or not whole)
-    splits = read_names(config.source, files, needs_a_test=False) if reads_names else {}
-    if strays and not splits:
+    named = [] if config.splits or (whole and not strays) else read_names(config.source, files, needs_a_test=False)
+    if strays and not named:
         raise RelposError(
             f"data.source: {config.source} has both token files, such as {files[0].name}, and others, such as "
             f"{min(strays)}. Name one kind with a glob."
         )
-    source = Source(files, "as data.splits says") if isinstance(config.splits, SplitFiles) else split_as(files, splits)
-    return source._replace(has_tokens=True)
-
-
-def split_as(files: list[File], splits: dict[str, str]) -> Source:
-    """Gives the files the splits that their names stand for, if those stand for any."""
-    files = [file._replace(split=splits.get(file.name)) for file in files]
-    return Source(files, "by the files' names" if splits else None)
+    return Listing(named or files, has_tokens=True)
 
 
 def check_all_parts(source: str, files: list[File]) -> None:

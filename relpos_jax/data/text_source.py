@@ -7,7 +7,7 @@ from pathlib import Path
 from relpos_jax.data.config import DataConfig
 from relpos_jax.data.documents import Document
 from relpos_jax.data.rules import TODAYS_RULES, Rules
-from relpos_jax.data.sources import Source
+from relpos_jax.data.sources import Listing
 from relpos_jax.data.splitter import Assigned, Splitter, check_sizes
 from relpos_jax.data.tokenizers import Encoded, Tokenizer
 from relpos_jax.errors import RelposError, printable
@@ -22,7 +22,7 @@ def _one_by_one(documents: Iterable[Assigned], tokenizer: Tokenizer) -> EncodedD
 class TextSource:
     """Holds the files of a source of text, as they were when this was made."""
 
-    def __init__(self, config: DataConfig, found: Source, tokenizer: Tokenizer, rules: Rules = TODAYS_RULES) -> None:
+    def __init__(self, config: DataConfig, found: Listing, tokenizer: Tokenizer, rules: Rules = TODAYS_RULES) -> None:
         self.config, self.found, self.tokenizer, self.rules = config, found, tokenizer, rules
         self.name, self.splits = printable(config.source), found.splits
         self.stats = {file: file.path.stat() for file in found.files}

@@ -286,3 +286,19 @@ def test_tokenize_keeps_a_second_job_out_and_clears_up_after_a_killed_one(tmp_pa
     tokenize()
     assert not list(folder.glob(".shards.json.*"))
     assert load(folder).splits["test"].tokens[:].tobytes() == b"".join(documents(load(tmp_path / "text.jsonl"))["test"])
+
+
+def test_files_in_a_bucket_are_found_as_those_on_a_disk_are(tmp_path):
+    content = {"train/0.bin": as_bare(GOOD), "val/0.bin": as_bare([7, 8])}
+    bucket, splits = f"memory://{tmp_path.name}", {"train": "train", "validation": "val/*.bin"}
+    files.file_system(bucket).pipe({f"{bucket}/{name}": each for name, each in (content | {"text/a": b"a"}).items()})
+    expected = load(write(tmp_path, content)).fingerprint
+    assert load(f"{bucket}/*/*.bin").fingerprint == load(bucket, splits=splits).fingerprint == expected
+    with pytest.raises(rp.RelposError, match="text must be on this machine"):
+        load(f"{bucket}/text")
+
+
+def test_an_entry_of_the_splits_that_matches_no_file_is_refused(tmp_path):
+    write(tmp_path, {"a.bin": as_bare(GOOD), "b.bin": as_bare([7, 8])})
+    with pytest.raises(rp.RelposError, match=r"data\.splits\.test: there is no file or folder"):
+        load(tmp_path, splits={"train": "a.bin", "validation": "b.bin", "test": "held_out"})

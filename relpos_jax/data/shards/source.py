@@ -13,13 +13,13 @@ from relpos_jax.data.shards.index import find_index
 from relpos_jax.data.shards.manifest import check_all_there, manifests_beside
 from relpos_jax.data.shards.series import check_no_gaps, in_order
 from relpos_jax.data.shards.split import ShardSplit
-from relpos_jax.data.sources import Source
+from relpos_jax.data.sources import Listing
 from relpos_jax.data.splitter import check_sizes
 from relpos_jax.data.tokenizers import Tokenizer
 from relpos_jax.errors import printable
 
 
-def open_shards(config: DataConfig, source: Source, tokenizer: Tokenizer) -> Corpus:
+def open_shards(config: DataConfig, source: Listing, tokenizer: Tokenizer) -> Corpus:
     manifests = manifests_beside([each.location for each in source.files], tokenizer)
     opened = {each: open_file(each.location, tokenizer.vocab_size, config.dtype) for each in in_order(source.files)}
     for folder, manifest in manifests.items():
@@ -35,7 +35,7 @@ def open_shards(config: DataConfig, source: Source, tokenizer: Tokenizer) -> Cor
 
 def corpus_of(
     config: DataConfig,
-    source: Source,
+    source: Listing,
     opened: dict[File, TokenFile],
     tokenizer: Tokenizer,
     marks: Marks,
