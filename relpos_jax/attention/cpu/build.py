@@ -78,10 +78,8 @@ def _recipe(compiler: str) -> tuple[list[str], str]:
 
     def recipe(*native: str) -> tuple[list[str], str]:
         macros = sorted(_run([*command, *native, "-dM", "-E", "-x", "c++", os.devnull]).splitlines())
-        return [
-            *command,
-            *native,
-        ], f"relpos_{storage.digest([command, native, macros, sources, jaxlib.__version__])[:16]}"
+        name = storage.digest([command, native, macros, sources, jaxlib.__version__])[:16]
+        return [*command, *native], f"relpos_{name}"
 
     for flag in _NATIVE:
         with contextlib.suppress(RuntimeError):

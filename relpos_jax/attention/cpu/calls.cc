@@ -84,8 +84,8 @@ Index forward_shares(Index threads, Index heads, Index queries) {
 // The arguments are the ten `Arrays`, then first, last, the oldest slot, the key mask and the seeds. It returns the
 // output and each row's peak and total. Given the gradients of the output and of the total as well, it returns those
 // of the ten, where all but that of q have a head for each share.
-ffi::Error attend(ffi::ThreadPool pool, ffi::RemainingArgs arguments, ffi::RemainingRets results, Index first_offset,
-                  double scale, double dropout_rate, Index devices) {
+ffi::Error attend(ffi::ThreadPool pool, Index devices, ffi::RemainingArgs arguments, ffi::RemainingRets results,
+                  Index first_offset, double scale, double dropout_rate) {
   std::vector<Buffer> in, out;
   for (size_t i = 0; i < arguments.size(); ++i) in.push_back(*arguments.get<Buffer>(i));
   for (size_t i = 0; i < results.size(); ++i) out.push_back(**results.get<Buffer>(i));
@@ -117,8 +117,8 @@ ffi::Error attend(ffi::ThreadPool pool, ffi::RemainingArgs arguments, ffi::Remai
 }
 
 // x w, for a vector x whose length four divides. Each row of `sums` gets the sum over a share of the rows of w.
-ffi::Error multiply_vector(ffi::ThreadPool pool, ffi::BufferR3<ffi::F32> x, ffi::BufferR2<ffi::F32> w,
-                           ffi::ResultBufferR3<ffi::F32> sums, Index devices) {
+ffi::Error multiply_vector(ffi::ThreadPool pool, Index devices, ffi::BufferR3<ffi::F32> x, ffi::BufferR2<ffi::F32> w,
+                           ffi::ResultBufferR3<ffi::F32> sums) {
   Index rows = w.dimensions()[0], columns = w.dimensions()[1], quarter = rows / 4, shares = sums->dimensions()[1];
   Rows weights{Matrix{w.typed_data(), rows, columns, columns}};
   Matrix all{sums->typed_data(), shares, columns, columns};
@@ -131,8 +131,8 @@ ffi::Error multiply_vector(ffi::ThreadPool pool, ffi::BufferR3<ffi::F32> x, ffi:
 }
 
 // c = a b, for a grid of matrices. Each of `steps` has those of the grid's two axes, of the rows and of the columns.
-ffi::Error multiply_matrices(ffi::ThreadPool pool, Buffer a, Buffer b, ffi::Result<Buffer> c, Indices sizes,
-                             Indices a_steps, Indices b_steps, Indices c_steps, Index devices) {
+ffi::Error multiply_matrices(ffi::ThreadPool pool, Index devices, Buffer a, Buffer b, ffi::Result<Buffer> c,
+                             Indices sizes, Indices a_steps, Indices b_steps, Indices c_steps) {
   constexpr Index kMostRows = 84 * kBlockRows, kLeastRows = 8 * kBlockRows, kColumns = 2 * kChunk;
   Index matrices = sizes[0] * sizes[1], rows = sizes[2], depth = sizes[3], columns = sizes[4];
   Index threads = std::max<Index>(pool.num_threads() / devices, 1), across = ceil_div(columns, kColumns);
@@ -151,35 +151,31 @@ ffi::Error multiply_matrices(ffi::ThreadPool pool, Buffer a, Buffer b, ffi::Resu
   });
 }
 
+// Each function starts with XLA's threads, and the number of devices that share them.
+auto with_threads() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Attr<int64_t>("devices"); }
+
 }  // namespace
-}  // namespace relpos
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(relpos_einsum, relpos::multiply_matrices,
-                              xla::ffi::Ffi::Bind()
-                                  .Ctx<xla::ffi::ThreadPool>()
-                                  .Arg<relpos::Buffer>()
-                                  .Arg<relpos::Buffer>()
-                                  .Ret<relpos::Buffer>()
-                                  .Attr<relpos::Indices>("sizes")
-                                  .Attr<relpos::Indices>("a")
-                                  .Attr<relpos::Indices>("b")
-                                  .Attr<relpos::Indices>("c")
-                                  .Attr<int64_t>("devices"));
-
-XLA_FFI_DEFINE_HANDLER_SYMBOL(relpos_multiply, relpos::multiply_vector,
-                              xla::ffi::Ffi::Bind()
-                                  .Ctx<xla::ffi::ThreadPool>()
-                                  .Arg<xla::ffi::BufferR3<xla::ffi::F32>>()
-                                  .Arg<xla::ffi::BufferR2<xla::ffi::F32>>()
-                                  .Ret<xla::ffi::BufferR3<xla::ffi::F32>>()
-                                  .Attr<int64_t>("devices"));
-
-XLA_FFI_DEFINE_HANDLER_SYMBOL(relpos_attend, relpos::attend,
-                              xla::ffi::Ffi::Bind()
-                                  .Ctx<xla::ffi::ThreadPool>()
+XLA_FFI_DEFINE_HANDLER_SYMBOL(relpos_attend, attend,
+                              with_threads()
                                   .RemainingArgs()
                                   .RemainingRets()
                                   .Attr<int64_t>("first_offset")
                                   .Attr<double>("scale")
-                                  .Attr<double>("dropout_rate")
-                                  .Attr<int64_t>("devices"));
+                                  .Attr<double>("dropout_rate"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    relpos_multiply, multiply_vector,
+    with_threads().Arg<ffi::BufferR3<ffi::F32>>().Arg<ffi::BufferR2<ffi::F32>>().Ret<ffi::BufferR3<ffi::F32>>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(relpos_einsum, multiply_matrices,
+                              with_threads()
+                                  .Arg<Buffer>()
+                                  .Arg<Buffer>()
+                                  .Ret<Buffer>()
+                                  .Attr<Indices>("sizes")
+                                  .Attr<Indices>("a")
+                                  .Attr<Indices>("b")
+                                  .Attr<Indices>("c"));
+
+}  // namespace relpos
