@@ -11,12 +11,12 @@ from relpos_jax.scopes import Scope, setting
 
 SPLITS = ("train", "validation", "test")
 
-# The version of the rules by which a source becomes splits. A run keeps those that it began with.
+# This is the version of the rules by which a source becomes splits. A run keeps those that it began with.
 RULES = 4
 
 MOST_BPE_TOKENS = 2**20
 
-# Pairs of a source and its share. Users give a table, which `config.layering.nest` turns into these.
+# These are pairs of a source and its share. Users give a table, which `config.layering.nest` turns into these.
 Shares = tuple[tuple[Any, ...], ...]
 
 

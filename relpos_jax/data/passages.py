@@ -15,7 +15,7 @@ import numpy as np
 from relpos_jax.data.split import Split
 from relpos_jax.data.tokenizers import Tokenizer
 
-# The two lengths of a passage. In English they are about 7 and 28 words.
+# A passage has one of these two lengths. In English they are about 7 and 28 words.
 SHORT, LONG = 32, 128
 
 # A block is small enough to stay in a core's cache. It looks ahead so that its last passages are whole.

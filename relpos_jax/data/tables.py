@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from relpos_jax.errors import RelposError
 
-# For each suffix, the delimiters that its files may have.
+# A file may have any of the delimiters of its suffix.
 DELIMITERS = {".csv": ",;\t|", ".tsv": "\t", ".tab": "\t"}
 
 _MOST_LINES_ABOVE_THE_HEADER = 20

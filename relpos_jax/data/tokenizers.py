@@ -203,7 +203,7 @@ class HuggingFaceTokenizer(Tokenizer):
         return pieces(chunks)
 
     def decode(self, ids: Sequence[int]) -> str:
-        # After a newline, because some tokenizers drop a space from the start of a text.
+        # They are decoded after a newline, because some tokenizers drop a space from the start of a text.
         text = self._text([*self._newline, *(i for i in ids if i < self.vocab_size)])
         return text.partition("\n")[2]
 

@@ -1,4 +1,4 @@
-"""Writing sources, and reading what becomes of them."""
+"""Writes sources, and reads what becomes of them."""
 
 import json
 
@@ -24,7 +24,7 @@ def documents(corpus):
 
 
 def write_documents(path, count=200, seed=0, words=6):
-    """JSON Lines of short documents, no two alike."""
+    """Writes JSON Lines of short documents, no two alike."""
     rng = np.random.default_rng(seed)
     texts = [" ".join(rng.choice(["to", "be", "or", "not"], words)) + f" {seed}.{i}" for i in range(count)]
     path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))

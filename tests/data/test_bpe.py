@@ -1,4 +1,4 @@
-"""`data.tokenizer = "bpe:N"`."""
+"""`data.tokenizer = "bpe:N"` trains on the training split alone, and a run keeps the result."""
 
 import json
 import shutil

@@ -1,4 +1,4 @@
-"""Sources with shares of the training tokens."""
+"""Each source of a mixture gets its share of the training tokens."""
 
 import json
 import shutil

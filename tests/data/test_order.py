@@ -1,4 +1,4 @@
-"""The order in which training reads a corpus."""
+"""Training reads a corpus in the order that suits the model."""
 
 import dataclasses
 

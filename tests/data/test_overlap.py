@@ -1,4 +1,4 @@
-"""The check for trained text, on corpora that are made in memory."""
+"""Trained text is left out of a score. The corpora here are made in memory."""
 
 import dataclasses
 import json

@@ -48,7 +48,7 @@ def tokenizers(tmp_path_factory):
 
 
 def as_shards(corpus, folder, suffix="bin", eos_first=True, cuts=3, splits=("train", "validation", "test")):
-    """Each split in several files, which are cut within documents."""
+    """Writes each split in several files, which are cut within documents."""
     for name in splits:
         split = corpus.splits[name]
         ids = np.insert(split.tokens, split.ends - eos_first * split.document_lengths(), EOS)

@@ -18,7 +18,7 @@ from tests.data.tokenizer_shapes import SHAPES
 
 
 def solve(kind, problem):
-    """The answers and any end token, from the prompt's text alone."""
+    """Works out the answers and any end token, from the prompt's text alone."""
     prompt, _, questions = problem.partition("=")
     match kind:
         case "recall":
@@ -49,7 +49,7 @@ def solve(kind, problem):
 
 
 def drawn(task, size, count, stagger=1):
-    """The first draw for each test problem, one in a row, after fewer than `stagger` tokens of padding."""
+    """Returns the first draw for each test problem, one in a row, after fewer than `stagger` tokens of padding."""
     found = [task.problem(np.random.default_rng([2, size, i]), "test", size, i) for i in range(count)]
     start = task.tokenizer.start_token
     padding = Problem(np.array([start]), np.array([start]), np.array([False]))
@@ -58,7 +58,7 @@ def drawn(task, size, count, stagger=1):
 
 
 def problems(batch, encoding="utf-8"):
-    """What the model reads of each document, after its first token, and the targets that are scored."""
+    """Yields what the model reads of each document, after its first token, and the targets that are scored."""
     for inputs, targets, ids, scored in zip(*batch, strict=True):
         for i in np.unique(ids[scored]):
             read, answers = inputs[ids == i][1:], targets[(ids == i) & scored]

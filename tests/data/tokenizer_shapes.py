@@ -1,4 +1,4 @@
-"""Tiny tokenizers in the shapes of real ones."""
+"""These tiny tokenizers are in the shapes of real ones."""
 
 MARK = "\N{LOWER ONE EIGHTH BLOCK}"
 SPECIAL = ["<unk>", "<s>", "</s>"]

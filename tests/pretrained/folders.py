@@ -1,4 +1,4 @@
-"""A tiny Hugging Face folder. Its vocabulary is the bytes, so it needs no tokenizer."""
+"""Writes a tiny Hugging Face folder. Its vocabulary is the bytes, so it needs no tokenizer."""
 
 import json
 

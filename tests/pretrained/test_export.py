@@ -1,4 +1,4 @@
-"""Export, read back by our own loader. test_against_transformers.py has transformers read it."""
+"""Our own loader reads an export back. test_against_transformers.py has transformers read it."""
 
 import dataclasses
 import hashlib

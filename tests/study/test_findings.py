@@ -1,4 +1,4 @@
-"""The report's first table, and the ranking, from made-up scores."""
+"""The findings, the ranks and the summary follow from made-up scores."""
 
 import dataclasses
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from relpos_jax.errors import RelposError
 
-# A magic string, a version, a code for the type, the count of sequences, and that of documents plus one.
+# The header has a magic string, a version, a code for the type, the count of sequences, and that of documents plus one.
 _HEADER = struct.Struct("<9sQBQQ")
 _MAGIC = b"MMIDIDX\0\0"
 _DTYPES = {1: "<u1", 2: "<i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}

@@ -94,7 +94,7 @@ def register_task(
 
 
 def stops_of(name: str | None) -> tuple[int] | None:
-    """A newline ends each problem of a written task. Any other source ends its documents as `data.eos` says."""
+    """Returns the newline that ends a written task's problems, or None where `data.eos` decides."""
     return (NEWLINE,) if name and not is_in_haystack(name) else None
 
 
