@@ -20,7 +20,7 @@ class Metric(NamedTuple):
         return self.name.replace("_", " ")
 
     def cost(self, value: float) -> float:
-        """`value`, or a difference of two, with the sign that makes lower better."""
+        """Returns `value`, or a difference of two, with the sign that makes lower better."""
         return -value if self.higher_is_better else value
 
 
@@ -75,9 +75,10 @@ class ByPosition(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Score:
-    """
+    """The result of one measurement.
+
     Attributes:
-        loss: In nats for each token.
+        loss: The mean loss of a token, in nats.
         by_reach: At d, how many of the scored tokens had their furthest key d back.
         by_unit: The headline's sums and weights in each document, by which two models are paired.
     """
@@ -97,5 +98,5 @@ class Score:
         return int(np.flatnonzero(self.by_reach)[-1])
 
     def share_past(self, keys: int) -> float:
-        """Of the scored tokens, those that saw more than this many keys."""
+        """Returns the share of the scored tokens that saw more than this many keys."""
         return float(self.by_reach[keys:].sum() / self.tokens)

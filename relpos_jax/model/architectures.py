@@ -22,9 +22,9 @@ _classes: dict[str, Any] = {TRANSFORMER: Transformer}
 
 
 def register_model(kind: str) -> Callable[[type[M]], type[M]]:
-    """A class decorator that makes a Flax module known to `model.architecture` as `kind`.
+    """Returns a class decorator that makes a Flax module known to `model.architecture` as `kind`.
 
-    It is built from a `ModelConfig`, and has `init_memory` and `__call__` as `Transformer` does.
+    The module is built from a `ModelConfig`, and has `init_memory` and `__call__` as `Transformer` does.
     """
     kind = options.convert(kind, str, "The kind in @register_model(kind)")
 
@@ -40,7 +40,7 @@ def register_model(kind: str) -> Callable[[type[M]], type[M]]:
 
 
 def build(config: ModelConfig) -> Any:
-    """The model as its user knows it."""
+    """Builds the class that `config.architecture` names, with no adapter."""
     if config.architecture not in _classes:
         advice = "For a model of your own, import its module first, or name that in the setting `imports`."
         raise RelposError(f"{unknown('architecture', config.architecture, _classes)} {advice}")
@@ -48,7 +48,7 @@ def build(config: ModelConfig) -> Any:
 
 
 class Adapter(nn.Module):
-    """It has the parameters of `own`, under the same names. Its loss holds all of a segment's logits."""
+    """Wraps a model, and keeps the names of its parameters. Its loss holds all of a segment's logits."""
 
     own: Any
 

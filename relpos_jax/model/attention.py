@@ -72,7 +72,7 @@ class RelativeAttention(nn.Module):
         inputs: Float[Array, "B S E"] | None = None,
         tokens: Int[Array, "B S"] | None = None,
     ) -> Queries:
-        """Attends.
+        """Returns each query's weighted sum of the values.
 
         Args:
             deterministic: False turns on dropout and a scheme's own draws, using the "dropout" random stream.

@@ -200,7 +200,7 @@ def _shortest(context: Context) -> Context:
 
 
 def forget_shapes() -> None:
-    """Call it after an edit to a scheme's code."""
+    """Drops what is known of every scheme, as an edit to the code requires."""
     _survey.cache_clear()
 
 

@@ -210,3 +210,17 @@ def test_the_work_follows_the_tokens_when_one_document_is_far_longer_than_the_re
         measure(model, variables, long, "chunked", 1024)
     )
     assert together == pytest.approx(apart, rel=1e-6)
+
+
+class ByPlace(rp.Scheme):
+    def bias_keys(self, context):
+        return rp.KeyBias.of(jax.numpy.sin(context.positions)[..., None] * np.arange(context.num_heads))
+
+
+def test_streams_keep_true_positions_however_many_share_a_document():
+    (model, variables), tokens = tiny_model(ByPlace(), window=3, num_layers=1), random_tokens(1, 301)
+    logits, _ = jax.jit(model.apply)(variables, tokens[:, :-1])
+    split = Split(tokens[0, 1:], np.array([300]), tokens[0, 0])
+    scorer = Scorer(model, variables["params"], make_mesh(MeshConfig(data=1), None, 1))
+    found = protocols.in_order(protocols.score_memory(scorer, split, 3, 4, batch_size=4), split)
+    assert_close(found, -log_softmax(np.float64(logits[0]), -1)[np.arange(300), tokens[0, 1:]], 1e-5)

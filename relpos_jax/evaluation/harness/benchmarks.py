@@ -42,10 +42,10 @@ class Benchmark(NamedTuple):
     """A task or a group, loaded.
 
     Attributes:
-        length: Of its prompts, if it makes them to order, as RULER's do.
-        digest: Of its requests and of all the code that scores the answers. It is None if some of that is the user's.
+        length: The length of its prompts, if it makes them to order, as RULER's do.
+        digest: It covers its requests and all the code that scores them. It is None if some of that is the user's.
         problems: For each task, the text of each problem.
-        random_states: Those in which the harness makes the requests.
+        random_states: The states in which the harness makes the requests.
     """
 
     name: str
@@ -261,7 +261,7 @@ def _digest(loaded: Any) -> str | None:
 
 @functools.cache
 def _digest_of_the_harness() -> list[str]:
-    """Covers its code, our code that answers it, and the libraries that tokenize and score for it."""
-    files = [*Path(lm_eval.__file__).parent.rglob("*.py"), *Path(__file__).parent.glob("*.py")]
+    """Covers the harness's code, and the libraries that tokenize and score for it."""
+    files = list(Path(lm_eval.__file__).parent.rglob("*.py"))
     libraries = ("transformers", "tokenizers", "sacrebleu", "rouge-score", "scikit-learn")
     return [storage.digest_of_files(files), *map(importlib.metadata.version, libraries)]

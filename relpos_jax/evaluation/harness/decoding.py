@@ -57,7 +57,7 @@ class Ending:
         self._looks_back = {each: len(tokenizer.encode(each, add_special_tokens=False)) + 2 for each in until}
 
     def has_come(self, tokens: list[int]) -> bool:
-        """Whether the last of these new tokens ends the text. A stop string may be a special token."""
+        """Returns whether the last of these new tokens ends the text. A stop string may be a special token."""
         recent = self._looks_back.items()
         return tokens[-1] in self._stop_tokens or any(each in self._tokenizer.decode(tokens[-n:]) for each, n in recent)
 

@@ -48,7 +48,7 @@ def no_token_error(context: str, continuation: str) -> RelposError:
 
 
 class HarnessModel(TemplateLM):
-    """`max_length` is the most tokens in a pass: a longer context loses its start."""
+    """Answers the harness's requests. `max_length` is the most tokens in a pass: a longer context loses its start."""
 
     def __init__(self, run: Run, max_length: int | None = None, check: Callable[[], None] = lambda: None) -> None:
         super().__init__()
@@ -70,7 +70,7 @@ class HarnessModel(TemplateLM):
 
     @functools.cached_property
     def tokenizer(self) -> Any:
-        """The tokenizer that transformers makes of the run's export. It decodes, and has the chat template."""
+        """Returns the tokenizer that transformers makes of the run's export. It decodes, and has the chat template."""
         self._run.tokenizer.plain_ids("", False)  # A model that has none says so here.
         files = companions.of_a_run(self._run.tokenizer, self._base_files, self._run.context_length)
         return PreTrainedTokenizerFast.from_pretrained(as_a_folder(files))
@@ -209,7 +209,7 @@ class HarnessModel(TemplateLM):
         return added
 
     def _tokens_that_hold(self, until: tuple[str, ...]) -> list[int]:
-        """A row that draws one is done. A stop string of several tokens is only found afterwards."""
+        """Lists the tokens that hold a stop string, and so end a row. One of several tokens is found afterwards."""
         return [i for i, text in enumerate(self._spellings) if any(each in text for each in until)]
 
     @functools.cached_property
