@@ -46,7 +46,8 @@ def caches(tmp_path_factory, pytestconfig):
 def forget_compiled_programs():
     """Each program holds memory maps, and a process may have only so many."""
     yield
-    jax.clear_caches()
+    if len(jax.devices()[0].client.live_executables()) > 1000:
+        jax.clear_caches()
 
 
 @pytest.fixture

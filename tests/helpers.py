@@ -43,6 +43,11 @@ WITH_SINKS = [
     if not any(map(scheme.overrides, ("transform_far", "bias_keys", "rewrite_scores")))
 ]
 
+_STATIC = ("deterministic", "method", "mutable")
+# An eager call compiles a hundred small programs, and these compile one.
+apply = jax.jit(lambda module, *x, **named: module.apply(*x, **named), static_argnums=0, static_argnames=_STATIC)
+scan = jax.jit(rp.scan_segments, static_argnums=(0, 4))
+
 
 def unpack(fixture, folder):
     """What a release stored, from its archive in tests/formats."""

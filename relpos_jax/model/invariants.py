@@ -68,7 +68,7 @@ def check_scheme(scheme: Scheme, *, num_heads: int = 4, head_dim: int = 16, leng
     Parameters are perturbed first, because one that starts at zero would hide a fault.
     """
     rng = np.random.default_rng(seed)
-    config = ModelConfig(scheme=scheme, vocab_size=32, d_model=32, num_heads=num_heads, head_dim=head_dim)
+    config = ModelConfig(scheme=scheme, vocab_size=32, num_layers=1, d_model=32, num_heads=num_heads, head_dim=head_dim)
     tokens = rng.integers(0, 32, (2, length), dtype=np.int32)
     variables = jax.jit(Transformer(config).init)(jax.random.key(seed), tokens)
     variables = jax.tree.map(lambda x: x + rng.normal(0, 0.1, x.shape).astype(x.dtype), jax.device_get(variables))

@@ -11,7 +11,7 @@ from relpos_jax.data.split import Split
 from relpos_jax.evaluation import context_use, intervals
 from relpos_jax.evaluation.metrics import CONTEXT_GAIN, KEY_TOKEN_GAIN, KEY_TOKEN_PERPLEXITY, Missing
 from tests.evaluation.test_protocols import corpus_of, measure
-from tests.helpers import random_tokens, tiny_model
+from tests.helpers import apply, random_tokens, tiny_model
 
 SPLIT = Split(random_tokens(1, 150)[0], np.array([5, 60, 150]), start_token=10)
 SHORT, LONG = 8, 32
@@ -67,7 +67,7 @@ def test_a_model_that_trained_with_memory_streams_on_both_sides():
     def streamed(window):
         windowed = tiny_model(rp.RoPE(), window=window)[0]
         for document in np.split(SPLIT.tokens, SPLIT.ends[:-1]):
-            logits, _ = windowed.apply(variables, np.append(SPLIT.start_token, document[:-1])[None])
+            logits, _ = apply(windowed, variables, np.append(SPLIT.start_token, document[:-1])[None])
             places = np.arange(len(document))
             yield from -log_softmax(np.float64(logits[0]), -1)[places, document][places % LONG >= SHORT]
 

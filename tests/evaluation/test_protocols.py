@@ -16,7 +16,7 @@ from relpos_jax.evaluation.probe import flat_from, probe
 from relpos_jax.evaluation.run import make_evaluator
 from relpos_jax.evaluation.scorer import Scorer
 from relpos_jax.legacy import THIRD_RULES
-from tests.helpers import assert_close, random_tokens, tiny_model
+from tests.helpers import apply, assert_close, random_tokens, tiny_model
 
 PROTOCOLS = ["chunked", "sliding", "memory"]
 SPLIT = Split(random_tokens(1, 103)[0], np.array([1, 30, 36, 103]), start_token=10)
@@ -191,7 +191,7 @@ def test_a_scaling_follows_each_documents_own_length_whatever_is_scored_beside_i
     )
     expected = 0
     for document in np.split(SPLIT.tokens, SPLIT.ends[:-1]):
-        logits, _ = model.apply(variables, np.append(SPLIT.start_token, document[:-1])[None])
+        logits, _ = apply(model, variables, np.append(SPLIT.start_token, document[:-1])[None])
         expected -= log_softmax(np.float64(logits[0]), -1)[np.arange(len(document)), document].sum()
     assert nats(measure(model, variables, corpus_of(SPLIT), protocol, 67)) == pytest.approx(expected, abs=1e-3)
 

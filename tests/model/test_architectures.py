@@ -8,10 +8,7 @@ import pytest
 
 import relpos_jax as rp
 from relpos_jax.model import loss
-from tests.helpers import assert_close, normal, random_tokens, tiny_model
-
-apply = jax.jit(rp.Transformer.apply, static_argnums=0)
-scan = jax.jit(rp.scan_segments, static_argnums=(0, 4))
+from tests.helpers import apply, assert_close, normal, random_tokens, scan, tiny_model
 
 HYBRID = [{"window": 3}, {"scheme": "none"}, {"scheme": "xl", "window": 5}]
 OPTIONS = {
@@ -84,7 +81,7 @@ def test_the_loss_in_chunks_is_the_loss_at_once(monkeypatch):
     head, targets = loss.Readout(*normal(0, (2, 13, 4), (11, 4), (11,))), random_tokens(2, 13)
 
     def predicted():
-        return head.losses(targets), jax.grad(lambda head: head.losses(targets).nats.std())(head)
+        return head.losses(targets), jax.jit(jax.grad(lambda head: head.losses(targets).nats.std()))(head)
 
     expected = predicted()
     monkeypatch.setattr(loss, "MOST_LOGITS", 70)
@@ -108,7 +105,7 @@ def test_the_loss_never_holds_all_the_logits():
 def test_qk_norm_makes_the_scores_independent_of_the_projections_size():
     (model, variables), tokens = tiny_model(rp.RoPE(), qk_norm=True, norm_epsilon=1e-12), random_tokens(1, 6)
     larger = jax.tree.map_with_path(lambda path, x: x * (9 if path[-2].key in ("query", "key") else 1), variables)
-    assert_close(model.apply(larger, tokens)[0], model.apply(variables, tokens)[0])
+    assert_close(apply(model, larger, tokens)[0], apply(model, variables, tokens)[0])
 
 
 def test_init_std_draws_the_weights_as_gpt2_does():

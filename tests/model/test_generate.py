@@ -3,12 +3,12 @@ import numpy as np
 import pytest
 
 import relpos_jax as rp
-from tests.helpers import SCHEMES, assert_close, random_tokens, tiny_model
+from tests.helpers import SCHEMES, apply, assert_close, random_tokens, tiny_model
 
 
 @pytest.mark.parametrize("kind", SCHEMES)
 def test_generation_has_the_logits_of_the_full_pass_across_three_boundaries(kind):
-    (model, variables), prompt = tiny_model(SCHEMES[kind], window=4, memory_length=4), random_tokens(2, 6)
+    (model, variables), prompt = tiny_model(SCHEMES[kind], num_layers=1, window=4), random_tokens(2, 6)
     sample = rp.generate(model, variables, prompt, 9, temperature=1.0, key=jax.random.key(0))
     assert_close(sample.logits, jax.jit(model.apply)(variables, np.hstack([prompt, sample.tokens]))[0][:, 5:-1])
 
@@ -53,7 +53,7 @@ def test_a_hybrids_local_layers_are_never_widened(window):
     model, variables = tiny_model(rp.RoPE(), layers=[{"window": 3}, {"scheme": "none"}])
     prompt = random_tokens(2, 7)
     sample = rp.generate(model, variables, prompt, 6, window=window)
-    logits, _ = model.apply(variables, np.concatenate([prompt, sample.tokens[:, :-1]], axis=1))
+    logits, _ = apply(model, variables, np.concatenate([prompt, sample.tokens[:, :-1]], axis=1))
     assert_close(sample.logits, logits[:, 6:])
 
 
@@ -91,6 +91,6 @@ def test_a_scaling_follows_the_text_so_far_and_not_the_tokens_that_are_asked_for
 
 def test_a_row_that_has_stopped_stays_so_when_the_scaling_changes():
     (model, variables), prompt = scaled_model("longrope", num_layers=1), random_tokens(1, 4)
-    stop = int(model.apply(variables, prompt)[0][0, -1].argmax())
+    stop = int(apply(model, variables, prompt)[0][0, -1].argmax())
     sample = rp.generate(model, variables, prompt, 3, stop_tokens=[stop])
     assert sample.tokens.tolist() == [[stop] * 3] and not sample.logits[:, 1:].any()

@@ -9,17 +9,14 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import relpos_jax as rp
-from tests.helpers import SCHEMES, WITH_SINKS, assert_close, random_tokens, tiny_model
-
-apply = jax.jit(rp.Transformer.apply, static_argnums=0)
-scan = jax.jit(rp.scan_segments, static_argnums=(0, 4))
+from tests.helpers import SCHEMES, WITH_SINKS, apply, assert_close, random_tokens, scan, tiny_model
 
 
 def test_the_scores_are_those_of_the_mixed_keys():
     options = {"num_layers": 1, "num_heads": 4, "num_kv_heads": 2, "norm": "post", "scale_embeddings": False}
     model, variables = tiny_model(rp.NoPositions(), key_shift=True, scale=1.0, **options)
     tokens, ids, real = random_tokens(1, 7), np.array([[0, 0, 0, 1, 1, 1, 1]]), np.arange(7)[None] != 4
-    _, found = model.apply(variables, tokens, None, ids, real, mutable="intermediates")
+    _, found = apply(model, variables, tokens, None, ids, real, mutable="intermediates")
 
     layer, x = variables["params"]["layer_0"], variables["params"]["embedding"][tokens[0]]
     q, k = ((x @ layer[name]["kernel"]).reshape(7, -1, 2) for name in ("query", "key"))
@@ -56,7 +53,7 @@ def assert_one_pass_over_each_document(kind, state, segment_length, padding=2, s
     ],
 )
 def test_the_oldest_key_in_view_has_its_predecessor(kind, state):
-    assert_one_pass_over_each_document(kind, state, 3, window=5, memory_length=4, num_kv_heads=1)
+    assert_one_pass_over_each_document(kind, state, 3, num_layers=1, window=5, memory_length=4, num_kv_heads=1)
 
 
 @settings(max_examples=6)
@@ -75,7 +72,8 @@ def test_the_oldest_key_in_view_has_its_predecessor(kind, state):
 def test_segmentation_invariance_with_sinks_documents_and_padding(sizes, **options):
     sinks, newest, spare = sizes
     window = sinks + newest
-    assert_one_pass_over_each_document(sinks=sinks, window=window, memory_length=window - 1 + spare, **options)
+    options |= {"sinks": sinks, "window": window, "memory_length": window - 1 + spare}
+    assert_one_pass_over_each_document(num_layers=1, **options)
 
 
 def test_a_first_call_with_no_memory_gives_one_that_goes_on():
@@ -99,7 +97,9 @@ def test_generation_from_padded_prompts_gives_the_logits_of_one_pass(scheme):
 
 def test_it_adds_one_logit_for_each_head_and_changes_no_other_first_weight():
     plain, shifted = (
-        rp.Transformer(rp.ModelConfig(num_layers=1, key_shift=each)).init(jax.random.key(0), random_tokens(1, 1))
+        jax.jit(rp.Transformer(rp.ModelConfig(num_layers=1, key_shift=each)).init)(
+            jax.random.key(0), random_tokens(1, 1)
+        )
         for each in (False, True)
     )
     assert shifted["params"]["layer_0"].pop("key_shift").tolist() == pytest.approx([-3, -1, 1, 3])

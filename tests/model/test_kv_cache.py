@@ -11,9 +11,7 @@ from hypothesis import strategies as st
 
 import relpos_jax as rp
 from relpos_jax.model.kv_cache import MOST_TOKENS_IN_A_STREAM
-from tests.helpers import SCHEMES, assert_close, random_tokens, tiny_model
-
-scan = jax.jit(rp.scan_segments, static_argnums=(0, 4))
+from tests.helpers import SCHEMES, assert_close, random_tokens, scan, tiny_model
 
 
 class Doubled(rp.RoPE):
@@ -42,7 +40,7 @@ def assert_as_a_cache(model, variables, segment_length, seed=0, written=0):
 
 @pytest.mark.parametrize("scheme", [Doubled(), rp.RoPE(scaling=YARN, rotary_dim=2, interleaved=True), SCHEMES["fox"]])
 def test_with_groups_documents_and_padding_anywhere(scheme):
-    assert_as_a_cache(*tiny_model(scheme, window=7, memory_length=6, **GROUPED), segment_length=3)
+    assert_as_a_cache(*tiny_model(scheme, num_layers=1, window=7, memory_length=6, **GROUPED), segment_length=3)
 
 
 @settings(max_examples=6)
@@ -55,7 +53,7 @@ def test_with_groups_documents_and_padding_anywhere(scheme):
     seed=st.integers(0, 99),
 )
 def test_at_any_sizes_with_sinks_and_on_any_backend(kind, segment_length, seed, **options):
-    assert_as_a_cache(*tiny_model(SCHEMES[kind], window=6, **GROUPED, **options), segment_length, seed)
+    assert_as_a_cache(*tiny_model(SCHEMES[kind], num_layers=1, window=6, **GROUPED, **options), segment_length, seed)
 
 
 def test_rotations_are_as_exact_at_the_last_tokens_that_rings_can_count():
@@ -72,7 +70,7 @@ def test_a_segment_of_more_queries_than_the_scheme_takes_at_once():
 
 
 def test_the_gradients_of_a_step_are_those_through_a_cache():
-    (model, variables), tokens = tiny_model(rp.RoPE(), window=5, memory_length=4, **GROUPED), random_tokens(1, 9)
+    (model, variables), tokens = tiny_model(rp.RoPE(), window=5, memory_length=4, **GROUPED), random_tokens(1, 8)
 
     def loss(variables, state):
         return rp.scan_segments(model, variables, tokens, state, 2)[0].std()

@@ -8,10 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import relpos_jax as rp
-from tests.helpers import SCHEMES, assert_close, random_tokens, tiny_model
-
-apply = jax.jit(rp.Transformer.apply, static_argnums=0)
-scan = jax.jit(rp.scan_segments, static_argnums=(0, 4))
+from tests.helpers import SCHEMES, apply, assert_close, random_tokens, scan, tiny_model
 
 
 def test_these_are_all_the_built_in_schemes_that_can_have_memory():

@@ -1,5 +1,7 @@
 """A model from outside the package, with only `init_memory` and `__call__`."""
 
+import dataclasses
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -9,10 +11,11 @@ from scipy.special import log_softmax
 
 import relpos_jax as rp
 from examples.gated_attention import GatedTransformer
+from relpos_jax.evaluation.scorer import Scorer
 from relpos_jax.model.invariants import check_model
 from relpos_jax.model.weights import weight_roles
 from tests.data.files import load
-from tests.helpers import ROOT, assert_close, random_tokens, random_variables
+from tests.helpers import ROOT, assert_close, random_tokens, random_variables, scan
 from tests.jobs import losses
 
 DECAY = {"rate": 0.9}
@@ -55,7 +58,7 @@ def test_the_example_streams_and_generates_the_logits_of_one_pass():
     model, tokens = GatedTransformer(small("gated", window=5, memory_length=4)), random_tokens(2, 14)
     variables, ids = random_variables(model, tokens), np.cumsum(tokens < 2, axis=1) % 2
     apply = jax.jit(model.apply)
-    assert_close(rp.scan_segments(model, variables, tokens, None, 3, ids)[0], apply(variables, tokens, None, ids)[0])
+    assert_close(scan(model, variables, tokens, None, 3, ids)[0], apply(variables, tokens, None, ids)[0])
     sample = rp.generate(model, variables, tokens[:, :6], 9, temperature=2.0, key=jax.random.key(0))
     assert_close(sample.logits, apply(variables, np.hstack([tokens[:, :6], sample.tokens[:, :-1]]))[0][:, 5:])
     roles = weight_roles(model.config)
@@ -111,3 +114,13 @@ def test_a_model_that_is_unknown_or_misshapen_is_refused(tmp_path, settings):
         rp.train(tmp_path, settings | {"model.architecture": "gatd"})
     with pytest.raises(rp.RelposError, match="must be a Flax module with a field `config`"):
         rp.register_model("dense")(nn.Dense)
+
+
+def test_a_scaling_follows_each_documents_length_in_a_model_of_your_own():
+    scaling = {"type": "dynamic", "factor": 4, "original_max_position_embeddings": 4}
+    model = GatedTransformer(dataclasses.replace(small("gated", num_layers=1), scheme=rp.RoPE(scaling=scaling)))
+    variables, texts = random_variables(model, random_tokens(1, 1)), [random_tokens(1, n)[0] for n in (7, 20)]
+    found = Scorer.on_one_device(model, variables["params"], None).score_answers([(x[:1], x[1:]) for x in texts])
+    for text, own in zip(texts, found, strict=True):
+        logits, _ = jax.jit(model.apply)(variables, text[None, :-1])
+        assert_close(own.nats, -jax.nn.log_softmax(logits[0])[np.arange(len(text) - 1), text[1:]])

@@ -6,10 +6,18 @@ import numpy as np
 import pytest
 
 import relpos_jax as rp
-from tests.helpers import SCHEMES, TWO_SIDED, assert_close, normal, random_tokens, random_variables, tiny_model
+from tests.helpers import (
+    SCHEMES,
+    TWO_SIDED,
+    apply,
+    assert_close,
+    normal,
+    random_tokens,
+    random_variables,
+    scan,
+    tiny_model,
+)
 
-apply = jax.jit(rp.Transformer.apply, static_argnums=0)
-scan = jax.jit(rp.scan_segments, static_argnums=(0, 4))
 Q, K, V, G = normal(0, *[(2, 6, 2, 4)] * 4)
 ROWS = np.arange(2)[:, None]
 

@@ -9,10 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import relpos_jax as rp
-from tests.helpers import SCHEMES, WITH_SINKS, assert_close, random_tokens, tiny_model
-
-apply = jax.jit(rp.Transformer.apply, static_argnums=0)
-scan = jax.jit(rp.scan_segments, static_argnums=(0, 4))
+from tests.helpers import SCHEMES, WITH_SINKS, apply, assert_close, random_tokens, scan, tiny_model
 
 
 def by_cutting(model, variables, tokens):
@@ -70,8 +67,8 @@ def test_dropout_drops_a_sink_as_it_would_any_key_at_that_place():
 
     tokens, seen = random_tokens(8, 9), np.tile([True] * 2 + [False] * 4 + [True] * 3, (8, 1))
     model, variables, dropping = logits(window=5, sinks=2)
-    found, _ = model.apply(variables, tokens, **dropping)
-    expected, _ = logits()[0].apply(variables, tokens, token_mask=seen, **dropping)
+    found, _ = apply(model, variables, tokens, **dropping)
+    expected, _ = apply(logits()[0], variables, tokens, token_mask=seen, **dropping)
     assert_close(found[:, -1], expected[:, -1])
 
 

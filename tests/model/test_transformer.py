@@ -9,7 +9,7 @@ from jax.test_util import check_grads
 import relpos_jax as rp
 from relpos_jax.model.linear import matmul
 from relpos_jax.model.weights import initial_weights
-from tests.helpers import assert_close, load_vectors, normal, random_tokens, random_variables, tiny_model
+from tests.helpers import apply, assert_close, load_vectors, normal, random_tokens, random_variables, tiny_model
 
 
 def recorded_xl_parameters(z, meta):
@@ -148,7 +148,7 @@ def test_a_token_out_of_range_is_refused_or_under_jit_gives_nan(token):
 @pytest.mark.parametrize("target", [-1, 11])
 def test_a_target_outside_the_vocabulary_has_no_loss(target):
     model, variables = tiny_model(rp.ALiBi())
-    losses, _ = model.apply(variables, np.array([[1, 2, 3]]), np.array([[0, target, 10]]), method="token_losses")
+    losses, _ = apply(model, variables, np.array([[1, 2, 3]]), np.array([[0, target, 10]]), method="token_losses")
     assert np.isnan(losses.nats).tolist() == [[False, True, False]]
 
 
@@ -177,6 +177,6 @@ def test_absolute_positions_start_at_each_document_on_request(kind):
     tokens, documents = random_tokens(1, 9), np.array([[0, 0, 0, 0, 1, 1, 1, 1, 1]])
     plain, variables = tiny_model(rp.make_scheme(kind))
     model, _ = tiny_model(rp.make_scheme(kind, per_document=True))
-    alone, _ = plain.apply(variables, tokens[:, 4:])
-    assert_close(model.apply(variables, tokens, None, documents)[0][:, 4:], alone)
-    assert np.abs(plain.apply(variables, tokens, None, documents)[0][:, 4:] - alone).max() > 0.01
+    alone, _ = apply(plain, variables, tokens[:, 4:])
+    assert_close(apply(model, variables, tokens, None, documents)[0][:, 4:], alone)
+    assert np.abs(apply(plain, variables, tokens, None, documents)[0][:, 4:] - alone).max() > 0.01

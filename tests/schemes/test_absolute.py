@@ -11,7 +11,7 @@ from relpos_jax.attention.masks import make_mask
 from relpos_jax.config.lengths import TrainedLengths
 from relpos_jax.schemes.absolute import positions
 from relpos_jax.schemes.context import Context, Facts
-from tests.helpers import assert_close, random_tokens, tiny_model
+from tests.helpers import apply, assert_close, random_tokens, tiny_model
 
 ROWS, LENGTH, LIMIT = 400, 8, 12
 
@@ -41,11 +41,11 @@ def test_offsets_act_in_training_alone(kind):
     tokens, training = random_tokens(4, 6), {"deterministic": False, "rngs": {"dropout": jax.random.key(0)}}
     plain, variables = tiny_model(rp.make_scheme(kind))
     model, _ = tiny_model(rp.make_scheme(kind, random_offsets_within=300))
-    expected, _ = plain.apply(variables, tokens)
-    assert_close(model.apply(variables, tokens)[0], expected)
-    assert np.abs(model.apply(variables, tokens, **training)[0] - expected).max() > 0.01
+    expected, _ = apply(plain, variables, tokens)
+    assert_close(apply(model, variables, tokens)[0], expected)
+    assert np.abs(apply(model, variables, tokens, **training)[0] - expected).max() > 0.01
     with pytest.raises(rp.RelposError, match=r"random_offsets_within \(300\) has no room for a segment of 301"):
-        model.apply(variables, random_tokens(1, 301), **training)
+        apply(model, variables, random_tokens(1, 301), **training)
 
 
 def test_a_table_is_trusted_as_far_as_offsets_trained_it():

@@ -15,7 +15,16 @@ from relpos_jax.schemes.alibi import paper_slopes
 from relpos_jax.schemes.sinusoids import frequencies, sin_cos, sin_cos_at
 from relpos_jax.schemes.t5 import buckets
 from tests.attention.cases import with_gradients
-from tests.helpers import SCHEMES, assert_close, load_vectors, normal, random_tokens, random_variables, tiny_model
+from tests.helpers import (
+    SCHEMES,
+    apply,
+    assert_close,
+    load_vectors,
+    normal,
+    random_tokens,
+    random_variables,
+    tiny_model,
+)
 
 
 def test_t5_buckets_match_the_recorded_ones():
@@ -77,7 +86,7 @@ def test_shaw_per_head_is_a_shared_table_in_each_head():
 def test_clamping_gives_far_keys_the_terms_of_the_last_distance(kind):
     q, k = normal(0, (1, 1, 2, 4), (1, 8, 2, 4))
     layers = [rp.RelativeAttention(SCHEMES[kind].clone(clamp_len=n)) for n in (None, 2)]
-    free, clamped = (each.apply(random_variables(each, q, k, k), q, k, method="scores") for each in layers)
+    free, clamped = (apply(each, random_variables(each, q, k, k), q, k, method="scores") for each in layers)
     expected = (free.position + free.position_bias)[..., [5, 5, 5, 5, 5, 5, 6, 7]]
     assert_close(clamped.position + clamped.position_bias, expected)
 

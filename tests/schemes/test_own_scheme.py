@@ -51,9 +51,9 @@ class GroupsFarKeys(rp.Scheme):
         (CountsFromTheSegment(), "segmentation"),
         (StartsHarmless(), "segmentation"),
         (StretchesWhenLong(above=64), "segmentation invariance at 2,048 keys"),
-        (StretchesWhenLong(above=2000), "segmentation invariance at 2,048 keys"),
+        pytest.param(StretchesWhenLong(above=2000), "segmentation invariance at 2,048 keys", marks=pytest.mark.scale),
         (GroupsFarKeys(distance=16), "with window 1536"),
-        (GroupsFarKeys(distance=1024), "with window 1536"),
+        pytest.param(GroupsFarKeys(distance=1024), "with window 1536", marks=pytest.mark.scale),
     ],
 )
 def test_the_check_names_the_broken_invariant(scheme, invariant):

@@ -14,10 +14,7 @@ from relpos_jax.attention.blockwise import backend as blockwise
 from relpos_jax.attention.blockwise.tiling import Tiling
 from relpos_jax.attention.cpu import backend as cpu
 from tests.attention.cases import with_gradients
-from tests.helpers import SCHEMES, assert_close, normal, random_tokens, random_variables, tiny_model
-
-apply = jax.jit(rp.Transformer.apply, static_argnums=0)
-scan = jax.jit(rp.scan_segments, static_argnums=(0, 4))
+from tests.helpers import SCHEMES, apply, assert_close, normal, random_tokens, random_variables, scan, tiny_model
 
 
 class UsesEveryHook(rp.Shaw):
