@@ -56,7 +56,8 @@ def test_an_experiment_plans_variants_that_all_differ(given, tmp_path, monkeypat
     with mock.patch.dict(TASKS, IMPORTED_TASKS):
         plan = make_plan(given)
     assert len({repr(each.config) for each in plan.variants}) == len(plan.variants)
-    assert len(plan.seeds) >= 3 or "init_from" in given  # There is only one pretrained model.
+    seeds = max(len(each.seeds) for each in plan.variants)
+    assert seeds >= 3 or "init_from" in given  # There is only one pretrained model.
 
 
 def variants(part):

@@ -1,1 +1,1 @@
-"""The `relpos` command."""
+"""Implements the `relpos` command."""

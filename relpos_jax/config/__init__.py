@@ -1,1 +1,1 @@
-"""Settings: their schema, reading them, laying them over each other, and when two name the same run."""
+"""Reads settings, lays them over each other, and turns them into a typed config that names a run."""

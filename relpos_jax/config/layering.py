@@ -1,4 +1,4 @@
-"""Settings as users give them: nested tables, which may be partial, and are laid over each other."""
+"""Lays settings over each other. As users give them they are nested tables, which may be partial."""
 
 import itertools
 import json
@@ -19,7 +19,7 @@ _TABLES_OF_NAMES = (("study", "variants"), ("study", "scheme_options"))
 
 
 class Defaults(NamedTuple):
-    """Defaults that differ from today's: some settings, and the schemes' training defaults that do not apply."""
+    """An earlier release had these default `settings`, and went `without` these training defaults of schemes."""
 
     settings: Settings
     without: Collection[str] = ()

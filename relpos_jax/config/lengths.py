@@ -1,4 +1,4 @@
-"""The lengths that a model's weights have seen. Evaluation, generation and the report all read them here."""
+"""Works out the lengths that a model's weights have seen, for evaluation, generation and the report."""
 
 import dataclasses
 from typing import Self
@@ -9,7 +9,7 @@ from relpos_jax.options import Checked, Count, Natural, NonNegative
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TrainedLengths(Checked):
-    """The most that training reached, in a run or in any that its weights came from.
+    """Training reached these lengths, in a run or in any that its weights came from.
 
     Attributes:
         keys: The most keys that one query saw.

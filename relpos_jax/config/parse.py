@@ -15,7 +15,7 @@ from relpos_jax.config.layering import Settings, as_given, combine, merge, nest,
 from relpos_jax.data.decoding import read_text, without_compression
 from relpos_jax.errors import RelposError
 
-# A mapping, nested or with dotted keys, or the path of a file. "quick" is the study that the package has.
+# Settings are a mapping, nested or with dotted keys, or the path of a file. "quick" is the package's own study.
 SettingsOrPath = Mapping[str, object] | str | os.PathLike[str] | None
 
 MOST_DEPTH = 32

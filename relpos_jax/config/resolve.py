@@ -19,7 +19,7 @@ _FOR_ONE_PROTOCOL = {"stride": "sliding", "short_length": "context", "key_tokens
 
 
 class Base(Protocol):
-    """What settings need from the model that `init_from` names."""
+    """Settings need this much from the model that `init_from` names."""
 
     model: ModelConfig
     record: BaseModelRecord

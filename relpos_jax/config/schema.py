@@ -1,4 +1,4 @@
-"""A run's settings as one typed value. [model], [data] and [mesh] are defined beside the code that they configure."""
+"""Holds a run's settings as one typed value. [model], [data] and [mesh] are defined beside the code that they set."""
 
 import dataclasses
 import functools
@@ -24,7 +24,7 @@ from relpos_jax.model.architectures import language_model
 from relpos_jax.model.config import DEFAULT_SCHEME, ModelConfig
 from relpos_jax.model.memory import Memory
 from relpos_jax.model.weights import weight_shapes
-from relpos_jax.optimizers import SHARED_SETTINGS, OptimizerConfig
+from relpos_jax.optimizers import OptimizerConfig
 from relpos_jax.options import (
     DISTINCT,
     NOT_EMPTY,
@@ -53,7 +53,7 @@ FirstAndLast = Annotated[tuple[Count, ...], Rule("[first, last]", lambda x: len(
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class BaseModelRecord(Checked):
-    """What `init_from` named when the run was made. Users do not set it.
+    """Records what `init_from` named when the run was made. Users do not set it.
 
     Attributes:
         revision: A commit on the hub, a digest of a folder's files, or a run's step and checksums.
@@ -70,7 +70,7 @@ class BaseModelRecord(Checked):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TrainConfig(Checked):
-    """The batches, the optimizer and its schedule, and what is logged and saved.
+    """These settings choose the batches, the optimizer and its schedule, and what is logged and saved.
 
     Attributes:
         steps: 0 takes the weights of `init_from` as they are.
@@ -122,19 +122,15 @@ class TrainConfig(Checked):
         if self.schedule == "wsd" and self.warmup + self.decay > 1:
             raise RelposError(f"warmup ({self.warmup:g}) and decay ({self.decay:g}) add up to more than the schedule.")
 
-    def optimizer_arguments(self) -> dict[str, object]:
-        shared = {name: getattr(self, name) for name in SHARED_SETTINGS}
-        return self.optimizer.arguments(shared, [name for name in shared if shared[name] != getattr(TrainConfig, name)])
-
     @property
     def step_length(self) -> int:
-        """The tokens that a step reads from each row."""
+        """A step reads this many tokens from each row."""
         return self.segment_length * self.segments_per_step
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class HarnessConfig(Checked):
-    """The tasks of lm-evaluation-harness to score.
+    """These settings choose the tasks of lm-evaluation-harness to score.
 
     Attributes:
         tasks: Each is the name of a task or a group, or the path of a .yaml file.
@@ -151,7 +147,7 @@ class HarnessConfig(Checked):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class EvalConfig(Checked):
-    """What to measure.
+    """These settings say what to measure.
 
     Attributes:
         lengths: The most keys that a query sees or, in a task, the size of the problems. The default
@@ -198,7 +194,7 @@ SECTIONS = ("model", "data", "train", "eval", "mesh")
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RunConfig(Checked):
-    """Every setting of a run, and three records that users do not set.
+    """Holds every setting of a run, and three records that users do not set.
 
     Attributes:
         origin: What `init_from` named when the run was made.
@@ -281,7 +277,7 @@ class RunConfig(Checked):
 
     @property
     def training_length(self) -> int:
-        """The training length in the units of `eval.lengths`. For a task that was not trained on, it is a default."""
+        """This length is in the units of `eval.lengths`. For a task that was not trained on, it is a default."""
         task, lengths = self.measured_task, self.trained_lengths
         if task in lengths.task_sizes:
             return lengths.task_sizes[task]
@@ -289,7 +285,7 @@ class RunConfig(Checked):
 
     @functools.cached_property
     def eval_model(self) -> ModelConfig:
-        """The model with the changes of `eval.model`."""
+        """Evaluation uses this model, which has the changes of `eval.model`."""
         if not self.eval.model:
             return self.model
         trained = self.model
@@ -353,7 +349,7 @@ class RunConfig(Checked):
 
 
 def _has_state(model: ModelConfig) -> bool:
-    """Whether the model carries anything between segments. A user's may, whatever its `memory_length`."""
+    """Returns whether the model carries anything between segments. A user's may, whatever its `memory_length`."""
     state = jax.eval_shape(functools.partial(language_model(model).init_memory, 1))
     leaves = jax.tree.leaves(state, is_leaf=lambda x: isinstance(x, Memory))
     return any((each.inputs if isinstance(each, Memory) else each).size for each in leaves)
@@ -366,7 +362,7 @@ def paired_schemes(model: ModelConfig, trained: ModelConfig) -> list[tuple[int, 
 
 
 def takes_over(new: Scheme, old: Scheme) -> bool:
-    """Whether the weights of `old` mean the same to `new`. That two schemes use one name for them does not show it."""
+    """Returns whether the weights of `old` mean the same to `new`. A name that they share does not show it."""
     return type(new) is type(old) or new.stands_in_for == old.kind
 
 

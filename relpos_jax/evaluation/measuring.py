@@ -39,7 +39,7 @@ FORMAT_VERSION = 1
 
 
 class Loaded(NamedTuple):
-    """The weights that are measured, or why there are none, and the step that they are from."""
+    """Holds the weights that are measured, or why there are none, and the step that they are from."""
 
     step: int
     scorer: Scorer | Missing

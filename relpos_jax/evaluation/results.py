@@ -1,4 +1,4 @@
-"""A run's results, as the rows of its three CSV files."""
+"""Turns a run's scores into the rows of its three CSV files."""
 
 import dataclasses
 import math
@@ -24,7 +24,7 @@ _SPELT_APART = {"split", "protocols", "lengths", "model", "harness"}
 
 
 class Key(NamedTuple):
-    """What makes two measurements of a checkpoint the same one. `changes` is all the rest, as KEY=VALUE texts."""
+    """Two measurements of a checkpoint are the same if they have one key. `changes` has KEY=VALUE texts."""
 
     split: str
     protocol: str
@@ -39,13 +39,12 @@ class Key(NamedTuple):
         own = scopes.select(config.eval, {Scope.MEASUREMENT}) | evaluator.implied_options(protocol)
         left_out = _SPELT_APART | evaluator.idle_options(protocol)
         changes = elsewhere | {f"eval.{name}": value for name, value in own.items() if value and name not in left_out}
-        return cls(
-            config.eval.split, protocol, length, spell_changes(config, changes), evaluator.dataset.fingerprint[:12]
-        )
+        corpus = evaluator.dataset.fingerprint[:12]
+        return cls(config.eval.split, protocol, length, spell_changes(config, changes), corpus)
 
 
 def spell_changes(config: RunConfig, changes: Settings) -> str:
-    """With those of `eval.model`."""
+    """Writes `changes`, and those of `eval.model`, as KEY=VALUE texts."""
     return printable(" ".join(f"{key}={spell(x)}" for key, x in sorted((changes | _model_changes(config)).items())))
 
 
@@ -59,7 +58,7 @@ def _model_changes(config: RunConfig) -> Settings:
 
 @dataclasses.dataclass(frozen=True)
 class Results:
-    """Rows of a run's three files of results.
+    """Holds rows of a run's three files of results.
 
     Attributes:
         corrections: A sentence on each stored result that proved wrong.
@@ -83,7 +82,7 @@ class Results:
 
     @classmethod
     def of(cls, evaluator: Evaluator, protocol: str, score: Score | Missing) -> Self:
-        """The rows of one measurement, with no labels."""
+        """Returns the rows of one measurement, with no labels."""
         metrics, trained_on = evaluator.metrics_of(protocol), {"share_trained_on": evaluator.share_trained_on()}
         if isinstance(score, Missing):
             return cls([{"metric": metric.name} | cells(score, {}) | trained_on for metric in metrics])
@@ -113,7 +112,7 @@ class Results:
 
 
 def cells(mean: Mean | Missing, more: Row) -> Row:
-    """A row's measured columns. `more` counts only if there is a value."""
+    """Returns a row's measured columns. `more` counts only if there is a value."""
     empty: Row = {"value": None, "tokens": 0, "note": ""}
     empty |= dict.fromkeys(("longest_distance", "share_past_training", "low", "high", "share_trained_on"))
     return empty | ({"note": mean.reason} if isinstance(mean, Missing) else mean._asdict() | more)
@@ -130,6 +129,6 @@ def _by_position(score: Score) -> list[Row]:
 
 
 def by_document(metric: str, by_unit: tuple[np.ndarray, np.ndarray] | None) -> list[Row]:
-    """The sums and weights by which two models' values of a metric are paired."""
+    """Returns the sums and weights by which two models' values of a metric are paired."""
     pairs = enumerate(zip(*by_unit, strict=True)) if by_unit else ()
     return [{"metric": metric, "group": i, "sum": float(total), "weight": float(x)} for i, (total, x) in pairs]

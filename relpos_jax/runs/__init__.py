@@ -1,1 +1,1 @@
-"""One run: its settings as a typed config, its folder and checkpoints, and the processes that share it."""
+"""Stores and loads a run: its folder, its checkpoints, its records and the base model that it starts from."""

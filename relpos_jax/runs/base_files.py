@@ -1,4 +1,4 @@
-"""The files that a run's pretrained base model came with, such as its chat template. A run keeps a copy of them."""
+"""Keeps a run's copy of the files that its pretrained base model came with, such as the chat template."""
 
 import contextlib
 import json

@@ -17,7 +17,7 @@ import shutil
 import threading
 import traceback
 from collections.abc import Iterator, Sequence
-from typing import Any, Self, TypedDict, TypeVar
+from typing import Any, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -41,6 +41,7 @@ FORMAT_VERSION = 2
 
 Tree = TypeVar("Tree")
 Leaf = TypeVar("Leaf")
+_Read = dict[str, tuple[dict[str, Any], Array]]  # This maps a name to the manifest's record and the array.
 
 # A host copies a state of up to this size at once. A larger one goes in batches, while training waits.
 _GB_ON_THE_HOST = 16
@@ -50,16 +51,6 @@ _NO_ACCESS = re.compile("PERMISSION_DENIED|UNAUTHENTICATED|UNAVAILABLE|DEADLINE_
 
 # Orbax numbers its saves with one counter for the process, so those of runs in several threads must not overlap.
 _ONE_SAVE = threading.Lock()
-
-
-class ArrayRecord(TypedDict):
-    shape: list[int]
-    dtype: str
-    checksum: int
-    finite: bool
-
-
-_Read = dict[str, tuple[ArrayRecord, Array]]  # Each array's record and its values, by its name.
 
 
 class _Damaged(RelposError):
@@ -127,32 +118,23 @@ def restore_newest(folder: epath.Path, shapes: Tree, *, repair: bool) -> tuple[i
     return found
 
 
-class _NewestAndOneMore(ocp.checkpoint_managers.PreservationPolicy):
-    def __init__(self, count: int) -> None:
-        self._count = count
-        self.also: int | None = None
-
-    def should_preserve(self, checkpoints: Sequence[Any], *, context: object) -> list[bool]:
-        steps = [each.step for each in checkpoints]
-        return [step == self.also or step in sorted(steps)[-self._count :] for step in steps]
-
-
 class _Manager(ocp.CheckpointManager):
     def reached_preemption(self, step: int) -> bool:
         """XLA tells only one caller of a preemption, and that must be `distributed.Stop`."""
         return False
 
 
-class Writer:
+class Writer(ocp.checkpoint_managers.PreservationPolicy):
     """Saves in the background. Leaving the `with` block waits for the last save, and raises if it failed."""
 
     def __init__(self, folder: epath.Path, keep: int, shapes: PyTree[jax.ShapeDtypeStruct]) -> None:
-        self._folder, self._shapes, self._keep = folder, shapes, _NewestAndOneMore(keep)
+        self._folder, self._shapes, self._keep = folder, shapes, keep
+        self._also_keep: int | None = None
         self._has_read_back = bool(distributed.on_leader(lambda: saved_steps(folder)))
         self._bytes_needed = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(shapes))
         self._is_large = sum(map(_bytes_on_this_host, jax.tree.leaves(shapes))) > _GB_ON_THE_HOST * 1e9
         handlers = {item: _handler(self._is_large) for item in ("weights", "training")}
-        options = ocp.CheckpointManagerOptions(preservation_policy=self._keep, cleanup_tmp_directories=True)
+        options = ocp.CheckpointManagerOptions(preservation_policy=self, cleanup_tmp_directories=True)
         with self._explaining():
             self._manager = _Manager(
                 folder, options=options, item_handlers=handlers | {"manifest": ocp.JsonCheckpointHandler()}
@@ -167,7 +149,7 @@ class Writer:
 
     def save(self, step: int, state: PyTree[Array], also_keep: int | None = None) -> None:
         """Saves a step. Older checkpoints are deleted once this one is whole, except for the step `also_keep`."""
-        self._keep.also = also_keep
+        self._also_keep = also_keep
         arrays = _by_name(state)
         records = jax.tree.map(describe, arrays)
         manifest = {"format_version": FORMAT_VERSION, "step": step, "arrays": records}
@@ -184,6 +166,11 @@ class Writer:
                 self._manager.wait_until_finished()
         if not self._has_read_back:
             self._read_back(step)
+
+    def should_preserve(self, checkpoints: Sequence[Any], *, context: object) -> list[bool]:
+        """Tells Orbax which checkpoints to keep."""
+        steps = [each.step for each in checkpoints]
+        return [step == self._also_keep or step in sorted(steps)[-self._keep :] for step in steps]
 
     def _read_back(self, step: int) -> None:
         """Reads a run's first checkpoint, so that a place where none can be read is found out now, not at the end."""
@@ -325,13 +312,13 @@ def _first_line(error: BaseException) -> str:
     return (str(error) or type(error).__name__).splitlines()[0][:600]
 
 
-def describe(x: Array) -> ArrayRecord:
+def describe(x: Array) -> dict[str, Any]:
     """Waits for the checksum, since XLA's CPU runtime can deadlock with dozens of sharded sums in flight.
 
     The checksum is computed where the array is, and is the same under any sharding.
     """
     checksum, finite = jax.device_get(_compiled_checksum(x.shape, x.dtype, x.sharding)(x))
-    return ArrayRecord(shape=list(x.shape), dtype=str(x.dtype), checksum=int(checksum), finite=bool(finite))
+    return {"shape": list(x.shape), "dtype": str(x.dtype), "checksum": int(checksum), "finite": bool(finite)}
 
 
 @functools.lru_cache(maxsize=256)

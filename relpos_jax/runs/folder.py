@@ -90,15 +90,12 @@ class RunFolder:
         """Returns the defaults that the run began with."""
         return Defaults(*legacy.defaults_of_a_run(self.rules()))
 
-    def has_other_code(self, config: RunConfig) -> bool:
-        """Returns whether the code is known to compute another model than when the run last trained."""
-        record = self.read_provenance()
-        return record is not None and record.stretches[-1].has_other_code(config)
-
     def warn_of_other_code(self, config: RunConfig) -> bool:
-        if has_other_code := self.has_other_code(config):
+        """Warns, and returns true, if the code is known to compute another model than when the run last trained."""
+        record = self.read_provenance()
+        if has_changed := record is not None and record.stretches[-1].has_other_code(config):
             log.warning("The model's code has changed since %s trained. Its weights run with the new code.", self.path)
-        return has_other_code
+        return has_changed
 
     def write(self, config: RunConfig, dataset: Dataset, step: int, backend: str, program: str | None = None) -> None:
         """Records what the steps after `step` are made with. `program` is the digest of a model that trains."""

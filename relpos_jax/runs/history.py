@@ -1,4 +1,4 @@
-"""All that a run's weights were trained on, in it and in the runs that they came from. None of that is scored.
+"""Records all that a run's weights were trained on, in it and in the runs that they came from, so that none is scored.
 
 trained_on.npz holds it, so that it outlives the data and those runs. data/trained_on.py describes that file.
 """
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 class History(NamedTuple):
-    """What some weights were trained on. `unknown` names the models whose training data is not at hand."""
+    """A history says what some weights were trained on. `unknown` names the models whose data is not at hand."""
 
     records: tuple[TrainedOn, ...] = ()
     unknown: tuple[str, ...] = ()
@@ -68,11 +68,8 @@ def _data_at_hand(folder: RunFolder, config: RunConfig, dataset: Dataset | None)
     found = {}
     with contextlib.suppress(RelposError, OSError):
         found[folder.path] = dataset or folder.training_data(config)
-        while (
-            config.origin and config.origin.is_a_run and (folder := RunFolder(config.origin.source)).path not in found
-        ):
-            config = folder.read_config()
-            found[folder.path] = folder.training_data(config)
+        while (origin := config.origin) and origin.is_a_run and (folder := RunFolder(origin.source)).path not in found:
+            found[folder.path] = folder.training_data(config := folder.read_config())
     return [each for each in found.values() if each]
 
 

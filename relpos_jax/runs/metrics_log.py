@@ -15,7 +15,7 @@ from relpos_jax import storage
 
 log = logging.getLogger(__name__)
 
-# One line: the step, and what was measured at it.
+# A line holds the step, and what was measured at it.
 LogRow = dict[str, float]
 
 _BUCKET_SECONDS = 30

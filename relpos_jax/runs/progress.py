@@ -1,4 +1,4 @@
-"""Progress bars for a terminal, a notebook or a log file."""
+"""Shows progress in a terminal, a notebook or a log file."""
 
 import os
 import sys

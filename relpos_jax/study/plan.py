@@ -101,10 +101,6 @@ class StudyPlan:
     trained_on: History
 
     @property
-    def seeds(self) -> tuple[int, ...]:
-        return max((variant.seeds for variant in self.variants), key=len)
-
-    @property
     def all_runs(self) -> list[Variant]:
         return [run for variant in self.variants for run in variant.runs]
 
@@ -123,24 +119,24 @@ def make_plan(settings: Settings, root: epath.Path | None = None) -> StudyPlan:
     Args:
         root: The study's folder, with any runs that it has already.
     """
-    planned, of_old_rules = legacy.plan_as_begun(root, functools.partial(_variants, *read_study(settings)))
-    plan = _without_trained_data(planned, root)
+    variants, warnings = legacy.plan_as_begun(root, functools.partial(_variants, *read_study(settings)))
+    variants, histories = _without_trained_data(variants, root)
 
     # Variants may train at different lengths, and must still be measured at the same ones.
-    shortest, variants = min(each.config.training_length for each in plan.variants), []
-    for variant in plan.variants:
-        with in_variant(variant.name):
-            lengths = variant.config.eval.lengths or variant.evaluator.default_lengths(shortest)
-            variants.append(variant.replaced(eval={"lengths": lengths}))
-            variants[-1].evaluator.check()
-            benchmarks_of(variant.config, variant.dataset.tokenizer)
+    shortest = min(each.config.training_length for each in variants)
     protocols = {protocol for each in variants for protocol in each.config.eval.protocols}
-    for variant in variants:
-        refuse_idle_options(variant.config.given, protocols)
-
-    of_the_data = [warning for each in variants for warning in (*each.dataset.warnings, *each.measured_on.warnings)]
-    warnings = list(dict.fromkeys([*of_old_rules, *plan.warnings, *of_the_data]))
-    return dataclasses.replace(plan, variants=_with_training_lengths(variants), warnings=warnings)
+    for i, variant in enumerate(variants):
+        config, measured_on = variant.config, variant.measured_on
+        with in_variant(variant.name):
+            warnings += run.check_validation(config, variant.validated_on, bool(variant.learning_rates))
+            lengths = config.eval.lengths or variant.evaluator.default_lengths(shortest)
+            variants[i] = variant.replaced(eval={"lengths": lengths})
+            variants[i].evaluator.check()
+            benchmarks_of(config, variant.dataset.tokenizer)
+        refuse_idle_options(config.given, protocols)
+        warnings += histories[variant.runs[0].run_name].warnings if isinstance(measured_on, Corpus) else []
+        warnings += [*variant.dataset.warnings, *measured_on.warnings]
+    return StudyPlan(_with_training_lengths(variants), list(dict.fromkeys(warnings)), History.join(histories.values()))
 
 
 def _variants(
@@ -202,12 +198,11 @@ def _by_source(name: str, config: RunConfig) -> dict[str, RunConfig]:
     return {printable(f"{name} on {names[str(each.eval.source)]}"): each for each in config.by_source()}
 
 
-def _without_trained_data(variants: list[Variant], root: epath.Path | None) -> StudyPlan:
-    """Leaves out of each dataset what any variant that is measured on it trained on."""
+def _without_trained_data(variants: list[Variant], root: epath.Path | None) -> tuple[list[Variant], dict[str, History]]:
+    """Leaves out of each dataset what any variant measured on it trained on. It also returns each run's history."""
     of_runs: dict[str, History] = {}
     used_by: dict[str, set[str]] = {}
     datasets = {id(data): data for each in variants for data in (each.measured_on, each.dataset)}
-    warnings = []
     for variant in variants:
         runs = variant.runs
         for each in runs if isinstance(variant.dataset, Task) else runs[:1]:  # Every seed has the same documents.
@@ -215,7 +210,6 @@ def _without_trained_data(variants: list[Variant], root: epath.Path | None) -> S
                 of_runs[name] = subject_of(each.config).history(each.folder(root) if root else None, each.dataset)
             for data in (variant.measured_on, variant.dataset):
                 used_by.setdefault(data.fingerprint, set()).add(name)
-            warnings += of_runs[name].warnings if isinstance(variant.measured_on, Corpus) else []
 
     # Datasets that serve the same runs are checked together, in one pass over what those trained on.
     together: dict[tuple[str, ...], list[int]] = {}
@@ -229,10 +223,7 @@ def _without_trained_data(variants: list[Variant], root: epath.Path | None) -> S
         dataclasses.replace(each, measured_on=datasets[id(each.measured_on)], validated_on=datasets[id(each.dataset)])
         for each in variants
     ]
-    for variant in variants:
-        with in_variant(variant.name):
-            warnings += run.check_validation(variant.config, variant.validated_on, bool(variant.learning_rates))
-    return StudyPlan(variants, warnings, History.join(of_runs.values()))
+    return variants, of_runs
 
 
 def _with_training_lengths(variants: list[Variant]) -> list[Variant]:
@@ -240,9 +231,7 @@ def _with_training_lengths(variants: list[Variant]) -> list[Variant]:
 
     def added(variant: Variant) -> list[int]:
         evaluator, corpus = variant.evaluator, variant.measured_on
-        trained = {
-            each.config.training_length for each in variants if each.measured_on.fingerprint == corpus.fingerprint
-        }
+        trained = {x.config.training_length for x in variants if x.measured_on.fingerprint == corpus.fingerprint}
         wanted = sorted(n for n in trained - {*evaluator.lengths} if n < max(evaluator.lengths))
         return [n for n in wanted if isinstance(corpus, Corpus) and not evaluator.why_unreached(n)]
 

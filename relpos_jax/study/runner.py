@@ -1,5 +1,6 @@
 """Runs a study: trains what is missing, measures it, and writes the results."""
 
+import collections
 import dataclasses
 import functools
 import itertools
@@ -39,7 +40,7 @@ from relpos_jax.training.run import train_run
 log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
-ScoresByRate = dict[float, list[float]]  # Each metric's mean on validation, the headline first.
+ScoresByRate = dict[float, np.ndarray]  # Each rate has every metric's mean on validation, the headline first.
 
 
 def run_study(folder: RunFolder, settings: Settings, shard: str = "0/1") -> list[Outcome]:
@@ -85,7 +86,7 @@ class _Runner:
         self._locks = {run.run_name: threading.Lock() for run in self._runs}  # Variants may share a folder.
         # Of the variants that share a run, one that wants its best checkpoint trains it, so that it is kept.
         self._trainers = {x.run_name: x for x in sorted(self._runs, key=lambda x: x.config.eval.checkpoint == "best")}
-        self._records: dict[str, Settings] = {}  # Of the runs whose training is over.
+        self._records: dict[str, Settings] = {}  # A run has one once its training is over.
 
     def run_shard(self, index: int, count: int) -> None:
         own = list(self._locks)[index::count]
@@ -93,8 +94,13 @@ class _Runner:
         self._train_and(lambda run: self._validate(run) if run.learning_rates else self._measure_and_probe(run), runs)
 
     def run(self) -> list[Outcome]:
-        sweeps = self._sweep()
-        chosen = [self._at_best_rate(variant, sweeps[variant.name]) for variant in self._plan.variants]
+        """Validates each variant at each of its `learning_rates`, if it has any, and then measures it at the best."""
+        swept = [run for run in self._runs if run.learning_rates]
+        sweeps: dict[str, ScoresByRate] = collections.defaultdict(dict)
+        for run, scores in zip(swept, self._train_and(self._validate, swept), strict=True):
+            sweep, rate = sweeps[run.name], run.config.train.learning_rate
+            sweep[rate] = sweep.get(rate, 0) + scores / len(run.seeds)
+        chosen = [_at_best_rate(variant, sweeps[variant.name]) for variant in self._plan.variants]
         measured = iter(self._train_and(self._measure_and_probe, [run for runs in chosen for run in runs]))
         return [self._outcome(runs, [next(measured) for _ in runs], sweeps[runs[0].name]) for runs in chosen]
 
@@ -129,40 +135,20 @@ class _Runner:
         by_scheme = [list(own) for _, own in itertools.groupby(runs, lambda run: run.config.model.schemes)]
         return side_by_side(train, follow, by_scheme, self._plan.devices, self._stop)
 
-    def _sweep(self) -> dict[str, ScoresByRate]:
-        """Validates each variant at each of its `learning_rates`, if it has any."""
-        scores: dict[str, dict[float, list[list[float]]]] = {variant.name: {} for variant in self._plan.variants}
-        if swept := [run for run in self._runs if run.learning_rates]:
-            for run, score in zip(swept, self._train_and(self._validate, swept), strict=True):
-                scores[run.name].setdefault(run.config.train.learning_rate, []).append(score)
-        return {name: {rate: np.mean(each, 0).tolist() for rate, each in own.items()} for name, own in scores.items()}
-
-    def _at_best_rate(self, variant: Variant, sweep: ScoresByRate) -> list[Variant]:
-        """Returns a run for each seed. The next metric breaks a tie, such as an exact match of 0 at every rate."""
-        if not sweep:
-            return variant.runs
-        metrics = variant.validators[0][2].metrics
-
-        def costs(rate: float) -> list[float]:
-            scores = zip(metrics, sweep[rate], strict=True)
-            return [metric.cost(score) if math.isfinite(score) else math.inf for metric, score in scores]
-
-        return variant.at_rate(min(sweep, key=costs))
-
     def _outcome(self, runs: list[Variant], measured: list[tuple[Results, Probed]], sweep: ScoresByRate) -> Outcome:
         failures = {run.seed: failure for run in runs if (failure := self._failure(run))}
         whole = [(run, *own) for run, own in zip(runs, measured, strict=True) if not self._failure(run)]
         by_distance = None
         if whole:
             first, results, probed = whole[0]
-            if first.seed != self._plan.seeds[0]:
+            if first.seed != first.seeds[0]:
                 probed = probe_run(self._measurer(first, one_device()), first, results, by_distance=True)
             by_distance = probed.by_distance
         return Outcome(
             variant=runs[0],
             results=Results.join([results for results, _ in measured]),
             metrics={run.seed: read_metrics(run.folder(self._root).metrics) for run in runs},
-            sweep={rate: scores[0] for rate, scores in sweep.items()},
+            sweep={rate: float(scores[0]) for rate, scores in sweep.items()},
             failures=failures,
             probe=by_distance,
             records={run.seed: run.folder(self._root).read_provenance() for run in runs},
@@ -200,7 +186,7 @@ class _Runner:
     def _measurer(self, run: Variant, mesh: Mesh | None = None) -> Measurer:
         return Measurer(run.folder(self._root), run.config, run.label, self._stop, reuse=True, mesh=mesh)
 
-    def _validate(self, run: Variant) -> list[float]:
+    def _validate(self, run: Variant) -> np.ndarray:
         """Returns each metric on validation, at the training length. A mixture's sources count by their shares."""
         scores = []
         for _, share, validator in run.validators:
@@ -208,7 +194,7 @@ class _Runner:
             rows = [] if self._failure(run) else measurer.measure_all(validator).rows
             values = {row["metric"]: row["value"] for row in rows if row["value"] is not None}
             scores.append([share * values.get(metric.name, math.nan) for metric in validator.metrics])
-        return np.sum(scores, axis=0).tolist()
+        return np.sum(scores, axis=0)
 
     def _measure_and_probe(self, run: Variant) -> tuple[Results, Probed]:
         if failure := self._failure(run):
@@ -217,7 +203,7 @@ class _Runner:
         results = measurer.measure_all(run.evaluator)
         if run.config.mesh != ONE_DEVICE:
             measurer = self._measurer(run, one_device())
-        probed = probe_run(measurer, run, results, by_distance=run.seed == self._plan.seeds[0])
+        probed = probe_run(measurer, run, results, by_distance=run.seed == run.seeds[0])
         measurer = self._measurer(run)  # It lets go of the weights.
         tasks = measure_benchmarks(measurer, run.measured_on, self._plan.trained_on)
         return self._labelled(run, Results.join([results, tasks])), probed
@@ -241,6 +227,19 @@ class _Runner:
         configs = [variant.config.eval for variant in self._plan.variants if "context" in variant.config.eval.protocols]
         pickers = {each.key_tokens_from for each in configs}
         return len(pickers) == 1 and None not in pickers
+
+
+def _at_best_rate(variant: Variant, sweep: ScoresByRate) -> list[Variant]:
+    """Returns a run for each seed. The next metric breaks a tie, such as an exact match of 0 at every rate."""
+    if not sweep:
+        return variant.runs
+    metrics = variant.validators[0][2].metrics
+
+    def costs(rate: float) -> list[float]:
+        scores = zip(metrics, sweep[rate], strict=True)
+        return [metric.cost(score) if math.isfinite(score) else math.inf for metric, score in scores]
+
+    return variant.at_rate(min(sweep, key=costs))
 
 
 def _without_values(evaluator: Evaluator, reason: str) -> Results:

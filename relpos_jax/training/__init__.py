@@ -1,1 +1,1 @@
-"""Training one run: the loop, the step and the monitor."""
+"""Trains one run."""

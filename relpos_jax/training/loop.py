@@ -1,4 +1,4 @@
-"""The training loop."""
+"""Runs the training loop, which takes steps, validates and saves."""
 
 import collections
 import contextlib

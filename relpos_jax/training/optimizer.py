@@ -30,7 +30,7 @@ _FIELDS_FOR_ARGUMENTS = {"hyperparams", "learning_rate"}
 
 
 class Optimizer(NamedTuple):
-    """The optimizer as it is compiled into a step. The learning rate is an argument, so that a sweep compiles once."""
+    """This is compiled into a step. The learning rate is an argument, so that a sweep compiles once."""
 
     factory: optimizers.Factory
     arguments: tuple[tuple[str, object], ...]
@@ -38,12 +38,15 @@ class Optimizer(NamedTuple):
 
     @classmethod
     def of(cls, config: TrainConfig) -> Self:
-        return cls(config.optimizer.factory, tuple(config.optimizer_arguments().items()), config.clip_norm)
+        shared = {name: getattr(config, name) for name in optimizers.SHARED_SETTINGS}
+        arguments = config.optimizer.arguments(shared, [x for x in shared if shared[x] != getattr(TrainConfig, x)])
+        return cls(config.optimizer.factory, tuple(arguments.items()), config.clip_norm)
 
     def init(self, model: ModelConfig, params: Params, rate: float) -> optax.OptState:
         state = self._at(model, rate).init(params)
+        parts = jax.tree.leaves(state, is_leaf=lambda x: isinstance(x, tuple(_WITH_OTHER_WEIGHTS)))
         for kind, name in _WITH_OTHER_WEIGHTS.items():
-            if _holds(state, kind):
+            if any(isinstance(x, kind) for x in parts):
                 raise RelposError(
                     f"train.optimizer: {self.factory.__name__} is a {name} optimizer, under which the weights that are "
                     "trained are not the ones to evaluate. Only the trained ones can be scored, so choose another."
@@ -77,10 +80,6 @@ class Optimizer(NamedTuple):
         if not isinstance(made, optax.GradientTransformation):
             raise RelposError(f"{self.factory.__name__} must return an optax.GradientTransformation, not {made!r}.")
         return optax.with_extra_args_support(made)
-
-
-def _holds(state: PyTree, kind: type) -> bool:
-    return any(isinstance(x, kind) for x in jax.tree.leaves(state, is_leaf=lambda x: isinstance(x, kind)))
 
 
 def _copies_of_arguments(state: optax.OptState, params: Params) -> set[KeyPath]:

@@ -1,6 +1,5 @@
 """Replays steps of a stored run, to find out whether today's code would train it the same."""
 
-import functools
 import math
 from collections.abc import Sequence
 
@@ -9,7 +8,6 @@ import numpy as np
 import optax
 
 from relpos_jax import distributed
-from relpos_jax.arrays import Params
 from relpos_jax.config.layering import Settings
 from relpos_jax.config.schema import RunConfig
 from relpos_jax.data.dataset import Dataset
@@ -39,7 +37,7 @@ def steps_past(config: RunConfig, dataset: Dataset, state: TrainState) -> Settin
 def repeats(
     folder: RunFolder, config: RunConfig, dataset: Dataset, record: Settings, *, is_last_step_known: bool
 ) -> bool:
-    """Whether today's code repeats the run's first steps, and what is known of those past its last checkpoint.
+    """Returns whether today's code repeats the run's first steps, and those known past its last checkpoint.
 
     Args:
         record: It has what `steps_past` gave, unless the job was killed.
@@ -83,15 +81,10 @@ def _take_steps(config: RunConfig, dataset: Dataset, state: TrainState, rates: S
         with jax.set_mesh(mesh):
             state, measured = step_function(config, mesh)(state, batch, rate)
         numbers += map(float, measured)
-    return [*numbers, float(_norm(state.params))]
+    return [*numbers, float(jax.jit(optax.tree.norm, compiler_options=RUN_ONCE)(state.params))]
 
 
 def agree(config: RunConfig, now: Sequence[float], stored: Sequence[float]) -> bool:
-    """Whether the numbers differ by no more than another order of adding up would make them."""
+    """Returns whether the numbers differ by no more than another order of adding up would make them."""
     tolerance = 1e-2 if config.model.dtype == "bfloat16" else 1e-4
     return np.allclose(now, stored, rtol=tolerance, atol=0, equal_nan=True)
-
-
-@functools.partial(jax.jit, compiler_options=RUN_ONCE)
-def _norm(params: Params) -> jax.Array:
-    return optax.tree.norm(params)

@@ -162,8 +162,7 @@ def _claim(folder: RunFolder, config: RunConfig, dataset: Dataset, stack: contex
 def _warn_of_changes(folder: RunFolder, config: RunConfig, step: int) -> None:
     changes = identity.differences(folder.read_config(), config, {Scope.LATER_STEPS})
     changes.pop("train.steps", None)
-    if folder.has_other_code(config):
-        changes["code"] = "other code for its model"
+    folder.warn_of_other_code(config)
     effect = "The new setting holds from here on, and provenance.json keeps both."
     if step == config.train.steps:
         effect = "It has no step left to take, so nothing changes."

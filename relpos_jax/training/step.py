@@ -1,4 +1,4 @@
-"""One step of training."""
+"""Takes one step of training."""
 
 import functools
 from collections.abc import Callable
@@ -32,7 +32,7 @@ from relpos_jax.training.state import (
 
 
 class Totals(NamedTuple):
-    """The loss and its gradient over the segments so far, and the memory after them."""
+    """Holds the loss and its gradient over the segments so far, and the memory after them."""
 
     loss: Array
     gradient: Params

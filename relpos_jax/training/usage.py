@@ -1,4 +1,4 @@
-"""How much of the devices a run uses: its share of their peak FLOP/s, and its peak memory."""
+"""Measures how much of the devices a run uses: its share of their peak FLOP/s, and its peak memory."""
 
 import resource
 import sys

@@ -40,10 +40,17 @@ def _enlarged(x: Array) -> Array:
 
 
 def _would_stall(model: ModelConfig, optimizer: AtRate) -> PyTree[bool]:
+    """Finds the weights that follow their size and start at zero. The layers' matrices are never drawn for that."""
+
+    @_once
+    def are_zero(key: Array) -> PyTree:
+        weights = initial_weights(model, key)
+        return jax.tree.map(lambda x, role: not role.is_matrix and ~x.any(), weights, weight_roles(model))
+
     follows_size = _follows_size(model, optimizer)
     if not any(jax.tree.leaves(follows_size)):
         return follows_size
-    return jax.tree.map(lambda follows, is_zero: follows and is_zero, follows_size, _starts_at_zero(model))
+    return jax.tree.map(lambda follows, is_zero: follows and bool(is_zero), follows_size, are_zero(jax.random.key(0)))
 
 
 def _follows_size(model: ModelConfig, optimizer: AtRate) -> PyTree[bool]:
@@ -66,14 +73,3 @@ def _follows_size(model: ModelConfig, optimizer: AtRate) -> PyTree[bool]:
     except Exception:  # An optimizer that needs the real shapes gets the real weights.
         return jax.tree.map(lambda _: False, weight_shapes(model))
     return jax.tree.map(lambda small, large: bool(20 * small < large), when_small, when_large)
-
-
-def _starts_at_zero(model: ModelConfig) -> PyTree[bool]:
-    """Finds the weights that start at zero. It skips the layers' matrices, so that those are never drawn."""
-
-    @_once
-    def are_zero(key: Array) -> PyTree:
-        weights = initial_weights(model, key)
-        return jax.tree.map(lambda x, role: not role.is_matrix and ~x.any(), weights, weight_roles(model))
-
-    return jax.tree.map(bool, are_zero(jax.random.key(0)))
