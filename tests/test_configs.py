@@ -18,15 +18,22 @@ from relpos_jax.training.state import state_shapes
 from relpos_jax.training.step import batch_shapes, train_step
 from tests.helpers import ROOT
 
+every_recipe = pytest.mark.parametrize("path", sorted(ROOT.glob("configs/*.toml")), ids=lambda path: path.stem)
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("configs/*.toml")), ids=lambda path: path.stem)
-def test_a_recipes_header_gives_a_command_that_reads_it_and_its_step_gives_back_its_state(path):
+
+@every_recipe
+def test_a_recipe_parses_and_its_header_gives_a_command_that_reads_it(path):
     header = " ".join(line.strip("# \\") for line in path.read_text().splitlines() if line.startswith("#"))
     (command,) = re.findall(rf"relpos (\w+) --config configs/{path.name} --workdir \S+", header)
     given = parse.read(path, [])
     assert command == "study" or "study" not in given
+    assert RunConfig.from_settings(given).train.steps
 
-    config, mesh = RunConfig.from_settings(given), distributed.one_device(jax.devices()[0])
+
+@pytest.mark.scale
+@every_recipe
+def test_a_recipes_step_gives_back_its_state(path):
+    config, mesh = RunConfig.from_settings(parse.read(path, [])), distributed.one_device(jax.devices()[0])
     train, model = config.train, dataclasses.replace(config.model, scan_layers=True)
     state, batch = state_shapes(model, Optimizer.of(train), train.batch_size, mesh), batch_shapes(train, mesh)
     step = functools.partial(train_step, model, Optimizer.of(train), train.segment_length, mesh)

@@ -15,10 +15,18 @@ from relpos_jax.config import parse
 from relpos_jax.config.schema import RunConfig
 from relpos_jax.training.monitor import Monitor
 from tests.helpers import assert_close
-from tests.jobs import flags, losses
+from tests.jobs import TINY, flags, losses
 from tests.programs import keep_programs  # noqa: F401
 
 LOGGERS = (None, "relpos_jax", "absl", "asyncio")
+
+
+@pytest.fixture(scope="module")
+def calm(tmp_path_factory, corpus):
+    """A run that nothing disturbed. It trained outside the main thread, where no signal's handler may be set."""
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(rp.train, folder := tmp_path_factory.mktemp("calm"), TINY | {"data.source": corpus}).result()
+    return folder
 
 
 def test_python_gives_the_numbers_of_the_commands(tmp_path, settings, corpus, relpos):
@@ -30,12 +38,13 @@ def test_python_gives_the_numbers_of_the_commands(tmp_path, settings, corpus, re
     assert repr(run) == "<Run: t5, 3,288 parameters, step 6>"
 
 
-def test_a_study_returns_its_results_file_column_for_column(tmp_path, settings):
+def test_a_study_returns_its_results_file_column_for_column_and_trains_as_a_single_run_does(tmp_path, settings, calm):
     variants = {"rate 0.01": {}, "wild": {"train.learning_rate": 1e38}}
     rows = rp.run_study(tmp_path, settings | {"study.variants": variants})
     assert [list(row) for row in rows] == [list(row) for row in tables.read(tmp_path / "results.csv")]
     assert tables.to_csv(rows, list(rows[0])).encode() == (tmp_path / "results.csv").read_bytes()
     assert [(row["variant"], row["value"] is None) for row in rows[::2]] == [("rate 0.01", False), ("wild", True)]
+    assert rows[0]["value"] == pytest.approx(rp.evaluate(calm)[0]["value"])
 
 
 def test_a_second_call_extends_a_run_and_its_own_settings_are_no_change(tmp_path, settings, monkeypatch):
@@ -107,7 +116,7 @@ def test_the_callers_logging_signals_and_jax_are_left_as_they_were(tmp_path, set
 
 
 @pytest.mark.parametrize(("number", "error"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, rp.RelposError)])
-def test_an_interrupt_saves_and_the_next_call_goes_on(tmp_path, settings, monkeypatch, number, error):
+def test_an_interrupt_saves_and_the_next_call_goes_on(tmp_path, settings, calm, monkeypatch, number, error):
     def watch_and_interrupt(monitor, step, *measured, watch=Monitor.watch):
         watch(monitor, step, *measured)
         if step == 3:
@@ -118,6 +127,4 @@ def test_an_interrupt_saves_and_the_next_call_goes_on(tmp_path, settings, monkey
         rp.train(tmp_path / "hit", settings)
     assert rp.load_run(tmp_path / "hit").step == 3
     rp.train(tmp_path / "hit")
-    with ThreadPoolExecutor(1) as pool:  # Only the main thread may set a signal's handler.
-        pool.submit(rp.train, tmp_path / "calm", settings).result()
-    assert losses(tmp_path / "hit") == losses(tmp_path / "calm")
+    assert losses(tmp_path / "hit") == losses(calm)

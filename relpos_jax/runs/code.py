@@ -71,11 +71,11 @@ def _equations(program: core.Jaxpr) -> Iterator[Any]:
 
 def of_model(config: ModelConfig, length: int) -> str:
     """Returns a digest of one pass over `length` tokens after the model's memory, whatever kernel would run it."""
-    config = dataclasses.replace(config, backend="reference", remat=False)
+    plain = dataclasses.replace(config, backend="reference", remat=False)
 
     def trace() -> jax.stages.Traced:
-        model, tokens = language_model(config), jax.ShapeDtypeStruct((1, length), jnp.int32)
+        model, tokens = language_model(plain), jax.ShapeDtypeStruct((1, length), jnp.int32)
         forward = jax.jit(lambda params, x: model.apply({"params": params}, x, model.init_memory(1), x))
         return forward.trace(weight_shapes(config), tokens)
 
-    return of_program((config, length), trace)
+    return of_program((plain, length), trace)

@@ -19,22 +19,26 @@ def tuning(tmp_path, corpus):
     return SHORT | {"init_from": write_llama(tmp_path / "llama"), "data.source": corpus}
 
 
+def planned(settings):
+    return make_plan(parse.read(settings)).variants[0]
+
+
 def test_a_model_that_is_tuned_on_short_segments_still_generates_from_all_that_it_knew(tmp_path, tuning):
     rp.train(tmp_path / "once", tuning)
-    run = rp.train(tmp_path / "twice", tuning | {"init_from": tmp_path / "once", "train.segment_length": 4})
+    run = rp.train(tmp_path / "twice", tuning | {"init_from": tmp_path / "once"})
     assert (run.training_length, run.context_length) == (16, 16)
     prompt = "to be or not to be"
-    at_16, at_4 = (
-        rp.generate(run.model, run.variables, run.encode(prompt)[None], 20, window=n).tokens[0] for n in (16, 4)
+    at_16, at_8 = (
+        rp.generate(run.model, run.variables, run.encode(prompt)[None], 20, window=n).tokens[0] for n in (16, 8)
     )
-    assert run.generate(prompt, 20) == run.decode(at_16) != run.decode(at_4)
+    assert run.generate(prompt, 20) == run.decode(at_16) != run.decode(at_8)
 
 
 @pytest.mark.parametrize(("segment_length", "expected"), [(8, (16, 64)), (64, (64, 64)), (128, (128, 128))])
-def test_a_scaling_stretches_what_the_weights_knew_once(tmp_path, tuning, segment_length, expected):
+def test_a_scaling_stretches_what_the_weights_knew_once(tuning, segment_length, expected):
     scaled = {"model.scheme.scaling": {"type": "linear", "factor": 4}, "train.segment_length": segment_length}
-    run = rp.train(tmp_path / "run", tuning | scaled)
-    assert (run.training_length, run.context_length) == expected
+    config = planned(tuning | scaled).config
+    assert (config.trained_lengths.keys, config.trained_lengths.context_length(config.model)) == expected
 
 
 def test_the_training_length_is_what_the_documents_reached(tmp_path, settings, corpus):
@@ -51,15 +55,15 @@ def test_the_training_length_is_what_the_documents_reached(tmp_path, settings, c
     assert shares == [0, pytest.approx(0.75, abs=0.01)]
 
 
-def test_a_table_of_positions_that_is_new_knows_only_its_own_training(tmp_path, tuning):
-    assert rp.train(tmp_path / "run", tuning | {"model.scheme": "learned"}).training_length == 8
+def test_a_table_of_positions_that_is_new_knows_only_its_own_training(tuning):
+    assert planned(tuning | {"model.scheme": "learned"}).config.training_length == 8
 
 
 def test_a_task_counts_the_sizes_that_an_earlier_run_trained_on(tmp_path, settings):
     settings |= {"data.source": "task:copy", "train.segment_length": 16, "eval.lengths": None}
     rp.train(tmp_path, settings | {"data.task_length": 6})
     given = {"init_from": tmp_path, "data.source": "task:copy", "data.task_length": 3}
-    assert make_plan(parse.read(given)).variants[0].evaluator.lengths == (6, 24, 96)
+    assert planned(given).evaluator.lengths == (6, 24, 96)
 
 
 def test_the_default_lengths_are_those_that_the_text_and_the_device_can_reach(tmp_path, tuning, monkeypatch):
@@ -69,4 +73,4 @@ def test_the_default_lengths_are_those_that_the_text_and_the_device_can_reach(tm
         [row["value"] for row in rows]
     ).all()
     monkeypatch.setattr(text, "longest_that_fits", lambda *_, **__: 1500)
-    assert make_plan(parse.read(tuning | {"train.steps": 0})).variants[0].evaluator.lengths == (64, 256, 1024)
+    assert planned(tuning | {"train.steps": 0}).evaluator.lengths == (64, 256, 1024)

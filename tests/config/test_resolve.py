@@ -16,7 +16,6 @@ from relpos_jax.config.layering import flatten, nest
 from relpos_jax.config.resolve import resolve
 from relpos_jax.runs.base_models import open_base_model
 from relpos_jax.study.variants import read_study
-from tests.jobs import TINY
 from tests.pretrained.folders import write_llama
 from tests.programs import keep_programs  # noqa: F401
 
@@ -148,11 +147,3 @@ def test_a_run_that_was_killed_before_its_first_checkpoint_keeps_its_settings_be
     before = (tmp_path / "config.json").read_text()
     (tmp_path / "checkpoints").rename(tmp_path / "lost")
     assert rp.train(tmp_path, {"init_from": llama}).step == 2 and (tmp_path / "config.json").read_text() == before
-
-
-def test_a_study_and_a_single_run_train_the_same_model(tmp_path, corpus):
-    given = TINY | {"data.source": corpus}
-    rp.train(tmp_path / "run", given)
-    assert rp.run_study(tmp_path / "study", given)[0]["value"] == pytest.approx(
-        rp.evaluate(tmp_path / "run")[0]["value"]
-    )

@@ -38,20 +38,17 @@ def test_a_constant_changed_in_another_cell_is_used_and_warned_of(tmp_path, sett
     assert "code has changed" in warned()
 
 
-def test_a_class_of_ours_that_is_patched_in_memory_is_what_runs(tmp_path, settings, monkeypatch):
+def test_a_class_of_ours_that_is_patched_in_memory_is_what_runs_and_a_call_clears_the_caches_once(
+    tmp_path, settings, monkeypatch
+):
     settings |= {"train.steps": 2}
     rp.train(tmp_path / "before", settings)
     terms = rp.T5.terms
     monkeypatch.setattr(rp.T5, "terms", lambda self, context: terms(self, context).map(lambda x: 100 * x))
-    rp.train(tmp_path / "patched", settings)
-    assert losses(tmp_path / "patched") != losses(tmp_path / "before")
-
-
-def test_a_call_clears_the_caches_once(tmp_path, settings, monkeypatch):
     looks = []
     monkeypatch.setattr(code, "look_again", lambda look=code.look_again: looks.append(look()))
-    rp.train(tmp_path, settings | {"train.steps": 1})
-    assert len(looks) == 1
+    rp.train(tmp_path / "patched", settings)
+    assert losses(tmp_path / "patched") != losses(tmp_path / "before") and len(looks) == 1
 
 
 def test_a_program_is_known_by_its_constants_and_never_if_it_calls_python():

@@ -125,7 +125,7 @@ def test_a_study_that_is_run_again_runs_no_model(tmp_path, settings, monkeypatch
 def test_after_an_upgrade_a_run_is_kept_and_measured_again(tmp_path, settings, monkeypatch):
     rows = rp.run_study(tmp_path, settings)
     measured = len(list(tmp_path.glob("runs/*/measured/*")))
-    monkeypatch.setattr(code, "SOURCES_AT_IMPORT", "another release")
+    monkeypatch.setattr("relpos_jax.runs.code.SOURCES_AT_IMPORT", "another release")
     assert rp.run_study(tmp_path, settings) == rows and len(list(tmp_path.glob("runs/*/measured/*"))) == 2 * measured
     assert not (tmp_path / "outdated").exists() and not (tmp_path / "earlier").exists()
 

@@ -8,12 +8,12 @@ from relpos_jax.config import parse
 from relpos_jax.evaluation.scorer import Scorer
 from relpos_jax.study.plan import make_plan
 from tests.jobs import TINY, read_csv
+from tests.programs import keep_programs  # noqa: F401
 
 SMALL = TINY | {"model.memory_length": 0, "train.checkpoint_every": 6, "eval.problems": 10}
 
 MODULE = """
 import relpos_jax as rp
-from tests.programs import keep_programs  # noqa: F401
 
 @rp.register_task("first_letter", size=4)
 def first_letter(rng, size):

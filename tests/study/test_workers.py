@@ -105,6 +105,7 @@ def test_a_failure_or_a_signal_stops_every_job_and_starts_no_more(event, error):
     assert signal.getsignal(signal.SIGINT) is handlers
 
 
+@pytest.mark.jobs
 def test_sigterm_saves_every_run_and_each_resumes_to_its_numbers_alone(tmp_path, corpus, relpos, monkeypatch):
     hit, calm = tmp_path / "hit", tmp_path / "calm"
     study = ["study", *flags(corpus, {"mesh.data": None})]

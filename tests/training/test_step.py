@@ -38,6 +38,7 @@ def test_a_step_over_several_segments_is_optax_on_the_gradient_of_the_whole_scan
     assert_close(state.params, expected)
 
 
+@pytest.mark.scale
 def test_a_steps_memory_is_flat_from_2_to_32_segments_and_its_state_is_donated():
     config, mesh = rp.ModelConfig(memory_length=64), distributed.one_device(jax.devices()[0])
 
