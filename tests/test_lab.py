@@ -15,7 +15,7 @@ from relpos_jax.config import parse
 from relpos_jax.config.schema import RunConfig
 from relpos_jax.training.monitor import Monitor
 from tests.helpers import assert_close
-from tests.jobs import TINY, flags, losses
+from tests.jobs import TINY, finish, flags, losses, python
 from tests.programs import keep_programs  # noqa: F401
 
 LOGGERS = (None, "relpos_jax", "absl", "asyncio")
@@ -113,6 +113,12 @@ def test_the_callers_logging_signals_and_jax_are_left_as_they_were(tmp_path, set
         rp.train(tmp_path, settings)
         rp.evaluate(tmp_path)
         assert setup() == before
+
+
+@pytest.mark.jobs
+def test_importing_the_lab_sets_up_no_logging():
+    with python("-c", "import logging; from relpos_jax import train; assert not logging.root.handlers") as process:
+        finish(process)
 
 
 @pytest.mark.parametrize(("number", "error"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, rp.RelposError)])

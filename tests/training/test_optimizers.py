@@ -11,6 +11,7 @@ import pytest
 from flax.traverse_util import flatten_dict
 
 import relpos_jax as rp
+from relpos_jax import options
 from relpos_jax.config import identity, parse
 from relpos_jax.config.resolve import resolve
 from relpos_jax.config.schema import TrainConfig
@@ -167,6 +168,20 @@ def test_any_spelling_names_one_run_and_an_option_names_another():
     assert (
         table == name(None, "train.optimizer=sgd", "train.optimizer.momentum=0.9") != name(None, "train.optimizer=sgd")
     )
+
+
+def test_an_annotation_is_enforced_only_if_it_is_a_flag_or_a_range():
+    @rp.register_optimizer("annotated")
+    def annotated(learning_rate, scale: float = 1.0, momentum: options.Rate | None = None, nesterov: bool = False):
+        return optax.sgd(scale * learning_rate, momentum, nesterov)
+
+    def given(**own):
+        return dict(TrainConfig(optimizer={"kind": "annotated", **own}).optimizer.given)
+
+    assert repr(given(scale=2)) == "{'scale': 2}"  # As 2.0 it would name another run.
+    for wrong in ({"momentum": 2}, {"nesterov": "yes"}):
+        with pytest.raises(rp.RelposError, match="must be"):
+            given(**wrong)
 
 
 @pytest.mark.parametrize(
