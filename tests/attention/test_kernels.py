@@ -166,6 +166,23 @@ def test_auto_lowers_to_a_tpu_kernel_within_a_callers_shard_map(monkeypatch, kin
     jax.clear_caches()
 
 
+def test_the_gpu_kernels_launch_is_typed_for_a_callers_shard_map():
+    """The interpreter is reached by a callback, which unlike the real launch ignores where its results vary."""
+    interpreters.prepare_triton()
+
+    def call(*arrays, out_shape, **_):
+        return list(jax.ffi.ffi_call("never_run", out_shape)(*arrays))
+
+    backend = dispatch.Unnamed(functools.partial(KERNELS["triton"].load(), call=call, capability=90))
+    _, variables, x, *_ = jax.device_get(make_inputs("t5", (2, 8, 1, 4), 8, "float32"))
+
+    @jax.shard_map(mesh=jax.make_mesh((2,), ("a",), (AUTO,)), in_specs=(P(), P("a")), out_specs=P("a"))
+    def attend(variables, x):
+        return rp.RelativeAttention(rp.T5(), backend=backend).apply(variables, x, x, x)
+
+    assert "psum" in str(jax.make_jaxpr(jax.grad(lambda variables: attend(variables, x).sum()))(variables))
+
+
 def test_a_scheme_with_no_terms_lowers_to_splash():
     assert "splash_mha" in lowered_for_tpu("rope", "tpu", queries=1024).mlir_module()
 

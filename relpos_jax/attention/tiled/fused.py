@@ -251,8 +251,10 @@ def _walk(
     """Launches one kernel, in which each line writes a result of the shape of each of `blocks`."""
     plan = dataclasses.replace(plan, along=along)
     lines = (*inputs.q.shape[:2], plan.lines)
-    like_q = jax.ShapeDtypeStruct((), jnp.float32, manual_axis_type=jax.typeof(inputs.q).manual_axis_type)
-    shapes = [like_q.update(shape=(*lines, *block)) if block else None for block in blocks]
+    result, q = jax.ShapeDtypeStruct((), jnp.float32), jax.typeof(inputs.q)
+    if q.manual_axis_type.varying:  # Within a caller's `shard_map`, a result must say that it varies as `q` does.
+        result = result.update(sharding=q.sharding.update(spec=jax.P()), manual_axis_type=q.manual_axis_type)
+    shapes = [result.update(shape=(*lines, *block)) if block else None for block in blocks]
     return list(launch(plan, _spans(plan, masks), inputs, masks, upstream, shapes))
 
 
