@@ -223,7 +223,16 @@ class _ThirdRules(Rules):
         return corpus_of(config, source, opened, tokenizer, Marks(frozenset(cuts)))
 
     def find(self, config: DataConfig, whole: bool = False, only: Collection[str] | None = None) -> Listing:
-        """A folder could lack some of its numbered files."""
+        """A folder could lack some of its numbered files, and an entry of `data.splits` could match no token file."""
+
+        def matches(pattern: str) -> bool:
+            with contextlib.suppress(RelposError):
+                return bool(list_source(config, place=os.path.join(config.source, os.path.expanduser(pattern))))
+            return False
+
+        if isinstance(splits := config.splits, SplitFiles):
+            matching = {split: tuple(filter(matches, splits.patterns(split))) for split in SPLITS}
+            config = dataclasses.replace(config, splits=SplitFiles(**matching))
         return find_source(config, whole, only)
 
     def read(self, file: File, config: DataConfig) -> Iterator[Document]:

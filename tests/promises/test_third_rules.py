@@ -7,8 +7,10 @@ import pytest
 from etils import epath
 
 import relpos_jax as rp
+from relpos_jax import legacy
 from relpos_jax.config import parse
-from relpos_jax.data.config import RULES
+from relpos_jax.data.config import RULES, DataConfig
+from relpos_jax.data.rules import TODAYS_RULES
 from relpos_jax.runs.folder import RunFolder
 from relpos_jax.study.plan import make_plan
 from tests.helpers import unpack
@@ -63,3 +65,12 @@ def test_a_config_that_lacks_a_key_is_refused_by_name(stored, key):
     path.write_text(json.dumps({name: value for name, value in whole.items() if name != key}))
     with pytest.raises(rp.RelposError, match=rf"config\.json is damaged: it has no {key}"):
         rp.load_run("runs/text")
+
+
+def test_an_entry_that_matches_no_token_file_stops_only_a_new_run(tmp_path):
+    for split in ("train", "validation"):
+        np.arange(50, dtype="<u2").tofile(tmp_path / f"{split}.bin")
+    config = DataConfig(source=str(tmp_path), splits={"train": "tr*", "validation": "val*", "test": "test*"})
+    assert [file.name for file in legacy.THIRD_RULES.find(config).files] == ["train.bin", "validation.bin"]
+    with pytest.raises(rp.RelposError, match=r"data.splits.test: .* holds no files"):
+        TODAYS_RULES.find(config)
