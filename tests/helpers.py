@@ -14,18 +14,14 @@ from relpos_jax.model.weights import weight_shapes
 ROOT = Path(__file__).parents[1]
 VECTORS = ROOT / "tests" / "reference_vectors"
 
-# Tables short enough that small inputs run past both of their ends.
-RELATIVE = {
+# Every relative scheme that can have memory, each set so that its table ends, or it bends, within a dozen keys.
+SCHEMES = {
     "shaw": rp.Shaw(left=3, right=2),
     "xl": rp.TransformerXL(),
     "t5": rp.T5(num_buckets=8, max_distance=6),
     "alibi": rp.ALiBi(learned=True),
     "rope": rp.RoPE(),
     "none": rp.NoPositions(),
-}
-
-# The other relative schemes, each set so that it bends within a dozen keys.
-OTHERS = {
     "kerple": rp.KERPLE(),
     "sandwich": rp.Sandwich(sinusoid_dim=8),
     "fire": rp.FIRE(hidden_dim=4, threshold=5),
@@ -35,13 +31,14 @@ OTHERS = {
     "deberta": rp.DeBERTa(max_distance=8, num_buckets=4),
     "rerope": rp.ReRoPE(max_distance=3, leak_factor=4, log_length=3),
 }
-SCHEMES = RELATIVE | OTHERS
 TWO_SIDED = [kind for kind, scheme in SCHEMES.items() if not scheme.needs_causal_mask]
 WITH_SINKS = [
     kind
     for kind, scheme in SCHEMES.items()
     if not any(map(scheme.overrides, ("transform_far", "bias_keys", "rewrite_scores")))
 ]
+ON_EVERY_KERNEL = [kind for kind in WITH_SINKS if kind != "deberta"]  # A GPU or a TPU takes no table of queries.
+
 
 _STATIC = ("deterministic", "method", "mutable")
 # An eager call compiles a hundred small programs, and these compile one.

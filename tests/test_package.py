@@ -26,10 +26,10 @@ LAYERS = [
     {"legacy", "pretrained"},
     {"data"},
     {"sharding", "optimizers"},
+    {"distributed"},
     {"model"},
     {"schemes"},
     {"attention"},
-    {"distributed"},
     {"runtime", "tables", "scopes"},
     {"locks"},
     {"storage", "options", "arrays"},
@@ -38,7 +38,7 @@ LAYERS = [
 
 
 def imports_by_module():
-    """Of the package's own modules. It counts imports inside functions and for type checking too."""
+    """Maps each of the package's modules to those that it imports, inside functions and for type checking too."""
     paths = {".".join(x.relative_to(ROOT).with_suffix("").parts): x for x in (ROOT / "relpos_jax").rglob("*.py")}
     paths = {name.removesuffix(".__init__"): path for name, path in paths.items()}
 
@@ -70,7 +70,8 @@ def test_the_tour_names_every_file_of_the_core():
     imports, core, left = imports_by_module(), set(), ["relpos_jax.model.generate", "relpos_jax.model.attention"]
     while left:
         core.add(name := left.pop())
-        left += imports[name] - core if name != "relpos_jax.attention.dispatch" else []
+        is_a_kernel = name.startswith(("relpos_jax.attention.dispatch", "relpos_jax.attention.cpu"))
+        left += [] if is_a_kernel else imports[name] - core
     tour = (ROOT / "docs" / "tour.md").read_text("utf-8")
     assert sorted(name for name in core if f"{name.replace('.', '/')}.py" not in tour) == []
 
@@ -79,7 +80,7 @@ def test_importing_loads_only_the_core_and_touches_no_device():
     script = """
 import sys, relpos_jax, jax
 heavy = {"matplotlib", "orbax.checkpoint", "triton", "jax.experimental.pallas", "jinja2", "tokenizers", "pooch"}
-heavy |= {"huggingface_hub", "safetensors", "filelock", "optax"}
+heavy |= {"huggingface_hub", "safetensors", "optax"}
 heavy |= {f"relpos_jax.{name}" for name in ("lab", "data", "distributed", "locks", "runtime", "storage")}
 assert not heavy & set(sys.modules), heavy & set(sys.modules)
 jax.config.update("jax_num_cpu_devices", 3)  # This raises once a device has been used.

@@ -42,6 +42,6 @@ def attend(q, k, v, terms, seen, scale, pairs=0, far=None, positions=None):
     s, v = products(q, k), v.swapaxes(1, 2)[:, :, None]
     s = scale * (s if far is None else jnp.where(-offset[:, None] < far.distance, s, products(far.q, far.k)))
     s += rows(terms.bias)
-    p = jnp.exp(s + pairs) * seen[:, None]
+    p = jnp.exp(jnp.where(seen[:, None], s + pairs, -jnp.inf))
     p /= p.sum(-1, keepdims=True) + ~seen.any(-1)[:, None, :, None]
     return (p[..., None] * (v + rows(terms.values))).sum(-2).swapaxes(1, 2)

@@ -17,7 +17,7 @@ from relpos_jax.attention.operands import Operands
 from tests.attention import oracle
 from tests.attention.cases import TABLES, Case, with_gradients
 from tests.attention.conftest import BACKENDS, quick_on
-from tests.helpers import RELATIVE, VECTORS, assert_close, load_vectors, normal, random_variables
+from tests.helpers import ON_EVERY_KERNEL, SCHEMES, VECTORS, assert_close, load_vectors, normal, random_variables
 
 FILES = sorted(path.stem for path in VECTORS.glob("*.npz") if "q" in np.load(path))
 KERNEL_NAMES = ("tpu", "gpu")
@@ -132,7 +132,7 @@ def masked_oracle(q, k, v, terms, mask, dropout, scale):
 @functools.cache
 def under_every_mask(kind, backend):
     (g, q, k, v, _), masks = MASKED.inputs(), MASKED.mask_options()
-    layer = rp.RelativeAttention(RELATIVE[kind], window=MASKED.window, backend=backend)
+    layer = rp.RelativeAttention(SCHEMES[kind], window=MASKED.window, backend=backend)
 
     def attend(variables, q, k, v):
         return layer.apply(variables, q, k, v, masks["key_mask"], masks["document_ids"])
@@ -140,7 +140,7 @@ def under_every_mask(kind, backend):
     return with_gradients(attend, g, random_variables(layer.clone(backend="reference"), q, k, v), q, k, v)
 
 
-@pytest.mark.parametrize("kind", RELATIVE)
+@pytest.mark.parametrize("kind", ON_EVERY_KERNEL)
 def test_every_scheme_under_every_mask(backend, kind):
     assert_close(under_every_mask(kind, backend), under_every_mask(kind, masked_oracle))
 

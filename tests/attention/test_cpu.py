@@ -22,7 +22,7 @@ from relpos_jax.attention.dropout import make_dropout
 from relpos_jax.attention.masks import make_mask
 from relpos_jax.attention.operands import Operands
 from tests.attention.cases import Case, forget_the_kernels, with_gradients
-from tests.helpers import RELATIVE, assert_close, normal, random_variables
+from tests.helpers import SCHEMES, assert_close, normal, random_variables
 from tests.jobs import finish, python
 
 # Each runs past a strip of 48 queries, a chunk of 128 and a panel, and ends within the next.
@@ -147,7 +147,7 @@ def test_a_score_that_is_not_finite_shows_in_the_rows_that_see_it(bad, window):
 
 
 def test_results_do_not_depend_on_which_thread_does_what():
-    layer, inputs = rp.RelativeAttention(RELATIVE["shaw"], backend="cpu"), normal(0, *[(6, 100, 3, 8)] * 4)
+    layer, inputs = rp.RelativeAttention(SCHEMES["shaw"], backend="cpu"), normal(0, *[(6, 100, 3, 8)] * 4)
     attend = functools.partial(layer.apply, random_variables(layer, *inputs[1:]))
     together = jax.tree.leaves(with_gradients(attend, *inputs))
     alone = jax.tree.leaves(with_gradients(attend, *(x[4:5, :, 1:2] for x in inputs)))

@@ -10,9 +10,10 @@ from relpos_jax.attention import dispatch, reference
 from relpos_jax.attention.masks import make_mask
 from relpos_jax.attention.operands import Operands
 from tests.attention.conftest import quick_on
-from tests.helpers import RELATIVE, assert_close, normal, random_variables
+from tests.helpers import ON_EVERY_KERNEL, SCHEMES, TWO_SIDED, assert_close, normal, random_variables
 
-every_scheme = pytest.mark.parametrize("kind", RELATIVE)
+every_scheme = pytest.mark.parametrize("kind", ON_EVERY_KERNEL)
+UNDER_EACH_MASK = [(kind, causal) for kind in ON_EVERY_KERNEL for causal in {True, kind not in TWO_SIDED}]
 executed_backends = pytest.mark.parametrize("backend", ["reference", "blockwise", "cpu"])
 slow_on_blockwise = quick_on("reference", "cpu", among=["reference", "blockwise", "cpu"])
 
@@ -40,11 +41,10 @@ def test_position_terms_count_the_memory():
 
 
 @slow_on_blockwise
-@every_scheme
-@pytest.mark.parametrize("causal", [True, False])
+@pytest.mark.parametrize(("kind", "causal"), UNDER_EACH_MASK)
 def test_queries_after_memory_are_the_last_rows_of_the_full_result(backend, kind, causal):
     q, k, v = normal(0, *[(1, 5, 2, 4)] * 3)
-    layer = rp.RelativeAttention(RELATIVE[kind], causal=causal, backend=backend)
+    layer = rp.RelativeAttention(SCHEMES[kind], causal=causal, backend=backend)
     variables, apply = random_variables(layer, q, k, v), jax.jit(layer.apply)
     assert_close(apply(variables, q[:, 3:], k, v), apply(variables, q, k, v)[:, 3:])
 
@@ -52,7 +52,7 @@ def test_queries_after_memory_are_the_last_rows_of_the_full_result(backend, kind
 @slow_on_blockwise
 @every_scheme
 def test_empty_slots_get_no_weight_whatever_they_hold(backend, kind):
-    scheme = rp.Shaw(use_value_table=False) if kind == "shaw" else RELATIVE[kind]
+    scheme = rp.Shaw(use_value_table=False) if kind == "shaw" else SCHEMES[kind]
     layer, (q,) = rp.RelativeAttention(scheme, backend=backend), normal(0, (1, 1, 1, 2))
     for noise in (0, 1e4, np.nan):
         k = v = column(noise, noise, noise, 1).repeat(2, axis=-1)
@@ -64,7 +64,7 @@ def test_empty_slots_get_no_weight_whatever_they_hold(backend, kind):
 @every_scheme
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
 def test_a_query_that_sees_nothing_gives_zeros_and_zero_gradients(backend, kind, dtype):
-    layer, x = rp.RelativeAttention(RELATIVE[kind], backend=backend), column(1, 2, 6, dtype=dtype).repeat(2, axis=-1)
+    layer, x = rp.RelativeAttention(SCHEMES[kind], backend=backend), column(1, 2, 6, dtype=dtype).repeat(2, axis=-1)
 
     def total(*inputs):
         out = layer.apply(*inputs, np.zeros((1, 3), bool))
@@ -123,7 +123,7 @@ def test_the_bias_gets_its_gradient(backend, batch):
 @executed_backends
 @every_scheme
 def test_no_float32_product_may_be_rounded_on_a_tpu(backend, kind):
-    model = rp.Transformer(rp.ModelConfig(scheme=RELATIVE[kind], num_layers=1, backend=backend))
+    model = rp.Transformer(rp.ModelConfig(scheme=SCHEMES[kind], num_layers=1, backend=backend))
     tokens = np.zeros((1, 8), np.int32)
     gradient = jax.jit(jax.grad(lambda variables: model.apply(variables, tokens)[0].sum()))
     text = gradient.trace(random_variables(model, tokens)).lower(lowering_platforms=("tpu",)).as_text()

@@ -9,7 +9,7 @@ import relpos_jax as rp
 from relpos_jax.attention.selftest import relative_error
 from relpos_jax.bench.attention import make_inputs, with_gradients
 from tests.attention.interpreters import HAS_A_GPU
-from tests.helpers import OTHERS, RELATIVE, assert_close, random_tokens, tiny_model
+from tests.helpers import SCHEMES, assert_close, random_tokens, tiny_model
 
 pytestmark = [pytest.mark.kernels, pytest.mark.skipif(not HAS_A_GPU, reason="JAX has no GPU here.")]
 
@@ -49,12 +49,12 @@ def test_under_vmap():
     assert relative_error(found, expected) < 1e-5
 
 
-@pytest.mark.parametrize("kind", RELATIVE | OTHERS)
+@pytest.mark.parametrize("kind", SCHEMES)
 def test_a_model_in_float32_learns_and_generates_as_on_a_cpu(kind):
     tokens = random_tokens(2, 24)
 
     def results(backend):
-        model, variables = tiny_model((RELATIVE | OTHERS)[kind], d_model=32, memory_length=8, window=9, backend=backend)
+        model, variables = tiny_model(SCHEMES[kind], d_model=32, memory_length=8, window=9, backend=backend)
 
         def loss(variables):
             logits, _ = rp.scan_segments(model, variables, tokens, model.init_memory(2), 8, np.cumsum(tokens == 0, 1))

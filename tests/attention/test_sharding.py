@@ -10,9 +10,8 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import relpos_jax as rp
-from tests.helpers import OTHERS, RELATIVE, assert_close, normal, random_variables
+from tests.helpers import SCHEMES, assert_close, normal, random_variables
 
-SCHEMES = RELATIVE | OTHERS
 (X,) = normal(0, (2, 70, 2, 4))
 
 

@@ -5,12 +5,12 @@ import relpos_jax as rp
 from relpos_jax.data.split import Split
 from relpos_jax.distributed import MeshConfig, make_mesh, one_device
 from relpos_jax.evaluation import programs, protocols, scorer, shared_program
-from tests.helpers import OTHERS, RELATIVE, assert_close, random_tokens, tiny_model
+from tests.helpers import SCHEMES, assert_close, random_tokens, tiny_model
 
 # One document is longer than the widest window, and the whole takes more than one call.
 SPLIT = Split(random_tokens(1, 2300)[0], np.array([1, 30, 1400, 1406, 2300]), start_token=10)
-EVERY_KIND = [{"scheme": OTHERS[kind]} for kind in ("xpos", "fox", "deberta")]
-EVERY_KIND += [{"scheme": rp.ReRoPE(max_distance=3, log_length=3)}, {"scheme": RELATIVE["shaw"], "window": 5}]
+EVERY_KIND = [{"scheme": SCHEMES[kind]} for kind in ("xpos", "fox", "deberta")]
+EVERY_KIND += [{"scheme": rp.ReRoPE(max_distance=3, log_length=3)}, {"scheme": SCHEMES["shaw"], "window": 5}]
 
 
 def losses(own):

@@ -1,9 +1,9 @@
-"""The schemes of `OTHERS` through training, checkpoints, meshes and every protocol."""
+"""Every scheme goes through training, checkpoints, meshes and every protocol."""
 
 import pytest
 
 import relpos_jax as rp
-from tests.helpers import OTHERS
+from tests.helpers import SCHEMES
 from tests.jobs import losses
 from tests.pretrained.folders import write_llama
 from tests.programs import keep_programs  # noqa: F401
@@ -14,16 +14,16 @@ pytestmark = pytest.mark.jobs
 def test_a_study_measures_each_and_explains_what_random_positions_cannot_do(tmp_path, settings):
     del settings["model.scheme"]
     settings |= {"model.memory_length": 0, "train.steps": 2, "eval.protocols": ["chunked", "memory"]}
-    rows = rp.run_study(tmp_path, settings | {"study.schemes": [*OTHERS, "randomized"]})[::2]
+    rows = rp.run_study(tmp_path, settings | {"study.schemes": [*SCHEMES, "randomized"]})[::2]
     rows = [row for row in rows if row["length"] == 16]
     (missing,) = (row for row in rows if row["value"] is None)
-    assert len(rows) == 2 * (len(OTHERS) + 1) and (missing["variant"], missing["protocol"]) == ("randomized", "memory")
+    assert len(rows) == 2 * (len(SCHEMES) + 1) and (missing["variant"], missing["protocol"]) == ("randomized", "memory")
     assert "cannot have memory" in missing["note"]
 
 
-@pytest.mark.parametrize(("kinds", "memory_length"), [(OTHERS, 8), (["randomized"], 0)])
+@pytest.mark.parametrize(("kinds", "memory_length"), [(SCHEMES, 8), (["randomized"], 0)])
 def test_a_hybrid_trains_resumes_and_streams_on_a_mesh_as_on_one_device(tmp_path, settings, kinds, memory_length):
-    layers = [{"scheme": OTHERS.get(kind, kind)} for kind in kinds]
+    layers = [{"scheme": SCHEMES.get(kind, kind)} for kind in kinds]
     settings |= {"model.layers": layers, "model.num_layers": len(layers), "model.memory_length": memory_length}
     settings |= {"model.num_kv_heads": 2, "train.segment_length": 72, "train.steps": 3, "train.schedule_steps": 3}
     settings |= {"eval.protocols": ["memory" if memory_length else "chunked"], "train.learning_rate": 1e-3}
