@@ -17,11 +17,11 @@ study: $(VENV)/has-base
 	$(VENV)/bin/relpos study --config quick $(ARGS)
 
 test: $(VENV)/has-dev
-	$(PYTEST) -m "not (jobs or scale or kernels or peers or buckets)" $(ARGS)
+	$(PYTEST) -m "not (jobs or scale or exhaustive or kernels or peers or buckets)" $(ARGS)
 
-# Long sequences, whole studies, and real processes: killed, signalled, out of disk, on two hosts, and in a notebook's kernel.
+# Long sequences, searches over shapes, whole studies, and real processes: killed, signalled, out of disk, on two hosts, and in a notebook's kernel.
 test-jobs: $(VENV)/has-dev
-	$(PYTEST) -m "jobs or scale" $(ARGS)
+	$(PYTEST) -m "jobs or scale or exhaustive" $(ARGS)
 
 # The TPU and GPU kernels, interpreted on the CPU. Triton has wheels only for Linux.
 test-kernels: $(VENV)/has-dev $(VENV)/has-gpu

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pytest
 
 import relpos_jax as rp
 from relpos_jax.model.weights import weight_shapes
@@ -44,6 +45,11 @@ _STATIC = ("deterministic", "method", "mutable")
 # An eager call compiles a hundred small programs, and these compile one.
 apply = jax.jit(lambda module, *x, **named: module.apply(*x, **named), static_argnums=0, static_argnames=_STATIC)
 scan = jax.jit(rp.scan_segments, static_argnums=(0, 4))
+
+
+def only_quick(quick, every):
+    """Returns each case as a parameter. `make test` runs the quick ones, and `make test-jobs` the rest."""
+    return [pytest.param(case, marks=() if case in quick else pytest.mark.exhaustive) for case in every]
 
 
 def unpack(fixture, folder):

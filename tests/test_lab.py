@@ -38,6 +38,7 @@ def test_python_gives_the_numbers_of_the_commands(tmp_path, settings, corpus, re
     assert repr(run) == "<Run: t5, 3,288 parameters, step 6>"
 
 
+@pytest.mark.jobs
 def test_a_study_returns_its_results_file_column_for_column_and_trains_as_a_single_run_does(tmp_path, settings, calm):
     variants = {"rate 0.01": {}, "wild": {"train.learning_rate": 1e38}}
     rows = rp.run_study(tmp_path, settings | {"study.variants": variants})

@@ -5,8 +5,6 @@ import statistics
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import relpos_jax as rp
 from relpos_jax.data.config import DataConfig
@@ -15,6 +13,7 @@ from relpos_jax.data.tasks import TASKS, Task
 from relpos_jax.data.tasks.problems import Problem, to_batch
 from relpos_jax.legacy import SECOND_RULES, THIRD_RULES
 from tests.data.tokenizer_shapes import SHAPES
+from tests.helpers import only_quick
 
 
 def solve(kind, problem):
@@ -66,10 +65,9 @@ def problems(batch, encoding="utf-8"):
 
 
 @pytest.mark.parametrize("kind", [kind for kind, recipe in TASKS.items() if recipe.version and not recipe.in_haystack])
-@settings(max_examples=20)
-@given(size=st.integers(1, 40), seed=st.integers(0, 99))
-def test_an_independent_solver_agrees_with_every_answer(kind, size, seed):
-    task = Task(kind, size)
+@pytest.mark.parametrize("size", only_quick([1, 2, 29], [*range(1, 9), *range(11, 42, 3)]))
+def test_an_independent_solver_agrees_with_every_answer(kind, size):
+    task, seed = Task(kind, size), size
     for batch in (
         task.training_batch(seed, 3, np.arange(4), 4, task.longest_in_training),
         drawn(task, size, 4, 3),
@@ -91,6 +89,7 @@ def test_the_first_releases_tasks_keep_their_data(kind, released):
     assert hashlib.sha256(data + task.fingerprint.encode()).hexdigest()[:12] == released
 
 
+@pytest.mark.scale
 def test_flip_flop_writes_as_often_as_the_paper_at_24_and_a_tenth_of_that_at_240():
     for size, rate in ((24, 0.1), (240, 0.01)):
         texts = [text for text, _ in problems(drawn(Task("flip_flop", 24), size, 3000))]
@@ -124,6 +123,7 @@ def test_a_size_with_too_few_problems_has_none_to_score():
     assert Task("copy", 4).held_out("test", 1, 256) == Task("copy", 4).held_out("test", 2, 256) == []
 
 
+@pytest.mark.scale
 @pytest.mark.parametrize(("batch_size", "length"), [(1, 33), (1, 64), (16, 33), (16, 64)])
 def test_training_has_large_sizes_as_often_as_small_ones_however_tight_its_rows_are(batch_size, length):
     task, rows = Task("lag", 32), np.arange(batch_size)

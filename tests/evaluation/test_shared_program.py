@@ -24,7 +24,7 @@ def losses(own):
     [
         (rp.RoPE(), {"key_shift": True}, 1),
         (rp.TransformerXL(), {"num_layers": 1, "window": 20}, 2),
-        (rp.ALiBi(), {"num_layers": 5, "layers": EVERY_KIND}, 1),
+        pytest.param(rp.ALiBi(), {"num_layers": 5, "layers": EVERY_KIND}, 1, marks=pytest.mark.exhaustive),
     ],
 )
 def test_one_program_gives_each_tokens_loss_under_every_protocol_and_length(monkeypatch, scheme, options, devices):

@@ -8,7 +8,7 @@ import pytest
 
 import relpos_jax as rp
 from relpos_jax.model import loss
-from tests.helpers import apply, assert_close, normal, random_tokens, scan, tiny_model
+from tests.helpers import apply, assert_close, normal, only_quick, random_tokens, scan, tiny_model
 
 HYBRID = [{"window": 3}, {"scheme": "none"}, {"scheme": "xl", "window": 5}]
 OPTIONS = {
@@ -34,6 +34,7 @@ def test_memory_and_cache_give_the_logits_of_one_pass(built):
     assert_close(scan(changed(model, scan_layers=True), variables, tokens, model.init_cache(2), 3)[0], expected)
 
 
+@pytest.mark.parametrize("built", only_quick(["llama"], OPTIONS), indirect=True)
 def test_backends_remat_and_a_scan_over_layers_change_no_gradient(built):
     (model, variables), tokens = built, random_tokens(2, 12)
 

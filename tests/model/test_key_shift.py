@@ -56,6 +56,7 @@ def test_the_oldest_key_in_view_has_its_predecessor(kind, state):
     assert_one_pass_over_each_document(kind, state, 3, num_layers=1, window=5, memory_length=4, num_kv_heads=1)
 
 
+@pytest.mark.exhaustive
 @settings(max_examples=6)
 @given(
     kind=st.sampled_from(WITH_SINKS),

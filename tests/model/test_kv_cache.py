@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import relpos_jax as rp
 from relpos_jax.model.kv_cache import MOST_TOKENS_IN_A_STREAM
-from tests.helpers import SCHEMES, assert_close, random_tokens, scan, tiny_model
+from tests.helpers import SCHEMES, assert_close, only_quick, random_tokens, scan, tiny_model
 
 
 class Doubled(rp.RoPE):
@@ -43,6 +43,7 @@ def test_with_groups_documents_and_padding_anywhere(scheme):
     assert_as_a_cache(*tiny_model(scheme, num_layers=1, window=7, memory_length=6, **GROUPED), segment_length=3)
 
 
+@pytest.mark.exhaustive
 @settings(max_examples=6)
 @given(
     kind=st.sampled_from(["rope", "shaw"]),
@@ -79,7 +80,7 @@ def test_the_gradients_of_a_step_are_those_through_a_cache():
     assert_close(gradient(model.init_stream(1, 2)), gradient(model.init_cache(1)), 1e-5)
 
 
-@pytest.mark.parametrize("length", [1, 3])
+@pytest.mark.parametrize("length", only_quick([1], [1, 3]))
 @pytest.mark.parametrize("kind", ["shaw", "xl", "t5", "alibi", "rope", "none", "fox"])
 def test_a_step_has_no_room_for_a_copy_of_one_layers_keys(kind, length):
     model, variables = tiny_model(SCHEMES[kind], window=512, memory_length=512, **GROUPED | {"head_dim": 64})

@@ -36,6 +36,7 @@ def test_logits_do_not_depend_on_the_segments():
         assert_close(scan(model, variables, tokens, start(1), length)[0], expected)
 
 
+@pytest.mark.exhaustive
 @settings(max_examples=8)
 @given(kind=st.sampled_from(list(SCHEMES)), data=st.data())
 def test_segmentation_invariance(kind, data):

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import relpos_jax as rp
-from tests.helpers import SCHEMES, WITH_SINKS, apply, assert_close, random_tokens, scan, tiny_model
+from tests.helpers import SCHEMES, WITH_SINKS, apply, assert_close, only_quick, random_tokens, scan, tiny_model
 
 
 def by_cutting(model, variables, tokens):
@@ -21,11 +21,8 @@ def by_cutting(model, variables, tokens):
     return jax.numpy.concatenate([logits[0], logits[1:, -1]])
 
 
-# Shaw has tables for both keys and values, so it asks the most of a backend.
-@pytest.mark.parametrize(
-    ("kind", "backend"),
-    [*((kind, "cpu") for kind in WITH_SINKS), ("shaw", "reference"), ("shaw", "blockwise")],
-)
+@pytest.mark.parametrize("backend", only_quick(["cpu"], ["cpu", "reference", "blockwise"]))
+@pytest.mark.parametrize("kind", only_quick(["shaw", "xl", "rope", "xpos"], WITH_SINKS))
 def test_logits_and_gradients_are_those_of_the_cut_text(kind, backend):
     model, variables = tiny_model(SCHEMES[kind], num_layers=1, num_kv_heads=1, window=7, sinks=3, backend=backend)
     tokens = random_tokens(1, 14)
@@ -37,6 +34,7 @@ def test_logits_and_gradients_are_those_of_the_cut_text(kind, backend):
     assert_close(with_gradient(lambda v: model.apply(v, tokens)[0][0]), expected)
 
 
+@pytest.mark.exhaustive
 @settings(max_examples=8)
 @given(kind=st.sampled_from(WITH_SINKS), data=st.data())
 def test_segmentation_invariance_with_documents_and_left_padding(kind, data):

@@ -13,6 +13,7 @@ from tests.programs import keep_programs  # noqa: F401
 from tests.promises import recorded
 
 
+@pytest.mark.exhaustive
 def test_no_run_changes_its_name(corpus):
     # Studies on users' disks find their finished runs by these.
     names = {" ".join(study): recorded.run_names(study, corpus) for study in recorded.STUDIES}

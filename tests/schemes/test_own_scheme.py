@@ -50,7 +50,7 @@ class GroupsFarKeys(rp.Scheme):
         (Peeks(), "causality"),
         (CountsFromTheSegment(), "segmentation"),
         (StartsHarmless(), "segmentation"),
-        (StretchesWhenLong(above=64), "segmentation invariance at 2,048 keys"),
+        pytest.param(StretchesWhenLong(above=64), "segmentation invariance at 2,048 keys", marks=pytest.mark.scale),
         pytest.param(StretchesWhenLong(above=2000), "segmentation invariance at 2,048 keys", marks=pytest.mark.scale),
         (GroupsFarKeys(distance=16), "with window 1536"),
         pytest.param(GroupsFarKeys(distance=1024), "with window 1536", marks=pytest.mark.scale),

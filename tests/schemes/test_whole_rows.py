@@ -37,12 +37,12 @@ class AlsoFar(UsesEveryHook):
 @pytest.mark.parametrize(
     ("scheme", "queries", "options"),
     [
-        (UsesEveryHook(left=5, right=3), 37, {}),
+        pytest.param(UsesEveryHook(left=5, right=3), 37, {}, marks=pytest.mark.exhaustive),
         (UsesEveryHook(left=5, right=3), 37, {"causal": False}),
-        (UsesEveryHook(left=5, right=3), 23, {"window": 6}),
+        pytest.param(UsesEveryHook(left=5, right=3), 23, {"window": 6}, marks=pytest.mark.exhaustive),
         (AlsoFar(left=9), 37, {"window": 20}),
         (SCHEMES["deberta"], 35, {"causal": False}),
-        (SCHEMES["rerope"], 39, {"window": 20}),
+        pytest.param(SCHEMES["rerope"], 39, {"window": 20}, marks=pytest.mark.exhaustive),
     ],
 )
 def test_strips_give_the_dense_result_under_every_mask_and_dropout(scheme, queries, options, monkeypatch):
