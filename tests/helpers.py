@@ -39,6 +39,7 @@ WITH_SINKS = [
     if not any(map(scheme.overrides, ("transform_far", "bias_keys", "rewrite_scores")))
 ]
 ON_EVERY_KERNEL = [kind for kind in WITH_SINKS if kind != "deberta"]  # A GPU or a TPU takes no table of queries.
+WITH_EVERY_HOOK = ["shaw", "xl", "rope", "fox", "cope", "deberta", "rerope"]  # Each hook is used by one of these.
 
 
 _STATIC = ("deterministic", "method", "mutable")

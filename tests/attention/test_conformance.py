@@ -81,7 +81,7 @@ CASES = {
 }
 
 
-@quick_on(*IN_SMALL_TILES)
+@quick_on("reference", "cpu")
 @pytest.mark.parametrize("name", CASES)
 def test_edge_cases(backend, name):
     assert_close(CASES[name].run(backend), CASES[name].expected())

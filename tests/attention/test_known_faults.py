@@ -120,6 +120,7 @@ def test_the_bias_gets_its_gradient(backend, batch):
     assert_close(jax.grad(total)(jnp.zeros((1, 2))), batch * np.array([[-0.25, 0.25]]), 1e-6)
 
 
+@pytest.mark.kernels
 @executed_backends
 @every_scheme
 def test_no_float32_product_may_be_rounded_on_a_tpu(backend, kind):

@@ -105,6 +105,7 @@ def draw(seed):
     return (g, q, k, v, terms), masks, bounds, positions, dropout, tiling
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("seed", range(COUNT))
 def test_cpu_and_blockwise_agree_with_the_reference(seed):
     inputs, masks, bounds, positions, dropout, tiling = draw(seed)

@@ -23,6 +23,7 @@ def planned(settings):
     return make_plan(parse.read(settings)).variants[0]
 
 
+@pytest.mark.jobs
 def test_a_model_that_is_tuned_on_short_segments_still_generates_from_all_that_it_knew(tmp_path, tuning):
     rp.train(tmp_path / "once", tuning)
     run = rp.train(tmp_path / "twice", tuning | {"init_from": tmp_path / "once"})
@@ -41,6 +42,7 @@ def test_a_scaling_stretches_what_the_weights_knew_once(tuning, segment_length, 
     assert (config.trained_lengths.keys, config.trained_lengths.context_length(config.model)) == expected
 
 
+@pytest.mark.jobs
 def test_the_training_length_is_what_the_documents_reached(tmp_path, settings, corpus):
     short = write(tmp_path / "short", {f"{i}.txt": f"text {i:3}" for i in range(100)})
     settings |= {"data.source": short, "train.segment_length": 32, "model.memory_length": 0}

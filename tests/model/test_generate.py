@@ -3,10 +3,10 @@ import numpy as np
 import pytest
 
 import relpos_jax as rp
-from tests.helpers import SCHEMES, apply, assert_close, only_quick, random_tokens, tiny_model
+from tests.helpers import SCHEMES, WITH_EVERY_HOOK, apply, assert_close, only_quick, random_tokens, tiny_model
 
 
-@pytest.mark.parametrize("kind", only_quick(["shaw", "xl", "rope", "fox", "cope"], SCHEMES))
+@pytest.mark.parametrize("kind", only_quick(WITH_EVERY_HOOK, SCHEMES))
 def test_generation_has_the_logits_of_the_full_pass_across_three_boundaries(kind):
     (model, variables), prompt = tiny_model(SCHEMES[kind], num_layers=1, window=4), random_tokens(2, 6)
     sample = rp.generate(model, variables, prompt, 9, temperature=1.0, key=jax.random.key(0))

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import relpos_jax as rp
-from tests.helpers import SCHEMES, apply, assert_close, random_tokens, scan, tiny_model
+from tests.helpers import SCHEMES, WITH_EVERY_HOOK, apply, assert_close, only_quick, random_tokens, scan, tiny_model
 
 
 def test_these_are_all_the_built_in_schemes_that_can_have_memory():
@@ -18,7 +18,7 @@ def test_these_are_all_the_built_in_schemes_that_can_have_memory():
     }
 
 
-@pytest.mark.parametrize("kind", SCHEMES)
+@pytest.mark.parametrize("kind", only_quick(WITH_EVERY_HOOK, SCHEMES))
 def test_every_state_gives_one_pass_over_each_document_whatever_the_padding(kind):
     model, variables = tiny_model(SCHEMES[kind], window=7, memory_length=8, num_heads=4, num_kv_heads=2, head_dim=4)
     documents, place = random_tokens(2, 11), np.arange(24)[None]

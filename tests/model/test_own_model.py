@@ -74,6 +74,7 @@ def test_the_check_says_what_a_model_does_that_would_make_its_scores_wrong(archi
     assert len(found) == len(faults) and all(fault in each for fault, each in zip(faults, found, strict=True))
 
 
+@pytest.mark.jobs
 def test_any_state_trains_resumes_and_streams_exactly_on_a_mesh(tmp_path, settings, corpus):
     settings |= {"model.architecture": "recurrent", "mesh.data": 2, "train.schedule_steps": 6}
     rp.train(tmp_path / "whole", settings)

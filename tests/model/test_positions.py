@@ -9,9 +9,11 @@ import relpos_jax as rp
 from tests.helpers import (
     SCHEMES,
     TWO_SIDED,
+    WITH_EVERY_HOOK,
     apply,
     assert_close,
     normal,
+    only_quick,
     random_tokens,
     random_variables,
     scan,
@@ -31,7 +33,7 @@ def with_gradients(function, *inputs):
 
 
 # The Forgetting Transformer has no positions, and FIRE's own is otherwise the count of the keys that a query sees.
-@pytest.mark.parametrize("kind", [kind for kind in SCHEMES if kind not in ("fox", "fire")])
+@pytest.mark.parametrize("kind", only_quick(WITH_EVERY_HOOK, [kind for kind in SCHEMES if kind not in ("fox", "fire")]))
 def test_positions_that_skip_are_as_keys_that_are_hidden(kind):
     positions, layer = np.array([[0, 1, 4, 5, 9, 13], [2, 3, 4, 10, 11, 12]]), rp.RelativeAttention(SCHEMES[kind])
 

@@ -9,7 +9,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import relpos_jax as rp
-from tests.helpers import SCHEMES, WITH_SINKS, apply, assert_close, only_quick, random_tokens, scan, tiny_model
+from tests.helpers import (
+    SCHEMES,
+    WITH_EVERY_HOOK,
+    WITH_SINKS,
+    apply,
+    assert_close,
+    only_quick,
+    random_tokens,
+    scan,
+    tiny_model,
+)
 
 
 def by_cutting(model, variables, tokens):
@@ -22,7 +32,7 @@ def by_cutting(model, variables, tokens):
 
 
 @pytest.mark.parametrize("backend", only_quick(["cpu"], ["cpu", "reference", "blockwise"]))
-@pytest.mark.parametrize("kind", only_quick(["shaw", "xl", "rope", "xpos"], WITH_SINKS))
+@pytest.mark.parametrize("kind", only_quick(WITH_EVERY_HOOK, WITH_SINKS))
 def test_logits_and_gradients_are_those_of_the_cut_text(kind, backend):
     model, variables = tiny_model(SCHEMES[kind], num_layers=1, num_kv_heads=1, window=7, sinks=3, backend=backend)
     tokens = random_tokens(1, 14)

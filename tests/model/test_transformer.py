@@ -95,6 +95,7 @@ def test_untied_embeddings_add_one_matrix():
     assert count(tie_embeddings=False) - count() == 256 * 8
 
 
+@pytest.mark.exhaustive
 def test_remat_and_a_scan_over_layers_change_no_result_even_with_dropout():
     def run(**how):
         how |= {"dropout": 0.2, "attention_dropout": 0.2, "backend": "blockwise"}

@@ -27,6 +27,7 @@ def test_a_run_of_the_first_release_opens_with_its_own_kerple_and_never_with_our
     assert_close(logits[0, -1, :3], np.array([-1.1601938, -0.2764243, 0.4197049]))
 
 
+@pytest.mark.jobs
 def test_ours_and_the_users_stay_apart_even_with_the_same_weights_and_options(tmp_path, settings):
     settings |= {"model.scheme": "xpos", "model.memory_length": 0, "train.steps": 1}
     ours = rp.train(tmp_path / "ours", settings).model.config

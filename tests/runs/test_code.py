@@ -24,6 +24,7 @@ class InACell(rp.Scheme):
 )
 
 
+@pytest.mark.jobs
 def test_a_constant_changed_in_another_cell_is_used_and_warned_of(tmp_path, settings, warned, monkeypatch):
     settings |= {"model.scheme": "in a cell", "train.steps": 2}
     rp.train(tmp_path, settings)

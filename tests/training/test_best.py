@@ -14,6 +14,7 @@ def spoil(workdir):
     rp.train(workdir, {"train.steps": 14, "train.learning_rate": 30.0})
 
 
+@pytest.mark.jobs
 def test_the_best_outlives_later_steps_and_a_resume_and_is_what_is_measured(tmp_path, settings):
     rp.train(tmp_path, settings | KEPT | {"train.steps": 7})
     (at_its_best, _) = rp.evaluate(tmp_path, {"eval.checkpoint": "newest"})
