@@ -128,16 +128,18 @@ class SelfAttention(nn.Module):
         features, oldest = scheme.for_the_last(source.shape[1]).read_inputs(source), None
 
         if cache is not None:
+            if has_previous is not None and cache.last_key is not None:  # A stream shifts each key only once.
+                k, cache = cache.after_last_key(k)
+                k, has_previous = self._shifted(k, has_previous[:, -h.shape[1] :], oldest=0), None
             if cache.holds_rotated_keys:
                 q, k, scheme = scheme.rotate_from(cache.written, q, k)
             cache = cache.append(k, v, features)
             k, v, features, oldest = cache.keys, cache.values, cache.features, cache.slot(-key_length)
-            if config.key_shift:
+            if has_previous is not None:
                 (k, v), oldest = cache.last(config.memory_slots + h.shape[1]), None
 
         if has_previous is not None:
-            logits = self.param("key_shift", key_shift.initial_logits, config.kv_heads)
-            k, v = key_shift.shift(k, logits, has_previous, config.sink_slots), v[:, -key_length:]
+            k, v = self._shifted(k, has_previous, oldest=config.sink_slots), v[:, -key_length:]
 
         scheme = scheme.with_features(features).for_the_last(key_length)
         dropout = make_dropout(fold(key, Site.ATTENTION_WEIGHTS), config.attention_dropout, q)
@@ -159,6 +161,11 @@ class SelfAttention(nn.Module):
             groups = projected.reshape(*h.shape[:2], 1 if config.qk_norm == "across_heads" else heads, -1)
             projected = nn.RMSNorm(config.norm_epsilon, config.dtype, name=f"{name}_norm")(groups)
         return projected.reshape(*h.shape[:2], heads, config.head_size)
+
+    @nn.nowrap
+    def _shifted(self, k: Keys, has_previous: HasPrevious, oldest: int) -> Keys:
+        logits = self.param("key_shift", key_shift.initial_logits, self.config.kv_heads)
+        return key_shift.shift(k, logits, has_previous, oldest)
 
 
 def _linear(config: ModelConfig, features: int, role: Role, use_bias: bool, name: str) -> Linear:

@@ -25,13 +25,15 @@ class RingBuffer:
     Attributes:
         features: What the layer's scheme read from its input, if it reads any. They are few, so they stay in order.
         written: How many tokens have gone in. It is None while the buffer is closed: in order, and with no room.
-        holds_rotated_keys: Whether each key is rotated once, as it is written. Otherwise it is as it was projected.
+        last_key: In a stream under `key_shift`, the newest key as it was projected. `keys` are then already shifted.
+        holds_rotated_keys: Whether each key is rotated once, as it is written.
     """
 
     keys: RingOfKeys
     values: RingOfKeys
     features: Float[Array, "B M F"] | None = None
     written: Int[Array, ""] | None = None
+    last_key: Float[Array, "B 1 H D"] | None = None
     holds_rotated_keys: bool = dataclasses.field(default=False, metadata={"static": True})
 
     def opened(self, room: int) -> Self:
@@ -52,6 +54,12 @@ class RingBuffer:
         """Copies out the newest keys and values, in order."""
         keys, values = (unpack(x, self.slot(-count), count, x.shape[1]) for x in (self.keys, self.values))
         return keys, values
+
+    def after_last_key(self, keys: Keys) -> tuple[Keys, Self]:
+        """Returns a segment's keys with `last_key` in front of them, and the buffer with the new `last_key`."""
+        assert self.last_key is not None
+        joined = jnp.concatenate([jax.lax.stop_gradient(self.last_key), keys], axis=1)
+        return joined, dataclasses.replace(self, last_key=keys[:, -1:])
 
     def append(self, keys: Keys, values: Keys, features: Features | None) -> Self:
         """Adds a segment's tokens. Gradients stop at those that were there."""

@@ -105,12 +105,13 @@ def empty_cache(config: ModelConfig, batch: int, slots: int) -> Cache | State:
 
 def empty_stream(config: ModelConfig, batch: int, longest_segment: int) -> State:
     """Returns a KV cache that stays open, so that it is updated in place."""
-    # A sink's distance differs for each query, and keys are shifted before they are rotated.
-    may_rotate = not (config.sinks or config.key_shift or config.reads_tokens)
+    may_rotate = not (config.sinks or config.reads_tokens)  # A sink's distance differs for each query.
+    one_key = (batch, 1, config.kv_heads, config.head_size)
     layers = [
         dataclasses.replace(
             _buffer(config, i, batch, config.memory_slots).opened(longest_segment),
             written=jnp.int32(0),
+            last_key=jnp.zeros(one_key, config.dtype) if config.key_shift else None,
             holds_rotated_keys=may_rotate and config.layer(i).scheme.is_rotary(),
         )
         for i in range(config.num_layers)

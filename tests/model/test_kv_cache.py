@@ -81,9 +81,13 @@ def test_the_gradients_of_a_step_are_those_through_a_cache():
 
 
 @pytest.mark.parametrize("length", only_quick([1], [1, 3]))
-@pytest.mark.parametrize("kind", ["shaw", "xl", "t5", "alibi", "rope", "none", "fox"])
-def test_a_step_has_no_room_for_a_copy_of_one_layers_keys(kind, length):
-    model, variables = tiny_model(SCHEMES[kind], window=512, memory_length=512, **GROUPED | {"head_dim": 64})
+@pytest.mark.parametrize("key_shift", [False, True])
+@pytest.mark.parametrize(
+    "kind", only_quick(["xl", "rope", "fox"], ["shaw", "xl", "t5", "alibi", "rope", "none", "fox"])
+)
+def test_a_step_has_no_room_for_a_copy_of_one_layers_keys(kind, key_shift, length):
+    options = GROUPED | {"head_dim": 64, "key_shift": key_shift}
+    model, variables = tiny_model(SCHEMES[kind], window=512, memory_length=512, **options)
     rings = jax.eval_shape(lambda: model.init_stream(32, length))
     step = jax.jit(model.apply, donate_argnums=2).lower(variables, random_tokens(32, length), rings).compile()
     assert step.memory_analysis().temp_size_in_bytes < 4 * rings.layers[0].keys.size
