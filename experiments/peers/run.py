@@ -8,11 +8,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from pathlib import Path
 
 from rounds import Worker, against, fastest, in_turn, peer_worker, rate, ratio, worker
-
-ROOT = Path(__file__).parents[2]
 
 # A token's matmuls: 4 layers of 12 square matrices, the logits, and two products with each key that it sees.
 # Training sees 384 keys on average, projects the memory to keys and values too, and has a backward pass.
@@ -127,36 +124,23 @@ def auto(ours: Worker, _: Worker, dtype: str, rounds: int) -> None:
         print(f"{kind:5} T={length:<5} S={times * length:<5} auto's time is {costs}")
 
 
-def study(_: Worker, __: Worker, dtype: str, rounds: int) -> None:
-    """Against the last release, which scores only the first 32,768 bytes of the split."""
-    _against_a_commit("fb123b1", rounds)
+def studies(_: Worker, __: Worker, dtype: str, rounds: int) -> None:
+    """Times the default study and the quick one. Each round starts from a cold cache."""
+    calls = {"default": (_study_seconds,), "quick": (_study_seconds, "--config", "quick")}
+    for name, times in in_turn(rounds, calls, warm_up=0).items():
+        print(f"{name}: {statistics.median(times):.0f} s ({min(times):.0f} to {max(times):.0f})")
 
 
-def quick_study(_: Worker, __: Worker, dtype: str, rounds: int) -> None:
-    """Against the release whose quick study has no fair control."""
-    _against_a_commit("a53140e", rounds, "--config", "quick")
-
-
-def _against_a_commit(commit: str, rounds: int, *options: str) -> None:
-    """Both start from a cold cache, under the same Python."""
-    with tempfile.TemporaryDirectory() as folder:
-        archive = subprocess.check_output(["git", "archive", commit, "relpos_jax"], cwd=ROOT)
-        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
-        calls = {source: (_study_seconds, source, *options) for source in (ROOT, Path(folder))}
-        now, then = in_turn(rounds, calls, warm_up=0).values()
-    print(f"{statistics.median(now):.0f} s, {ratio(now, then)} of {commit}'s {statistics.median(then):.0f} s")
-
-
-def _study_seconds(source: Path, *options: str) -> float:
+def _study_seconds(*options: str) -> float:
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "relpos_jax", "study", "--workdir", f"{folder}/study", *options]
         start = time.perf_counter()
-        subprocess.run(command, cwd=source, env=os.environ | {"RELPOS_CACHE": folder}, capture_output=True, check=True)
+        subprocess.run(command, env=os.environ | {"RELPOS_CACHE": folder}, capture_output=True, check=True)
         return time.perf_counter() - start
 
 
 def main() -> None:
-    every_part = (attention, schemes, model, decoding, scoring, recurrence, auto, study, quick_study)
+    every_part = (attention, schemes, model, decoding, scoring, recurrence, auto, studies)
     parts = {part.__name__: part for part in every_part}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
