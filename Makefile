@@ -58,8 +58,9 @@ compile-tpu: $(VENV)-tpu/ready
 	tools/offline.sh $(VENV)-tpu/bin/python tools/compile_tpu.py meshes
 	tools/offline.sh $(VENV)-tpu/bin/python tools/compile_tpu.py kernels
 
-compile-step: $(VENV)-tpu/ready
-	tools/offline.sh $(VENV)-tpu/bin/python tools/compile_tpu.py step --config $(CONFIG) --topology $(TOPOLOGY) $(ARGS)
+STEP_VENV = $(VENV)-$(if $(filter v%,$(TOPOLOGY)),tpu,gpu)
+compile-step: $(STEP_VENV)/ready
+	tools/offline.sh $(STEP_VENV)/bin/python tools/compile_step.py --config $(CONFIG) --topology $(TOPOLOGY) $(ARGS)
 
 compile-gpu: $(VENV)-gpu/ready $(VENV)-old-gpu/ready
 	tools/offline.sh $(VENV)-old-gpu/bin/python tools/compile_gpu.py
@@ -82,7 +83,7 @@ $(VENV)/transformers-4/ready: $(VENV)/has-base
 # libtpu gets a venv of its own: wherever it is installed, JAX loads it, and it queries a cloud metadata address.
 # With no device to ask, jax 0.12.2 writes kernels in a newer format than its own libtpu reads.
 $(VENV)-tpu/ready: NEEDS = . "jax[tpu]>=0.11.2,!=0.12.2"
-$(VENV)-gpu/ready: NEEDS = ".[gpu]" "jax[cuda13-local]"
+$(VENV)-gpu/ready: NEEDS = ".[gpu]" "jax[cuda13-local]" "nvidia-cuda-nvcc==13.*" "nvidia-cuda-runtime==13.*"
 $(VENV)-old-gpu/ready: NEEDS = . triton==3.6.0 "jax[cuda13-local]==0.11.2"
 $(VENV)-tpu/ready $(VENV)-gpu/ready $(VENV)-old-gpu/ready: setup.cfg
 	$(PYTHON) -m venv $(@D)

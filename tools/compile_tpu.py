@@ -1,4 +1,4 @@
-"""Compiles for TPUs with no device, and reports memory per chip. Run it only through tools/offline.sh."""
+"""Compiles the kernels for TPUs with no device, and reports their memory. Run it only through tools/offline.sh."""
 
 import argparse
 import dataclasses
@@ -16,13 +16,6 @@ from relpos_jax import distributed, sharding
 from relpos_jax.attention import dispatch
 from relpos_jax.attention.kernels import KERNELS
 from relpos_jax.bench.attention import with_gradients
-from relpos_jax.config import parse
-from relpos_jax.config.resolve import resolve
-from relpos_jax.config.schema import RunConfig
-from relpos_jax.runs.base_models import open_base_model
-from relpos_jax.training.optimizer import Optimizer
-from relpos_jax.training.state import shapes_of_a_run
-from relpos_jax.training.step import batch_shapes, train_step
 
 MIB = 2**20
 
@@ -79,40 +72,13 @@ def kernels() -> None:
             sys.exit("Transformer-XL must need at most 700 MiB, and about twice as much at twice the length.")
 
 
-def step(config: RunConfig, topology: str) -> None:
-    devices, train = topologies.get_topology_desc(topology, "tpu").devices, config.train
-    if config.data.tokenizer != "bytes" and config.model.vocab_size == rp.ModelConfig.vocab_size:
-        raise rp.RelposError("The tokenizer is not loaded here, so set model.vocab_size to its size.")
-    if config.model.backend == "auto":
-        config = config.replaced(model={"backend": "tpu"})  # `auto` takes no kernel that it cannot test here.
-    mesh = distributed.make_mesh(config.mesh, train.batch_size, config.model.num_heads, devices)
-    state, batch = shapes_of_a_run(config, mesh), batch_shapes(train, mesh)
-    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        lowered = train_step.lower(config.model, Optimizer.of(train), train.segment_length, mesh, state, batch, 0.0)
-    memory = lowered.compile().memory_analysis()
-    held, temporary = memory.argument_size_in_bytes / MIB, memory.temp_size_in_bytes / MIB
-    print(f"The training step compiles for {mesh.size} x {devices[0].device_kind}, as {dict(mesh.shape)}.")
-    print(f"Per chip: {held:,.0f} MiB of state and input, and {temporary:,.0f} MiB of temporary memory.")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["kernels", "meshes", "step"])
-    parser.add_argument("--config")
-    parser.add_argument("--set", action="append", default=[])
-    parser.add_argument("--topology", default="v5e:4x4")
-    arguments = parser.parse_args()
+    parser.add_argument("what", choices=["kernels", "meshes"])
+    what = parser.parse_args().what
     if "TPU_SKIP_MDS_QUERY" not in os.environ:
         parser.error("Run this through tools/offline.sh, or libtpu will query a cloud metadata address.")
-    try:
-        if arguments.what == "kernels":
-            kernels()
-        elif arguments.what == "meshes":
-            slices()
-        else:
-            step(resolve(parse.read(arguments.config, arguments.set), open_base_model), arguments.topology)
-    except (rp.RelposError, jax.errors.JaxRuntimeError) as error:
-        parser.exit(2, f"error: {error}\n")
+    {"kernels": kernels, "meshes": slices}[what]()
 
 
 if __name__ == "__main__":

@@ -110,7 +110,8 @@ def step_function(config: RunConfig, mesh: Mesh) -> functools.partial[tuple[Trai
     return functools.partial(compiled, config.model, Optimizer.of(train), train.segment_length, mesh)
 
 
-def _trace_step(config: RunConfig, mesh: Mesh) -> jax.stages.Traced:
+def trace_step(config: RunConfig, mesh: Mesh) -> jax.stages.Traced:
+    """Traces the run's step, with no data."""
     step, state, batch = step_function(config, mesh), shapes_of_a_run(config, mesh), batch_shapes(config.train, mesh)
     with jax.set_mesh(mesh):
         return cast(Any, step.func).trace(*step.args, state, batch, 0.0)
@@ -118,14 +119,14 @@ def _trace_step(config: RunConfig, mesh: Mesh) -> jax.stages.Traced:
 
 def backend_of_a_step(config: RunConfig, mesh: Mesh) -> str:
     """Names the attention backend or kernel that is in the step's program."""
-    return kernels_in(_trace_step(config, mesh).jaxpr.jaxpr)
+    return kernels_in(trace_step(config, mesh).jaxpr.jaxpr)
 
 
 def program_of_a_run(config: RunConfig) -> str:
     """Returns the digests of the real programs that draw the run's first weights and take its steps."""
     train, mesh = config.train, mesh_of_a_run(config)
     key = config.model, Optimizer.of(train), train.batch_size, train.segment_length, train.step_length, mesh
-    traces = (trace_initial_state, _trace_step)
+    traces = (trace_initial_state, trace_step)
     return " ".join(code.of_program((each, key), functools.partial(each, config, mesh)) for each in traces)
 
 
