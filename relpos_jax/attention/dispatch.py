@@ -105,17 +105,7 @@ def as_function(backend: str | OwnBackend) -> Backend:
     """Returns the function of one device's operands that a backend's name, or a user's function, stands for."""
 
     def on(platform: str, operands: Operands) -> Queries:
-        choose = functools.partial(choose_kernel, backend=str(backend), platform=platform)
-        name = choose(operands)
-        if platform == "gpu" and not operands.mask.by_offset_alone:
-            # cuDNN takes no documents, so each batch goes to it if that turns out to have no boundary or padding.
-            unmasked = dataclasses.replace(operands, mask=dataclasses.replace(operands.mask, by_offset_alone=True))
-            if (faster := choose(unmasked)) != name:
-                branches = (lambda: run(faster, platform, unmasked), lambda: run(name, platform, operands))
-                return jax.lax.cond(operands.mask.hides_by_offset_alone(), *branches)
-        return run(name, platform, operands)
-
-    def run(name: str, platform: str, operands: Operands) -> Queries:
+        name = choose_kernel(operands, str(backend), platform)
         operands = operands if name == "cpu" else operands.plain()
         with jax.named_scope(f"backend:{name}"):  # A profile, and a run's record, show what ran.
             if name == "blockwise":

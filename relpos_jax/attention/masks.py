@@ -71,14 +71,6 @@ class Mask:
         start, stop = (jnp.clip(end, 0, self.key_length) for end in (self.first, self.last + 1))
         return jnp.maximum(jnp.take_along_axis(before, stop, axis=1) - jnp.take_along_axis(before, start, axis=1), 0)
 
-    def hides_by_offset_alone(self) -> Bool[Array, ""]:
-        """Returns what `by_offset_alone` would say, if the documents and the padding were known when tracing."""
-        position = query_positions(self.first.shape[1], self.key_length)
-        first, last = (
-            jnp.clip(position + each, 0, self.key_length - 1) for each in (self.offsets[0], self.offsets[-1])
-        )
-        return self.key_mask.all() & (self.first == first).all() & (self.last == last).all()
-
     def dense(self) -> Bool[Array, "B T S"]:
         j = jnp.arange(self.key_length)
         return (self.first[..., None] <= j) & (j <= self.last[..., None]) & self.key_mask[:, None]

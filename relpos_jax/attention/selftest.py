@@ -30,6 +30,7 @@ from relpos_jax.attention.kernels import Backend, Kernel
 from relpos_jax.attention.key_bias import KeyBias
 from relpos_jax.attention.masks import make_mask, visible_offsets
 from relpos_jax.attention.operands import Operands
+from relpos_jax.attention.reach import may_skip
 from relpos_jax.attention.terms import OffsetTerms
 from relpos_jax.errors import DamagedError, RelposError
 
@@ -55,7 +56,8 @@ _jit = functools.partial(jax.jit, compiler_options=runtime.RUN_ONCE | {"xla_gpu_
 class Case:
     """A case is a small call. By default it has memory, a window, documents and padding, and ends within a tile.
 
-    Its tables end within sight, so it reaches the tiles that are skewed and those that are not.
+    Its tables end within sight, so it reaches the tiles that are skewed and those that are not. If it `skips`, they
+    do not, and its first head has a bias that falls so steeply that far keys are out of reach.
     """
 
     dtype: str
@@ -66,6 +68,7 @@ class Case:
     dropout: bool = False
     causal: bool = True
     precision: str | None = None
+    skips: bool = False
     queries: int = 530
     keys: int = 700
     window: int | None = 600
@@ -76,7 +79,7 @@ class Case:
         """Returns the case that has what a kernel of ours is compiled for. To those, the mask is data."""
         tables = tuple(name for name in TABLES if getattr(x.terms, name) is not None)
         extras = x.key_bias is not None, x.dropout is not None, x.mask.offsets[-1] == 0
-        return cls(x.q.dtype.name, x.head_dim, x.value_dim, tables, *extras, arrays.chosen_precision())
+        return cls(x.q.dtype.name, x.head_dim, x.value_dim, tables, *extras, arrays.chosen_precision(), may_skip(x))
 
     @property
     def tolerance(self) -> float:
@@ -84,7 +87,8 @@ class Case:
 
     def inputs(self) -> tuple[np.ndarray, PyTree]:
         """Draws the output's gradient, and (q, k, v, terms, a key bias's steps), as float32 that `dtype` holds."""
-        rng, offsets = np.random.default_rng(0), range(-200, 1 if self.causal else 201)
+        rng, farthest = np.random.default_rng(0), self.keys if self.skips else 200
+        offsets = range(-farthest, 1 if self.causal else farthest + 1)
 
         def draw(*shape: int) -> np.ndarray:
             return rng.standard_normal(shape, np.float32).astype(self.dtype).astype(np.float32)
@@ -94,6 +98,10 @@ class Case:
         widths = {"bias": (), "keys": (self.head_dim,), "values": (self.value_dim,), "queries": (self.head_dim,)}
         tables: PyTree = {name: draw(_HEADS, len(offsets), *widths[name]) for name in self.tables}
         steps = -abs(draw(_BATCH, self.keys, _HEADS)) / 64 if self.key_bias else None
+        if self.skips and steps is not None:
+            steps[..., 0] *= 32
+        elif self.skips:
+            tables["bias"][0] -= np.abs(offsets) / 2
         return g, (q, k, v, OffsetTerms(**tables, first_offset=offsets.start), steps)
 
     def with_gradients(self, backend: Backend) -> Callable[[Array, PyTree], PyTree]:
@@ -120,10 +128,11 @@ class Case:
         return run
 
 
-# One build of the CPU kernel serves every call. A single query has code of its own.
+# One build of the CPU kernel serves every call. A single query has code of its own, and so has a head's own reach.
 CPU_CASES = (
     Case("float32", 24, 20, TABLES, key_bias=True, dropout=True, queries=70),
     Case("float32", 24, 20, queries=1, keys=1100, window=None, documents_and_padding=False),
+    Case("float32", 24, 20, ("bias",), skips=True, queries=70, documents_and_padding=False),
 )
 
 

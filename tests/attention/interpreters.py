@@ -27,14 +27,14 @@ def tpu(operands, interpret=True):
 
 
 @dispatch.Unnamed
-def gpu(operands):
+def gpu(operands, tile=None):
     prepare_triton()
     from relpos_jax.attention.gpu import backend as triton
 
     if HAS_A_GPU:
         return triton.attend(operands, tile=16)  # The least that the tensor cores take.
     # Each tile takes Triton's interpreter some milliseconds, so the keys make at most four.
-    tile = max(8, 1 << ((operands.key_length - 1) // 4).bit_length())
+    tile = tile or max(8, 1 << ((operands.key_length - 1) // 4).bit_length())
     return triton.attend(operands, tile=tile, call=_call, capability=90)
 
 

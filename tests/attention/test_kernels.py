@@ -73,7 +73,7 @@ def test_every_walk_visits_just_the_tiles_that_are_not_masked(options):
     def launch(plan, spans, *rest):
         steps = enumerate(np.reshape(spans, (-1, 2)).tolist())
         visited.append(sorted(plan.locate(line, step) for line, span in steps for step in range(*span)))
-        return [shape and jnp.zeros(shape.shape) for shape in rest[-1]]
+        return [shape and jnp.zeros(shape.shape, shape.dtype) for shape in rest[-1]]
 
     terms = rp.OffsetTerms(bias=jnp.zeros((1, 99)), first_offset=-90)
     jax.grad(lambda q: fused.sweep(launch, 8, int, Operands(q, x, x, terms, mask, None, 1.0)).out.sum())(x[:, :45])

@@ -394,13 +394,11 @@ def test_a_cache_that_cannot_be_written_costs_a_test_in_each_process(gpu, tmp_pa
     assert choices() == choices() == ["cudnn", "blockwise"] and gpu.tested == ["cudnn", "triton"]
 
 
-@pytest.mark.parametrize("window", [None, 5])
-def test_a_batch_with_no_boundary_and_no_padding_takes_cudnn(gpu, monkeypatch, window):
+def test_only_a_call_with_no_documents_and_no_padding_takes_cudnn(gpu, monkeypatch):
     monkeypatch.setattr(gpu, "load", lambda kernel: lambda x: jnp.full_like(x.q, kernel.name == "cudnn"))
-    x, ids, real = np.ones((2, 128, 1, 64), jnp.bfloat16), np.repeat([[3], [4]], 128, axis=1), np.ones((2, 128), bool)
-    last, attend = np.arange(256).reshape(2, 128) == 255, jax.jit(anew("none", "gpu", window=window).apply)
-    masks = [(real, ids), (real, ids + last), (~last, ids)]
-    assert [attend({}, x, x, x, *each).mean() for each in masks] == [1, 0, 0]
+    x, ids = np.ones((2, 128, 1, 64), jnp.bfloat16), np.zeros((2, 128), np.int32)
+    attend = jax.jit(anew("none", "gpu").apply)
+    assert [attend({}, x, x, x, *each).mean() for each in [(None, None), (None, ids), (ids == 0, None)]] == [1, 0, 0]
 
 
 @pytest.mark.parametrize("length", [64, 4096])

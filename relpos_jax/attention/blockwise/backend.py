@@ -5,7 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, UInt32
+from jaxtyping import Array, Float, Int, UInt32
 
 from relpos_jax.arrays import Queries, ceil_div, pad_length
 from relpos_jax.attention import sharding
@@ -14,6 +14,7 @@ from relpos_jax.attention.blockwise.strips import Asking, Geometry, Lookups, Sof
 from relpos_jax.attention.blockwise.tiling import Tiling, choose_tiling, whole_rows_at_once
 from relpos_jax.attention.operands import Operands
 from relpos_jax.attention.parts import Part
+from relpos_jax.attention.reach import find_reach
 from relpos_jax.attention.tiled.split import attend_in_parts
 
 
@@ -59,19 +60,25 @@ def _sweep(operands: Operands, tiling: Tiling | None, platform: str) -> Part:
     geometry = Geometry(rows, columns, band_origin, operands.scale, operands.dropout_rate, fixed_tiles)
 
     # A query that sees nothing, padding included, must not widen its strip's walk.
-    blind = mask.first > mask.last
-    first = to_strips(jnp.where(blind, key_length, mask.first), fill=key_length)
-    last = to_strips(jnp.where(blind, -1, mask.last), fill=-1)
+    reach = find_reach(operands)
+    blind = reach.first > reach.last
+    first = to_strips(jnp.where(blind, key_length, reach.first).mT, fill=key_length)
+    last = to_strips(jnp.where(blind, -1, reach.last).mT, fill=-1)
+    if reach.differs_by_head:  # The heads of a group walk together.
+        first, last = to_groups(first, 3, to=4).min(4), to_groups(last, 3, to=4).max(4)
 
-    def attend_group(asking: Asking, seeds: UInt32[Array, "n H B t"] | None, lookups: Lookups) -> Softmax:
+    def attend_group(
+        group: Int[Array, ""], asking: Asking, seeds: UInt32[Array, "n H B t"] | None, lookups: Lookups
+    ) -> Softmax:
         starts = jnp.arange(strip_count, dtype=jnp.int32) * rows
-        return attend_strips(geometry, asking, lookups, StripMask(starts, first, last, seeds), mask.key_mask)
+        lowest, highest = (each[group] if reach.differs_by_head else each[..., 0] for each in (first, last))
+        return attend_strips(geometry, asking, lookups, StripMask(starts, lowest, highest, seeds), mask.key_mask)
 
     seeds = operands.dropout.seeds if operands.dropout else None
     asking = Asking(operands.q, operands.key_bias.query if operands.key_bias else None)
     asking, seeds = jax.tree.map(lambda x: to_groups(to_strips(x), 3, to=2), (asking, seeds))
     lookups = jax.tree.map(lambda x: to_groups(x, 0, to=1), _lookups(operands, covered))
-    found = lax.map(lambda group: attend_group(*group), (asking, seeds, lookups))
+    found = lax.map(lambda group: attend_group(*group), (jnp.arange(heads // tiling.heads), asking, seeds, lookups))
     return Part(restore(found.out.mT), restore(lax.stop_gradient(found.peak)), restore(found.total))
 
 

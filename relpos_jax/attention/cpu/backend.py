@@ -17,6 +17,7 @@ from relpos_jax.attention.cpu import build
 from relpos_jax.attention.cpu.product import einsum
 from relpos_jax.attention.operands import Operands, PackedKeys, Slot, unpack
 from relpos_jax.attention.parts import Part, merge
+from relpos_jax.attention.reach import find_reach
 
 Table = Float[Array, "1 H N D"]
 
@@ -54,8 +55,8 @@ class _Inputs(NamedTuple):
 class _Pairs(NamedTuple):
     """These arrays say which pairs count. `oldest` and `seeds` are empty if there is no ring or no dropout."""
 
-    first: Int[Array, "B T"]
-    last: Int[Array, "B T"]
+    first: Int[Array, "B #H T"]
+    last: Int[Array, "B #H T"]
     oldest: Slot
     key_mask: Bool[Array, "B S"]
     seeds: UInt32[Array, "B T H"]
@@ -97,7 +98,7 @@ def _sweep(operands: Operands, scores: Float[Array, "B H T S"] | None = None) ->
     absent = jnp.zeros_like(q, jnp.int32, shape=0)
     seeds = operands.dropout.seeds if operands.dropout else absent
     oldest = absent if operands.oldest is None else operands.oldest % operands.k.shape[2]  # It picks what is read.
-    first, last, oldest = (x.astype(jnp.int32) for x in (mask.first, mask.last, oldest))
+    first, last, oldest = (x.astype(jnp.int32) for x in (*find_reach(operands), oldest))
     pairs = _Pairs(first, last, oldest, mask.key_mask, seeds)
     static = _Static(np.int64(terms.first_offset), np.float64(operands.scale), np.float64(operands.dropout_rate))
     out, peak, total = _attend(static, inputs, pairs)

@@ -95,11 +95,13 @@ ffi::Error attend(ffi::ThreadPool pool, Index devices, ffi::RemainingArgs argume
   Index shares = is_forward ? forward_shares(threads, examples * heads, shape[1]) : out[1].dimensions()[2] / heads;
 
   return share_out<Head>(pool, threads - 1, examples * heads * shares, [&](Head& head, Index number) {
-    Index b = number / (heads * shares), task = number % (heads * shares), h = task / shares;
+    // The last heads go first, because under ALiBi they see the most keys.
+    Index b = number % examples, task = heads * shares - 1 - number / examples, h = task / shares;
+    Index reach = h % in[10].dimensions()[1] * shape[1];
     Share share{task % shares, shares};
     Arrays x = arrays(in.data(), b, h, heads, in_rings);
-    Setting setting{of_example<int32_t>(in[10], b),
-                    of_example<int32_t>(in[11], b),
+    Setting setting{of_example<int32_t>(in[10], b) + reach,
+                    of_example<int32_t>(in[11], b) + reach,
                     of_example<bool>(in[13], b),
                     dropout_rate > 0 ? of_example<uint32_t>(in[14], b) + h : nullptr,
                     in[13].dimensions()[1],

@@ -61,12 +61,11 @@ def _launch(
     slots = shapes + [None] * (3 - len(shapes))
     out_shape = [shape or jax.ShapeDtypeStruct((1,), jnp.float32) for shape in slots]
 
-    batch, heads = inputs.q.shape[:2]
     results = call(
         *arrays,
         out_shape=out_shape,
         kernel=kernels.backward if upstream else kernels.forward,
-        grid=(plan.lines, heads, batch),
+        grid=(plan.lines, plan.heads, len(inputs.q)),
         num_warps=_warps(plan),
         num_stages=_stages(plan, capability),
         plan=plan,
@@ -90,6 +89,6 @@ def _stages(plan: Plan, capability: int) -> int:
     if not _is_roomy(capability) or (capability < 90 and plan.along == "columns"):  # There two would spill on an A100.
         return 1
     if plan.skews:
-        would_spill = plan.along == "diagonals" and plan.tile >= 64
+        would_spill = plan.along == "diagonals" and plan.tile >= 64 and plan.has_values
         return 2 if plan.head_dim <= 64 and not would_spill else 1
     return 2 if plan.head_dim <= 128 else 1

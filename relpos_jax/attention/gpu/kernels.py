@@ -2,20 +2,23 @@
 
 The grid is (line, head, example). Triton reads these functions' source, so a `tl.tensor` here is a block of
 numbers or a pointer to an array, and a test of `plan` is settled when the kernel is compiled.
-Along columns a tile of scores has a row for each key, so that it stays in registers between its products.
-Zeros come from `tl.full`, because in Triton 3.6 `tl.zeros` cannot take a shape from `plan`.
+
+- Along a row, one tile's upper half band is the next one's lower. Each product with a half is made only once.
+- Along columns a tile of scores has a row for each key, so that it stays in registers between its products.
+- Zeros come from `tl.full`, because in Triton 3.6 `tl.zeros` cannot take a shape from `plan`.
 """
 
 import math
-from typing import TypeAlias
 
 import triton
 import triton.language as tl
 
+from relpos_jax.attention.gpu import blocks
+from relpos_jax.attention.gpu.blocks import Tensor
 from relpos_jax.attention.parts import EMPTY
 
-Tensor: TypeAlias = tl.tensor
 _EMPTY = tl.constexpr(EMPTY)
+_NO_KEY = tl.constexpr(-(2**30))
 _LOG2_E = tl.constexpr(math.log2(math.e))
 
 
@@ -29,28 +32,33 @@ def forward(
 ) -> None:  # fmt: skip
     n: tl.constexpr = plan.tile
     i = tl.program_id(0)
-    queries = tl.load(_block(q, _head() * plan.rows + i, plan.head_dim, plan))
     peak = tl.full([n], _EMPTY, tl.float32)
     total = tl.full([n], 0.0, tl.float32)
     mixed = tl.full([n, plan.value_dim], 0.0, tl.float32)
-    start, stop = _span(spans)
-    unmasked_start, unmasked_stop = _span(unmasked_spans)
+    start, stop = blocks.own_walk(spans, plan)
+    unmasked_start, unmasked_stop = blocks.own_span(unmasked_spans, False)
+    q_tile = tl.load(blocks.queries(q, i, plan.head_dim, plan))
+    low = _scores_by_offset(q_tile, bias, key_table, blocks.band_of(i, start, plan), 0, plan)
+    owed = tl.full([n, n], 0.0, tl.float32)
     for j in range(start, stop):
-        column, band = _head() * plan.columns + j, _band(i, j, plan)
-        s = _scores(queries, tl.load(_block(k, column, plan.head_dim, plan)), bias, key_table, band, plan)
-        s = _with_key_bias(s, key_bias, query_bias, rest, _head() * plan.rows + i, column, plan)
+        band = blocks.band_of(i, j, plan)
+        high = _scores_by_offset(q_tile, bias, key_table, band, 1, plan)
+        s = _scores(q_tile, tl.load(blocks.keys(k, j, plan.head_dim, plan)), low, high, bias, band, plan)
+        s = _with_key_bias(s, key_bias, query_bias, rest, i, j, plan)
         if (j < unmasked_start) | (j >= unmasked_stop):
             s = _masked(s, first, last, key_mask, i, j, plan)
         new_peak = tl.maximum(peak, tl.max(s, 1))
         p, decay = _exp(s - new_peak[:, None]), _exp(peak - new_peak)
-        peak, total = new_peak, total * decay + tl.sum(p, 1)
+        peak, total, low = new_peak, total * decay + tl.sum(p, 1), high
         kept = _dropped(p, seeds, i, j, plan)
-        mixed *= decay[:, None]
-        v_tile = tl.load(_block(v, column, plan.value_dim, plan))
-        mixed = _mix(mixed, kept, v_tile, value_table, band, plan.has_values, plan)
-    tl.store(_block(out, _line(), plan.value_dim, plan), mixed / tl.where(total == 0, 1.0, total)[:, None])
-    tl.store(_strip(peaks, _line(), plan), peak)
-    tl.store(_strip(totals, _line(), plan), total)
+        mixed = _mix(mixed * decay[:, None], kept, tl.load(blocks.keys(v, j, plan.value_dim, plan)), plan)
+        if plan.has_values:
+            mixed, owed = _mix_table(mixed, kept, owed * decay[:, None], value_table, band, plan)
+    if plan.has_values:
+        mixed = _settle(mixed, owed, value_table, blocks.band_of(i, stop - 1, plan) + 1, plan)
+    tl.store(blocks.queries(out, i, plan.value_dim, plan), mixed / tl.where(total == 0, 1.0, total)[:, None])
+    tl.store(blocks.strip(peaks, blocks.own_line(), plan), peak)
+    tl.store(blocks.strip(totals, blocks.own_line(), plan), total)
 
 
 @triton.jit
@@ -64,134 +72,213 @@ def backward(
 ) -> None:  # fmt: skip
     """The results are (d_q, d_query_bias) along rows, (d_k, d_v, d_key_bias) along columns, and
     (d_bias, d_keys, d_values) along diagonals."""
-    zeros = tl.full([plan.tile, plan.head_dim], 0.0, tl.float32)
-    d_q, d_k, d_keys_low, d_keys_high = zeros, zeros, zeros, zeros
-    d_v = tl.full([plan.tile, plan.value_dim], 0.0, tl.float32)
+    n: tl.constexpr = plan.tile
+    line = tl.program_id(0)
+    d_q = tl.full([n, plan.head_dim], 0.0, tl.float32)
+    d_k, d_keys_low, d_keys_high = d_q, d_q, d_q
+    d_v = tl.full([n, plan.value_dim], 0.0, tl.float32)
     d_values_low, d_values_high = d_v, d_v
-    d_bias = tl.full([plan.tile, plan.tile], 0.0, tl.float32)
-    line_totals = tl.full([plan.tile], 0.0, tl.float32)
-    start, stop = _span(spans)
-    unmasked_start, unmasked_stop = _span(unmasked_spans)
+    d_bias = tl.full([n, n], 0.0, tl.float32)
+    owed = d_bias
+    line_totals = tl.full([n], 0.0, tl.float32)
+    d_bias_low, d_bias_high = line_totals, line_totals
+
+    start, stop = blocks.own_walk(spans, plan)
+    unmasked_start, unmasked_stop = blocks.own_span(unmasked_spans, False)
+    if plan.along == "rows":
+        q_tile = tl.load(blocks.queries(q, line, plan.head_dim, plan))
+        g_tile = tl.load(blocks.queries(g, line, plan.value_dim, plan))
+        s_low = _scores_by_offset(q_tile, bias, key_table, blocks.band_of(line, start, plan), 0, plan)
+        d_p_low = _by_offset(g_tile, value_table, blocks.band_of(line, start, plan), plan.has_values, plan)
     for step in range(start, stop):
-        i, j = _locate(tl.program_id(0), step, plan)
-        row, column, band = _head() * plan.rows + i, _head() * plan.columns + j, _band(i, j, plan)
-        q_tile = tl.load(_block(q, row, plan.head_dim, plan))
-        k_tile = tl.load(_block(k, column, plan.head_dim, plan))
-        g_tile = tl.load(_block(g, row, plan.value_dim, plan))
-        s = _scores(q_tile, k_tile, bias, key_table, band, plan)
-        s = _with_key_bias(s, key_bias, query_bias, rest, row, column, plan)
+        i, j = blocks.locate(line, step, plan)
+        row, band = blocks.own_head() * plan.rows + i, blocks.band_of(i, j, plan)
+        k_tile = tl.load(blocks.keys(k, j, plan.head_dim, plan))
+        if plan.along != "rows":
+            q_tile = tl.load(blocks.queries(q, i, plan.head_dim, plan))
+            g_tile = tl.load(blocks.queries(g, i, plan.value_dim, plan))
+            s_low = _scores_by_offset(q_tile, bias, key_table, band, 0, plan)
+        s_high = _scores_by_offset(q_tile, bias, key_table, band, 1, plan)
+        s = _scores(q_tile, k_tile, s_low, s_high, bias, band, plan)
+        s = _with_key_bias(s, key_bias, query_bias, rest, i, j, plan)
         if (step < unmasked_start) | (step >= unmasked_stop):
             s = _masked(s, first, last, key_mask, i, j, plan)
-        p = _exp(s - _by_query(peaks, row, plan)) * _by_query(shares, row, plan)
+        p = _exp(s - blocks.by_query(peaks, row, plan)) * blocks.by_query(shares, row, plan)
         kept = _dropped(p, seeds, i, j, plan)
-        v_tile = tl.load(_block(v, column, plan.value_dim, plan))
-        d_p = _match(g_tile, v_tile, value_table, band, plan.has_values, plan)
-        d_s = kept * d_p - p * _by_query(delta, row, plan)
-        if plan.along == "rows":
-            d_q = _mix(d_q, d_s, k_tile, key_table, band, plan.has_keys, plan)
-            if plan.has_key_bias:
-                line_totals += tl.sum(d_s, 1)
-        elif plan.along == "columns":
-            d_k = _dot(d_s.to(q_tile.dtype), q_tile, d_k, plan)
-            d_v = _dot(kept.to(g_tile.dtype), g_tile, d_v, plan)
-            if plan.has_key_bias:
-                line_totals += tl.sum(d_s, 1)
-        else:
-            if plan.has_bias:
-                d_bias += d_s  # A diagonal's tiles share their offsets, so one unskew after the loop serves all.
-            if plan.has_keys:
-                low, high = _unskew(d_s.to(q_tile.dtype), plan)
-                d_keys_low = _credit(d_keys_low, low, q_tile, plan)
-                d_keys_high = _credit(d_keys_high, high, q_tile, plan)
-            if plan.has_values:
-                low, high = _unskew(kept.to(g_tile.dtype), plan)
-                d_values_low = _credit(d_values_low, low, g_tile, plan)
-                d_values_high = _credit(d_values_high, high, g_tile, plan)
 
+        if plan.along != "rows":
+            d_p_low = _by_offset(g_tile, value_table, band, plan.has_values, plan)
+        d_p_high = _by_offset(g_tile, value_table, band + 1, plan.has_values, plan)
+        d_p = _match(g_tile, tl.load(blocks.keys(v, j, plan.value_dim, plan)), plan)
+        if plan.has_values:
+            d_p += _skew(d_p_low, d_p_high, plan)
+        d_s = kept * d_p - p * blocks.by_query(delta, row, plan)
+        s_low, d_p_low = s_high, d_p_high
+
+        if plan.has_key_bias and plan.along != "diagonals":
+            line_totals += tl.sum(d_s, 1)
+        if plan.along == "rows":
+            d_q = _mix(d_q, d_s, k_tile, plan)
+            if plan.has_keys:
+                d_q, owed = _mix_table(d_q, d_s, owed, key_table, band, plan)
+        elif plan.along == "columns":
+            d_k, d_v = _mix(d_k, d_s, q_tile, plan), _mix(d_v, kept, g_tile, plan)
+        else:
+            if plan.has_keys:
+                low, high = _unskew(d_s, plan)
+                d_keys_low, d_keys_high = _mix(d_keys_low, low, q_tile, plan), _mix(d_keys_high, high, q_tile, plan)
+                d_bias_low, d_bias_high = d_bias_low + tl.sum(low, 1), d_bias_high + tl.sum(high, 1)
+            else:  # A diagonal's tiles share their offsets, so one unskew after the loop serves all.
+                d_bias += d_s
+            if plan.has_values:
+                low, high = _unskew(kept, plan)
+                d_values_low = _mix(d_values_low, low, g_tile, plan)
+                d_values_high = _mix(d_values_high, high, g_tile, plan)
+    if plan.along == "rows" and plan.has_keys:
+        d_q = _settle(d_q, owed, key_table, blocks.band_of(line, stop - 1, plan) + 1, plan)
+
+    own = blocks.own_line()
     if plan.along == "rows":
-        tl.store(_block(result_0, _line(), plan.head_dim, plan), d_q * plan.scale)
+        tl.store(blocks.queries(result_0, line, plan.head_dim, plan), d_q * plan.scale)
         if plan.has_key_bias:
-            tl.store(_strip(result_1, _line(), plan), -line_totals)
+            tl.store(blocks.strip(result_1, own, plan), -line_totals)
     elif plan.along == "columns":
-        tl.store(_block(result_0, _line(), plan.head_dim, plan), d_k * plan.scale)
-        tl.store(_block(result_1, _line(), plan.value_dim, plan), d_v)
+        tl.store(blocks.keys(result_0, line, plan.head_dim, plan), d_k * plan.scale)
+        tl.store(blocks.keys(result_1, line, plan.value_dim, plan), d_v)
         if plan.has_key_bias:
-            tl.store(_strip(result_2, _line(), plan), line_totals)
+            tl.store(blocks.strip(result_2, own, plan), line_totals)
     else:
         if plan.has_bias:
-            bias_low, bias_high = _unskew(d_bias, plan)
-            tl.store(_strip(result_0, 2 * _line(), plan), tl.sum(bias_low, 0))
-            tl.store(_strip(result_0, 2 * _line() + 1, plan), tl.sum(bias_high, 0))
+            if not plan.has_keys:
+                low, high = _unskew(d_bias, plan)
+                d_bias_low, d_bias_high = tl.sum(low, 1), tl.sum(high, 1)
+            tl.store(blocks.bias_rows(result_0, 2 * own, plan), d_bias_low)
+            tl.store(blocks.bias_rows(result_0, 2 * own + 1, plan), d_bias_high)
         if plan.has_keys:
-            tl.store(_block(result_1, 2 * _line(), plan.head_dim, plan), d_keys_low * plan.scale)
-            tl.store(_block(result_1, 2 * _line() + 1, plan.head_dim, plan), d_keys_high * plan.scale)
+            tl.store(blocks.table_rows(result_1, 2 * own, plan.head_dim, plan), d_keys_low * plan.scale)
+            tl.store(blocks.table_rows(result_1, 2 * own + 1, plan.head_dim, plan), d_keys_high * plan.scale)
         if plan.has_values:
-            tl.store(_block(result_2, 2 * _line(), plan.value_dim, plan), d_values_low)
-            tl.store(_block(result_2, 2 * _line() + 1, plan.value_dim, plan), d_values_high)
-
-
-# The formula's parts.
+            tl.store(blocks.table_rows(result_2, 2 * own, plan.value_dim, plan), d_values_low)
+            tl.store(blocks.table_rows(result_2, 2 * own + 1, plan.value_dim, plan), d_values_high)
 
 
 @triton.jit
-def _scores(q: Tensor, k: Tensor, bias: Tensor, key_table: Tensor, band: Tensor, plan: tl.constexpr) -> Tensor:
-    s = _match(q, k, key_table, band, plan.has_keys, plan) * plan.scale
-    if plan.has_bias:
-        query, key = _query_and_key(plan)
-        s += _take(tl.load(bias + band * plan.tile + tl.arange(0, 2 * plan.tile)), plan.tile + key - query, plan)
+def _scores(q: Tensor, k: Tensor, low: Tensor, high: Tensor, bias: Tensor, band: Tensor, plan: tl.constexpr) -> Tensor:
+    """`low` and `high` are the `_scores_by_offset` of the band's two halves."""
+    if plan.has_keys:  # It goes first, to free the registers of `low`.
+        skewed = _skew(low, high, plan)
+    s = _match(q, k, plan) * plan.scale
+    if plan.has_keys:
+        s += skewed
+    elif plan.has_bias:
+        query, key = blocks.query_and_key(plan)
+        s += blocks.take(tl.load(bias + band * plan.tile + tl.arange(0, 2 * plan.tile)), plan.tile + key - query, plan)
+    return s
+
+
+@triton.jit
+def _scores_by_offset(
+    q: Tensor, bias: Tensor, key_table: Tensor, band: Tensor, half: tl.constexpr, plan: tl.constexpr
+) -> Tensor:
+    """Scores the lower half of a band, 0, or the upper, 1. The bias is added here, so that one skew serves both."""
+    s = _by_offset(q, key_table, band + half, plan.has_keys, plan) * plan.scale
+    if plan.has_keys and plan.has_bias:
+        if plan.along == "diagonals":  # Read once, the bias leaves enough shared memory for two programs on a core.
+            band = blocks.band_of(0, tl.program_id(0) + plan.first_diagonal, plan)
+        s += tl.load(blocks.bias_rows(bias, band + half, plan))[None, :]
     return s
 
 
 @triton.jit
 def _with_key_bias(
-    s: Tensor, key: Tensor, query: Tensor, rest: Tensor, row: Tensor, column: Tensor, plan: tl.constexpr
+    s: Tensor, key: Tensor, query: Tensor, rest: Tensor, i: Tensor, j: Tensor, plan: tl.constexpr
 ) -> Tensor:
     if plan.has_key_bias:
-        between = _by_key(key, column, plan) - _by_query(query, row, plan)
-        s += between + _by_key(rest, column, plan)
+        row, column = blocks.own_head() * plan.rows + i, blocks.own_head() * plan.columns + j
+        between = blocks.by_key(key, column, plan) - blocks.by_query(query, row, plan)
+        s += between + blocks.by_key(rest, column, plan)
     return s
 
 
 @triton.jit
-def _match(x: Tensor, y: Tensor, table: Tensor, band: Tensor, present: tl.constexpr, plan: tl.constexpr) -> Tensor:
-    """Returns x_i . (y_j + table[offset])."""
-    pairs = _dot(y, tl.trans(x), None, plan) if plan.along == "columns" else _dot(x, tl.trans(y), None, plan)
-    if present:
-        low = _dot(x, tl.trans(tl.load(_block(table, band, x.shape[1], plan))), None, plan)
-        high = _dot(x, tl.trans(tl.load(_block(table, band + 1, x.shape[1], plan))), None, plan)
-        # Row r needs the band's columns from n - r on. They are all different modulo n, so they fit in one tile.
-        r, c = _indices(plan)
-        query, key = _query_and_key(plan)
-        pairs += _entries(tl.where(r + c < plan.tile, high, low), query, (key - query) & (plan.tile - 1), plan)
-    return pairs
-
-
-@triton.jit
-def _mix(
-    total: Tensor, w: Tensor, y: Tensor, table: Tensor, band: Tensor, present: tl.constexpr, plan: tl.constexpr
+def _masked(
+    s: Tensor, first: Tensor, last: Tensor, key_mask: Tensor, i: Tensor, j: Tensor, plan: tl.constexpr
 ) -> Tensor:
-    """Returns total_i + sum_j w_ij (y_j + table[offset])."""
-    total = _dot(w.to(y.dtype), y, total, plan)
-    if present:
-        low, high = _unskew(w.to(y.dtype), plan)
-        total = _dot(low, tl.load(_block(table, band, y.shape[1], plan)), total, plan)
-        total = _dot(high, tl.load(_block(table, band + 1, y.shape[1], plan)), total, plan)
-    return total
+    row, column = tl.program_id(2) * plan.rows + i, tl.program_id(2) * plan.columns + j
+    key = blocks.query_and_key(plan)[1]
+    own, fixed = j * plan.tile + (key & 7), tl.where(blocks.by_key(key_mask, column, plan) != 0, key & -8, _NO_KEY)
+    start = blocks.by_query(first, row, plan)
+    count = tl.maximum(blocks.by_query(last, row, plan) + 1 - start, 0)
+    visible = (fixed - (start - own)).to(tl.uint32) < count.to(tl.uint32)  # With no sign, this tests both ends.
+    return tl.where(visible, s, float("-inf"))
 
 
 @triton.jit
-def _credit(total: Tensor, w: Tensor, x: Tensor, plan: tl.constexpr) -> Tensor:
-    """Returns total_j + sum_i w_ij x_i."""
-    return _dot(tl.trans(w.to(x.dtype)), x, total, plan)
+def _dropped(p: Tensor, seeds: Tensor, i: Tensor, j: Tensor, plan: tl.constexpr) -> Tensor:
+    """Returns p times `dropout.multiplier`."""
+    if plan.dropout_rate > 0:
+        key = (j * plan.tile + blocks.query_and_key(plan)[1]).to(tl.uint32)
+        x = blocks.by_query(seeds, blocks.own_head() * plan.rows + i, plan) + key * 0x9E3779B9
+        x = (x ^ (x >> 16)) * 0x85EBCA6B
+        x = (x ^ (x >> 13)) * 0xC2B2AE35
+        threshold = tl.full([], int(plan.dropout_rate * 4294967296), tl.uint32)
+        p = tl.where((x ^ (x >> 16)) >= threshold, p * (1 / (1 - plan.dropout_rate)), 0.0)
+    return p
+
+
+# The products.
+
+
+@triton.jit
+def _match(x: Tensor, y: Tensor, plan: tl.constexpr) -> Tensor:
+    """Returns x_i . y_j."""
+    return _dot(y, tl.trans(x), None, plan) if plan.along == "columns" else _dot(x, tl.trans(y), None, plan)
+
+
+@triton.jit
+def _by_offset(x: Tensor, table: Tensor, half: Tensor, present: tl.constexpr, plan: tl.constexpr) -> Tensor:
+    """Returns x_i . table[offset] for half a band, with a row for each query."""
+    if present:
+        products = _dot(x, tl.trans(tl.load(blocks.table_rows(table, half, x.shape[1], plan))), None, plan)
+    else:
+        products = tl.full([plan.tile, plan.tile], 0.0, tl.float32)
+    return products
+
+
+@triton.jit
+def _skew(low: Tensor, high: Tensor, plan: tl.constexpr) -> Tensor:
+    """Arranges the products with the two halves of a band by key."""
+    return blocks.mirrored(tl.where(blocks.in_upper_half(False, plan), high, low), plan.along == "columns", plan)
 
 
 @triton.jit
 def _unskew(w: Tensor, plan: tl.constexpr) -> tuple[Tensor, Tensor]:
-    """Arranges a tile by offset, as the two halves of its band."""
-    r, c = _indices(plan)
-    rolled = _entries(w, r, (c + r) & (plan.tile - 1), plan)
-    zeros = tl.zeros_like(rolled)
-    return tl.where(r + c < plan.tile, zeros, rolled), tl.where(r + c < plan.tile, rolled, zeros)
+    """Arranges a tile by offset, as the two halves of its band. Each has a row for each offset."""
+    by_offset, is_upper = blocks.mirrored(w, True, plan), blocks.in_upper_half(True, plan)
+    return tl.where(is_upper, 0.0, by_offset), tl.where(is_upper, by_offset, 0.0)
+
+
+@triton.jit
+def _mix(total: Tensor, w: Tensor, y: Tensor, plan: tl.constexpr) -> Tensor:
+    """Returns total + w y."""
+    return _dot(w.to(y.dtype), y, total, plan)
+
+
+@triton.jit
+def _mix_table(
+    total: Tensor, w: Tensor, owed: Tensor, table: Tensor, band: Tensor, plan: tl.constexpr
+) -> tuple[Tensor, Tensor]:
+    """Adds sum_j w_ij table[offset] to total_i, along a row. The upper half band's part is owed until the next tile."""
+    by_offset = blocks.mirrored(w, False, plan)
+    of_lower_half = tl.where(blocks.in_upper_half(False, plan), owed, by_offset)
+    return _mix(total, of_lower_half, tl.load(blocks.table_rows(table, band, total.shape[1], plan)), plan), by_offset
+
+
+@triton.jit
+def _settle(total: Tensor, owed: Tensor, table: Tensor, half: Tensor, plan: tl.constexpr) -> Tensor:
+    """Adds what the last `_mix_table` of a row owes."""
+    owed = tl.where(blocks.in_upper_half(False, plan), owed, 0.0)
+    return _mix(total, owed, tl.load(blocks.table_rows(table, half, total.shape[1], plan)), plan)
 
 
 @triton.jit
@@ -204,113 +291,3 @@ def _dot(a: Tensor, b: Tensor, total: Tensor, plan: tl.constexpr) -> Tensor:
 def _exp(x: Tensor) -> Tensor:
     """Returns `tl.exp(x)`, without the three instructions which that spends on results below 1e-38."""
     return tl.exp2(x * _LOG2_E)
-
-
-@triton.jit
-def _masked(
-    s: Tensor, first: Tensor, last: Tensor, key_mask: Tensor, i: Tensor, j: Tensor, plan: tl.constexpr
-) -> Tensor:
-    row, column = tl.program_id(2) * plan.rows + i, tl.program_id(2) * plan.columns + j
-    key = j * plan.tile + _query_and_key(plan)[1]
-    visible = (_by_query(first, row, plan) <= key) & (key <= _by_query(last, row, plan))
-    return tl.where(visible & (_by_key(key_mask, column, plan) != 0), s, float("-inf"))
-
-
-@triton.jit
-def _dropped(p: Tensor, seeds: Tensor, i: Tensor, j: Tensor, plan: tl.constexpr) -> Tensor:
-    """Returns p times `dropout.multiplier`."""
-    if plan.dropout_rate > 0:
-        key = (j * plan.tile + _query_and_key(plan)[1]).to(tl.uint32)
-        x = _by_query(seeds, _head() * plan.rows + i, plan) + key * 0x9E3779B9
-        x = (x ^ (x >> 16)) * 0x85EBCA6B
-        x = (x ^ (x >> 13)) * 0xC2B2AE35
-        threshold = tl.full([], int(plan.dropout_rate * 4294967296), tl.uint32)
-        p = tl.where((x ^ (x >> 16)) >= threshold, p * (1 / (1 - plan.dropout_rate)), 0.0)
-    return p
-
-
-# Where things are. Each array is read as a flat list of blocks.
-
-
-@triton.jit
-def _head() -> Tensor:
-    return (tl.program_id(2) * tl.num_programs(1) + tl.program_id(1)).to(tl.int64)
-
-
-@triton.jit
-def _line() -> Tensor:
-    return _head() * tl.num_programs(0) + tl.program_id(0)
-
-
-@triton.jit
-def _span(spans: Tensor) -> tuple[Tensor, Tensor]:
-    own = spans + 2 * (tl.program_id(2) * tl.num_programs(0) + tl.program_id(0))
-    return tl.load(own), tl.load(own + 1)
-
-
-@triton.jit
-def _locate(line: Tensor, step: Tensor, plan: tl.constexpr) -> tuple[Tensor, Tensor]:
-    if plan.along == "rows":
-        i, j = line, step
-    elif plan.along == "columns":
-        i, j = step, line
-    else:
-        i, j = step, line + step + plan.first_diagonal
-    return i, j
-
-
-@triton.jit
-def _band(i: Tensor, j: Tensor, plan: tl.constexpr) -> Tensor:
-    return tl.program_id(1).to(tl.int64) * (plan.diagonals + 1) + (j - i - plan.first_diagonal)
-
-
-@triton.jit
-def _block(array: Tensor, index: Tensor, width: tl.constexpr, plan: tl.constexpr) -> Tensor:
-    within = tl.arange(0, plan.tile)[:, None] * width + tl.arange(0, width)[None, :]
-    return array + index * (plan.tile * width) + within
-
-
-@triton.jit
-def _strip(array: Tensor, index: Tensor, plan: tl.constexpr) -> Tensor:
-    return array + index * plan.tile + tl.arange(0, plan.tile)
-
-
-# Within a tile.
-
-
-@triton.jit
-def _indices(plan: tl.constexpr) -> tuple[Tensor, Tensor]:
-    """Returns each entry's row and column."""
-    return tl.arange(0, plan.tile)[:, None], tl.arange(0, plan.tile)[None, :]
-
-
-@triton.jit
-def _query_and_key(plan: tl.constexpr) -> tuple[Tensor, Tensor]:
-    """Returns the query and the key of each score, counted within the tile."""
-    r, c = _indices(plan)
-    return (c, r) if plan.along == "columns" else (r, c)
-
-
-@triton.jit
-def _by_query(array: Tensor, index: Tensor, plan: tl.constexpr) -> Tensor:
-    """Loads a number for each query, in a shape that broadcasts against the scores."""
-    return tl.expand_dims(tl.load(_strip(array, index, plan)), 0 if plan.along == "columns" else 1)
-
-
-@triton.jit
-def _by_key(array: Tensor, index: Tensor, plan: tl.constexpr) -> Tensor:
-    return tl.expand_dims(tl.load(_strip(array, index, plan)), 1 if plan.along == "columns" else 0)
-
-
-@triton.jit
-def _take(vector: Tensor, indices: Tensor, plan: tl.constexpr) -> Tensor:
-    """Returns vector[indices] for a tile of indices. Triton does that through shared memory, which is fastest."""
-    return tl.gather(vector, indices.reshape(plan.tile * plan.tile), 0).reshape(plan.tile, plan.tile)
-
-
-@triton.jit
-def _entries(tile: Tensor, rows: Tensor, columns: Tensor, plan: tl.constexpr) -> Tensor:
-    """Returns tile[rows, columns]. Flattening eight columns at a time spreads a warp's reads over the banks."""
-    n: tl.constexpr = plan.tile
-    flat = tile.reshape(n, n // 8, 8).permute(1, 0, 2).reshape(n * n)
-    return _take(flat, ((columns >> 3) * n + rows) * 8 + (columns & 7), plan)

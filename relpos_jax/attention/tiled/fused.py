@@ -10,7 +10,7 @@ added atomically, and gradients are deterministic:
     along a column            the gradients of k, v and the key bias
     along a diagonal          the gradients of the tables
 
-A walk goes from its line's first tile that is not wholly masked to its last. Only a diagonal can have masked
+A walk goes from the first tile on its line that any query sees and needs, to the last. A diagonal can have masked
 tiles between those, where it passes from one document to the next.
 """
 
@@ -23,9 +23,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PyTree, UInt32
 
-from relpos_jax.arrays import ceil_div, chosen_precision, pad_length
+from relpos_jax.arrays import at_least_float32, ceil_div, chosen_precision, pad_length
 from relpos_jax.attention.operands import Operands
 from relpos_jax.attention.parts import Part, or_one
+from relpos_jax.attention.reach import Reach, find_reach
 
 Direction = Literal["rows", "columns", "diagonals"]
 
@@ -38,6 +39,7 @@ class Plan:
     """
 
     tile: int
+    heads: int
     head_dim: int
     value_dim: int
     rows: int
@@ -50,6 +52,7 @@ class Plan:
     has_keys: bool
     has_values: bool
     has_key_bias: bool
+    spans_by_head: bool
     may_round: bool
     along: Direction = "rows"
 
@@ -77,9 +80,9 @@ class Plan:
 class Inputs(NamedTuple):
     """These arrays have gradients, and fill whole tiles. The tables start with the band of the first diagonal."""
 
-    q: Float[Array, "B H T D"]
-    k: Float[Array, "B H S D"]
-    v: Float[Array, "B H S D"]
+    q: Float[Array, "B T H D"]
+    k: Float[Array, "B S H D"]
+    v: Float[Array, "B S H D"]
     bias: Float[Array, "H 1 N"] | None
     key_table: Float[Array, "H N D"] | None
     value_table: Float[Array, "H N D"] | None
@@ -98,17 +101,20 @@ class TiledMask(NamedTuple):
 class Upstream(NamedTuple):
     """Holds the output's gradient, a row's peak and 1 / its total, and what the softmax's gradient subtracts."""
 
-    g: Float[Array, "B H T D"]
+    g: Float[Array, "B T H D"]
     peak: Float[Array, "B H T 1"]
     share: Float[Array, "B H T 1"]
     delta: Float[Array, "B H T 1"]
 
 
-# For each example and line, the first step of a run of tiles, and the step after its last.
-Spans = Int[Array, "B*lines*2"]
+# For each example, head and line, the first step of a run of tiles, and the step after its last.
+Spans = Int[Array, "B*#H*lines*2"]
 
-# The shape [B, H, lines, ...] of each float32 result of a kernel, or None for one that is not wanted.
+# Each result of a kernel is like `q`, `k` or `v`, or is [B, H, lines, ...] in float32. None stands for one not wanted.
 ResultShapes = list[jax.ShapeDtypeStruct | None]
+
+# The lowest and the highest column of tiles that each row of tiles needs.
+_Columns = tuple[Int[Array, "B #H rows"], Int[Array, "B #H rows"]]
 
 # Runs the forward kernel or, given an Upstream, the backward one.
 Launch = Callable[[Plan, Spans, Inputs, TiledMask, Upstream | None, ResultShapes], Sequence[Array | None]]
@@ -116,14 +122,16 @@ Launch = Callable[[Plan, Spans, Inputs, TiledMask, Upstream | None, ResultShapes
 
 def sweep(launch: Launch, tile: int, width: Callable[[int], int], operands: Operands) -> Part:
     """Attends to the keys that the mask admits. A head of size d is padded with zeros to `width(d)`."""
-    plan = _make_plan(operands, tile, width)
-    out, peak, total = _attend(launch, plan, _lay_out_inputs(operands, plan), _lay_out_masks(operands, plan))
-    out = out.swapaxes(1, 2)[:, : operands.query_length, :, : operands.value_dim]
+    reach = find_reach(operands)
+    plan = _make_plan(operands, tile, width, reach.differs_by_head)
+    columns = _columns_needed(reach, plan)
+    out, peak, total = _attend(launch, plan, _lay_out_inputs(operands, plan), _lay_out_masks(operands, plan), columns)
+    out = at_least_float32(out[:, : operands.query_length, :, : operands.value_dim])
     peak, total = (x.swapaxes(1, 2)[:, : operands.query_length, :, 0] for x in (peak, total))
     return Part(out, jax.lax.stop_gradient(peak), total)
 
 
-def _make_plan(operands: Operands, tile: int, width: Callable[[int], int]) -> Plan:
+def _make_plan(operands: Operands, tile: int, width: Callable[[int], int], spans_by_head: bool = False) -> Plan:
     rows = ceil_div(operands.query_length, tile)
     columns = ceil_div(operands.key_length, tile)
 
@@ -135,6 +143,7 @@ def _make_plan(operands: Operands, tile: int, width: Callable[[int], int]) -> Pl
 
     return Plan(
         tile=tile,
+        heads=operands.q.shape[2],
         head_dim=width(operands.head_dim),
         value_dim=width(operands.value_dim),
         rows=rows,
@@ -147,19 +156,18 @@ def _make_plan(operands: Operands, tile: int, width: Callable[[int], int]) -> Pl
         has_keys=operands.terms.keys is not None,
         has_values=operands.terms.values is not None,
         has_key_bias=operands.key_bias is not None,
+        spans_by_head=spans_by_head,
         may_round=chosen_precision() in ("default", "bfloat16", "high", "tensorfloat32"),
     )
 
 
 def _lay_out_inputs(operands: Operands, plan: Plan) -> Inputs:
-    heads = operands.q.shape[2]
-
     def widen(x: Array) -> Array:
         width = plan.head_dim if x.shape[-1] == operands.head_dim else plan.value_dim
         return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, width - x.shape[-1])])
 
     def lay_out_table(table: Array) -> Array:
-        table = jnp.broadcast_to(table, (heads, *table.shape[1:]))
+        table = jnp.broadcast_to(table, (plan.heads, *table.shape[1:]))
         is_bias = table.ndim == 2
         return table[:, None] if is_bias else widen(table)
 
@@ -169,7 +177,7 @@ def _lay_out_inputs(operands: Operands, plan: Plan) -> Inputs:
     offsets = range(first_offset, first_offset + (plan.diagonals + 1) * plan.tile)
     tables = operands.terms.over(offsets).map(lay_out_table)
 
-    q, k, v = (widen(_whole_tiles(x, plan)).swapaxes(1, 2) for x in (operands.q, operands.k, operands.v))
+    q, k, v = (widen(_whole_tiles(x, plan)) for x in (operands.q, operands.k, operands.v))
     key = query = rest = None
     if operands.key_bias is not None:
         key, query, rest = (_whole_tiles(x, plan).swapaxes(1, 2)[:, :, None] for x in operands.key_bias)
@@ -193,33 +201,43 @@ def _whole_tiles(x: Array, plan: Plan, fill: int = 0) -> Array:
     return pad_length(x, ceil_div(x.shape[1], plan.tile) * plan.tile, fill)
 
 
+def _columns_needed(reach: Reach, plan: Plan) -> _Columns:
+    def by_row(ends: Int[Array, "B #H T"], fill: int) -> Int[Array, "B rows tile #H"]:
+        tiles = jnp.where(reach.first <= reach.last, ends // plan.tile, fill).mT
+        return _whole_tiles(tiles, plan, fill).reshape(len(ends), plan.rows, plan.tile, -1)
+
+    return by_row(reach.first, plan.columns).min(2).mT, by_row(reach.last, -1).max(2).mT
+
+
 _Results = tuple[Array, Array, Array]  # The output, the peak and the total.
-_Saved = tuple[Inputs, TiledMask, _Results]
+_Saved = tuple[Inputs, TiledMask, _Columns, _Results]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _attend(launch: Launch, plan: Plan, inputs: Inputs, masks: TiledMask) -> _Results:
-    blocks = [(plan.tile, plan.value_dim), (plan.tile, 1), (plan.tile, 1)]
-    by_line = _walk(launch, plan, inputs, masks, None, "rows", blocks)
-    out, peak, total = (x.reshape(*inputs.q.shape[:3], -1) for x in by_line)
+def _attend(launch: Launch, plan: Plan, inputs: Inputs, masks: TiledMask, columns: _Columns) -> _Results:
+    like_out = jax.ShapeDtypeStruct((*inputs.q.shape[:3], plan.value_dim), inputs.v.dtype)
+    out, *sums = _walk(launch, plan, inputs, masks, columns, None, "rows", [like_out, (plan.tile, 1), (plan.tile, 1)])
+    peak, total = (x.reshape(*x.shape[:2], -1, 1) for x in sums)
     return out, peak, total
 
 
-def _attend_and_save(launch: Launch, plan: Plan, inputs: Inputs, masks: TiledMask) -> tuple[_Results, _Saved]:
-    results = _attend(launch, plan, inputs, masks)
-    return results, (inputs, masks, results)
+def _attend_and_save(
+    launch: Launch, plan: Plan, inputs: Inputs, masks: TiledMask, columns: _Columns
+) -> tuple[_Results, _Saved]:
+    results = _attend(launch, plan, inputs, masks, columns)
+    return results, (inputs, masks, columns, results)
 
 
-def _backward(launch: Launch, plan: Plan, saved: _Saved, cotangents: _Results) -> tuple[Inputs, None]:
-    inputs, masks, (out, peak, total) = saved
+def _backward(launch: Launch, plan: Plan, saved: _Saved, cotangents: _Results) -> tuple[Inputs, None, None]:
+    inputs, masks, columns, (out, peak, total) = saved
     d_out, _, d_total = cotangents
-    delta = (out * d_out).sum(-1, keepdims=True) - total * d_total
-    upstream = Upstream(d_out.astype(inputs.q.dtype), peak, 1 / or_one(total), delta)
-    walk = functools.partial(_walk, launch, plan, inputs, masks, upstream)
+    delta = (at_least_float32(out) * d_out).sum(-1, keepdims=True).swapaxes(1, 2) - total * d_total
+    walk = functools.partial(
+        _walk, launch, plan, inputs, masks, columns, Upstream(d_out, peak, 1 / or_one(total), delta)
+    )
 
-    block, of_values = (plan.tile, plan.head_dim), (plan.tile, plan.value_dim)
-    d_q, d_query_bias = walk("rows", [block, (plan.tile, 1) if plan.has_key_bias else None])
-    d_k, d_v, d_key_bias = walk("columns", [block, of_values, (1, plan.tile) if plan.has_key_bias else None])
+    d_q, d_query_bias = walk("rows", [inputs.q, (plan.tile, 1) if plan.has_key_bias else None])
+    d_k, d_v, d_key_bias = walk("columns", [inputs.k, inputs.v, (1, plan.tile) if plan.has_key_bias else None])
 
     band = 2 * plan.tile
     bands = [
@@ -233,7 +251,7 @@ def _backward(launch: Launch, plan: Plan, saved: _Saved, cotangents: _Results) -
 
     d_rest = jax.tree.map(jnp.zeros_like, inputs.key_bias_rest)
     gradients = Inputs(d_q, d_k, d_v, d_bias, d_keys, d_values, d_key_bias, d_query_bias, d_rest)
-    return jax.tree.map(lambda d, x: d.reshape(x.shape).astype(x.dtype), gradients, inputs), None
+    return jax.tree.map(lambda d, x: d.reshape(x.shape).astype(x.dtype), gradients, inputs), None, None
 
 
 _attend.defvjp(_attend_and_save, _backward)
@@ -244,29 +262,28 @@ def _walk(
     plan: Plan,
     inputs: Inputs,
     masks: TiledMask,
+    columns: _Columns,
     upstream: Upstream | None,
     along: Direction,
-    blocks: Sequence[tuple[int, int] | None],
+    results: Sequence[Array | jax.ShapeDtypeStruct | tuple[int, int] | None],
 ) -> PyTree[Array]:
-    """Launches one kernel, in which each line writes a result of the shape of each of `blocks`."""
-    plan = dataclasses.replace(plan, along=along)
-    lines = (*inputs.q.shape[:2], plan.lines)
-    result, q = jax.ShapeDtypeStruct((), jnp.float32), jax.typeof(inputs.q)
-    if q.manual_axis_type.varying:  # Within a caller's `shard_map`, a result must say that it varies as `q` does.
-        result = result.update(sharding=q.sharding.update(spec=jax.P()), manual_axis_type=q.manual_axis_type)
-    shapes = [result.update(shape=(*lines, *block)) if block else None for block in blocks]
-    return list(launch(plan, _spans(plan, masks), inputs, masks, upstream, shapes))
+    """Launches one kernel. Each of `results` is an array that it is like, or the shape of a block for each line."""
+    plan, q = dataclasses.replace(plan, along=along), jax.typeof(inputs.q)
+
+    def shape_of(result: Array | jax.ShapeDtypeStruct | tuple[int, int]) -> jax.ShapeDtypeStruct:
+        if isinstance(result, tuple):
+            result = jax.ShapeDtypeStruct((q.shape[0], plan.heads, plan.lines, *result), jnp.float32)
+        shape = jax.ShapeDtypeStruct(result.shape, result.dtype)
+        if q.manual_axis_type.varying:  # Within a caller's `shard_map`, a result must say that it varies as `q` does.
+            return shape.update(sharding=q.sharding.update(spec=jax.P()), manual_axis_type=q.manual_axis_type)
+        return shape
+
+    shapes = [None if each is None else shape_of(each) for each in results]
+    return list(launch(plan, _spans(plan, columns), inputs, masks, upstream, shapes))
 
 
-def _spans(plan: Plan, masks: TiledMask) -> Spans:
-    # The columns of tiles that each row of tiles sees.
-    first = masks.first.reshape(-1, plan.rows, plan.tile)
-    last = masks.last.reshape(-1, plan.rows, plan.tile)
-    sees_any = first <= last
-    lowest = jnp.where(sees_any, first // plan.tile, plan.columns).min(-1)
-    highest = jnp.where(sees_any, last // plan.tile, -1).max(-1)
-
-    live, step = _between(plan, lowest, highest), jnp.arange(plan.steps, dtype=jnp.int32)
+def _spans(plan: Plan, columns: _Columns) -> Spans:
+    live, step = _between(plan, *columns), jnp.arange(plan.steps, dtype=jnp.int32)
     start = jnp.where(live, step, plan.steps).min(-1)
     stop = jnp.where(live, step + 1, 0).max(-1)
     return jnp.stack([start, stop], -1).ravel()
@@ -285,9 +302,11 @@ def unmasked_spans(plan: Plan, masks: TiledMask) -> Spans:
     return jnp.stack([start, stop], -1).ravel()
 
 
-def _between(plan: Plan, lowest: Int[Array, "B rows"], highest: Int[Array, "B rows"]) -> Bool[Array, "B lines steps"]:
+def _between(
+    plan: Plan, lowest: Int[Array, "*B rows"], highest: Int[Array, "*B rows"]
+) -> Bool[Array, "*B lines steps"]:
     """Marks the tiles that lie within their row's bounds. A tile's row is its line along rows, and else its step."""
-    column, other_axis = _columns(plan), 2 if plan.along == "rows" else 1
+    column, other_axis = _columns(plan), -1 if plan.along == "rows" else -2
     return (jnp.expand_dims(lowest, other_axis) <= column) & (column <= jnp.expand_dims(highest, other_axis))
 
 

@@ -3,6 +3,7 @@
 import functools
 
 import jax
+import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jax.tree_util import KeyPath
@@ -45,6 +46,12 @@ def _launch(
     upstream: Upstream | None,
     shapes: ResultShapes,
 ) -> list[Array | None]:
+    # A block's last two axes must fill whole vector registers, so the heads go before the tokens.
+    q, k, v = (x.swapaxes(1, 2) for x in (inputs.q, inputs.k, inputs.v))
+    inputs = inputs._replace(q=q, k=k, v=v)
+    upstream = upstream and upstream._replace(g=upstream.g.swapaxes(1, 2))
+    sums = jax.tree.map(functools.partial(_by_line, plan), shapes)
+
     # A band is two blocks of its table, so each table is passed twice.
     tables = {"bias": inputs.bias, "key_table": inputs.key_table, "value_table": inputs.value_table}
     arrays = (inputs._replace(**jax.tree.map(lambda table: (table, table), tables)), masks, upstream)
@@ -54,18 +61,30 @@ def _launch(
         num_scalar_prefetch=1,
         grid=(*inputs.q.shape[:2], plan.lines, longest_walk),
         in_specs=[jax.tree.map_with_path(functools.partial(_input_block, plan), each) for each in arrays],
-        out_specs=[jax.tree.map(_result_block, shapes)],
+        out_specs=[jax.tree.map(_result_block, sums)],
     )
     kernel = kernels.backward if upstream else kernels.forward
     (results,) = pl.pallas_call(
         functools.partial(kernel, plan),
-        [shapes],
+        [sums],
         grid_spec=grid,
         compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel", "parallel", "parallel", "arbitrary")),
         interpret=interpret,
         name=f"attention_{kernel.__name__}_along_{plan.along}",
     )(spans, *arrays)
-    return results
+    return jax.tree.map(_as_wanted, results, shapes)
+
+
+def _by_line(plan: Plan, wanted: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+    """A kernel adds a result up where it lies, so each is in float32, with a block for each line."""
+    if wanted.ndim > 4:
+        return wanted
+    batch, _, heads, width = wanted.shape
+    return wanted.update(shape=(batch, heads, plan.lines, plan.tile, width), dtype=jnp.float32)
+
+
+def _as_wanted(result: Array, wanted: jax.ShapeDtypeStruct) -> Array:
+    return result if wanted.ndim > 4 else jax.lax.collapse(result, 2, 4).swapaxes(1, 2).astype(wanted.dtype)
 
 
 def _input_block(plan: Plan, path: KeyPath, x: Array) -> pl.BlockSpec:

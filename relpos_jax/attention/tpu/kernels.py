@@ -35,7 +35,7 @@ class Place(NamedTuple):
 
 def place(plan: Plan, example: Array, head: Array, line: Array, count: Array, spans: Spans) -> Place:
     """A program with no tile left names its last one again: only a block named twice running is not fetched."""
-    span = 2 * (example * plan.lines + line)
+    span = 2 * ((example * plan.heads + head if plan.spans_by_head else example) * plan.lines + line)
     start, stop = spans[span], spans[span + 1]
     row, column = plan.locate(line, jnp.minimum(start + count, stop - 1))
     row = jnp.clip(row, 0, plan.rows - 1)
