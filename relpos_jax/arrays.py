@@ -65,15 +65,26 @@ def at_least_float32(x: Array) -> Array:
     return x.astype(jnp.promote_types(x.dtype, jnp.float32))
 
 
-def dot(subscripts: str, a: Array, b: Array) -> Array:
-    """Computes an einsum with float32 sums. Float32 is float32 on every device, unless the user has chosen less."""
+def dot(subscripts: str, a: Array, b: Array, *, rounded: bool = False) -> Array:
+    """Computes an einsum with float32 sums. Float32 is float32 on every device, unless the user has chosen less.
+
+    Args:
+        rounded: Whether the result is rounded to the dtype of `a`. An accelerator does that before it writes it.
+    """
     wide = jnp.promote_types(a.dtype, jnp.float32)
     precision = jax.lax.Precision.HIGHEST if a.dtype == wide and chosen_precision() is None else None
     product = functools.partial(jnp.einsum, subscripts, precision=precision, preferred_element_type=wide)
     if a.dtype == wide:
         return product(a, b)
-    # XLA's CPU runtime lacks some layouts of a 16-bit product with a 32-bit result.
-    return jax.lax.platform_dependent(a, b, cpu=lambda a, b: product(a.astype(wide), b.astype(wide)), default=product)
+    result = a.dtype if rounded else wide
+
+    def on_a_cpu(a: Array, b: Array) -> Array:
+        """XLA's CPU runtime lacks some layouts of a 16-bit product with a 32-bit result."""
+        return product(a.astype(wide), b.astype(wide)).astype(result)
+
+    return jax.lax.platform_dependent(
+        a, b, cpu=on_a_cpu, default=functools.partial(product, preferred_element_type=result)
+    )
 
 
 def chosen_precision() -> str | None:

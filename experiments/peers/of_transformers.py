@@ -1,4 +1,4 @@
-"""Decoding and scoring with Hugging Face's transformers."""
+"""Decoding, scoring and tuning with Hugging Face's transformers."""
 
 import functools
 import time
@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 import transformers
-from worker import SMOL, Speed, seconds
+from worker import PYTHIA, SMOL, Speed, seconds
 
 
 @functools.cache
@@ -53,3 +53,22 @@ def scorer(length: int, compiled: bool) -> Speed:
 
     step = torch.no_grad()(torch.compile(losses, dynamic=False) if compiled else losses)
     return lambda: length / seconds(lambda: step(tokens))
+
+
+def tuner(rows: int, length: int, compiled: bool) -> Speed:
+    """Tokens a second in steps of fused AdamW on Pythia-70m, with the gradient clipped as ours is."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(PYTHIA, dtype=torch.float32).train()
+    optimizer, tokens = torch.optim.AdamW(model.parameters(), 5e-5, fused=True), torch.randint(50_000, (rows, length))
+
+    def loss(tokens: torch.Tensor) -> torch.Tensor:
+        return model(tokens, labels=tokens, use_cache=False).loss
+
+    forward = torch.compile(loss, dynamic=False) if compiled else loss
+
+    def step() -> None:
+        optimizer.zero_grad()
+        forward(tokens).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+
+    return lambda: rows * length / seconds(step, 6.0)

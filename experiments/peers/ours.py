@@ -5,6 +5,7 @@ import ctypes
 import functools
 import math
 import platform
+import shutil
 import statistics
 import tempfile
 import time
@@ -15,7 +16,7 @@ from typing import Any
 import jax
 import numpy as np
 from profiles import seconds_by_kind
-from worker import SMOL, seconds, serve
+from worker import PYTHIA, SMOL, seconds, serve
 
 import relpos_jax as rp
 from relpos_jax import runtime
@@ -31,7 +32,7 @@ from relpos_jax.sharding import replicated
 
 SCRATCH = tempfile.TemporaryDirectory()
 MODEL = ["model.num_layers=4", "model.d_model=256", "model.memory_length=256", "train.batch_size=8"]
-MODEL += ["train.segment_length=256", "train.learning_rate=1e-3", "train.log_every=1", "train.validate_every=0"]
+MODEL += ["train.segment_length=256", "train.learning_rate=1e-3"]
 
 
 def version() -> str:
@@ -91,22 +92,35 @@ def _relpos(command: str, workdir: Path, settings: list[str]) -> None:
             raise
 
 
-def _train(kind: str, dtype: str, steps: int) -> Path:
+def _train_with(settings: list[str]) -> Path:
     workdir = Path(tempfile.mkdtemp(dir=SCRATCH.name))
     if not (source := Path(SCRATCH.name, "text.txt")).exists():  # One document, so that no tile can be skipped.
         source.write_bytes(np.random.default_rng(0).integers(32, 127, 1_400_000, np.uint8).tobytes())
-    settings = [f"data.source={source}", f"model.scheme={kind}", f"model.dtype={dtype}", f"train.steps={steps}"]
-    _relpos("train", workdir, [*MODEL, *settings])
+    _relpos("train", workdir, [f"data.source={source}", "train.log_every=1", "train.validate_every=0", *settings])
     return workdir
+
+
+def _train(kind: str, dtype: str, steps: int) -> Path:
+    return _train_with([*MODEL, f"model.scheme={kind}", f"model.dtype={dtype}", f"train.steps={steps}"])
 
 
 _trained = functools.cache(_train)
 
 
-def train(kind: str, dtype: str) -> float:
+def _logged_speed(workdir: Path) -> float:
     """As `relpos train` logs it, less the first step, which compiles, and the last, which overlaps nothing."""
-    rows = read_metrics(_train(kind, dtype, 24) / "metrics.jsonl")
+    rows = read_metrics(workdir / "metrics.jsonl")
+    shutil.rmtree(workdir)
     return statistics.harmonic_mean(row["tokens_per_second"] for row in rows[2:-1])
+
+
+def train(kind: str, dtype: str) -> float:
+    return _logged_speed(_train(kind, dtype, 24))
+
+
+def tune(rows: int, length: int) -> float:
+    sizes = [f"train.batch_size={rows}", f"train.segment_length={length}"]
+    return _logged_speed(_train_with([f"init_from={PYTHIA}", *sizes, "train.steps=9"]))
 
 
 def stream(kind: str, dtype: str, segment_length: int | str = 64) -> float:

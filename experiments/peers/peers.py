@@ -80,6 +80,10 @@ def score(length: int) -> BySetting:
     return _in_every_setting(of_transformers.scorer, length)
 
 
+def tune(rows: int, length: int) -> BySetting:
+    return _in_every_setting(of_transformers.tuner, rows, length)
+
+
 if __name__ == "__main__":
     keep_freed_memory()  # It helps PyTorch as it helps us.
     torch.compiler.config.recompile_limit = 64  # Several cases share a function. Past the limit it would run eagerly.

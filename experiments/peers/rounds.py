@@ -67,4 +67,5 @@ def ratio(a: list[float], b: list[float], form: str = ".2f") -> str:
 
 def against(ours: list[float], peer: list[dict[str, float]]) -> str:
     theirs, setting = fastest(peer)
-    return f"{ratio(ours, theirs)} times the peer ({setting}: {rate(theirs)} a second)"
+    line = f"{ratio(ours, theirs)} times the peer ({setting}: {rate(theirs)} a second)"
+    return line if setting == "eager" else f"{line}, and {ratio(ours, [each['eager'] for each in peer])} times eager"

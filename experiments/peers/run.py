@@ -16,6 +16,7 @@ from rounds import Worker, against, fastest, in_turn, peer_worker, rate, ratio, 
 _WEIGHTS, _KEY = 2 * (4 * 12 + 1) * 256**2, 2 * 4 * 2 * 256
 FLOPS = {"train": 3 * (_WEIGHTS + 256 * _KEY + 384 * _KEY), "stream": _WEIGHTS + 1024 * _KEY}
 _SMOL_WEIGHTS, _SMOL_KEY = 2 * 134_500_000, 2 * 30 * 2 * 576
+_PYTHIA_WEIGHTS, _PYTHIA_KEY = 2 * 44_630_000, 2 * 6 * 2 * 512
 
 
 def _milliseconds(speeds: list[float]) -> str:
@@ -107,6 +108,25 @@ def scoring(ours: Worker, peer: Worker, _: str, rounds: int) -> None:
         _print_profile(ours("profile", "score", length, chunks))
 
 
+def tuning(ours: Worker, peer: Worker, _: str, rounds: int) -> None:
+    """Pythia-70m, through `relpos train`."""
+    ours("use_every_core")
+    for rows, length in ((2, 512), (1, 2048), (8, 256)):
+        calls = {"peer": (peer, "tune", rows, length), "limit": (ours, "matmul_gflops")}
+        calls["tune"] = (ours, "tune", rows, length)
+        flops = 3 * (_PYTHIA_WEIGHTS + length // 2 * _PYTHIA_KEY)
+        _print_with_limit(f"{rows} x {length}", in_turn(rounds, calls), flops)
+        _print_profile(ours("profile", "tune", rows, length))
+
+
+def skipping(ours: Worker, _: Worker, dtype: str, rounds: int) -> None:
+    for length in (1024, 2048, 8192, 16384):
+        calls = {kind: (ours, "attention", kind, dtype, "auto", length, length) for kind in ("none", "alibi", "fox")}
+        found = in_turn(rounds, calls)
+        costs = ", ".join(f"{kind} {ratio(found['none'], found[kind])}" for kind in ("alibi", "fox"))
+        print(f"At {length}, none takes {_milliseconds(found['none'])}. Of that time: {costs}")
+
+
 def recurrence(ours: Worker, _: Worker, dtype: str, rounds: int) -> None:
     for length in (800, 3800):
         a, b = in_turn(rounds, {way: (ours, "xl_evaluation", way, length) for way in ("memory", "sliding")}).values()
@@ -140,7 +160,7 @@ def _study_seconds(*options: str) -> float:
 
 
 def main() -> None:
-    every_part = (attention, schemes, model, decoding, scoring, recurrence, auto, studies)
+    every_part = (attention, schemes, skipping, model, decoding, scoring, tuning, recurrence, auto, studies)
     parts = {part.__name__: part for part in every_part}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))

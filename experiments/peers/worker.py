@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-SMOL = "HuggingFaceTB/SmolLM2-135M"
+SMOL, PYTHIA = "HuggingFaceTB/SmolLM2-135M", "EleutherAI/pythia-70m"
 
 Speed = Callable[[], float]  # Times something that is ready to run, and gives its rate.
 

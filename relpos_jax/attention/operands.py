@@ -55,6 +55,15 @@ def unpack(x: PackedKeys, oldest: Slot | None, key_length: int, heads: int) -> K
     return x if group == 1 else jnp.repeat(x, group, axis=2)
 
 
+def _zeroed(x: Keys, real: Array) -> Keys:
+    return jnp.where(real, x, 0)
+
+
+# A hidden key's gradient is zero already, so this saves a pass over memory.
+_zeroed_but_for_the_gradient = jax.custom_jvp(_zeroed)
+_zeroed_but_for_the_gradient.defjvp(lambda primals, tangents: (_zeroed(*primals), tangents[0]))
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Operands:
@@ -132,10 +141,9 @@ class Operands:
     def plain(self) -> Self:
         """Unpacks the keys, and puts zeros at the padding, because a zero weight does not hide a NaN."""
         unpacked, real = self.unpacked(), self.mask.key_mask[:, :, None, None]
-        far = self.far and dataclasses.replace(self.far, k=jnp.where(real, self.far.k, 0))
-        return dataclasses.replace(
-            unpacked, k=jnp.where(real, unpacked.k, 0), v=jnp.where(real, unpacked.v, 0), far=far
-        )
+        zeroed = _zeroed if self.rewrite else _zeroed_but_for_the_gradient  # A rewrite may read a hidden key's score.
+        far = self.far and dataclasses.replace(self.far, k=zeroed(self.far.k, real))
+        return dataclasses.replace(unpacked, k=zeroed(unpacked.k, real), v=zeroed(unpacked.v, real), far=far)
 
     def with_keys_within(self, offsets: range) -> Self:
         return dataclasses.replace(self, mask=self.mask.within(offsets))

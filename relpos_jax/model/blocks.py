@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import chex
@@ -16,6 +15,7 @@ from relpos_jax.attention.dropout import make_dropout
 from relpos_jax.attention.masks import Mask
 from relpos_jax.attention.operands import Operands
 from relpos_jax.model import key_shift
+from relpos_jax.model.activations import activate
 from relpos_jax.model.attending import attend_under, scores_under
 from relpos_jax.model.config import ModelConfig
 from relpos_jax.model.dropout import Site, drop, fold
@@ -28,13 +28,6 @@ from relpos_jax.schemes.binding import BoundScheme
 
 # One layer's part of a `State`: its inputs of earlier segments, or its KV cache.
 LayerMemory = Float[Array, "B M E"] | RingBuffer
-
-_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
-    "relu": nn.relu,
-    "gelu": nn.gelu,
-    "exact_gelu": functools.partial(nn.gelu, approximate=False),
-    "silu": nn.silu,
-}
 
 
 class Layer(nn.Module):
@@ -181,7 +174,7 @@ class FeedForward(nn.Module):
     def __call__(self, h: Activations, key: Array | None) -> Activations:
         config = self.config
         widen = functools.partial(_linear, config, config.ff_width, SPLIT_OUTPUT, config.ff_bias)
-        activation = _ACTIVATIONS[config.activation]
+        activation = functools.partial(activate, config.activation)
         hidden = widen(name="up")(h)
         hidden = activation(widen(name="gate")(h)) * hidden if config.gated else activation(hidden)
         hidden = drop(hidden, config.dropout, fold(key, Site.HIDDEN))

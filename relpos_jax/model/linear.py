@@ -44,16 +44,23 @@ class Linear(nn.Module):
         draw = nn.initializers.lecun_normal() if self.std is None else nn.initializers.normal(self.std)
         kernel = self.param("kernel", draw, (x.shape[-1], self.features))
         y = matmul(x, kernel, self.backend in ("auto", "cpu"))
-        if self.use_bias:
-            y += self.param("bias", nn.initializers.zeros, (self.features,))
-        return y.astype(x.dtype)
+        return add_bias(y, self.param("bias", nn.initializers.zeros, (self.features,))) if self.use_bias else y
+
+
+@jax.custom_vjp
+def add_bias(y: Float[Array, "B T out"], bias: Float[Array, " out"]) -> Float[Array, "B T out"]:
+    """Adds in the dtype of y, as cuBLAS can within its product. The bias's gradient is still summed in its own."""
+    return y + bias.astype(y.dtype)
+
+
+add_bias.defvjp(lambda y, bias: (add_bias(y, bias), bias), lambda bias, g: (g, g.sum((0, 1), bias.dtype)))
 
 
 def match_rows(x: Float[Array, "B T in"], rows: Float[Array, "out in"]) -> Float[Array, "B T out"]:
-    """Returns x @ rows.T. For one token, XLA would write out that transpose in every step of a decoder."""
+    """Returns x @ rows.T in float32. For one token, XLA would write out that transpose in every step of a decoder."""
     if _is_one_token_on_a_cpu(x):
         return dot("oi,i->o", rows.astype(x.dtype), x[0, 0])[None, None]
-    return matmul(x, rows.T)
+    return matmul(x, rows.T, False, False)
 
 
 def _is_one_token_on_a_cpu(x: Array) -> bool:
@@ -61,18 +68,24 @@ def _is_one_token_on_a_cpu(x: Array) -> bool:
     return x.shape[:2] == (1, 1) and platform() == "cpu" and on_one_device
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
-def matmul(x: Float[Array, "B T in"], w: Float[Array, "in out"], may_use_cpp: bool = False) -> Float[Array, "B T out"]:
-    """Returns x @ w, with w rounded to the dtype of x. The result, and the gradient of w, are float32."""
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))
+def matmul(
+    x: Float[Array, "B T in"], w: Float[Array, "in out"], may_use_cpp: bool = False, rounded: bool = True
+) -> Float[Array, "B T out"]:
+    """Returns x @ w. w is rounded to the dtype of x, and so is the result if `rounded`. The gradient of w is not."""
+
+    def in_xla(x: Array, w: Array) -> Array:
+        return dot("bti,io->bto", x, w.astype(x.dtype), rounded=rounded)
+
     if may_use_cpp and _is_one_token_on_a_cpu(x) and len(w) % 4 == 0 and x.dtype != jnp.float64 and has_cpu_kernel():
         from relpos_jax.attention.cpu import product
 
         # A trace on a CPU may yet be lowered for another platform.
-        return jax.lax.platform_dependent(x, w, cpu=product.multiply, default=matmul)
-    return dot("bti,io->bto", x, w.astype(x.dtype))
+        return jax.lax.platform_dependent(x, w, cpu=lambda x, w: product.multiply(x, w).astype(x.dtype), default=in_xla)
+    return in_xla(x, w)
 
 
-def _backward(may_use_cpp: bool, saved: tuple[Array, Array], g: Array) -> tuple[Array, Array]:
+def _backward(may_use_cpp: bool, rounded: bool, saved: tuple[Array, Array], g: Array) -> tuple[Array, Array]:
     x, w = saved
     g = g.astype(x.dtype)
     if may_use_cpp and _is_split_by_rows_on_a_cpu(x) and has_cpu_kernel():
@@ -81,10 +94,10 @@ def _backward(may_use_cpp: bool, saved: tuple[Array, Array], g: Array) -> tuple[
         d_w = jax.lax.platform_dependent(x, g, cpu=product.weight_gradient, default=_weight_gradient)
     else:
         d_w = _weight_gradient(x, g)
-    return dot("bto,io->bti", g, w.astype(x.dtype)).astype(x.dtype), d_w.astype(w.dtype)
+    return dot("bto,io->bti", g, w.astype(x.dtype), rounded=True), d_w.astype(w.dtype)
 
 
-matmul.defvjp(lambda x, w, may_use_cpp: (matmul(x, w, may_use_cpp), (x, w)), _backward)
+matmul.defvjp(lambda x, w, *options: (matmul(x, w, *options), (x, w)), _backward)
 
 
 def _weight_gradient(x: Float[Array, "B T in"], g: Float[Array, "B T out"]) -> Float[Array, "in out"]:

@@ -1,25 +1,30 @@
 """The model's last product, and the language-modelling loss, which never holds all the logits."""
 
+import functools
+import math
 from typing import NamedTuple
 
-import chex
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, PyTree
 
-from relpos_jax.arrays import Activations, Logits, Tokens, ceil_div, pad_length
+from relpos_jax.arrays import Activations, Logits, Tokens, ceil_div, dot, pad_length
 from relpos_jax.attention.sharding import platform
+from relpos_jax.model.cross_entropy import ByToken, cross_entropy
 from relpos_jax.model.linear import match_rows
 
 # On each device, at a time: 32 MiB. An accelerator needs larger products, since each reads all the weights.
 MOST_LOGITS = 1 << 23
 _TIMES_AS_MANY = {"tpu": 4, "gpu": 16}
 
+# In training each product also adds to the weights' gradient.
+_TIMES_AS_MANY_IN_TRAINING = 4
+
 
 class TokenLosses(NamedTuple):
     """Each target's cross-entropy in nats, and whether it was the model's first choice."""
 
-    nats: Float[Array, "B T"]
+    nats: ByToken
     correct: Bool[Array, "B T"]
 
 
@@ -34,27 +39,102 @@ class Readout(NamedTuple):
         logits = self.x if self.unembedding is None else match_rows(self.x, self.unembedding)
         return logits if self.bias is None else logits + self.bias
 
+    @jax.named_scope("loss")
     def losses(self, targets: Tokens) -> TokenLosses:
-        """Scores a few tokens at a time. The backward pass makes their logits again."""
-        if self.unembedding is None:
-            return _losses(self.x, targets)
-        batch, length = targets.shape
-        most = MOST_LOGITS * _TIMES_AS_MANY.get(platform(), 1) * max(jax.sharding.get_abstract_mesh().size, 1)
-        count = min(ceil_div(targets.size * len(self.unembedding), most), length)
-        if count == 1:
+        """Scores a few tokens at a time. A backward pass makes their logits again."""
+        size = self._length_of_a_piece(MOST_LOGITS)
+        if size == targets.shape[1]:
             return _losses(self.logits(), targets)
-        size = ceil_div(length, count)
-
-        def cut(x: Array) -> Array:
-            return pad_length(x, count * size).reshape(batch, count, size, *x.shape[2:]).swapaxes(0, 1)
 
         @jax.checkpoint
-        def losses_of_some(some: tuple[Activations, Tokens]) -> TokenLosses:
-            x, targets = some
+        def losses_of_a_piece(piece: tuple[Activations, Tokens]) -> TokenLosses:
+            x, targets = piece
             return _losses(self._replace(x=x).logits(), targets)
 
-        found = jax.lax.map(losses_of_some, (cut(self.x), cut(jnp.asarray(targets))))
-        return TokenLosses._make(x.swapaxes(0, 1).reshape(batch, -1)[:, :length] for x in found)
+        return _join(jax.lax.map(losses_of_a_piece, _cut((self.x, targets), size)), targets.shape[1])
+
+    @jax.named_scope("loss")
+    def weighted_loss(self, targets: Tokens, weights: ByToken) -> Float[Array, ""]:
+        """Returns the sum of each target's cross-entropy times its weight. The weights get no gradient.
+
+        As the weights are known, each piece's gradient is made with its loss, and no logit is made twice.
+        """
+        if self.unembedding is None:
+            return _weighted_sum(self.logits(), targets, jax.lax.stop_gradient(weights))
+        return _weighted_loss(self, targets, weights)
+
+    def _length_of_a_piece(self, most_logits: int) -> int:
+        """The number of pieces is rounded up to a power of two, which divides the usual lengths."""
+        batch, length, _ = self.x.shape
+        if self.unembedding is None:
+            return length
+        most = most_logits * _TIMES_AS_MANY.get(platform(), 1) * max(jax.sharding.get_abstract_mesh().size, 1)
+        return ceil_div(length, 1 << (ceil_div(batch * length * len(self.unembedding), most) - 1).bit_length())
+
+
+@jax.custom_vjp
+def _weighted_loss(readout: Readout, targets: Tokens, weights: ByToken) -> Float[Array, ""]:
+    return _weighted_loss_and_gradient(readout, targets, weights)[0]
+
+
+def _weighted_loss_and_gradient(readout: Readout, targets: Tokens, weights: ByToken) -> tuple[Array, Readout]:
+    x, unembedding, bias = readout
+    assert unembedding is not None
+    rounded_unembedding = unembedding.astype(x.dtype)
+
+    # Each device adds up the gradient of its own rows, so that the devices exchange it once and not for each piece.
+    mesh = jax.sharding.get_abstract_mesh()
+    shares = math.gcd(len(x), mesh.shape["data"]) if "data" in mesh.auto_axes else 1
+
+    def by_share(rows: Array) -> Array:
+        return rows.reshape(shares, -1, rows.shape[-1])
+
+    def add_piece(sums: PyTree, piece: tuple[Activations, Tokens, ByToken]) -> tuple[PyTree, Activations]:
+        x, targets, weights = piece
+        logits = Readout(x, rounded_unembedding, bias).logits()
+        loss, d_logits = jax.value_and_grad(_weighted_sum)(logits, targets, weights)
+        d_bias = None if bias is None else d_logits.sum((0, 1))
+        d_logits = d_logits.astype(x.dtype)
+        d_unembedding = dot("nvt,nte->nve", _transposed(by_share(d_logits)), by_share(x))
+        d_x = dot("btv,ve->bte", d_logits, rounded_unembedding, rounded=True)
+        return jax.tree.map(jnp.add, sums, (loss, d_unembedding, d_bias)), d_x
+
+    zeros = functools.partial(jnp.zeros, dtype=jnp.promote_types(x.dtype, jnp.float32))
+    nothing_yet = zeros(()), zeros((shares, *unembedding.shape)), None if bias is None else zeros(bias.shape)
+    pieces = _cut((x, targets, weights), readout._length_of_a_piece(MOST_LOGITS * _TIMES_AS_MANY_IN_TRAINING))
+    (loss, d_unembedding, d_bias), d_x = jax.lax.scan(add_piece, nothing_yet, pieces)
+    gradient = Readout(_join(d_x, x.shape[1]), d_unembedding.sum(0), d_bias)
+    return loss, jax.tree.map(lambda d, each: d.astype(each.dtype), gradient, readout)
+
+
+def _transposed(x: Array) -> Array:
+    """On a CPU, XLA has a faster product for a transpose that is written out."""
+    return jax.lax.optimization_barrier(x.mT) if platform() == "cpu" else x.mT
+
+
+def _scaled_gradient(gradient: Readout, g: Array) -> tuple[Readout, None, None]:
+    return jax.tree.map(lambda d: (g * d).astype(d.dtype), gradient), None, None
+
+
+_weighted_loss.defvjp(_weighted_loss_and_gradient, _scaled_gradient)
+
+
+def _cut(arrays: PyTree, size: int) -> PyTree:
+    """Cuts arrays of [B, T, ...] along T, into [pieces, B, size, ...]. Zeros fill the last piece."""
+
+    def cut(x: Array) -> Array:
+        count = ceil_div(x.shape[1], size)
+        return pad_length(x, count * size).reshape(len(x), count, size, *x.shape[2:]).swapaxes(0, 1)
+
+    return jax.tree.map(cut, arrays)
+
+
+def _join(pieces: PyTree, length: int) -> PyTree:
+    return jax.tree.map(lambda x: jax.lax.collapse(x.swapaxes(0, 1), 1, 3)[:, :length], pieces)
+
+
+def _weighted_sum(logits: Logits, targets: Tokens, weights: ByToken) -> Float[Array, ""]:
+    return jnp.where(weights == 0, 0, weights * cross_entropy(logits, targets)).sum()
 
 
 def _losses(logits: Logits, targets: Tokens) -> TokenLosses:
@@ -65,14 +145,3 @@ def _first_choice(logits: Logits) -> Tokens:
     """Finds the `argmax`, which XLA does not vectorize on a CPU. There it took a tenth of scoring with SmolLM2."""
     size = logits.shape[-1]
     return jnp.where(logits == logits.max(-1, keepdims=True), jnp.arange(size), size).min(-1)
-
-
-def cross_entropy(logits: Logits, targets: Tokens) -> Float[Array, "B T"]:
-    """Returns each target's cross-entropy, in nats. It is NaN for a target outside the vocabulary.
-
-    It picks by a mask, because a gather's gradient is a slow scatter.
-    """
-    chex.assert_shape(targets, logits.shape[:-1])
-    size = logits.shape[-1]
-    picked = jnp.where(jnp.arange(size) == targets[..., None], logits, 0).sum(-1)
-    return jnp.where((targets >= 0) & (targets < size), jax.nn.logsumexp(logits, axis=-1) - picked, jnp.nan)

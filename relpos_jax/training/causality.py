@@ -17,7 +17,7 @@ from relpos_jax.model.architectures import build, language_model
 from relpos_jax.model.config import ModelConfig
 from relpos_jax.model.invariants import is_tested
 from relpos_jax.training.state import TrainState
-from relpos_jax.training.step import losses_in_training
+from relpos_jax.training.step import forward_in_training
 
 
 def check_training_is_causal(config: RunConfig, dataset: Dataset, mesh: Mesh, state: TrainState) -> None:
@@ -38,5 +38,5 @@ def check_training_is_causal(config: RunConfig, dataset: Dataset, mesh: Mesh, st
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _losses(model: ModelConfig, mesh: Mesh, state: TrainState, segment: Batch) -> Array:
     key = jax.random.wrap_key_data(state.dropout_key)
-    nats, _ = losses_in_training(language_model(model), state.params, state.memory, segment, key)
-    return jax.lax.with_sharding_constraint(nats, sharding.replicated(mesh))
+    readout, _ = forward_in_training(language_model(model), state.params, state.memory, segment, key)
+    return jax.lax.with_sharding_constraint(readout.losses(segment.targets).nats, sharding.replicated(mesh))

@@ -18,6 +18,7 @@ from relpos_jax.config.schema import RunConfig, TrainConfig
 from relpos_jax.data.batch import Batch
 from relpos_jax.model.architectures import LanguageModel, language_model
 from relpos_jax.model.config import ModelConfig
+from relpos_jax.model.loss import Readout
 from relpos_jax.model.memory import Memory, scan
 from relpos_jax.runs import code
 from relpos_jax.training.optimizer import Optimizer
@@ -44,14 +45,12 @@ class Measured(NamedTuple):
     gradient_norm: Array
 
 
-def losses_in_training(
+def forward_in_training(
     model: LanguageModel, params: Params, memory: Memory, segment: Batch, key: Array
-) -> tuple[Array, Memory]:
-    """Returns each token's loss in nats, with dropout, and the memory after the segment."""
-    apply: Callable[..., Any] = functools.partial(model.apply, {"params": params}, method="token_losses")
-    arrays = segment.inputs, segment.targets, memory, segment.document_ids
-    losses, memory = apply(*arrays, deterministic=False, rngs={"dropout": key})
-    return losses.nats, memory
+) -> tuple[Readout, Memory]:
+    """Runs a segment with dropout, up to the last product, and returns the memory after it too."""
+    apply: Callable[..., Any] = functools.partial(model.apply, {"params": params}, method="forward")
+    return apply(segment.inputs, memory, segment.document_ids, deterministic=False, rngs={"dropout": key})
 
 
 def loss_and_gradient(
@@ -66,8 +65,8 @@ def loss_and_gradient(
     count = jnp.maximum(batch.scored.sum(), 1)
 
     def segment_loss(params: Params, memory: Memory, index: Array | int, segment: Batch) -> tuple[Array, Memory]:
-        nats, memory = losses_in_training(model, params, memory, segment, jax.random.fold_in(key, index))
-        return jnp.where(segment.scored, nats, 0).sum() / count, memory
+        readout, memory = forward_in_training(model, params, memory, segment, jax.random.fold_in(key, index))
+        return readout.weighted_loss(segment.targets, segment.scored / count), memory
 
     def add_segment(totals: Totals, index: Array | int, segment: Batch) -> tuple[Totals, None]:
         (loss, memory), gradient = jax.value_and_grad(segment_loss, has_aux=True)(params, totals.memory, index, segment)

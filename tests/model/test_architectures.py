@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 import relpos_jax as rp
-from relpos_jax.model import loss
-from tests.helpers import apply, assert_close, normal, only_quick, random_tokens, scan, tiny_model
+from tests.helpers import apply, assert_close, only_quick, random_tokens, scan, tiny_model
 
 HYBRID = [{"window": 3}, {"scheme": "none"}, {"scheme": "xl", "window": 5}]
 OPTIONS = {
@@ -76,31 +75,6 @@ def test_grouped_keys_are_cached_once():
 def test_mistakes_are_refused_by_name(options, message):
     with pytest.raises(rp.RelposError, match=message):
         rp.ModelConfig(**options)
-
-
-def test_the_loss_in_chunks_is_the_loss_at_once(monkeypatch):
-    head, targets = loss.Readout(*normal(0, (2, 13, 4), (11, 4), (11,))), random_tokens(2, 13)
-
-    def predicted():
-        return head.losses(targets), jax.jit(jax.grad(lambda head: head.losses(targets).nats.std()))(head)
-
-    expected = predicted()
-    monkeypatch.setattr(loss, "MOST_LOGITS", 70)
-    assert_close(predicted(), expected, 1e-5)
-
-
-def test_of_equal_logits_only_the_first_is_the_models_choice():
-    logits = np.random.default_rng(0).integers(0, 3, (4, 50, 5)).astype(np.float32)
-    head = loss.Readout(logits, np.eye(5, dtype=np.float32), None)
-    for target in range(5):
-        np.testing.assert_array_equal(head.losses(np.full((4, 50), target)).correct, logits.argmax(-1) == target)
-
-
-def test_the_loss_never_holds_all_the_logits():
-    shapes = [jax.ShapeDtypeStruct(shape, np.float32) for shape in ((1, 16_384, 8), (50_000, 8))]
-    gradient = jax.jit(jax.grad(lambda head, targets: head.losses(targets).nats.sum()))
-    compiled = gradient.lower(loss.Readout(*shapes, None), np.zeros((1, 16_384), np.int32)).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < 16_384 * 50_000 * 4 / 4
 
 
 def test_qk_norm_makes_the_scores_independent_of_the_projections_size():

@@ -33,6 +33,13 @@ def test_other_types_get_what_they_do_in_pure_jax(dtype, tolerance):
         np.testing.assert_allclose(np.float64(found), np.float64(expected), atol=tolerance, rtol=0)
 
 
+def test_in_bfloat16_the_gradients_of_the_weights_and_the_bias_are_summed_in_float32():
+    x, params = jnp.ones((1, 1001, 4), jnp.bfloat16), {"kernel": np.ones((4, 2), "f"), "bias": np.ones(2, "f")}
+    layer = Linear(2, SPLIT_OUTPUT, True, "auto")
+    _, (found,) = with_gradients(lambda params: layer.apply({"params": params}, x), x[..., :2], params)
+    assert all((each == 1001).all() for each in found.values())
+
+
 def test_vmap():
     x, kernel = normal(0, (3, 1, 1, 8), (8, 5))
     assert_close(jax.vmap(product, (0, None))(x, kernel), x @ kernel, 1e-5)

@@ -9,6 +9,7 @@ import relpos_jax as rp
 from relpos_jax import distributed
 from relpos_jax.config.schema import TrainConfig
 from relpos_jax.data.batch import Batch
+from relpos_jax.model import activations, cross_entropy, norm
 from relpos_jax.runs import checkpoints
 from relpos_jax.training.optimizer import Optimizer, learning_rate
 from relpos_jax.training.state import TrainState, state_shapes
@@ -36,6 +37,22 @@ def test_a_step_over_several_segments_is_optax_on_the_gradient_of_the_whole_scan
     state = TrainState(np.int32(0), params, ours.init(model.config, params, 0.01), memory, jax.random.key_data(key))
     state, _ = train_step(model.config, ours, 4, mesh, state, batch, 0.01)
     assert_close(state.params, expected)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 2e-2)])
+def test_the_forms_that_only_a_gpu_takes_give_the_same_step(monkeypatch, dtype, tolerance):
+    model, variables = tiny_model(rp.RoPE(), num_layers=1, activation="gelu", dtype=dtype)
+    tokens = random_tokens(2, 9)
+    batch = Batch(tokens[:, :-1], tokens[:, 1:], 0 * tokens[:, 1:], tokens[:, 1:] > 2)
+
+    def totals():
+        step = jax.jit(lambda *inputs: loss_and_gradient(model, 8, *inputs)[:2])
+        return step(variables["params"], model.init_memory(2), batch, jax.random.key(0))
+
+    expected = totals()
+    for module in (activations, cross_entropy, norm):
+        monkeypatch.setattr(module, "platform", lambda: "gpu")
+    assert_close(totals(), expected, tolerance)
 
 
 @pytest.mark.scale

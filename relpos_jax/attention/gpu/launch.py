@@ -21,6 +21,10 @@ TritonCall = Callable[..., list[Array]]
 
 _POINTERS = {"bfloat16": "*bf16", "float16": "*fp16", "float32": "*fp32", "int32": "*i32", "uint32": "*u32"}
 _SHARED_BYTES = {80: 166_912, 87: 166_912, 90: 232_448, 100: 232_448, 103: 232_448}
+_TENSOR_MEMORY_COLUMNS = 512  # On Blackwell.
+
+# Triton writes PTX for the assembler that it comes with, but JAX's own, which may be older, is the one that reads it.
+_PTX_OF_CUDA_12_8 = {"ptx_version": 87}
 _ALIGNMENT = 16  # Bytes. XLA's buffers have it, and with it Triton loads whole vectors.
 
 
@@ -33,7 +37,10 @@ def compile_kernel(
     aligned = {(i,): [["tt.divisibility", _ALIGNMENT]] for i in range(len(dtypes))}
     source = ASTSource(kernel, signature, {"plan": plan}, aligned)
     target = GPUTarget("cuda", capability, warp_size=32)
-    return triton.compile(source, target=target, options=options | {"enable_fp_fusion": True})  # Its default moves.
+    fixed: dict[str, int] = {"enable_fp_fusion": True}  # Its default moves.
+    if capability <= 100 or capability == 120:
+        fixed |= _PTX_OF_CUDA_12_8
+    return triton.compile(source, target=target, options=options | fixed)
 
 
 def call(
@@ -51,6 +58,8 @@ def call(
     needs, code = compiled.metadata, compiled.asm
     if needs.shared > shared_bytes(capability):  # XLA would only find out at the launch.
         raise NotImplementedError(f"It needs {needs.shared:,} bytes of shared memory, more than sm_{capability} has.")
+    if (getattr(needs, "tmem_size", 0) or 0) > _TENSOR_MEMORY_COLUMNS:
+        raise NotImplementedError(f"It needs {needs.tmem_size} columns of tensor memory, more than a core has.")
 
     program = gpu_triton.TritonKernel(
         needs.name, needs.num_warps, needs.num_ctas, needs.shared, code["ptx"], code["ttir"], capability

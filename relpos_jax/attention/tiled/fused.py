@@ -316,5 +316,6 @@ def _columns(plan: Plan) -> Int[Array, "lines steps"]:
 
 def _join_bands(bands: Float[Array, "B H diagonals ..."]) -> Float[Array, "H diagonals+1 half"]:
     """Adds up the examples, and the halves in which neighbouring bands overlap."""
-    lower, upper = jnp.split(bands.sum(0).reshape(*bands.shape[1:3], -1), 2, axis=-1)
+    summed = jax.lax.optimization_barrier(bands.sum(0))  # Or else XLA sums them again for each use.
+    lower, upper = jnp.split(summed.reshape(*bands.shape[1:3], -1), 2, axis=-1)
     return jnp.pad(lower, ((0, 0), (0, 1), (0, 0))) + jnp.pad(upper, ((0, 0), (1, 0), (0, 0)))
