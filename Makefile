@@ -11,7 +11,7 @@ PYTEST = $(VENV)/bin/pytest -n auto --dist worksteal
 unexport PYTHONDONTWRITEBYTECODE
 INSTALL = install --quiet --no-compile --editable
 
-.PHONY: study test test-jobs test-kernels test-buckets test-peers check-device sweep lint compile compile-tpu compile-gpu compile-step peers
+.PHONY: study test test-jobs test-kernels test-buckets test-peers check-device measure-gpu sweep lint compile compile-tpu compile-gpu compile-step peers
 
 study: $(VENV)/has-base
 	$(VENV)/bin/relpos study --config quick $(ARGS)
@@ -34,6 +34,10 @@ test-buckets: $(VENV)/has-dev $(VENV)/has-gcs
 # With the Python at hand, which on a GPU or TPU machine already has its JAX. Nothing is installed or downloaded.
 check-device:
 	$(PYTHON) -m tools.check_device $(ARGS)
+
+# Half an hour of checks and timings on a GPU, with the Python at hand. Another call goes on where this one stopped.
+measure-gpu:
+	$(PYTHON) -m tools.measure_gpu $(ARGS)
 
 # Random shapes, masks and extreme values on the backends, and random edits to a study. CI runs the first few of each.
 sweep: $(VENV)/has-dev

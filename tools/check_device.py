@@ -1,81 +1,18 @@
-"""Tries the whole product on this machine's device, in under nine minutes and with no download.
-
-Each stage runs in processes of its own, and this one never opens the device. A stage that fails or runs out of
-time stops no other. The report is rewritten after each.
-"""
+"""Tries the whole product on this machine's device, in under nine minutes and with no download."""
 
 import argparse
-import contextlib
 import json
-import os
 import subprocess
-import sys
-import tempfile
 import time
-from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from relpos_jax import runtime, storage, tables
+from relpos_jax import storage, tables
 from relpos_jax.runs.metrics_log import read_metrics
+from tools.stages import Failure, Record, Stage, Work, run_stages
 
 FORMAT_VERSION = 3
 SECONDS = 525
-
-Record = dict[str, Any]
-
-# With these, a process takes one chip of a TPU slice, and so waits for no other host.
-_ONE_CHIP = {"TPU_PROCESS_BOUNDS": "1,1,1", "TPU_CHIPS_PER_PROCESS_BOUNDS": "1,1,1", "TPU_VISIBLE_CHIPS": "0"}
-_ENVIRONMENT = {key: value for key, value in os.environ.items() if not key.startswith("MEGASCALE_")} | _ONE_CHIP
-
-
-def find_device() -> Record:
-    """Returns the device's platform, its kind, and its `runtime`, which names the build of CUDA or libtpu."""
-    script = "import jax; x = jax.devices()[0]; print(x.platform, x.device_kind, x.client.platform_version, sep='|')"
-    done = subprocess.run([sys.executable, "-c", script], env=_ENVIRONMENT, capture_output=True, text=True, timeout=300)
-    if done.returncode:
-        sys.exit(f"JAX could not open a device.\n{done.stderr}")
-    return dict(zip(("platform", "kind", "runtime"), done.stdout.strip().split("|", 2), strict=True))
-
-
-class Failure(Exception):
-    pass
-
-
-class Stage:
-    """Holds one stage's folder, deadline and part of the report."""
-
-    def __init__(self, device: Record, short: bool, folder: Path, seconds: float) -> None:
-        self.is_cpu, self.short, self.folder = device["platform"] == "cpu", short, storage.resolve(folder)
-        self._deadline = time.monotonic() + seconds
-        self.record: Record = {"commands": []}
-
-    @property
-    def seconds_left(self) -> float:
-        return max(self._deadline - time.monotonic(), 0)
-
-    @contextlib.contextmanager
-    def started(self, words: list[str]) -> Iterator[subprocess.Popen[bytes]]:
-        """Starts a module and its arguments in a process that does not outlive the block, and records its output."""
-        with tempfile.TemporaryFile() as output:
-            process = subprocess.Popen([sys.executable, "-m", *words], stdout=output, stderr=output, env=_ENVIRONMENT)
-            try:
-                yield process
-            finally:
-                process.kill()
-                status = process.wait()
-                output.seek(0)
-                printed = output.read().decode(errors="replace").splitlines()[-80:]
-                self.record["commands"].append({"command": words, "status": status, "printed": printed})
-
-    def run(self, words: list[str]) -> str:
-        """Runs a module to its end, and returns the last line that it printed."""
-        with self.started(words) as process:
-            status = process.wait(self.seconds_left)
-        last_line = "".join(self.record["commands"][-1]["printed"][-1:])
-        if status:
-            raise Failure(f"{' '.join(words[:2])} ended with status {status}: {last_line}")
-        return last_line
 
 
 def relpos(*arguments: object, settings: Record) -> list[str]:
@@ -155,24 +92,12 @@ def default_study(stage: Stage) -> str:
     return f"{len(scores)} schemes reach {min(scores.values()):.2f} to {max(scores.values()):.2f} bits per byte"
 
 
-# Each has its share of the time that is left. What one does not use goes to the later ones.
-STAGES: list[tuple[Callable[[Stage], str], float]] = [
+STAGES: list[Work] = [
     (backends, 0.45),
     (kill_and_resume, 0.3),
     (bench, 0.45),
     (default_study, 1.0),
 ]
-
-
-def attempt(work: Callable[[Stage], str], stage: Stage) -> Record:
-    start = time.monotonic()
-    try:
-        passed, summary = True, work(stage)
-    except subprocess.TimeoutExpired:
-        passed, summary = False, "It ran out of time."
-    except Exception as error:
-        passed, summary = False, str(error) if isinstance(error, Failure) else repr(error)
-    return {"passed": passed, "seconds": round(time.monotonic() - start), "summary": summary} | stage.record
 
 
 def main() -> None:
@@ -181,25 +106,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=SECONDS, help="for all the stages; default: %(default)s")
     parser.add_argument("--output", default="check-device.json", help="default: %(default)s")
     arguments = parser.parse_args()
-    deadline = time.monotonic() + arguments.seconds
-
-    device = find_device()
-    print(f"Checking {device['kind']}.", flush=True)
-    report: Record = {"format_version": FORMAT_VERSION, "device": device, "software": runtime.software()}
-    stages = report["stages"] = {}
-    for work, share in STAGES:
-        name = work.__name__.replace("_", " ")
-        print(f"  {name} ...", flush=True)
-        with tempfile.TemporaryDirectory() as folder:
-            seconds = share * (deadline - time.monotonic())
-            stages[name] = attempt(work, Stage(device, arguments.short, Path(folder), seconds))
-        storage.write(storage.resolve(arguments.output), json.dumps(report, indent=2) + "\n")
-
-    print(f"\n{device['kind']}, jax {report['software']['jax']}")
-    for name, stage in stages.items():
-        print(f"{name:17}{'passed' if stage['passed'] else 'FAILED'} {stage['seconds']:4} s  {stage['summary'][:200]}")
-    print(f"Attach {arguments.output} to a report.")
-    sys.exit(0 if all(stage["passed"] for stage in stages.values()) else 1)
+    run_stages(STAGES, {"format_version": FORMAT_VERSION}, Path(arguments.output), arguments.short, arguments.seconds)
 
 
 if __name__ == "__main__":

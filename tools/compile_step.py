@@ -14,7 +14,7 @@ from unittest import mock
 
 import jax
 from jax.experimental import topologies
-from launches import Kind, Launch, launches, matmul_flops
+from launches import PARTS, Kind, Launch, launches, matmul_flops
 
 import relpos_jax as rp
 from relpos_jax import distributed
@@ -50,17 +50,6 @@ CARDS = {
 
 # With no device there is nothing to tune on. Every matmul goes to cuBLAS, and no kernel is loaded.
 _FOR_GPUS = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False, "xla_gpu_enable_cub_radix_sort": False}
-
-# A launch belongs to the first part that its named scopes match.
-_PARTS = {
-    "optimizer": r"/optimizer/",
-    "loss": r"\bloss\b",
-    "attention": r"jit\(attend\)",
-    "norms": r"norm\b",
-    "feed-forward": r"feed_forward",
-    "projections": r"layer_\d+\.attention|SelfAttention|/attention/",
-    "other": r"",
-}
 
 
 def gpus(card: Card, count: int) -> Sequence[jax.Device]:
@@ -125,23 +114,18 @@ def report(config: RunConfig, topology: str, largest: int) -> None:
 
 
 def show_bytes(found: list[Launch], segments: int, largest: int) -> None:
-    def part_of(launch: Launch) -> str:
-        return next(part for part, pattern in _PARTS.items() if re.search(pattern, launch.scope))
-
     gigabytes: dict[tuple[str, str], float] = collections.defaultdict(float)
     for launch in found:
-        for part in (part_of(launch), "total"):
+        for part in (launch.part, "total"):
             gigabytes[part, launch.kind] += launch.bytes / segments / 1e9
     kinds = typing.get_args(Kind)
     print(" " * 14, *(f"{kind:>9}" for kind in kinds))
-    for part in (*_PARTS, "total"):
+    for part in (*PARTS, "total"):
         print(f"  {part:12}", *(f"{gigabytes[part, kind]:9.1f}" for kind in kinds))
 
     the_rest = sorted((x for x in found if x.kind == "the rest"), key=lambda x: -x.bytes)
     for launch in the_rest[:largest]:
-        print(
-            f"{launch.bytes / segments / 1e6:7,.0f} MB  {part_of(launch):12} {launch.shape[:60]:60}", launch.scope[-80:]
-        )
+        print(f"{launch.bytes / segments / 1e6:7,.0f} MB  {launch.part:12} {launch.shape[:60]:60}", launch.scope[-80:])
 
 
 def main() -> None:

@@ -14,6 +14,17 @@ from jax.extend import core
 
 Kind = Literal["matmuls", "kernels", "the rest"]
 
+# A launch belongs to the first part that its named scopes match.
+PARTS = {
+    "optimizer": r"/optimizer/",
+    "loss": r"\bloss\b",
+    "attention": r"jit\(attend\)",
+    "norms": r"norm\b",
+    "feed-forward": r"feed_forward",
+    "projections": "/attention/",
+    "other": r"",
+}
+
 _MOVE_NOTHING = {"parameter", "tuple", "get-tuple-element", "bitcast", "constant", "opt-barrier"}
 _READ_A_PART = {"slice", "dynamic-slice", "gather"}
 _WRITE_A_PART = {"dynamic-update-slice": 1, "scatter": 2}  # With the operand that is written.
@@ -24,13 +35,20 @@ _ARRAY = re.compile(r"\b([a-z]+(\d*)\w*)\[([\d,]*)\](\{.*?\})?")
 
 
 class Launch(NamedTuple):
-    """Describes one operation of the device. `scope` has the named scopes of the code that it came from."""
+    """Describes one operation of the device. `scope` has the named scopes of the code that it came from.
 
+    `bytes` counts every time that it runs.
+    """
+
+    name: str
     kind: Kind
     scope: str
     shape: str
-    times: int
     bytes: int
+
+    @property
+    def part(self) -> str:
+        return next(part for part, pattern in PARTS.items() if re.search(pattern, self.scope))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,7 +79,7 @@ _Computation = dict[str, _Instruction]
 
 
 def launches(hlo: str) -> list[Launch]:
-    """Lists the launches of a compiled program's text. A loop of unknown length counts once."""
+    """Lists the launches of a compiled program's text."""
     computations: dict[str, _Computation] = {}
     for line in hlo.splitlines():
         if found := _COMPUTATION.match(line):
@@ -74,7 +92,7 @@ def launches(hlo: str) -> list[Launch]:
 def _launches(computations: dict[str, _Computation], name: str, times: int) -> Iterator[Launch]:
     for each in computations[name].values():
         if each.opcode == "while":
-            turns = int(each.attribute(r'known_trip_count":\{"n":"(\d+)') or 1)
+            turns = _count_turns(each, computations[each.attribute(r"condition=%([\w.-]+)")])
             yield from _launches(computations, each.attribute(r"body=%([\w.-]+)"), times * turns)
         elif called := each.opcode != "fusion" and each.attribute(r"calls=%([\w.-]+)"):  # It runs asynchronously.
             yield from _launches(computations, called, times)
@@ -88,7 +106,18 @@ def _launches(computations: dict[str, _Computation], name: str, times: int) -> I
             moved = _bytes_of(computations[name], each) if inside is None else _bytes_of_a_fusion(inside, each)
             scopes = [x.attribute(r'op_name="(.*?)"') for x in (each, *reversed((inside or {}).values()))]
             shape = re.sub(r"\{.*?\}|/\*.*?\*/", "", each.shape)
-            yield Launch(_kind(each, inside or {}), next(filter(None, scopes), ""), shape, times, times * moved)
+            yield Launch(each.name, _kind(each, inside or {}), next(filter(None, scopes), ""), shape, times * moved)
+
+
+def _count_turns(loop: _Instruction, condition: _Computation) -> int:
+    """Where the compiler does not say, a scan's condition compares a count from 0 with its only constant."""
+    if known := loop.attribute(r'known_trip_count":\{"n":"(\d+)'):
+        return int(known)
+    limits = [x.arguments for x in condition.values() if x.opcode == "constant" and x.shape.startswith("s32[]")]
+    if len(limits) == 1:
+        return int(limits[0])
+    print(f"The length of the loop {loop.name} depends on the data, so it is counted once.")
+    return 1
 
 
 def _kind(launch: _Instruction, inside: _Computation) -> Kind:

@@ -5,6 +5,7 @@ import functools
 import statistics
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -97,27 +98,41 @@ def self_test(kind: str, backend: BackendName | OwnBackend, head_dim: int, dtype
     return check(attend, *([plain] if callable(backend) else [masked] if masked.tables else [plain, masked]))
 
 
-def time_backend(
-    kind: str, backend: BackendName | OwnBackend, shape: tuple[int, ...], key_length: int, dtype: str, repeats: int
-) -> Row:
-    """Times a backend. What does not fit the device is timed on a `share` of the rows and heads, and scaled up."""
+class Job(NamedTuple):
+    """A job is compiled and ready to time. `run` does it once."""
+
+    run: Callable[[], object]
+    compiled: jax.stages.Compiled
+
+
+def attention_job(
+    kind: str, backend: BackendName | OwnBackend, shape: tuple[int, ...], key_length: int, dtype: str
+) -> Job:
+    """Our backends get document ids, as in training. Each row is one document."""
     layer = RelativeAttention(make_scheme(kind), backend=backend)
 
     @jax.jit
     def run(document_ids: Array | None, *inputs: PyTree) -> PyTree:
         return with_gradients(layer, document_ids=document_ids)(*inputs)
 
+    ids = jax.device_put(np.zeros((shape[0], key_length), np.int32)) if isinstance(backend, str) else None
+    inputs = ids, *make_inputs(kind, shape, key_length, dtype)
+    compiled = run.lower(*inputs).compile()
+    return Job(functools.partial(compiled, *inputs), compiled)
+
+
+def time_backend(
+    kind: str, backend: BackendName | OwnBackend, shape: tuple[int, ...], key_length: int, dtype: str, repeats: int
+) -> Row:
+    """Times a backend. What does not fit the device is timed on a `share` of the rows and heads, and scaled up."""
     room = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 2**33) / 2**20
     batch, queries, heads, head_dim = shape
     while True:
-        # Our backends get document ids, as in training. Each row is one document.
-        ids = jax.device_put(np.zeros((batch, key_length), np.int32)) if isinstance(backend, str) else None
-        inputs = ids, *make_inputs(kind, (batch, queries, heads, head_dim), key_length, dtype)
         try:
-            compiled = run.lower(*inputs).compile()
-            if (size := temporary_mib(compiled)) > 0.9 * room:
+            job = attention_job(kind, backend, (batch, queries, heads, head_dim), key_length, dtype)
+            if (size := temporary_mib(job.compiled)) > 0.9 * room:
                 raise MemoryError(f"It needs {size:,.0f} MiB.")
-            share, ms = batch * heads / (shape[0] * shape[2]), median_ms(functools.partial(compiled, *inputs), repeats)
+            share, ms = batch * heads / (shape[0] * shape[2]), median_ms(job.run, repeats)
             return {"ms": ms / share, "temporary_mib": size / share, "share": share}
         except (MemoryError, jax.errors.JaxRuntimeError) as failure:
             if batch * heads == 1 or not is_out_of_memory(failure):

@@ -10,10 +10,10 @@ from typing import Annotated, Any, Literal
 import jax
 import numpy as np
 
-from relpos_jax import distributed, options, runtime, sharding
+from relpos_jax import options, runtime, sharding
 from relpos_jax.attention.dispatch import BackendName, OwnBackend
 from relpos_jax.bench import attention, baselines
-from relpos_jax.bench.attention import attempt, median_ms, temporary_mib
+from relpos_jax.bench.attention import Job, attempt, median_ms, temporary_mib
 from relpos_jax.config.layering import Settings, merge, nest
 from relpos_jax.config.resolve import resolve
 from relpos_jax.config.schema import RunConfig
@@ -23,9 +23,8 @@ from relpos_jax.options import DISTINCT, NOT_EMPTY, Checked, Count, Positive
 from relpos_jax.runs.base_models import open_base_model
 from relpos_jax.schemes.base import make_scheme
 from relpos_jax.tables import Row
-from relpos_jax.training.optimizer import Optimizer
-from relpos_jax.training.state import initial_state
-from relpos_jax.training.step import train_step
+from relpos_jax.training.state import initial_state, mesh_of_a_run
+from relpos_jax.training.step import trace_step
 from relpos_jax.training.usage import Usage
 
 FORMAT_VERSION = 1
@@ -88,7 +87,7 @@ def bench(settings: Settings) -> Iterator[dict[str, Any]]:
     rows, deadline = [], time.monotonic() + config.seconds
     for name, backend, measure in _measurements(config, run):
         rows.append({"measured": name, "backend": backend} | attempt(measure, deadline))
-        print(_line(rows[-1]), flush=True)
+        print(line_of(rows[-1]), flush=True)
         yield report | {"training_step": run.to_settings(), "results": rows, "recommended": recommend(rows)}
     print(*(f"For {kind}, set model.backend={backend}." for kind, backend in recommend(rows).items()), sep="\n")
 
@@ -129,26 +128,34 @@ def _attention(config: BenchConfig, kind: str, backend: BackendName | OwnBackend
 
 
 def _training_step(config: RunConfig, backend: BackendName, repeats: int) -> Row:
-    """Times a training step. Each row has a document's end in it, as nearly every batch of packed text has."""
     config = config.replaced(model={"backend": backend})
-    train, mesh = config.train, distributed.make_mesh(config.mesh, config.train.batch_size, config.model.num_heads)
+    return time_step(config, step_job(config), repeats)
+
+
+def step_job(config: RunConfig) -> Job:
+    """Compiles a training step. Each row has a document's end in it, as nearly every batch of packed text has."""
+    train, mesh = config.train, mesh_of_a_run(config)
     ids = np.random.default_rng(0).integers(0, config.model.vocab_size, (train.batch_size, train.step_length), np.int32)
     documents = np.broadcast_to(np.arange(train.step_length, dtype=np.int32) >= train.step_length // 3, ids.shape)
     batch = jax.device_put(Batch(ids, ids, documents.astype(np.int32), ids >= 0), sharding.by_row(mesh))
     states = [initial_state(config, mesh)]
     with jax.set_mesh(mesh):
-        static = config.model, Optimizer.of(train), train.segment_length, mesh
-        compiled = train_step.lower(*static, states[0], batch, 0.0).compile()
+        compiled = trace_step(config, mesh).lower().compile()
 
     def step() -> object:
         states.append(compiled(states.pop(), batch, 0.0)[0])
         return states
 
-    ms = median_ms(step, repeats)
-    return {"ms": ms, "temporary_mib": temporary_mib(compiled)} | Usage(config, mesh).speed(1000 * ids.size / ms)
+    return Job(step, compiled)
 
 
-def _line(row: Row) -> str:
+def time_step(config: RunConfig, job: Job, repeats: int) -> Row:
+    ms, tokens = median_ms(job.run, repeats), config.train.batch_size * config.train.step_length
+    speed = Usage(config, mesh_of_a_run(config)).speed(1000 * tokens / ms)
+    return {"ms": ms, "temporary_mib": temporary_mib(job.compiled)} | speed
+
+
+def line_of(row: Row) -> str:
     forms = {"ms": "{:9.1f} ms", "temporary_mib": "{:7,.0f} MiB", "error": "error {:.0e}", "note": "{}"}
     forms |= {"tokens_per_second": "{:,.0f} tokens/s", "share_of_peak_flops": "{:.0%} of peak FLOP/s"}
     cells = [form.format(row[key]) for key, form in forms.items() if key in row]
