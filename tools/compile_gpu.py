@@ -101,6 +101,12 @@ def the_benchmark(kind: str, capability: int, head_dim: int) -> list[Needs]:
     return lower(f"{kind} at {list(bench.shape)}", capability, make_function, (x, variables, x, x, x))
 
 
+def under_vmap(capability: int) -> None:
+    case = Case("bfloat16", 64, 64, ("bias",))
+    inputs = jax.tree.map(lambda x: x[None].repeat(3, axis=0), case.inputs())
+    lower("bfloat16 D=64/64 bias, under vmap", capability, lambda attend: jax.vmap(case.with_gradients(attend)), inputs)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("capabilities", nargs="*", type=int, default=list(CARDS))
@@ -116,6 +122,7 @@ def main() -> None:
         for case in () if arguments.schemes else _HARDEST:
             words = case.precision or case.dtype, f"D={case.head_dim}/{case.value_dim}", *case.tables
             lower(" ".join(words), card, case.with_gradients, case.inputs())
+    under_vmap(card)
 
 
 if __name__ == "__main__":

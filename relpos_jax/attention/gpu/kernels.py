@@ -5,6 +5,7 @@ numbers or a pointer to an array, and a test of `plan` is settled when the kerne
 
 - Along a row, one tile's upper half band is the next one's lower. Each product with a half is made only once.
 - Along columns a tile of scores has a row for each key, so that it stays in registers between its products.
+- Transformer-XL's walks use nearly every register, so run `make compile-gpu` after even a small change.
 - Zeros come from `tl.full`, because in Triton 3.6 `tl.zeros` cannot take a shape from `plan`.
 """
 
@@ -38,14 +39,15 @@ def forward(
     start, stop = blocks.own_walk(spans, plan)
     unmasked_start, unmasked_stop = blocks.own_span(unmasked_spans, False)
     q_tile = tl.load(blocks.queries(q, i, plan.head_dim, plan))
-    low = _scores_by_offset(q_tile, bias, key_table, blocks.band_of(i, start, plan), 0, plan)
+    band = blocks.band_of(i, start, plan)
+    low = _scores_by_offset(q_tile, bias, key_table, band, 0, plan)
     owed = tl.full([n, n], 0.0, tl.float32)
     for j in range(start, stop):
         band = blocks.band_of(i, j, plan)
         high = _scores_by_offset(q_tile, bias, key_table, band, 1, plan)
         s = _scores(q_tile, tl.load(blocks.keys(k, j, plan.head_dim, plan)), low, high, bias, band, plan)
         s = _with_key_bias(s, key_bias, query_bias, rest, i, j, plan)
-        if (j < unmasked_start) | (j >= unmasked_stop):
+        if _is_outside(j, unmasked_start, unmasked_stop, plan):
             s = _masked(s, first, last, key_mask, i, j, plan)
         new_peak = tl.maximum(peak, tl.max(s, 1))
         p, decay = _exp(s - new_peak[:, None]), _exp(peak - new_peak)
@@ -55,7 +57,7 @@ def forward(
         if plan.has_values:
             mixed, owed = _mix_table(mixed, kept, owed * decay[:, None], value_table, band, plan)
     if plan.has_values:
-        mixed = _settle(mixed, owed, value_table, blocks.band_of(i, stop - 1, plan) + 1, plan)
+        mixed = _settle(mixed, owed, value_table, band + 1, plan)
     tl.store(blocks.queries(out, i, plan.value_dim, plan), mixed / tl.where(total == 0, 1.0, total)[:, None])
     tl.store(blocks.strip(peaks, blocks.own_line(), plan), peak)
     tl.store(blocks.strip(totals, blocks.own_line(), plan), total)
@@ -85,11 +87,12 @@ def backward(
 
     start, stop = blocks.own_walk(spans, plan)
     unmasked_start, unmasked_stop = blocks.own_span(unmasked_spans, False)
+    band = blocks.band_of(line, start, plan)
     if plan.along == "rows":
         q_tile = tl.load(blocks.queries(q, line, plan.head_dim, plan))
         g_tile = tl.load(blocks.queries(g, line, plan.value_dim, plan))
-        s_low = _scores_by_offset(q_tile, bias, key_table, blocks.band_of(line, start, plan), 0, plan)
-        d_p_low = _by_offset(g_tile, value_table, blocks.band_of(line, start, plan), plan.has_values, plan)
+        s_low = _scores_by_offset(q_tile, bias, key_table, band, 0, plan)
+        d_p_low = _by_offset(g_tile, value_table, band, plan.has_values, plan)
     for step in range(start, stop):
         i, j = blocks.locate(line, step, plan)
         row, band = blocks.own_head() * plan.rows + i, blocks.band_of(i, j, plan)
@@ -101,9 +104,11 @@ def backward(
         s_high = _scores_by_offset(q_tile, bias, key_table, band, 1, plan)
         s = _scores(q_tile, k_tile, s_low, s_high, bias, band, plan)
         s = _with_key_bias(s, key_bias, query_bias, rest, i, j, plan)
-        if (step < unmasked_start) | (step >= unmasked_stop):
+        if _is_outside(step, unmasked_start, unmasked_stop, plan):
             s = _masked(s, first, last, key_mask, i, j, plan)
-        p = _exp(s - blocks.by_query(peaks, row, plan)) * blocks.by_query(shares, row, plan)
+        p = _exp(s - blocks.by_query(peaks, row, plan))
+        if plan.along != "rows":  # A row's share is applied once, after the walk.
+            p *= blocks.by_query(shares, row, plan)
         kept = _dropped(p, seeds, i, j, plan)
 
         if plan.along != "rows":
@@ -135,13 +140,14 @@ def backward(
                 d_values_low = _mix(d_values_low, low, g_tile, plan)
                 d_values_high = _mix(d_values_high, high, g_tile, plan)
     if plan.along == "rows" and plan.has_keys:
-        d_q = _settle(d_q, owed, key_table, blocks.band_of(line, stop - 1, plan) + 1, plan)
+        d_q = _settle(d_q, owed, key_table, band + 1, plan)
 
     own = blocks.own_line()
     if plan.along == "rows":
-        tl.store(blocks.queries(result_0, line, plan.head_dim, plan), d_q * plan.scale)
+        share = tl.load(blocks.strip(shares, own, plan))
+        tl.store(blocks.queries(result_0, line, plan.head_dim, plan), d_q * (plan.scale * share)[:, None])
         if plan.has_key_bias:
-            tl.store(blocks.strip(result_1, own, plan), -line_totals)
+            tl.store(blocks.strip(result_1, own, plan), -line_totals * share)
     elif plan.along == "columns":
         tl.store(blocks.keys(result_0, line, plan.head_dim, plan), d_k * plan.scale)
         tl.store(blocks.keys(result_1, line, plan.value_dim, plan), d_v)
@@ -165,12 +171,14 @@ def backward(
 @triton.jit
 def _scores(q: Tensor, k: Tensor, low: Tensor, high: Tensor, bias: Tensor, band: Tensor, plan: tl.constexpr) -> Tensor:
     """`low` and `high` are the `_scores_by_offset` of the band's two halves."""
-    if plan.has_keys:  # It goes first, to free the registers of `low`.
-        skewed = _skew(low, high, plan)
-    s = _match(q, k, plan) * plan.scale
-    if plan.has_keys:
-        s += skewed
-    elif plan.has_bias:
+    if plan.has_keys and plan.along != "rows":  # Each walk has the order in which it spills no register.
+        s = _skew(low, high, plan)
+        s += _match(q, k, plan) * plan.scale
+    else:
+        s = _match(q, k, plan) * plan.scale
+        if plan.has_keys:
+            s += _skew(low, high, plan)
+    if plan.has_bias and not plan.has_keys:
         query, key = blocks.query_and_key(plan)
         s += blocks.take(tl.load(bias + band * plan.tile + tl.arange(0, 2 * plan.tile)), plan.tile + key - query, plan)
     return s
@@ -209,8 +217,19 @@ def _masked(
     own, fixed = j * plan.tile + (key & 7), tl.where(blocks.by_key(key_mask, column, plan) != 0, key & -8, _NO_KEY)
     start = blocks.by_query(first, row, plan)
     count = tl.maximum(blocks.by_query(last, row, plan) + 1 - start, 0)
-    visible = (fixed - (start - own)).to(tl.uint32) < count.to(tl.uint32)  # With no sign, this tests both ends.
-    return tl.where(visible, s, float("-inf"))
+    return tl.where(_is_within(fixed - (start - own), count), s, float("-inf"))
+
+
+@triton.jit
+def _is_outside(step: Tensor, start: Tensor, stop: Tensor, plan: tl.constexpr) -> Tensor:
+    """The two forms are equal. Each kind of kernel has the one for which ptxas takes fewer registers."""
+    return not _is_within(step - start, stop - start) if plan.skews else (step < start) | (step >= stop)
+
+
+@triton.jit
+def _is_within(index: Tensor, count: Tensor) -> Tensor:
+    """Returns 0 <= index < count, which with no sign is one comparison."""
+    return index.to(tl.uint32) < count.to(tl.uint32)
 
 
 @triton.jit

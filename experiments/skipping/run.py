@@ -1,0 +1,90 @@
+"""Trains a small model, and measures what skipping far keys does to it on held-out text. Use an idle CPU."""
+
+import argparse
+import statistics
+import time
+from collections.abc import Callable
+from unittest import mock
+
+import jax
+import numpy as np
+
+import relpos_jax as rp
+from relpos_jax.attention import reach
+from relpos_jax.attention.cpu import backend as cpu
+from relpos_jax.attention.operands import Operands
+from relpos_jax.attention.selftest import relative_error
+
+MODEL = {"num_layers": 4, "d_model": 192, "num_heads": 8}
+TRAIN = {"steps": 1500, "batch_size": 4, "segment_length": 512, "learning_rate": 2e-3}
+TILE = 64
+
+
+def loss_and_gradient(run: rp.Run, tokens: np.ndarray) -> Callable[[], tuple]:
+    """Compiles it now, under whatever is patched. It gives each token's loss, and the gradient of their mean."""
+
+    def mean_loss(variables: dict) -> tuple[jax.Array, jax.Array]:
+        losses, _ = run.model.apply(variables, tokens[:, :-1], tokens[:, 1:], method="token_losses")
+        return losses.nats.mean(), losses.nats
+
+    jax.clear_caches()
+    compiled = jax.jit(jax.grad(mean_loss, has_aux=True)).lower(run.variables).compile()
+    return lambda: jax.block_until_ready(compiled(run.variables))
+
+
+def share_of_tiles(run: rp.Run, tokens: np.ndarray) -> float:
+    """Counts the causal tiles that are in reach, over all layers and heads."""
+    shares = []
+
+    def note(first: np.ndarray) -> None:
+        in_each_row = np.arange(1, first.shape[2] // TILE + 1)
+        shares.append((in_each_row - first[..., ::TILE] // TILE).mean() / in_each_row.mean())
+
+    def find_and_note(operands: Operands) -> reach.Reach:
+        jax.debug.callback(note, (found := reach.find_reach(operands)).first)
+        return found
+
+    with mock.patch.object(cpu, "find_reach", find_and_note):
+        loss_and_gradient(run, tokens)()
+    jax.effects_barrier()
+    return statistics.mean(shares)
+
+
+def measure(run: rp.Run, tokens: np.ndarray) -> str:
+    skipping = loss_and_gradient(run, tokens)
+    with mock.patch.object(reach, "LEAST_OFFSETS", 2**31):
+        whole = loss_and_gradient(run, tokens)
+    (d_skipping, nats_skipping), (d_whole, nats_whole) = skipping(), whole()
+
+    def seconds(call: Callable[[], tuple]) -> float:
+        start = time.perf_counter()
+        call()
+        return time.perf_counter() - start
+
+    cost = statistics.median(seconds(skipping) / seconds(whole) for _ in range(3))
+    gradients = [np.concatenate([x.ravel() for x in jax.tree.leaves(each)]) for each in (d_skipping, d_whole)]
+    changes = f"{abs(nats_skipping - nats_whole).max():.0e} | {relative_error(*gradients):.0e}"
+    return f"{share_of_tiles(run, tokens):.0%} | {cost:.2f} | {changes}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("source", help="a folder of text to train on")
+    parser.add_argument("held_out", help="a file of text that is not in its training split")
+    parser.add_argument("workdir")
+    parser.add_argument("--lengths", type=int, nargs="*", default=[2048, 8192, 16384])
+    arguments = parser.parse_args()
+    with open(arguments.held_out, encoding="utf-8") as file:
+        text = file.read()
+
+    print("| Scheme | Length | Tiles visited | Time | Largest change in a token's loss | Change in the gradient |")
+    print("|---|--:|--:|--:|--:|--:|")
+    for kind in ("alibi", "fox"):
+        settings = {"model": MODEL | {"scheme": kind}, "train": TRAIN, "data": {"source": arguments.source}}
+        run = rp.train(f"{arguments.workdir}/{kind}", settings)
+        for length in arguments.lengths:
+            print(f"| {kind} | {length:,} | {measure(run, run.encode(text)[None, : length + 1])} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
