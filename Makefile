@@ -67,8 +67,8 @@ compile-step: $(STEP_VENV)/ready
 	tools/offline.sh $(STEP_VENV)/bin/python tools/compile_step.py --config $(CONFIG) --topology $(TOPOLOGY) $(ARGS)
 
 compile-gpu: $(VENV)-gpu/ready $(VENV)-old-gpu/ready
-	tools/offline.sh $(VENV)-old-gpu/bin/python tools/compile_gpu.py
-	tools/offline.sh $(VENV)-gpu/bin/python tools/compile_gpu.py
+	tools/offline.sh $(VENV)-old-gpu/bin/python tools/compile_gpu.py $(ARGS)
+	tools/offline.sh $(VENV)-gpu/bin/python tools/compile_gpu.py $(ARGS)
 
 $(VENV)/has-base: setup.cfg
 	$(PYTHON) -m venv $(VENV)

@@ -14,13 +14,14 @@ from relpos_jax.attention import reach
 from relpos_jax.attention.cpu import backend as cpu
 from relpos_jax.attention.operands import Operands
 from relpos_jax.attention.selftest import relative_error
+from relpos_jax.runs.loading import Run
 
 MODEL = {"num_layers": 4, "d_model": 192, "num_heads": 8}
 TRAIN = {"steps": 1500, "batch_size": 4, "segment_length": 512, "learning_rate": 2e-3}
 TILE = 64
 
 
-def loss_and_gradient(run: rp.Run, tokens: np.ndarray) -> Callable[[], tuple]:
+def loss_and_gradient(run: Run, tokens: np.ndarray) -> Callable[[], tuple]:
     """Compiles it now, under whatever is patched. It gives each token's loss, and the gradient of their mean."""
 
     def mean_loss(variables: dict) -> tuple[jax.Array, jax.Array]:
@@ -32,7 +33,7 @@ def loss_and_gradient(run: rp.Run, tokens: np.ndarray) -> Callable[[], tuple]:
     return lambda: jax.block_until_ready(compiled(run.variables))
 
 
-def share_of_tiles(run: rp.Run, tokens: np.ndarray) -> float:
+def share_of_tiles(run: Run, tokens: np.ndarray) -> float:
     """Counts the causal tiles that are in reach, over all layers and heads."""
     shares = []
 
@@ -50,7 +51,7 @@ def share_of_tiles(run: rp.Run, tokens: np.ndarray) -> float:
     return statistics.mean(shares)
 
 
-def measure(run: rp.Run, tokens: np.ndarray) -> str:
+def measure(run: Run, tokens: np.ndarray) -> str:
     skipping = loss_and_gradient(run, tokens)
     with mock.patch.object(reach, "LEAST_OFFSETS", 2**31):
         whole = loss_and_gradient(run, tokens)

@@ -18,6 +18,9 @@ with needs_extra("gpu", "The gpu backend"):
 
 _SMALL_SHARED_BYTES = 128 << 10  # As on an L4, an A10 or an RTX card.
 
+# Where a kernel cannot help spilling, ptxas may otherwise give up, and keep only 32.
+_MOST_REGISTERS = 255
+
 
 def attend(
     operands: Operands,
@@ -68,6 +71,7 @@ def _launch(
         grid=(plan.lines, plan.heads, len(inputs.q)),
         num_warps=_warps(plan),
         num_stages=_stages(plan, capability),
+        maxnreg=_MOST_REGISTERS if plan.skews else None,
         plan=plan,
         capability=capability,
     )

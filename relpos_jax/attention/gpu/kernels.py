@@ -3,7 +3,7 @@
 The grid is (line, head, example). Triton reads these functions' source, so a `tl.tensor` here is a block of
 numbers or a pointer to an array, and a test of `plan` is settled when the kernel is compiled.
 
-- Along a row, one tile's upper half band is the next one's lower. Each product with a half is made only once.
+- Along a row, one tile's upper half band is the next one's lower. So a product with a half is carried over.
 - Along columns a tile of scores has a row for each key, so that it stays in registers between its products.
 - Transformer-XL's walks use nearly every register, so run `make compile-gpu` after even a small change.
 - Zeros come from `tl.full`, because in Triton 3.6 `tl.zeros` cannot take a shape from `plan`.
@@ -92,7 +92,6 @@ def backward(
         q_tile = tl.load(blocks.queries(q, line, plan.head_dim, plan))
         g_tile = tl.load(blocks.queries(g, line, plan.value_dim, plan))
         s_low = _scores_by_offset(q_tile, bias, key_table, band, 0, plan)
-        d_p_low = _by_offset(g_tile, value_table, band, plan.has_values, plan)
     for step in range(start, stop):
         i, j = blocks.locate(line, step, plan)
         row, band = blocks.own_head() * plan.rows + i, blocks.band_of(i, j, plan)
@@ -111,14 +110,12 @@ def backward(
             p *= blocks.by_query(shares, row, plan)
         kept = _dropped(p, seeds, i, j, plan)
 
-        if plan.along != "rows":
-            d_p_low = _by_offset(g_tile, value_table, band, plan.has_values, plan)
-        d_p_high = _by_offset(g_tile, value_table, band + 1, plan.has_values, plan)
         d_p = _match(g_tile, tl.load(blocks.keys(v, j, plan.value_dim, plan)), plan)
-        if plan.has_values:
-            d_p += _skew(d_p_low, d_p_high, plan)
+        if plan.has_values:  # These products are made twice, since no registers are left to carry one.
+            low, high = _by_offset(g_tile, value_table, band, plan), _by_offset(g_tile, value_table, band + 1, plan)
+            d_p += _skew(low, high, plan)
         d_s = kept * d_p - p * blocks.by_query(delta, row, plan)
-        s_low, d_p_low = s_high, d_p_high
+        s_low = s_high
 
         if plan.has_key_bias and plan.along != "diagonals":
             line_totals += tl.sum(d_s, 1)
@@ -189,7 +186,9 @@ def _scores_by_offset(
     q: Tensor, bias: Tensor, key_table: Tensor, band: Tensor, half: tl.constexpr, plan: tl.constexpr
 ) -> Tensor:
     """Scores the lower half of a band, 0, or the upper, 1. The bias is added here, so that one skew serves both."""
-    s = _by_offset(q, key_table, band + half, plan.has_keys, plan) * plan.scale
+    s = tl.full([plan.tile, plan.tile], 0.0, tl.float32)
+    if plan.has_keys:
+        s = _by_offset(q, key_table, band + half, plan) * plan.scale
     if plan.has_keys and plan.has_bias:
         if plan.along == "diagonals":  # Read once, the bias leaves enough shared memory for two programs on a core.
             band = blocks.band_of(0, tl.program_id(0) + plan.first_diagonal, plan)
@@ -255,13 +254,9 @@ def _match(x: Tensor, y: Tensor, plan: tl.constexpr) -> Tensor:
 
 
 @triton.jit
-def _by_offset(x: Tensor, table: Tensor, half: Tensor, present: tl.constexpr, plan: tl.constexpr) -> Tensor:
+def _by_offset(x: Tensor, table: Tensor, half: Tensor, plan: tl.constexpr) -> Tensor:
     """Returns x_i . table[offset] for half a band, with a row for each query."""
-    if present:
-        products = _dot(x, tl.trans(tl.load(blocks.table_rows(table, half, x.shape[1], plan))), None, plan)
-    else:
-        products = tl.full([plan.tile, plan.tile], 0.0, tl.float32)
-    return products
+    return _dot(x, tl.trans(tl.load(blocks.table_rows(table, half, x.shape[1], plan))), None, plan)
 
 
 @triton.jit

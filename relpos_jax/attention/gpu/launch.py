@@ -16,7 +16,7 @@ from triton.compiler import ASTSource, CompiledKernel
 
 from relpos_jax.errors import RelposError
 
-# Takes the arrays, and by name `out_shape`, `kernel`, `grid`, `plan`, `capability`, `num_warps` and `num_stages`.
+# Takes the arrays, and by name `out_shape`, `kernel`, `grid`, `plan`, `capability` and Triton's options.
 TritonCall = Callable[..., list[Array]]
 
 _POINTERS = {"bfloat16": "*bf16", "float16": "*fp16", "float32": "*fp32", "int32": "*i32", "uint32": "*u32"}
@@ -30,7 +30,7 @@ _ALIGNMENT = 16  # Bytes. XLA's buffers have it, and with it Triton loads whole 
 
 @functools.cache
 def compile_kernel(
-    kernel: triton.JITFunction, dtypes: tuple[str, ...], plan: Hashable, capability: int, **options: int
+    kernel: triton.JITFunction, dtypes: tuple[str, ...], plan: Hashable, capability: int, **options: int | None
 ) -> CompiledKernel:
     """Compiles a kernel that takes a pointer to each of `dtypes`, and then `plan`. It needs no device."""
     signature = dict(zip(kernel.arg_names, [*(_POINTERS[dtype] for dtype in dtypes), "constexpr"], strict=True))
@@ -50,7 +50,7 @@ def call(
     grid: tuple[int, int, int],
     plan: Hashable,
     capability: int,
-    **options: int,
+    **options: int | None,
 ) -> list[Array]:
     """Compiles the kernel while JAX traces, and puts its PTX in the program."""
     dtypes = tuple(str(x.dtype) for x in [*arrays, *out_shape])  # type: ignore[attr-defined]
