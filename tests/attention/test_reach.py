@@ -90,6 +90,14 @@ def test_a_far_key_that_outweighs_its_distance_counts(name, what):
         np.testing.assert_allclose(found[0, -1, 0], v[0, 3, 0], atol=1e-3)
 
 
+@pytest.mark.parametrize("name", by_speed(["cpu"], ["cpu", "tpu", "gpu"]))
+def test_a_later_key_that_widens_the_reach_changes_no_bit_of_an_earlier_output(name):
+    g, q, k, v = inputs()
+    expected = np.array(attention(name)(g, q, k, v)[0])
+    k[:, -1] *= 100
+    np.testing.assert_array_equal(attention(name)(g, q, k, v)[0][:, :-1], expected[:, :-1])
+
+
 @jax.jit
 def weights_and_reach(operands):
     return reference.scores(operands.prepared().plain()).weights, find_reach(operands.prepared())

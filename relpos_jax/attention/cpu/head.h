@@ -44,8 +44,9 @@ class Head {
     for (start(x, setting, share); next_strip();) {
       Matrix q = scaled_queries(), mixed = zeroed(mixed_.matrix(q.rows, padded(out.columns)));
       softmaxes_.assign(q.rows, {});
-      for (Index key = all_seen_.begin; key < all_seen_.end; key += kSpan) {
-        look_at({key, std::min(key + kSpan, all_seen_.end)});
+      // Spans end at fixed keys, so that the sums round alike however many far keys are skipped.
+      for (Index key = all_seen_.begin; key < all_seen_.end; key = span_.end) {
+        look_at({key, std::min((key / kSpan + 1) * kSpan, all_seen_.end)});
         Matrix weights = scores(q);
         for (Index i = 0; i < q.rows; ++i) {
           float shrink = weigh(i, weights[i], softmaxes_[i]);

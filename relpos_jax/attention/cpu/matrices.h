@@ -186,16 +186,18 @@ inline void multiply_block(Matrix a, const float* b, Index b_step, Matrix c, boo
 
 // c = a b, or c += a b, for the part of b that starts at (b_row, b_column). It writes whole panels of c.
 [[gnu::noinline]] inline void multiply(Matrix a, const Panels& b, Index b_row, Index b_column, Matrix c, bool add) {
-  for (Index k = 0; k < a.columns; k += kChunk)
+  for (Index k = 0, depth; k < a.columns; k += depth) {
+    depth = std::min(kChunk - (b_row + k) % kChunk, a.columns - k);  // A sum's chunks end at fixed rows of b.
     for (Index chunk = 0; chunk < c.columns; chunk += kChunk)
       for (Index i = 0; i < a.rows; i += kBlockRows) {
-        Matrix left{&a(i, k), a.rows - i, std::min(kChunk, a.columns - k), a.row_step, a.column_step};
+        Matrix left{&a(i, k), a.rows - i, depth, a.row_step, a.column_step};
         for (Index j = chunk; j < std::min(chunk + kChunk, c.columns); j += kBlockPanels * kPanel) {
           Matrix to{c[i] + j, left.rows, c.columns - j, c.row_step};
           const float* right = b.at(b_row + k, b_column + j);
           multiply_block<kBlockRows, kBlockPanels>(left, right, b.panel_step(), to, add || k > 0);
         }
       }
+  }
 }
 
 // c = a b, for a tile of c. The rows of c are contiguous. In a and in b, either the rows or the columns are.
