@@ -111,7 +111,7 @@ def scoring(ours: Worker, peer: Worker, _: str, rounds: int) -> None:
 def tuning(ours: Worker, peer: Worker, _: str, rounds: int) -> None:
     """Pythia-70m, through `relpos train`."""
     ours("use_every_core")
-    for rows, length in ((2, 512), (1, 2048), (8, 256)):
+    for rows, length in ((2, 512), (1, 2048)):
         calls = {"peer": (peer, "tune", rows, length), "limit": (ours, "matmul_gflops")}
         calls["tune"] = (ours, "tune", rows, length)
         flops = 3 * (_PYTHIA_WEIGHTS + length // 2 * _PYTHIA_KEY)

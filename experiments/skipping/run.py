@@ -1,6 +1,7 @@
 """Trains a small model, and measures what skipping far keys does to it on held-out text. Use an idle CPU."""
 
 import argparse
+import dataclasses
 import statistics
 import time
 from collections.abc import Callable
@@ -21,11 +22,12 @@ TRAIN = {"steps": 1500, "batch_size": 4, "segment_length": 512, "learning_rate":
 TILE = 64
 
 
-def loss_and_gradient(run: Run, tokens: np.ndarray) -> Callable[[], tuple]:
+def loss_and_gradient(run: Run, tokens: np.ndarray, backend: str = "cpu") -> Callable[[], tuple]:
     """Compiles it now, under whatever is patched. It gives each token's loss, and the gradient of their mean."""
+    model = rp.Transformer(dataclasses.replace(run.model.config, backend=backend))
 
     def mean_loss(variables: dict) -> tuple[jax.Array, jax.Array]:
-        losses, _ = run.model.apply(variables, tokens[:, :-1], tokens[:, 1:], method="token_losses")
+        losses, _ = model.apply(variables, tokens[:, :-1], tokens[:, 1:], method="token_losses")
         return losses.nats.mean(), losses.nats
 
     jax.clear_caches()
@@ -39,7 +41,7 @@ def share_of_tiles(run: Run, tokens: np.ndarray) -> float:
 
     def note(first: np.ndarray) -> None:
         in_each_row = np.arange(1, first.shape[2] // TILE + 1)
-        shares.append((in_each_row - first[..., ::TILE] // TILE).mean() / in_each_row.mean())
+        shares.append(float((in_each_row - np.array(first)[..., ::TILE] // TILE).mean() / in_each_row.mean()))
 
     def find_and_note(operands: Operands) -> reach.Reach:
         jax.debug.callback(note, (found := reach.find_reach(operands)).first)
@@ -54,8 +56,7 @@ def share_of_tiles(run: Run, tokens: np.ndarray) -> float:
 def measure(run: Run, tokens: np.ndarray) -> str:
     skipping = loss_and_gradient(run, tokens)
     with mock.patch.object(reach, "LEAST_OFFSETS", 2**31):
-        whole = loss_and_gradient(run, tokens)
-    (d_skipping, nats_skipping), (d_whole, nats_whole) = skipping(), whole()
+        whole, control = loss_and_gradient(run, tokens), loss_and_gradient(run, tokens, "blockwise")
 
     def seconds(call: Callable[[], tuple]) -> float:
         start = time.perf_counter()
@@ -63,9 +64,15 @@ def measure(run: Run, tokens: np.ndarray) -> str:
         return time.perf_counter() - start
 
     cost = statistics.median(seconds(skipping) / seconds(whole) for _ in range(3))
-    gradients = [np.concatenate([x.ravel() for x in jax.tree.leaves(each)]) for each in (d_skipping, d_whole)]
-    changes = f"{abs(nats_skipping - nats_whole).max():.0e} | {relative_error(*gradients):.0e}"
+    expected = whole()
+    changes = " | ".join(change(each(), expected) for each in (skipping, control))
     return f"{share_of_tiles(run, tokens):.0%} | {cost:.2f} | {changes}"
+
+
+def change(found: tuple, expected: tuple) -> str:
+    """Gives the largest change in a token's loss, and the relative change in the whole gradient."""
+    gradients = [np.concatenate([x.ravel() for x in jax.tree.leaves(each[0])]) for each in (found, expected)]
+    return f"{abs(found[1] - expected[1]).max():.0e}, {relative_error(*gradients):.0e}"
 
 
 def main() -> None:
@@ -78,7 +85,9 @@ def main() -> None:
     with open(arguments.held_out, encoding="utf-8") as file:
         text = file.read()
 
-    print("| Scheme | Length | Tiles visited | Time | Largest change in a token's loss | Change in the gradient |")
+    print(
+        "| Scheme | Length | Tiles visited | Time | Change in loss and gradient | The same for `blockwise`, with no skipping |"
+    )
     print("|---|--:|--:|--:|--:|--:|")
     for kind in ("alibi", "fox"):
         settings = {"model": MODEL | {"scheme": kind}, "train": TRAIN, "data": {"source": arguments.source}}
