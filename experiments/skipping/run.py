@@ -1,4 +1,7 @@
-"""Trains a small model, and measures what skipping far keys does to it on held-out text. Use an idle CPU."""
+"""Trains a small model, and measures what skipping far keys does to it on held-out text. Use an idle CPU.
+
+The control is `blockwise` with no skipping, which differs from the C++ kernel only in how it rounds.
+"""
 
 import argparse
 import dataclasses
@@ -85,9 +88,7 @@ def main() -> None:
     with open(arguments.held_out, encoding="utf-8") as file:
         text = file.read()
 
-    print(
-        "| Scheme | Length | Tiles visited | Time | Change in loss and gradient | The same for `blockwise`, with no skipping |"
-    )
+    print("| Scheme | Length | Tiles visited | Time | Change in loss, and in gradient | The control's |")
     print("|---|--:|--:|--:|--:|--:|")
     for kind in ("alibi", "fox"):
         settings = {"model": MODEL | {"scheme": kind}, "train": TRAIN, "data": {"source": arguments.source}}
