@@ -138,7 +138,8 @@ def main() -> None:
     if "TPU_SKIP_MDS_QUERY" not in os.environ:
         parser.error("Run this through tools/offline.sh, or libtpu will query a cloud metadata address.")
     try:
-        config = resolve(parse.read(arguments.config, arguments.set), open_base_model)
+        # With a split named, the data's files are not looked for. They may be in a bucket, or not here at all.
+        config = resolve(parse.read(arguments.config, ["eval.split=validation", *arguments.set]), open_base_model)
         report(config, arguments.topology, arguments.largest)
     except (rp.RelposError, jax.errors.JaxRuntimeError) as error:
         parser.exit(2, f"error: {error}\n")
