@@ -54,6 +54,12 @@ def ceil_div(a: _Whole, b: int) -> _Whole:
     return -(-a // b)
 
 
+def round_length(length: int) -> int:
+    """Rounds up to one of 32, 48, 64, 96, 128 and so on, so that few lengths are compiled."""
+    power = max(1 << (length - 1).bit_length(), 32)
+    return power * 3 // 4 if length <= power * 3 // 4 and power > 32 else power
+
+
 def pad_length(x: Array, length: int, fill: int = 0) -> Array:
     """Puts `fill` after `x`, up to `length` along axis 1."""
     padding = [(0, 0)] * x.ndim

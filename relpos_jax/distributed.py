@@ -191,9 +191,17 @@ def arrange(devices: Sequence[jax.Device], shape: tuple[int, ...]) -> np.ndarray
     return mesh_utils.create_hybrid_device_mesh(within, across, devices, allow_split_physical_axes=True)
 
 
+def splitting_rows(devices: Sequence[jax.Device]) -> Mesh:
+    return Mesh(np.reshape(devices, (-1, 1, 1)), _AXIS_NAMES, _AXIS_TYPES)
+
+
+def own_devices() -> list[jax.Device]:
+    """Returns this host's devices or, in a thread that `jax.default_device` has given one, that alone."""
+    return [device] if (device := _default_device()) else jax.local_devices()
+
+
 def one_device(device: jax.Device | None = None) -> Mesh:
-    device = device or _default_device() or jax.local_devices()[0]
-    return Mesh(np.reshape([device], (1, 1, 1)), _AXIS_NAMES, _AXIS_TYPES)
+    return splitting_rows([device or own_devices()[0]])
 
 
 def _default_device() -> jax.Device | None:

@@ -19,6 +19,7 @@ from relpos_jax.config import parse
 from relpos_jax.config.layering import Settings
 from relpos_jax.config.parse import SettingsOrPath
 from relpos_jax.config.schema import Checkpoint
+from relpos_jax.distributed import own_devices
 from relpos_jax.errors import RelposError
 from relpos_jax.evaluation import run as evaluation
 from relpos_jax.evaluation.scorer import Scorer
@@ -105,7 +106,7 @@ def token_losses(run: Run, text: str) -> np.ndarray:
     if len(tokens) == 1:
         return np.zeros(0, np.float32)
     with _job():
-        scorer = Scorer.on_one_device(run.model, run.variables["params"], run.most_positions)
+        scorer = Scorer.on_devices(own_devices()[:1], run.model, run.variables["params"], run.most_positions)
         return np.asarray(scorer.score_answers([(tokens[:1], tokens[1:])])[0].nats)
 
 

@@ -72,6 +72,11 @@ def leaving_logging_alone() -> Iterator[None]:
         yield
 
 
+def untuned(platform: str) -> dict[str, object]:
+    """Returns compiler options for a small program, where timing a GPU's candidates for each matmul does not pay."""
+    return {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False} if platform == "gpu" else {}
+
+
 def usable_cores() -> int:
     """Counts the cores within the process's affinity and a container's CPU quota."""
     import joblib

@@ -33,6 +33,10 @@ def by_row(mesh: Mesh) -> NamedSharding:
     return NamedSharding(mesh, PartitionSpec(BATCH_AXES))
 
 
+def by_step_and_row(mesh: Mesh) -> NamedSharding:
+    return NamedSharding(mesh, PartitionSpec(None, BATCH_AXES))
+
+
 def placed_weights(mesh: Mesh, config: ModelConfig) -> Params:
     """Returns each weight's shape and sharding.
 
@@ -103,10 +107,10 @@ def own_rows(mesh: Mesh, batch_size: int) -> np.ndarray:
 
 
 def from_own_rows(mesh: Mesh, batch_size: int, arrays: Tree) -> Tree:
-    """Makes global arrays from this process's rows of them."""
+    """Makes global arrays of shape [steps, batch, length] from this process's rows of them."""
 
     def join(x: np.ndarray) -> Array:
-        return jax.make_array_from_process_local_data(by_row(mesh), x, (batch_size, *x.shape[1:]))
+        return jax.make_array_from_process_local_data(by_step_and_row(mesh), x, (len(x), batch_size, x.shape[2]))
 
     return jax.tree.map(join, arrays)
 

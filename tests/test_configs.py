@@ -1,7 +1,6 @@
 """Every shipped config parses, and its training step has the right shapes."""
 
 import dataclasses
-import functools
 import re
 
 import chex
@@ -13,9 +12,8 @@ from relpos_jax.config import parse
 from relpos_jax.config.resolve import resolve
 from relpos_jax.config.schema import RunConfig
 from relpos_jax.model.weights import weight_shapes
-from relpos_jax.training.optimizer import Optimizer
-from relpos_jax.training.state import state_shapes
-from relpos_jax.training.step import batch_shapes, train_step
+from relpos_jax.training.state import shapes_of_a_run
+from relpos_jax.training.step import trace_step
 from tests.helpers import ROOT
 
 every_recipe = pytest.mark.parametrize("path", sorted(ROOT.glob("configs/*.toml")), ids=lambda path: path.stem)
@@ -34,10 +32,8 @@ def test_a_recipe_parses_and_its_header_gives_a_command_that_reads_it(path):
 @every_recipe
 def test_a_recipes_step_gives_back_its_state(path):
     config, mesh = RunConfig.from_settings(parse.read(path, [])), distributed.one_device(jax.devices()[0])
-    train, model = config.train, dataclasses.replace(config.model, scan_layers=True)
-    state, batch = state_shapes(model, Optimizer.of(train), train.batch_size, mesh), batch_shapes(train, mesh)
-    step = functools.partial(train_step, model, Optimizer.of(train), train.segment_length, mesh)
-    after, _ = jax.eval_shape(step, state, batch, 0.1)
+    config = dataclasses.replace(config, model=dataclasses.replace(config.model, scan_layers=True))
+    after, state = trace_step(config, mesh).out_info[0], shapes_of_a_run(config, mesh)
     chex.assert_trees_all_equal_shapes_and_dtypes(after, state)  # Or the second step would compile again.
 
 

@@ -20,9 +20,7 @@ from relpos_jax.data.batch import Batch
 from relpos_jax.evaluation import batching
 from relpos_jax.evaluation.layout import Rows
 from relpos_jax.training import usage
-from relpos_jax.training.optimizer import Optimizer
-from relpos_jax.training.state import shapes_of_a_run
-from relpos_jax.training.step import batch_shapes, deterministic_step, train_step
+from relpos_jax.training.step import trace_step
 from tests.jobs import finish, python
 
 
@@ -105,16 +103,14 @@ def test_the_benchmarks_batch_is_one_that_a_slice_divides(monkeypatch):
     assert bench.default_settings()["train"]["batch_size"] == 64
 
 
-def lower_step(step, settings):
-    config, mesh = RunConfig.from_settings(nest(settings)), distributed.one_device()
-    train = config.train
-    shapes = shapes_of_a_run(config, mesh), batch_shapes(train, mesh)
-    return config, step.lower(config.model, Optimizer.of(train), train.segment_length, mesh, *shapes, 0.1)
+def lower_step(settings):
+    config = RunConfig.from_settings(nest(settings))
+    return config, trace_step(config, distributed.one_device()).lower()
 
 
 def test_the_count_of_flops_is_the_compilers_less_the_masked_half_of_attention():
     settings = {"model.scheme": "none", "model.d_model": 512, "model.backend": "reference", "train.segment_length": 256}
-    config, lowered = lower_step(train_step, settings)
+    config, lowered = lower_step(settings)
     masked = 6 * 2 * 127.5 * 2 * 512
     counted = lowered.compile().cost_analysis()["flops"] / (16 * 256)
     assert usage.flops_per_token(config) + masked == pytest.approx(counted, rel=0.02)
@@ -136,7 +132,7 @@ def test_a_known_device_gives_its_mfu_and_its_own_memory():
 )
 def test_the_users_precision_holds_in_every_product(chosen, expected):
     with jax.default_matmul_precision(chosen):
-        _, lowered = lower_step(train_step, {"model.backend": "blockwise", "model.num_layers": 1})
+        _, lowered = lower_step({"model.backend": "blockwise", "model.num_layers": 1})
     products = [line for line in lowered.as_text().splitlines() if "stablehlo.dot_general" in line]
     assert products and all(f"precision = [{expected}, {expected}]" in line for line in products)
 
@@ -150,7 +146,6 @@ def test_deterministic_mode_reaches_the_compiler(tmp_path, settings, monkeypatch
 
     asked = []
     monkeypatch.setattr(compiler, "get_compile_options", spy)
-    deterministic_step.clear_cache()
     rp.train(tmp_path, settings | {"train.deterministic": True, "train.steps": 1})
     assert {"xla_gpu_deterministic_ops": True} in asked
 

@@ -1,10 +1,11 @@
-"""Compiles a config's training step for GPUs or TPUs that are not here, and counts its FLOPs, bytes and memory.
+"""Compiles a config's training step, or its decoder, for GPUs or TPUs that are not here, and counts the work.
 
 Run it only through tools/offline.sh.
 """
 
 import argparse
 import collections
+import functools
 import os
 import re
 import typing
@@ -13,16 +14,23 @@ from typing import NamedTuple
 from unittest import mock
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax.experimental import topologies
 from launches import PARTS, Kind, Launch, launches, matmul_flops
 
 import relpos_jax as rp
-from relpos_jax import distributed
+from relpos_jax import distributed, sharding
 from relpos_jax.attention import selftest
 from relpos_jax.attention.dispatch import kernels_in
 from relpos_jax.config import parse
 from relpos_jax.config.resolve import resolve
 from relpos_jax.config.schema import RunConfig
+from relpos_jax.model import generate as generation
+from relpos_jax.model import reading
+from relpos_jax.model.architectures import build
+from relpos_jax.model.sampling import Sampling
+from relpos_jax.model.weights import weight_shapes
 from relpos_jax.runs.base_models import open_base_model
 from relpos_jax.training.step import trace_step
 from relpos_jax.training.usage import flops_per_token
@@ -92,11 +100,8 @@ def devices_of(topology: str) -> Sequence[jax.Device]:
     return gpus(CARDS[kind], int(count or 1))
 
 
-def report(config: RunConfig, topology: str, largest: int) -> None:
-    if config.data.tokenizer != "bytes" and config.model.vocab_size == rp.ModelConfig.vocab_size:
-        raise rp.RelposError("The tokenizer is not loaded here, so set model.vocab_size to its size.")
-    devices, train = devices_of(topology), config.train
-    mock.patch.object(selftest, "why_not", return_value=None).start()  # `auto` chooses as if every kernel had passed.
+def report(config: RunConfig, devices: Sequence[jax.Device], largest: int) -> None:
+    train = config.train
     mesh = distributed.make_mesh(config.mesh, train.batch_size, config.model.num_heads, devices)
     traced = trace_step(config, mesh)
     with jax.set_mesh(mesh):
@@ -113,6 +118,37 @@ def report(config: RunConfig, topology: str, largest: int) -> None:
     show_bytes(launches(compiled.as_text()), train.segments_per_step, largest)
 
 
+def report_decoding(config: RunConfig, device: jax.Device, rows: int, length: int, largest: int) -> None:
+    """Counts the bytes for one token of each row, once the texts have this length."""
+    model, mesh = build(config.model), distributed.one_device(device)
+    params = {"params": weight_shapes(config.model)}
+    way = reading.stages(model, reading.Limits(None, None), rows, length, length)[-1].reading
+    text, _ = generation._lay_out(model, np.zeros((rows, length), np.int32), None, 1)
+    now, choices = generation._Progress(text, 0, np.zeros(rows, bool), None), generation._Choices(Sampling.of(), 0, [0])
+
+    def placed(x: typing.Any) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding.replicated(mesh))
+
+    choices = choices._replace(key=jax.random.key(0), stop_tokens=np.zeros(1, np.int32))
+    arguments = jax.eval_shape(lambda: (choices, now, 0))
+    with jax.set_mesh(mesh):
+        params, (choices, now, until) = jax.tree.map(placed, (params, arguments))
+        state = jax.tree.map(placed, jax.eval_shape(functools.partial(generation._start, way, 0), params, now)[0])
+        stride = generation._stride()
+        traced = generation._extend.trace(way, stride, params, choices, state, now, until)
+        compiled = traced.lower().compile(_FOR_GPUS if device.platform == "gpu" else {})
+
+    found = [x._replace(bytes=x.bytes // stride) for x in launches(compiled.as_text()) if "while/body" in x.scope]
+    size = jnp.dtype(config.model.dtype).itemsize
+    weights = sum(x.size for x in jax.tree.leaves(params)) * size
+    cache = 2 * config.model.num_layers * config.model.kv_heads * config.model.head_size * size * rows * length
+    moved = sum(x.bytes for x in found)
+    print(f"The decoder compiles for {device.device_kind}, and attends by {kernels_in(traced.jaxpr.jaxpr)}.")
+    print(f"One read of the weights is {weights / 1e6:,.0f} MB, and one of the KV cache {cache / 1e6:,.0f} MB.")
+    print(f"A token takes {len(found):,} launches, which move {moved / 1e6:,.0f} MB. It was not run.")
+    show_largest(found, 1, largest)
+
+
 def show_bytes(found: list[Launch], segments: int, largest: int) -> None:
     gigabytes: dict[tuple[str, str], float] = collections.defaultdict(float)
     for launch in found:
@@ -122,9 +158,11 @@ def show_bytes(found: list[Launch], segments: int, largest: int) -> None:
     print(" " * 14, *(f"{kind:>9}" for kind in kinds))
     for part in (*PARTS, "total"):
         print(f"  {part:12}", *(f"{gigabytes[part, kind]:9.1f}" for kind in kinds))
+    show_largest([x for x in found if x.kind == "the rest"], segments, largest)
 
-    the_rest = sorted((x for x in found if x.kind == "the rest"), key=lambda x: -x.bytes)
-    for launch in the_rest[:largest]:
+
+def show_largest(found: list[Launch], segments: int, count: int) -> None:
+    for launch in sorted(found, key=lambda x: -x.bytes)[:count]:
         print(f"{launch.bytes / segments / 1e6:7,.0f} MB  {launch.part:12} {launch.shape[:60]:60}", launch.scope[-80:])
 
 
@@ -134,13 +172,21 @@ def main() -> None:
     parser.add_argument("--set", action="append", default=[])
     parser.add_argument("--topology", required=True, help="such as h100, b200:8 or v5e:4x4")
     parser.add_argument("--largest", type=int, default=0, help="list this many of the largest launches of the rest")
+    parser.add_argument("--decode", type=int, nargs=2, metavar=("ROWS", "LENGTH"), help="count a decoder's token")
     arguments = parser.parse_args()
     if "TPU_SKIP_MDS_QUERY" not in os.environ:
         parser.error("Run this through tools/offline.sh, or libtpu will query a cloud metadata address.")
     try:
         # With a split named, the data's files are not looked for. They may be in a bucket, or not here at all.
         config = resolve(parse.read(arguments.config, ["eval.split=validation", *arguments.set]), open_base_model)
-        report(config, arguments.topology, arguments.largest)
+        if config.data.tokenizer != "bytes" and config.model.vocab_size == rp.ModelConfig.vocab_size:
+            raise rp.RelposError("The tokenizer is not loaded here, so set model.vocab_size to its size.")
+        devices = devices_of(arguments.topology)
+        mock.patch.object(selftest, "why_not", return_value=None).start()  # `auto` chooses as if every kernel passed.
+        if arguments.decode:
+            report_decoding(config, devices[0], *arguments.decode, arguments.largest)
+        else:
+            report(config, devices, arguments.largest)
     except (rp.RelposError, jax.errors.JaxRuntimeError) as error:
         parser.exit(2, f"error: {error}\n")
 

@@ -12,7 +12,7 @@ import jax
 from jax.extend import core
 
 from relpos_jax.arrays import Keys, Queries
-from relpos_jax.attention import reference, sharding
+from relpos_jax.attention import in_place, reference, sharding
 from relpos_jax.attention.dropout import Dropout
 from relpos_jax.attention.kernels import KERNELS, Backend, Kernel, kernels_of, refusal
 from relpos_jax.attention.masks import Mask
@@ -45,6 +45,8 @@ def choose_kernel(operands: Operands, backend: str, platform: str) -> str:
     if backend in ("reference", "blockwise"):
         return backend
     is_named = backend != "auto"
+    if not is_named and in_place.takes(operands) and not (platform == "cpu" and has_cpu_kernel()):
+        return "in_place"
     kernels = kernels_of(backend if is_named else platform)
     fitting = [kernel for kernel in kernels if kernel.takes(operands)]
     if kernels and (reason := refusal(kernels[0].platform, operands)):
@@ -106,13 +108,14 @@ def as_function(backend: str | OwnBackend) -> Backend:
 
     def on(platform: str, operands: Operands) -> Queries:
         name = choose_kernel(operands, str(backend), platform)
-        operands = operands if name == "cpu" else operands.plain()
+        operands = operands if name in ("cpu", "in_place") else operands.plain()
         with jax.named_scope(f"backend:{name}"):  # A profile, and a run's record, show what ran.
             if name == "blockwise":
                 from relpos_jax.attention.blockwise import backend as blockwise
 
                 return blockwise.attend(operands, platform=platform)
-            return reference.attend(operands) if name == "reference" else KERNELS[name].load()(operands)
+            in_plain_jax: dict[str, Backend] = {"reference": reference.attend, "in_place": in_place.attend}
+            return (in_plain_jax.get(name) or KERNELS[name].load())(operands)
 
     def by_name(operands: Operands) -> Queries:
         here = sharding.platform()

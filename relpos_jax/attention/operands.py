@@ -69,8 +69,9 @@ _zeroed_but_for_the_gradient.defjvp(lambda primals, tangents: (_zeroed(*primals)
 class Operands:
     """Holds everything on the right-hand side of the formula.
 
-    `k` and `v` may be packed, and padding may hold anything. The CPU kernel reads them so.
-    Every other backend is given them `plain`. `v` may be narrower than `q` and `k`, and the output is as wide as `v`.
+    `k` and `v` may be packed, and the CPU kernel and `in_place` read them so. The other backends are given them
+    `plain`. Padding may hold anything, but in a ring buffer it is finite. `v` may be narrower than `q` and `k`, and
+    the output is as wide as `v`.
 
     Attributes:
         elsewhere: Attention over keys that are outside the mask, such as sinks. They share the softmax.

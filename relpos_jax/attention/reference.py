@@ -18,7 +18,11 @@ from relpos_jax.attention.rewrite import Strip
 from relpos_jax.attention.terms import OffsetTerms
 
 Pairs = Float[Array, "B H T S"]
-Einsum = Callable[[str, Array, Array], Array]
+
+# These are the formula's two large products: of the queries with the keys, and of the weights with the values.
+Product = Callable[[Array, Array], Array]
+_match = functools.partial(dot, "bthd,bshd->bhts")
+_mix = functools.partial(dot, "bhts,bshd->bhtd")  # Asked for "bthd", XLA would transpose the weights.
 
 
 class Scores(NamedTuple):
@@ -82,27 +86,27 @@ def scores(operands: Operands, u: Queries | None = None) -> Scores:
     return Scores(weights, a, b, c, d)
 
 
-def attend(operands: Operands) -> Queries:
+def attend(operands: Operands, match: Product = _match, mix: Product = _mix) -> Queries:
     v, dropout = operands.v, operands.dropout
-    weights, peak, total = _softmax(final_scores(operands), operands.mask)
+    weights, peak, total = _softmax(final_scores(operands, match), operands.mask)
     if dropout is not None:
         weights *= multiplier(dropout.seeds.swapaxes(1, 2)[..., None], jnp.arange(operands.key_length), dropout.rate)
     weights = weights.astype(v.dtype)
-    out = dot("bhts,bshd->bhtd", weights, v).swapaxes(1, 2)  # Asked for "bthd", XLA would transpose the weights.
+    out = mix(weights, v).swapaxes(1, 2)
     tables = _tables(operands)
     if tables.values is not None:
         out += dot("bhtn,hnd->bthd", _by_row(operands, weights), tables.values)
     return merge(Part(out, peak, total), operands.elsewhere).out.astype(v.dtype)
 
 
-def final_scores(operands: Operands, einsum: Einsum = dot) -> Pairs:
-    """Returns what the softmax gets, but for the mask. `einsum` multiplies the queries by the keys."""
-    a, b, c, d = _score_terms(operands, einsum=einsum)
+def final_scores(operands: Operands, match: Product = _match) -> Pairs:
+    """Returns what the softmax gets, but for the mask."""
+    a, b, c, d = _score_terms(operands, match=match)
     return _rewritten(operands, a + b + c + d)
 
 
 def _score_terms(
-    operands: Operands, u: Queries | None = None, einsum: Einsum = dot
+    operands: Operands, u: Queries | None = None, match: Product = _match
 ) -> tuple[Pairs, Pairs, Pairs, Pairs]:
     if (far := operands.far) is not None:
         near = dataclasses.replace(operands, far=None)
@@ -112,7 +116,7 @@ def _score_terms(
     q, k, scale, tables = operands.q, operands.k, operands.scale, _tables(operands)
 
     def against_keys_and_offsets(x: Queries) -> tuple[Pairs, Pairs]:
-        by_key = scale * einsum("bthd,bshd->bhts", x, k)
+        by_key = scale * match(x, k)
         if tables.keys is None:
             return by_key, jnp.zeros_like(by_key)
         return by_key, scale * _by_key(operands, dot("bthd,hnd->bhtn", x, tables.keys))

@@ -24,7 +24,7 @@ from relpos_jax.runs.base_models import open_base_model
 from relpos_jax.schemes.base import make_scheme
 from relpos_jax.tables import Row
 from relpos_jax.training.state import initial_state, mesh_of_a_run
-from relpos_jax.training.step import trace_step
+from relpos_jax.training.step import Steps, steps_at_once, trace_step
 from relpos_jax.training.usage import Usage
 
 FORMAT_VERSION = 1
@@ -137,21 +137,24 @@ def step_job(config: RunConfig) -> Job:
     train, mesh = config.train, mesh_of_a_run(config)
     ids = np.random.default_rng(0).integers(0, config.model.vocab_size, (train.batch_size, train.step_length), np.int32)
     documents = np.broadcast_to(np.arange(train.step_length, dtype=np.int32) >= train.step_length // 3, ids.shape)
-    batch = jax.device_put(Batch(ids, ids, documents.astype(np.int32), ids >= 0), sharding.by_row(mesh))
+    batch = Batch._make(x[sharding.own_rows(mesh, len(ids))] for x in (ids, ids, documents.astype(np.int32), ids >= 0))
+    count = steps_at_once(config, mesh)
+    steps = Steps.of(config, mesh, [batch] * count, [0.0] * count)
     states = [initial_state(config, mesh)]
     with jax.set_mesh(mesh):
         compiled = trace_step(config, mesh).lower().compile()
 
     def step() -> object:
-        states.append(compiled(states.pop(), batch, 0.0)[0])
+        states.append(compiled(states.pop(), steps)[0])
         return states
 
     return Job(step, compiled)
 
 
 def time_step(config: RunConfig, job: Job, repeats: int) -> Row:
-    ms, tokens = median_ms(job.run, repeats), config.train.batch_size * config.train.step_length
-    speed = Usage(config, mesh_of_a_run(config)).speed(1000 * tokens / ms)
+    mesh, tokens = mesh_of_a_run(config), config.train.batch_size * config.train.step_length
+    ms = median_ms(job.run, repeats) / steps_at_once(config, mesh)
+    speed = Usage(config, mesh).speed(1000 * tokens / ms)
     return {"ms": ms, "temporary_mib": temporary_mib(job.compiled)} | speed
 
 

@@ -89,7 +89,7 @@ def generate(arguments: Namespace) -> None:
     steps = options.convert(arguments.tokens, Annotated[options.Count, options.at_most(MOST_STEPS)], "--tokens")
     key = jax.random.key(options.convert(arguments.seed, options.Seed, "--seed"))
     run = _load(arguments.workdir, settings)
-    choices = {"temperature": arguments.temperature, "top_k": arguments.top_k, "window": arguments.window}
+    choices = {name: getattr(arguments, name) for name in ("temperature", "top_k", "top_p", "window")}
     print(printable(arguments.prompt) + run.generate(arguments.prompt, steps, key=key, **choices))
 
 

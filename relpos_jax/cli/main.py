@@ -50,6 +50,7 @@ def make_parser() -> argparse.ArgumentParser:
     generate.add_argument("--tokens", type=int, default=200, metavar="N", help="the most to add (default: 200)")
     generate.add_argument("--temperature", type=float, default=1.0, metavar="T", help="0 is greedy (default: 1)")
     generate.add_argument("--top-k", type=int, metavar="K", help="draw from the K likeliest tokens")
+    generate.add_argument("--top-p", type=float, default=1.0, metavar="P", help="of those, the fewest that add up to P")
     generate.add_argument("--window", type=int, metavar="N", help="the most keys seen (default: all it can use)")
     generate.add_argument("--seed", type=int, default=0)
     tokenize = command("tokenize", config=True)

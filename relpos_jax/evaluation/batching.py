@@ -8,6 +8,7 @@ from jax.sharding import Mesh
 
 from relpos_jax import sharding
 from relpos_jax.arrays import ceil_div
+from relpos_jax.distributed import one_device
 from relpos_jax.errors import RelposError
 from relpos_jax.evaluation.layout import Call, Rows, Tape
 from relpos_jax.model.config import ModelConfig
@@ -19,6 +20,9 @@ from relpos_jax.runtime import memory_of_a_device
 # On a CPU, for all devices together. More only spills out of the cache.
 TOKENS_PER_CALL = 4096
 _STREAMS = 8
+
+# In generation, for each CPU device.
+_CACHED_TOKENS, _PROMPTS = 2**14, 32
 
 # For each accelerator. These have not been tuned.
 _TOKENS_FOR_AN_ACCELERATOR = 32_768
@@ -57,7 +61,7 @@ def in_streams(
 
     # Each lane costs a warm-up. That is worth more where segments are too short to make large matmuls alone.
     # An accelerator runs more lanes in nearly the same time, so there one need only score as much as it wastes.
-    scored_for_each_wasted = (8 if unit < 256 else 64) if _is_cpu(mesh) else 1
+    scored_for_each_wasted = (8 if unit < 256 else 64) if is_cpu(mesh) else 1
     worthwhile = tape.size // max(warm_up * scored_for_each_wasted, unit)
     wanted = min(most_lanes or most_streams(mesh, config, window), worthwhile)
     mesh, lanes = _split_evenly(mesh, wanted, useful=tape.size // max(warm_up, unit))
@@ -73,16 +77,23 @@ def in_streams(
 
 def tokens_per_call(mesh: Mesh) -> int:
     """Returns enough tokens to keep the devices busy."""
-    return TOKENS_PER_CALL if _is_cpu(mesh) else _TOKENS_FOR_AN_ACCELERATOR * sharding.batch_shards(mesh)
+    return TOKENS_PER_CALL if is_cpu(mesh) else _TOKENS_FOR_AN_ACCELERATOR * sharding.batch_shards(mesh)
 
 
 def most_streams(mesh: Mesh, config: ModelConfig, window: int) -> int:
     """Returns the most lanes in a call, if each has a cache of `window` slots."""
-    if _is_cpu(mesh):
+    if is_cpu(mesh):
         return _STREAMS
     one_stream = jax.eval_shape(lambda: empty_cache(config, 1, window))
     fit = _CACHE_BYTES_FOR_AN_ACCELERATOR // sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(one_stream))
     return min(max(fit, 1), _STREAMS_FOR_AN_ACCELERATOR) * sharding.batch_shards(mesh)
+
+
+def most_prompts(device: jax.Device, config: ModelConfig, length: int) -> int:
+    """Returns how many texts of this length one device continues at a time. They share each read of the weights."""
+    if device.platform != "cpu":
+        return most_streams(one_device(device), config, length)
+    return min(max(_CACHED_TOKENS // length, 1), _PROMPTS)
 
 
 def longest_that_fits(config: ModelConfig, devices: Sequence[jax.Device], shards: int) -> int:
@@ -95,10 +106,10 @@ def longest_that_fits(config: ModelConfig, devices: Sequence[jax.Device], shards
 
 
 def splits_only_lanes_on_one_cpu(mesh: Mesh) -> bool:
-    return _is_cpu(mesh) and mesh.size == mesh.shape["data"] and not mesh.is_multi_process
+    return is_cpu(mesh) and mesh.size == mesh.shape["data"] and not mesh.is_multi_process
 
 
-def _is_cpu(mesh: Mesh) -> bool:
+def is_cpu(mesh: Mesh) -> bool:
     return mesh.devices.flat[0].platform == "cpu"
 
 

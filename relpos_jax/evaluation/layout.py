@@ -145,9 +145,3 @@ def widths(lengths: np.ndarray) -> np.ndarray:
         if is_needed and is_worth_a_program((found[fits] - half).sum(), lengths.sum()):
             found[fits] = half
     return found
-
-
-def padded_length(length: int) -> int:
-    """Rounds up to one of 32, 48, 64, 96, 128 and so on, so that few lengths are compiled."""
-    power = max(1 << (length - 1).bit_length(), 32)
-    return power * 3 // 4 if length <= power * 3 // 4 and power > 32 else power

@@ -1,7 +1,6 @@
 """Looks inside a trained model: its position scores and its attention, by distance."""
 
 import dataclasses
-import functools
 import math
 from typing import TypedDict
 
@@ -18,7 +17,7 @@ from relpos_jax.data.tasks import Task
 from relpos_jax.model.config import ModelConfig
 from relpos_jax.model.transformer import Transformer
 from relpos_jax.model.weights import weight_shapes
-from relpos_jax.runtime import RUN_ONCE
+from relpos_jax.runtime import RUN_ONCE, untuned
 
 # The probe holds every score of a passage, so it cannot go on for ever.
 MOST_TOKENS = 1024
@@ -47,7 +46,8 @@ def probe(config: ModelConfig, params: Params, dataset: Corpus | Task, length: i
     batch = dataset.sample(rows, length)
     length = batch.inputs.shape[1]
     model = Transformer(dataclasses.replace(config, memory_length=0))
-    by_row = [_sums(model, params, batch.inputs[[i]], batch.document_ids[[i]]) for i in range(rows)]
+    sums = jax.jit(_sums, static_argnums=0, compiler_options=RUN_ONCE | untuned(jax.default_backend()))
+    by_row = [sums(model, params, batch.inputs[[i]], batch.document_ids[[i]]) for i in range(rows)]
     bias, attention, pairs = (np.array(each, np.float64).sum(0) for each in zip(*by_row, strict=True))
     distances = int((pairs > 0).sum())
 
@@ -76,7 +76,6 @@ def _table_offsets(config: ModelConfig, length: int) -> range:
     return max((each.terms.offsets for each in layers), key=len)
 
 
-@functools.partial(jax.jit, static_argnums=0, compiler_options=RUN_ONCE)
 def _sums(model: Transformer, params: Params, tokens: Tokens, document_ids: Tokens) -> tuple[Array, Array, Array]:
     """Sums the position scores and the weights at each distance in one passage, and counts the pairs there."""
     length = tokens.shape[1]

@@ -13,13 +13,15 @@ from relpos_jax import sharding
 from relpos_jax.arrays import Params
 from relpos_jax.data.batch import Batch
 from relpos_jax.model.architectures import LanguageModel
+from relpos_jax.model.config import ModelConfig
 from relpos_jax.model.loss import TokenLosses
 from relpos_jax.model.memory import Step, scan
 from relpos_jax.model.state import State
+from relpos_jax.model.weights import has_few_weights
+from relpos_jax.runtime import untuned
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=4)
-def losses(
+def _losses(
     model: LanguageModel,
     mesh: Mesh,
     segment_length: int | None,
@@ -50,6 +52,12 @@ def losses(
     return state, jax.lax.with_sharding_constraint(results, placed)
 
 
+def losses(config: ModelConfig, mesh: Mesh) -> Any:
+    """Returns `_losses`, to be compiled as suits this model."""
+    options = untuned(mesh.devices.flat[0].platform) if has_few_weights(config) else {}
+    return jax.jit(_losses, static_argnums=(0, 1, 2), donate_argnums=4, compiler_options=options)
+
+
 @functools.partial(jax.jit, static_argnums=0)
 def activations(model: LanguageModel, params: Params, batch: Batch) -> Array:
     """Makes one pass up to the last product, and returns its lanes end to end."""
@@ -58,14 +66,12 @@ def activations(model: LanguageModel, params: Params, batch: Batch) -> Array:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def read_out(
-    model: LanguageModel, mesh: Mesh, params: Params, x: Array, places: Array, targets: Array | None
-) -> TokenLosses | Array:
-    """Returns the losses of targets at some places of `activations` or, with no targets, the logits there."""
+def read_out(model: LanguageModel, mesh: Mesh, params: Params, x: Array, places: Array, targets: Array) -> TokenLosses:
+    """Returns the losses of targets at some places of `activations`."""
     apply: Any = functools.partial(model.apply, {"params": params}, method="forward")
     # Only the readout's weights are used, so the compiler drops the pass that finds them.
     readout = apply(np.zeros((sharding.batch_shards(mesh), 1), np.int32))[0]._replace(x=x[places][None])
-    found = readout.logits() if targets is None else readout.losses(targets[None])
+    found = readout.losses(targets[None])
     return jax.lax.with_sharding_constraint(jax.tree.map(lambda each: each[0], found), sharding.replicated(mesh))
 
 

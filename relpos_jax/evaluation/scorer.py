@@ -12,10 +12,10 @@ from jax.sharding import Mesh
 from jaxtyping import PyTree
 
 from relpos_jax import sharding
-from relpos_jax.arrays import Params, ceil_div
+from relpos_jax.arrays import Params, ceil_div, round_length
 from relpos_jax.data.batch import Batch
 from relpos_jax.data.tasks.problems import Problem
-from relpos_jax.distributed import one_device
+from relpos_jax.distributed import splitting_rows
 from relpos_jax.errors import RelposError
 from relpos_jax.evaluation import batching, layout, programs, shared_program
 from relpos_jax.evaluation.batching import Plan
@@ -59,8 +59,9 @@ class Scorer:
     _found_causal: set[Hashable] = dataclasses.field(default_factory=set)
 
     @classmethod
-    def on_one_device(cls, model: Any, params: Params, most_positions: int | None) -> Self:
-        mesh = one_device()
+    def on_devices(cls, devices: Sequence[jax.Device], model: Any, params: Params, most_positions: int | None) -> Self:
+        """Returns a scorer that shares its rows out among these devices, each of which has all the weights."""
+        mesh = splitting_rows(devices)
         return cls(model, jax.device_put(params, sharding.replicated(mesh)), mesh, most_positions=most_positions)
 
     @property
@@ -123,9 +124,6 @@ class Scorer:
         check_ids(self.config, np.concatenate(answers))
         return self._at_the_ends([(*prompt, *answer[:-1]) for prompt, answer in pairs], answers)
 
-    def next_logits(self, prompts: Sequence[Sequence[int]]) -> np.ndarray:
-        return np.concatenate(self._at_the_ends(list(map(tuple, prompts)), None))
-
     # What may be done to rows on the way.
 
     def _with(self, config: ModelConfig) -> Self:
@@ -144,12 +142,13 @@ class Scorer:
         return Tape.packed(rows, width) if self._scores_alike_beside_others else Tape.in_turn(rows, width)
 
     def _can_share_a_program(self, window: int) -> bool:
-        fits = window <= shared_program.WIDEST_WINDOW and batching.splits_only_lanes_on_one_cpu(self.mesh)
-        return fits and self._scores_alike_in_any_segments and shared_program.suits(self.config)
+        fits = window <= shared_program.sizes(self.mesh).widest_window
+        return fits and self._scores_alike_in_any_segments and shared_program.suits(self.config, self.mesh)
 
     def _in_the_shared_program(self, rows: Rows, window: int) -> Iterator[Scored]:
-        plan = batching.in_streams(self.mesh, self.config, rows, window, 1, 1, shared_program.WIDTH)
-        return self.streaming(shared_program.WIDEST_WINDOW)._run(plan, shared_program.SEGMENT_LENGTH, window)
+        widest_window, segment_length, width = shared_program.sizes(self.mesh)
+        plan = batching.in_streams(self.mesh, self.config, rows, window, 1, 1, width)
+        return self.streaming(widest_window)._run(plan, segment_length, window)
 
     def _in_round_lanes(self, rows: Rows) -> Iterator[Plan]:
         """Prompts come a few at a time and in any lengths. So their shapes are rounded up, and serve again."""
@@ -160,7 +159,7 @@ class Scorer:
             )
         if self.config.allows_memory:  # Any other scheme draws its positions for the width.
             least = min(_PACKED_WIDTH, int(widths.sum())) if self._scores_alike_beside_others else 1
-            widths = np.clip([layout.padded_length(max(n, least)) for n in widths.tolist()], 1, self.most_positions)
+            widths = np.clip([round_length(max(n, least)) for n in widths.tolist()], 1, self.most_positions)
         for width in np.unique(widths).tolist():
             yield batching.in_round_lanes(self.mesh, self._tape(rows.only(widths == width), width), width)
 
@@ -169,8 +168,9 @@ class Scorer:
     def _run(self, plan: Plan, segment_length: int | None = None, window: int | None = None) -> Iterator[Scored]:
         """Runs each call, and reads its results while the devices work on the next. `window` narrows the model's."""
         model, mesh, params = adapted(self.model), plan.mesh, self._params_on(plan.mesh)
+        losses_of = programs.losses(self.config, mesh)
 
-        def dispatch(batch: Batch, state: PyTree = None, program: Any = programs.losses) -> Any:
+        def dispatch(batch: Batch, state: PyTree = None, program: Any = losses_of) -> Any:
             self.before_batch()
             with jax.set_mesh(mesh):
                 if segment_length is not None and state is None:
@@ -184,7 +184,7 @@ class Scorer:
                 key = self.config, mesh, batch.inputs.shape, segment_length, window is None
                 if self.rehearsal:
                     self.before_batch()
-                    digest = code.of_program(key, functools.partial(dispatch, batch, None, programs.losses.trace))
+                    digest = code.of_program(key, functools.partial(dispatch, batch, None, losses_of.trace))
                     self.rehearsal(f"{digest} {window}".encode() + b"".join(x.tobytes() for x in batch))
                     losses = np.ones(batch.scored.shape, np.float32), batch.scored
                 else:
@@ -198,8 +198,8 @@ class Scorer:
             next(ahead, None)
             yield Scored._make(x[batch.scored] for x in (batch.document_ids, places, *jax.device_get(losses)))
 
-    def _at_the_ends(self, inputs: list[tuple[int, ...]], targets: list[np.ndarray] | None) -> list[PyTree]:
-        """Returns the losses of the targets that end each input or, with none, the logits after its last token.
+    def _at_the_ends(self, inputs: list[tuple[int, ...]], targets: list[np.ndarray]) -> list[TokenLosses]:
+        """Returns the losses of the targets that end each input.
 
         Equal inputs, as the options of a question may have, share one row.
         """
@@ -213,19 +213,19 @@ class Scorer:
         alone, scheme = self.changed(memory_length=0), self.config.scheme
         if not scheme.is_relative() and hasattr(scheme, "per_document"):  # A row alone scores the same either way.
             alone = alone.changed(scheme=scheme.clone(per_document=True))
-        counts, found = [1] * len(inputs) if targets is None else list(map(len, targets)), {}
+        counts, found = list(map(len, targets)), {}
         for plan in alone._in_round_lanes(rows):
             for batch, places, _ in plan.calls:
                 ids = batch.document_ids
                 ends = np.flatnonzero(batch.scored & (places == rows.lengths[ids] - 1)) + 1
                 own = {i: np.arange(end - counts[i], end) for end in ends for i in by_row[ids.flat[end - 1]]}
-                wanted = targets and np.concatenate([targets[i] for i in own])
+                wanted = np.concatenate([targets[i] for i in own])
                 results = alone._read_out(plan.mesh, batch, np.concatenate(list(own.values())), wanted)
                 for i, stop in zip(own, itertools.accumulate(counts[i] for i in own), strict=True):
                     found[i] = _cut(results, stop - counts[i], stop)
         return [found[i] for i in range(len(inputs))]
 
-    def _read_out(self, mesh: Mesh, batch: Batch, places: np.ndarray, targets: Any) -> PyTree:
+    def _read_out(self, mesh: Mesh, batch: Batch, places: np.ndarray, targets: np.ndarray) -> TokenLosses:
         """Makes one pass, and then the logits at only these places of it, a few at a time."""
         model, params = adapted(self.model), self._params_on(mesh)
 

@@ -1,25 +1,38 @@
 """One compiled program for all of a small model's scores, since compiling one takes longer than running it.
 
 It is a stream in segments of a fixed size, whose window is an argument. Rows lie in it end to end, and one that fits
-the window scores as in one pass. The CPU kernel skips the keys that a query does not see, so a narrow window is cheap.
+the window scores as in one pass. The kernels skip the keys that a query does not see, so a narrow window is cheap.
 """
 
-import jax
+from typing import NamedTuple
+
+from jax.sharding import Mesh
 
 from relpos_jax.attention.dispatch import has_cpu_kernel
+from relpos_jax.evaluation import batching
 from relpos_jax.model.config import ModelConfig
-from relpos_jax.model.weights import weight_shapes
-
-WIDEST_WINDOW, SEGMENT_LENGTH, WIDTH = 1024, 512, 2048
-
-# A call may be nearly all padding. Beyond this, that could cost more than compiling.
-_MOST_PARAMETERS = 4_000_000
+from relpos_jax.model.weights import has_few_weights
 
 
-def suits(config: ModelConfig) -> bool:
-    """Takes a model that scores the same in any segments. Returns whether it does so here too, and fast on a CPU."""
+class Sizes(NamedTuple):
+    """Each device has one lane, of which a call reads `width` tokens. A call may be nearly all padding."""
+
+    widest_window: int
+    segment_length: int
+    width: int
+
+
+_ON_A_CPU, _ON_AN_ACCELERATOR = Sizes(1024, 512, 2048), Sizes(8192, 8192, 32_768)
+
+
+def sizes(mesh: Mesh) -> Sizes:
+    return _ON_A_CPU if batching.is_cpu(mesh) else _ON_AN_ACCELERATOR
+
+
+def suits(config: ModelConfig, mesh: Mesh) -> bool:
+    """Takes a model that scores the same in any segments. Returns whether it does so here too, and fast."""
     follows_the_window = config.follows_the_length or config.sinks
-    is_fused = config.backend in ("auto", "cpu") and not any(x.overrides("rewrite_scores") for x in config.schemes)
-    if follows_the_window or not (is_fused and has_cpu_kernel()):
+    rewrites = any(scheme.overrides("rewrite_scores") for scheme in config.schemes)
+    if follows_the_window or rewrites or config.backend in ("reference", "blockwise") or not has_few_weights(config):
         return False
-    return sum(x.size for x in jax.tree.leaves(weight_shapes(config))) <= _MOST_PARAMETERS
+    return not batching.is_cpu(mesh) or (batching.splits_only_lanes_on_one_cpu(mesh) and has_cpu_kernel())

@@ -126,7 +126,7 @@ class SelfAttention(nn.Module):
                 k, has_previous = self._shifted(k, has_previous[:, -h.shape[1] :], oldest=0), None
             if cache.holds_rotated_keys:
                 q, k, scheme = scheme.rotate_from(cache.written, q, k)
-            cache = cache.append(k, v, features)
+            cache = cache.append(k, v, features, mask)
             k, v, features, oldest = cache.keys, cache.values, cache.features, cache.slot(-key_length)
             if has_previous is not None:
                 (k, v), oldest = cache.last(config.memory_slots + h.shape[1]), None

@@ -210,18 +210,13 @@ class ModelConfig(Checked):
         return all(scheme.allows_memory for scheme in self.schemes)
 
     @property
-    def decodes_through_a_cache(self) -> bool:
+    def reads_any_length(self) -> bool:
         return self.is_relative and self.allows_memory
 
     @property
-    def unscaled_up_to(self) -> int | None:
-        """Returns the length past which every logit depends on how long the text is, as under dynamic NTK scaling."""
-        scalings = [each for scheme in self.schemes if (each := scheme.rope_scaling()) and each.follows_the_length]
-        return min((each.original_max_position_embeddings or 1 for each in scalings), default=None)
-
-    @property
     def follows_the_length(self) -> bool:
-        return self.unscaled_up_to is not None
+        """Returns whether every logit may depend on how long the text is, as under dynamic NTK scaling."""
+        return any(each.follows_the_length for scheme in self.schemes if (each := scheme.rope_scaling()))
 
     def survey(self, scheme: Scheme) -> Survey:
         return survey(scheme, self.context(1, 1))

@@ -1,6 +1,5 @@
 """Text generation, at a constant cost per token."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, NamedTuple
@@ -11,23 +10,24 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from relpos_jax import options
-from relpos_jax.arrays import Logits, TokenMask, Tokens, Variables, is_readable, pad_length
+from relpos_jax.arrays import Logits, TokenMask, Tokens, Variables, is_readable
+from relpos_jax.attention.sharding import platform
 from relpos_jax.errors import RelposError
-from relpos_jax.model.architectures import LanguageModel, adapted
-from relpos_jax.model.config import ModelConfig
+from relpos_jax.model import reading
+from relpos_jax.model.architectures import adapted
+from relpos_jax.model.reading import Limits, Reading, Text
 from relpos_jax.model.sampling import Sampling
-from relpos_jax.model.segments import scan_segments
 
 MOST_STEPS = 2**20
 MOST_LOGITS = 2**30  # Rows x steps x vocabulary: 4 GiB.
 
-_PROMPT_SEGMENT = 256
+StopWhen = Callable[[np.ndarray], bool]
 
 
 class Sample(NamedTuple):
     """The new tokens, and the model's logits from which each was drawn.
 
-    After a stop token a row repeats it. Once every row has stopped, the logits are zeros.
+    Once a row has stopped, it repeats its last token, and its logits are zeros.
     """
 
     tokens: Tokens
@@ -46,14 +46,17 @@ def generate(
     repetition_penalty: float = 1.0,
     key: Array | None = None,
     window: int | None = None,
+    most_positions: int | None = None,
     token_mask: TokenMask | None = None,
     stop_tokens: Sequence[int] = (),
+    stop_when: StopWhen | None = None,
     keep_logits: bool = True,
 ) -> Sample:
     """Continues each row of `prompt` by `steps` tokens.
 
-    A relative scheme decodes through a cache, and its logits are those of one pass over the whole
-    text with the same window. An absolute or a random one recomputes the last `window` tokens for each new one.
+    Under a relative scheme, the logits are those of one pass over the whole text with the same window. Under an
+    absolute or a random one they are those of a pass over the last `most_positions` tokens, so a longer text is
+    read again for each token.
     Where a scaling of RoPE follows the length of the text, each token's logits are those of one pass over the text
     so far. Past its original length, dynamic NTK therefore reads the whole text again for each token.
 
@@ -64,45 +67,34 @@ def generate(
         repetition_penalty: For a token that is in the text, it divides a positive logit and multiplies a negative one.
         window: The most keys that a token sees, which sets its cost. The default is the model's
             window or, if it has none, the whole text. A hybrid's local layers are never widened.
+        most_positions: An absolute or a random scheme reads so many of the last tokens. The default is `window`.
         token_mask: False at the padding of a shorter prompt, on either side.
         stop_tokens: A row ends at any of these, such as a run's `stop_tokens`.
+        stop_when: A row also ends once this returns True for its new tokens. It runs on the host, so not under jit.
         keep_logits: False returns none, which saves their memory.
     """
     adapted(model).check_inputs(prompt, None, None, token_mask)
     steps = options.convert(steps, Annotated[options.Count, options.at_most(MOST_STEPS)], "The number of new tokens")
     stop_tokens = options.convert(stop_tokens, tuple[options.Natural, ...], "stop_tokens")
-    logits_kept = model.config.vocab_size if keep_logits else 0
-    if (count := len(prompt) * steps * logits_kept) > MOST_LOGITS:
+    if keep_logits and (count := len(prompt) * steps * model.config.vocab_size) > MOST_LOGITS:
         raise RelposError(f"Rows x steps x vocabulary is {count:,} logits, and the limit is {MOST_LOGITS:,}.")
-    sampling = Sampling(temperature, top_k, top_p, repetition_penalty)
+    sampling = Sampling.of(temperature, top_k, top_p, repetition_penalty)
     window = options.convert(window, options.Count | None, "window")
-    total = prompt.shape[1] + steps - 1
-    config = model.config if window is None else model.config.with_widest_window(window)
-    window = window or config.widest_window or total
+    limits = Limits(window, options.convert(most_positions, options.Count | None, "most_positions"))
     if sampling.temperature and key is None:
         raise RelposError("Sampling at a temperature above 0 needs a random key.")
-    if token_mask is not None and not config.decodes_through_a_cache:
-        raise RelposError(
-            f"Padding would shift absolute positions, as of {config.kind!r}. Generate from each prompt separately."
-        )
     if token_mask is not None and is_readable(token_mask) and not np.any(token_mask, axis=1).all():
         raise RelposError("token_mask leaves a prompt with no token to continue from.")
-    step_keys = jax.random.split(jax.random.key(0) if key is None else key, steps)
-    choices, held = _Choices(sampling, stop_tokens, logits_kept), min(window, total)
-    keeps_its_window = model.config.widest_window and (config.memory_length or config.sinks)
-    follows_the_text = config.follows_the_length and not keeps_its_window
-    if not (follows_the_text and held > config.unscaled_up_to):
-        reading = _Reading(held, config.decodes_through_a_cache)
-        streaming = _for_reading(model, config, held if follows_the_text else window, reading)
-        return _generate(streaming, reading, choices, variables, prompt, token_mask, step_keys)
 
-    continued = functools.partial(_as_the_scaling_grows, model, config, window, choices, variables)
-    if token_mask is None:
-        return continued(prompt, step_keys)
+    key = jax.random.key(0) if key is None else key
+    choices = _Choices(sampling, key, np.array(stop_tokens, np.int32))
+    continued = functools.partial(_continue, model, variables, steps, limits, stop_when, keep_logits)
+    if token_mask is None or not reading.depends_on_the_length(model, window, prompt.shape[1] + steps - 1):
+        return continued(prompt, token_mask, choices)
     if not is_readable(token_mask):
-        raise RelposError("This scaling follows the length of each text, so under jit the prompts cannot be padded.")
+        raise RelposError("This scheme follows the length of each text, so under jit the prompts cannot be padded.")
     rows = [
-        continued(row[np.asarray(real)][None], jax.vmap(jax.random.fold_in, (0, None))(step_keys, i))
+        continued(row[np.asarray(real)][None], None, choices._replace(key=jax.random.fold_in(key, i)))
         for i, (row, real) in enumerate(zip(prompt, token_mask, strict=True))
     ]
     return jax.tree.map(lambda *each: jnp.concatenate(each), *rows)
@@ -110,145 +102,127 @@ def generate(
 
 class _Choices(NamedTuple):
     sampling: Sampling
-    stop_tokens: tuple[int, ...]
-    logits_kept: int
-
-
-class _Reading(NamedTuple):
-    """How the text is read. `held` is the most tokens that are kept, in a cache or to be read again."""
-
-    held: int
-    through_a_cache: bool
-
-
-def _for_reading(model: Any, config: ModelConfig, window: int, reading: _Reading) -> LanguageModel:
-    if reading.through_a_cache:
-        return adapted(model.clone(config=config.streaming(window, memory_length=max(reading.held - 1, 1))))
-    config = config if model.config.widest_window else model.config  # No more than a window's tokens are held anyway.
-    return adapted(model.clone(config=dataclasses.replace(config, memory_length=0, sinks=0)))
-
-
-def _as_the_scaling_grows(
-    model: Any, config: ModelConfig, window: int, choices: _Choices, variables: Variables, text: Tokens, keys: Array
-) -> Sample:
-    """Generates in stages, because a cache is of use only while the scaling stays as it is."""
-    scalings = [each for scheme in config.schemes if (each := scheme.rope_scaling()) and each.follows_the_length]
-    originals = [each.original_max_position_embeddings or 1 for each in scalings]
-    changes_past = min(
-        (n for n, each in zip(originals, scalings, strict=True) if each.type == "dynamic"), default=window
-    )
-    first, total = text.shape[1], text.shape[1] + len(keys) - 1
-    stages: list[Sample] = []
-    for end in sorted({n for n in (*originals, window, total) if first <= n <= total}):
-        length = text.shape[1]
-        is_steady = config.decodes_through_a_cache and not changes_past < length < window
-        reading = _Reading(min(end, window), is_steady)
-        own_keys = keys[length - first : end - first + 1]
-        streaming = _for_reading(model, config, reading.held, reading)
-        stages.append(_generate(streaming, reading, choices, variables, text, None, own_keys, bool(stages)))
-        text = jnp.concatenate([text, stages[-1].tokens], axis=1)
-    return jax.tree.map(lambda *each: jnp.concatenate(each, axis=1), *stages)
+    key: Array
+    stop_tokens: Int[np.ndarray, " n"]
 
 
 class _Progress(NamedTuple):
-    step: Array
-    state: PyTree
-    last_token: Array
-    has_stopped: Array
-    is_in_the_text: Bool[Array, "B V"]
-    tokens: Int[Array, "T B"]
-    logits: Float[Array, "T B V"]
+    """The text, how many of its tokens were drawn, and their logits if those are kept."""
+
+    text: Text
+    step: Int[Array, ""]
+    has_stopped: Bool[Array, "B"]
+    logits: Float[Array, "B T V"] | None
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _generate(
-    model: LanguageModel,
-    reading: _Reading,
-    choices: _Choices,
+def _continue(
+    model: Any,
     variables: Variables,
+    steps: int,
+    limits: Limits,
+    stop_when: StopWhen | None,
+    keep_logits: bool,
     prompt: Tokens,
     token_mask: TokenMask | None,
-    step_keys: Array,
-    goes_on: bool = False,
+    choices: _Choices,
 ) -> Sample:
-    """With `goes_on`, the prompt's last token was drawn by an earlier stage, so a row may have stopped already."""
+    text, width = _lay_out(model, prompt, token_mask, steps)
+    batch, stride = len(prompt), _stride()
+    logits = jnp.zeros((batch, steps, model.config.vocab_size), jnp.result_type(float)) if keep_logits else None
+    now: Any = _Progress(text, np.int32(0), np.zeros(batch, bool), logits)  # type: ignore[arg-type]
+    ends, step = np.full(batch, steps), 0
+
+    for way, remainder, last in reading.stages(model, limits, batch, width, width + steps - 1):
+        state, now = _start(way, remainder, variables, now)
+        while step < (until := last - width + 1) and (ends > step).any():
+            until = min(step + stride, until) if stop_when else until
+            state, now = _extend(way, stride, variables, choices, state, now, np.int32(until))
+            if until < steps or stop_when:
+                ends = _find_ends(now.text.tokens, width, range(step, until), ends, choices.stop_tokens, stop_when)
+            step = until
+        if (ends <= step).all():
+            break
+    return _as_a_sample(steps, now.text, now.step, now.logits, ends)
+
+
+def _stride() -> int:
+    """To see whether every row has stopped, the host must wait for the device. It looks after so many tokens."""
+    return 1 if platform() == "cpu" else 8
+
+
+def _lay_out(model: Any, prompt: Tokens, token_mask: TokenMask | None, steps: int) -> tuple[Text, int]:
+    """Moves each prompt's padding to its front, and adds room. Returns that text, and where the prompts end."""
+    xp: Any = np if is_readable(prompt) and is_readable(token_mask) else jnp  # JAX would compile for each shape.
+    tokens, starts = xp.asarray(prompt, np.int32), None
     if token_mask is not None:
-        prompt, token_mask = _pad_on_the_left(prompt, token_mask)
-    if reading.through_a_cache:
-        decoder = _through_cache(model, variables, prompt, token_mask)
-    else:
-        decoder = _by_recomputing(model, variables, prompt, reading.held)
-    steps, batch, rows = len(step_keys), len(prompt), np.arange(len(prompt))
-    in_the_prompt = jnp.zeros((batch, model.config.vocab_size), bool)
-    in_the_prompt = in_the_prompt.at[rows[:, None], prompt].max(True if token_mask is None else token_mask)
-
-    def is_a_stop(token: Array | np.ndarray) -> Array:
-        return jnp.any(token[:, None] == np.array(choices.stop_tokens, np.int32), axis=1)
-
-    def advance(now: _Progress) -> _Progress:
-        state, logits = decoder.read(now.state, now.last_token)
-        drawn = choices.sampling.draw(logits, step_keys[now.step], now.is_in_the_text)
-        token = jnp.where(now.has_stopped, now.last_token, drawn)
-        seen, tokens = now.is_in_the_text.at[rows, token].set(True), now.tokens.at[now.step].set(token)
-        kept = now.logits.at[now.step].set(logits[:, : choices.logits_kept])
-        return _Progress(now.step + 1, state, token, is_a_stop(token), seen, tokens, kept)
-
-    start = _Progress(
-        step=jnp.int32(0),
-        state=decoder.state,
-        last_token=jnp.asarray(prompt[:, -1], jnp.int32),
-        has_stopped=is_a_stop(prompt[:, -1]) & goes_on,
-        is_in_the_text=in_the_prompt,
-        tokens=jnp.zeros((steps, batch), jnp.int32),
-        logits=jnp.zeros((steps, batch, choices.logits_kept), jnp.result_type(float)),
-    )
-    end = jax.lax.while_loop(lambda now: (now.step < steps) & ~now.has_stopped.all(), advance, start)
-    tokens = jnp.where(jnp.arange(steps) < end.step, end.tokens.T, end.last_token[:, None])
-    return Sample(tokens, end.logits.swapaxes(0, 1))
+        is_real = xp.asarray(token_mask)
+        tokens = xp.take_along_axis(xp.where(is_real, tokens, 0), xp.argsort(is_real, axis=1, stable=True), axis=1)
+        starts = (~is_real).sum(1, dtype=np.int32)
+    if reading.may_be_padded(model):
+        starts = np.zeros(len(tokens), np.int32) if starts is None else starts
+        if xp is np:
+            tokens, starts = tokens[:, starts.min() :], starts - starts.min()
+    width = tokens.shape[1]
+    room = reading.room_for(model, len(tokens), width + steps - 1) + 1
+    return Text(xp.pad(tokens, ((0, 0), (0, room - width))), starts, np.int32(width)), width  # type: ignore[arg-type]
 
 
-def _pad_on_the_left(prompt: Tokens, token_mask: TokenMask) -> tuple[Tokens, TokenMask]:
-    """Ends every row with its last real token, so that no padding stands between that and the new ones."""
-    order = jnp.argsort(token_mask, axis=1, stable=True)
-    return jnp.take_along_axis(prompt, order, axis=1), jnp.take_along_axis(token_mask, order, axis=1)
+def _find_ends(
+    text: Array, width: int, steps: range, ends: np.ndarray, stop_tokens: np.ndarray, stop_when: StopWhen | None
+) -> np.ndarray:
+    """Looks at the tokens that these steps drew, and returns how many new tokens each row has at most."""
+    if not is_readable(text):
+        if stop_when:
+            raise RelposError("stop_when reads the tokens as they come, so it cannot be used under jit.")
+        return ends
+
+    def end(tokens: np.ndarray, most: int) -> int:
+        new = (i for i in steps if i < most)
+        return next(
+            (i + 1 for i in new if tokens[i] in stop_tokens or (stop_when and stop_when(tokens[: i + 1]))), most
+        )
+
+    return np.array(list(map(end, np.array(text)[:, width:], ends)))
 
 
-class _Decoder(NamedTuple):
-    """The state after all of the prompt but its last token, and how a state reads a token to give logits."""
-
-    state: PyTree
-    read: Callable[[PyTree, Int[Array, "B"]], tuple[PyTree, Float[Array, "B V"]]]
-
-
-def _through_cache(
-    model: LanguageModel, variables: Variables, prompt: Tokens, token_mask: TokenMask | None
-) -> _Decoder:
-    cache = model.init_stream(len(prompt), min(prompt.shape[1], _PROMPT_SEGMENT))
-    if prompt.shape[1] > 1:
-        if token_mask is not None:
-            token_mask = token_mask[:, :-1]
-        _, cache = scan_segments(model, variables, prompt[:, :-1], cache, _PROMPT_SEGMENT, token_mask=token_mask)
-    apply = model.for_segments(variables, 1)
-
-    def read(cache: PyTree, token: Array) -> tuple[PyTree, Array]:
-        logits, cache = apply(token[:, None], cache)
-        return cache, logits[:, 0]
-
-    return _Decoder(cache, read)
+@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=3)
+def _start(way: Reading, remainder: int, variables: Variables, now: _Progress) -> tuple[PyTree, _Progress]:
+    """The progress passes through, so that it is placed alike in every call of `_extend`."""
+    return way.start(variables, now.text, remainder), now
 
 
-def _by_recomputing(model: LanguageModel, variables: Variables, prompt: Tokens, window: int) -> _Decoder:
-    """The state is the last tokens that are held, from the left, and how many there are."""
-    apply: Callable[..., PyTree] = functools.partial(model.apply, variables, method="forward")
+@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=(4, 5))
+def _extend(
+    way: Reading, stride: int, variables: Variables, choices: _Choices, state: PyTree, now: _Progress, until: Array
+) -> tuple[PyTree, _Progress]:
+    """Draws tokens until there are `until` new ones, or every row has stopped. The rest of that stride is dropped."""
+    read = way.step(variables)
 
-    def read(state: tuple[Array, Array], token: Array) -> tuple[tuple[Array, Array], Array]:
-        text, used = state
-        text = jnp.where(used == window, jnp.roll(text, -1, axis=1), text)
-        last = jnp.minimum(used, window - 1)
-        text = text.at[:, last].set(token)
-        is_padding = jnp.broadcast_to(jnp.arange(window) > last, text.shape)
-        readout, _ = apply(text, document_ids=is_padding.astype(jnp.int32))
-        return (text, last + 1), readout._replace(x=readout.x[:, last, None]).logits()[:, 0]
+    def goes_on(now: _Progress) -> Array:
+        return (now.step < until) & ~now.has_stopped.all()
 
-    recent = jnp.asarray(prompt[:, :-1][:, -window:], jnp.int32)
-    return _Decoder((pad_length(recent, window), jnp.int32(recent.shape[1])), read)
+    def advance(_: int, carry: tuple[PyTree, _Progress]) -> tuple[PyTree, _Progress]:
+        state, now = carry
+        text, counts = now.text, goes_on(now)
+        state, logits = read(state, text)
+        drawn = choices.sampling.draw(logits, jax.random.fold_in(choices.key, now.step), text.has(logits.shape[1]))
+        token = jnp.where(now.has_stopped | ~counts, text.tokens[:, text.end - 1], drawn)
+        text = text._replace(tokens=text.tokens.at[:, text.end].set(token, mode="drop"), end=text.end + counts)
+        has_stopped = now.has_stopped | (counts & (token[:, None] == choices.stop_tokens).any(1))
+        kept = now.logits
+        if kept is not None:
+            kept = kept.at[:, now.step].set(jnp.where(counts & ~now.has_stopped[:, None], logits, 0), mode="drop")
+        return state, _Progress(text, now.step + counts, has_stopped, kept)
+
+    take_a_stride = functools.partial(jax.lax.fori_loop, 0, stride, advance)
+    return jax.lax.while_loop(lambda carry: goes_on(carry[1]), take_a_stride, (state, now))
+
+
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=3)
+def _as_a_sample(steps: int, text: Text, drawn: Array, logits: Logits | None, ends: Int[Array, "B"]) -> Sample:
+    """After its end, a row repeats its last token."""
+    last = jnp.minimum(ends, drawn)[:, None] - 1
+    tokens = text.at(text.end - drawn + jnp.minimum(jnp.arange(steps), last))
+    if logits is None:
+        return Sample(tokens, jnp.zeros((*tokens.shape, 0)))
+    return Sample(tokens, jnp.where((jnp.arange(steps) <= last)[..., None], logits, 0))

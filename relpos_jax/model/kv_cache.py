@@ -5,7 +5,7 @@ from typing import Self
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from relpos_jax.arrays import Keys
 from relpos_jax.attention.masks import Mask
@@ -22,6 +22,8 @@ MOST_TOKENS_IN_A_STREAM = 2**31  # A ring buffer counts them in int32.
 class RingBuffer:
     """Token n goes in slot n mod the number of slots, so nothing moves. There is room for the memory and a segment.
 
+    Padding goes in as zeros, because a decoder multiplies every slot, and a zero weight does not hide a NaN.
+
     Attributes:
         features: What the layer's scheme read from its input, if it reads any. They are few, so they stay in order.
         written: How many tokens have gone in. It is None while the buffer is closed: in order, and with no room.
@@ -36,8 +38,11 @@ class RingBuffer:
     last_key: Float[Array, "B 1 H D"] | None = None
     holds_rotated_keys: bool = dataclasses.field(default=False, metadata={"static": True})
 
-    def opened(self, room: int) -> Self:
-        keys, values = (jnp.pad(x, ((0, 0), (0, 0), (0, room), (0, 0))) for x in (self.keys, self.values))
+    def opened(self, room: int, valid: Bool[Array, "B M"] | None = None) -> Self:
+        keys, values = self.keys, self.values
+        if valid is not None:
+            keys, values = (jnp.where(valid[:, None, :, None], x, 0) for x in (keys, values))
+        keys, values = (jnp.pad(x, ((0, 0), (0, 0), (0, room), (0, 0))) for x in (keys, values))
         return dataclasses.replace(self, keys=keys, values=values, written=jnp.int32(self.keys.shape[2]))
 
     def closed(self, slots: int) -> Self:
@@ -61,10 +66,11 @@ class RingBuffer:
         joined = jnp.concatenate([jax.lax.stop_gradient(self.last_key), keys], axis=1)
         return joined, dataclasses.replace(self, last_key=keys[:, -1:])
 
-    def append(self, keys: Keys, values: Keys, features: Features | None) -> Self:
+    def append(self, keys: Keys, values: Keys, features: Features | None, mask: Mask) -> Self:
         """Adds a segment's tokens. Gradients stop at those that were there."""
         assert self.written is not None
         old, length = jax.lax.stop_gradient(self), keys.shape[1]
+        keys, values = (jnp.where(mask.key_mask[:, -length:, None, None], x, 0) for x in (keys, values))
         features = jax.tree.map(lambda *both: jnp.concatenate(both, axis=1), old.features, features)
         new = old._write(old.slot(jnp.arange(length)), keys, values)
         return dataclasses.replace(new, features=features, written=self.written + length)

@@ -43,6 +43,9 @@ class Linear(nn.Module):
     def __call__(self, x: Float[Array, "B T in"]) -> Float[Array, "B T out"]:
         draw = nn.initializers.lecun_normal() if self.std is None else nn.initializers.normal(self.std)
         kernel = self.param("kernel", draw, (x.shape[-1], self.features))
+        if x.shape[1] == 1 and platform() == "gpu":
+            # XLA joins products that share an input, and would copy their weights side by side for every token.
+            x, _ = jax.lax.optimization_barrier((x, kernel))
         y = matmul(x, kernel, self.backend in ("auto", "cpu"))
         return add_bias(y, self.param("bias", nn.initializers.zeros, (self.features,))) if self.use_bias else y
 

@@ -106,10 +106,11 @@ def empty_cache(config: ModelConfig, batch: int, slots: int) -> Cache | State:
 def empty_stream(config: ModelConfig, batch: int, longest_segment: int) -> State:
     """Returns a KV cache that stays open, so that it is updated in place."""
     may_rotate = not (config.sinks or config.reads_tokens)  # A sink's distance differs for each query.
+    room = longest_segment + -(config.memory_slots + longest_segment) % 8  # cuBLAS would pad a copy to such a size.
     one_key = (batch, 1, config.kv_heads, config.head_size)
     layers = [
         dataclasses.replace(
-            _buffer(config, i, batch, config.memory_slots).opened(longest_segment),
+            _buffer(config, i, batch, config.memory_slots).opened(room),
             written=jnp.int32(0),
             last_key=jnp.zeros(one_key, config.dtype) if config.key_shift else None,
             holds_rotated_keys=may_rotate and config.layer(i).scheme.is_rotary(),
@@ -139,7 +140,9 @@ def taken_in(given: AnyState, length: int) -> State:
     if isinstance(given, Cache):
         layers = map(RingBuffer, given.keys.swapaxes(2, 3), given.values.swapaxes(2, 3))
         given = State(list(layers), given.valid, given.document_id)
-    return given._replace(layers=[each.opened(length) for each in given.layers]) if _is_closed(given) else given
+    if not _is_closed(given):
+        return given
+    return given._replace(layers=[each.opened(length, given.valid) for each in given.layers])
 
 
 def handed_back(state: State, given: AnyState) -> AnyState:

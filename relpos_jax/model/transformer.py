@@ -31,6 +31,7 @@ from relpos_jax.model.state import (
 )
 from relpos_jax.schemes.base import Scheme
 from relpos_jax.schemes.binding import BoundScheme, declare
+from relpos_jax.schemes.context import ByKey
 
 
 class BoundSchemes(NamedTuple):
@@ -120,11 +121,13 @@ class Transformer(nn.Module):
         *,
         schemes: BoundSchemes | None = None,
         window: Array | None = None,
+        absolute_positions: Tokens | None = None,
     ) -> tuple[Readout, AnyState]:
         """Runs one segment, up to the last product.
 
         Args:
             window: It narrows every layer's. It may be traced, so that one program serves many windows.
+            absolute_positions: Where a built-in absolute scheme puts the tokens, if they go on from a KV cache.
         """
         config = self.config
         self.check_inputs(tokens, memory, document_ids, token_mask)
@@ -143,7 +146,7 @@ class Transformer(nn.Module):
         schemes = schemes.given(by_key=by_key, key=keys.schemes, deterministic=deterministic)
 
         embedding = self._embedding("embedding")
-        x = self._embed(embedding, tokens, token_mask, ids, schemes.absolute)
+        x = self._embed(embedding, tokens, token_mask, ids, schemes.absolute, absolute_positions)
         x = drop(x, config.dropout, keys.embeddings)
         x, layers = self._layers(x, state.layers, schemes.layers, mask, has_previous, keys.layers)
         x = Norm(config, name="final_norm").at_the_end(x)
@@ -201,6 +204,7 @@ class Transformer(nn.Module):
         token_mask: TokenMask | None,
         document_ids: Tokens | None,
         absolute: BoundScheme | None,
+        positions: Tokens | None,
     ) -> Activations:
         config, (batch, length) = self.config, tokens.shape
         x = _look_up(embedding, tokens, token_mask)
@@ -208,7 +212,10 @@ class Transformer(nn.Module):
             x *= config.d_model**0.5
         if absolute is not None:
             in_the_segment = make_mask(batch, length, length, causal=True, document_ids=document_ids)
-            x = absolute.for_the_last(length).given(mask=in_the_segment).embed(x)
+            absolute = absolute.for_the_last(length).given(mask=in_the_segment)
+            if positions is not None:
+                absolute = absolute.given(by_key=ByKey(positions=jnp.asarray(positions)), has_given_positions=True)
+            x = absolute.embed(x)
         x = x.astype(config.dtype)
         return Norm(config, name="embedding_norm")(x) if config.embedding_norm else x
 

@@ -42,6 +42,11 @@ def weight_shapes(config: ModelConfig) -> Params:
     return _survey(config)[0]
 
 
+def has_few_weights(config: ModelConfig) -> bool:
+    """Returns whether the model is so small that compiling a program to score it takes longer than running that."""
+    return sum(x.size for x in jax.tree.leaves(weight_shapes(config))) <= 4_000_000
+
+
 @functools.lru_cache(maxsize=64)
 def weight_roles(config: ModelConfig) -> Params:
     """Returns each weight's `Role`, as the module that made it declared. Any other has the plain one."""

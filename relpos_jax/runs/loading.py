@@ -96,12 +96,15 @@ class Run:
         *,
         temperature: float = 0.0,
         top_k: int | None = None,
+        top_p: float = 1.0,
+        repetition_penalty: float = 1.0,
         key: jax.Array | None = None,
         window: int | None = None,
     ) -> str:
         """Returns the text that follows `prompt`, up to a stop token. The default `window` is `context_length`."""
         window = self.context_length if window is None else window
-        choices: Any = {"temperature": temperature, "top_k": top_k, "key": key, "stop_tokens": self.stop_tokens}
+        choices: Any = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "key": key}
+        choices |= {"repetition_penalty": repetition_penalty, "stop_tokens": self.stop_tokens}
         encoded = self.encode_prompt(prompt)[None]
         sample = generate(self.model, self.variables, encoded, tokens, window=window, keep_logits=False, **choices)
         drawn = np.asarray(sample.tokens[0]).tolist()

@@ -10,6 +10,8 @@ from relpos_jax.schemes.context import Context
 
 def positions(context: Context, length: int, per_document: bool, offsets_within: int | None) -> Int[Array, "#B T"]:
     """Positions count from the start of the segment or of the document. In training, that may be a random position."""
+    if context.has_given_positions:
+        return context.positions
     places = context.keys_seen - 1 if per_document else jnp.arange(length)[None]
     if offsets_within is None or not context.is_training:
         return places

@@ -8,7 +8,7 @@ from relpos_jax.options import Count, Positive
 from relpos_jax.schemes.absolute import positions
 from relpos_jax.schemes.base import Scheme, register_scheme
 from relpos_jax.schemes.context import Context
-from relpos_jax.schemes.sinusoids import frequencies, sin_cos
+from relpos_jax.schemes.sinusoids import frequencies, sin_cos, sin_cos_at
 
 
 @register_scheme("sinusoidal")
@@ -42,6 +42,9 @@ class Sinusoidal(Scheme):
 
     def embed(self, x: Activations, context: Context) -> Activations:
         _, length, width = x.shape
-        rows = max(length, self.random_offsets_within or 0)
-        waves = jnp.stack(sin_cos(range(rows), frequencies(width)), axis=-1).reshape(rows, -1)[:, :width]
-        return x + self.amplitude * waves[positions(context, length, self.per_document, self.random_offsets_within)]
+        places, f = positions(context, length, self.per_document, self.random_offsets_within), frequencies(width)
+        if context.has_given_positions:
+            sin, cos = sin_cos_at(places[..., None], f)
+        else:
+            sin, cos = (each[places] for each in sin_cos(range(max(length, self.random_offsets_within or 0)), f))
+        return x + self.amplitude * jnp.stack([sin, cos], axis=-1).reshape(*places.shape, -1)[..., :width]

@@ -23,15 +23,21 @@ from relpos_jax.errors import RelposError, printable
 from relpos_jax.evaluation import run
 from relpos_jax.evaluation.evaluator import Evaluator
 from relpos_jax.evaluation.harness.measuring import benchmarks_of
+from relpos_jax.model.weights import has_few_weights
 from relpos_jax.runs.folder import RunFolder
 from relpos_jax.runs.history import History
 from relpos_jax.runs.subjects import is_only_measured, subject_of
+from relpos_jax.runtime import usable_cores
 from relpos_jax.study import legacy
 from relpos_jax.study.variants import StudyConfig, in_variant, read_study
 from relpos_jax.training.optimizer import check_schedule
 from relpos_jax.training.state import check_devices
+from relpos_jax.training.step import is_small
 
 ONE_DEVICE = MeshConfig(data=1)
+
+# Each holds a run's weights and a batch's activations.
+_MOST_THREADS_ON_A_DEVICE = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,6 +118,21 @@ class StudyPlan:
             return jax.local_devices()
         return jax.local_devices()[:1]
 
+    @property
+    def threads_on_a_device(self) -> int:
+        """Small runs keep an accelerator waiting for the compiler, so the host's cores compile several at a time."""
+        configs = [variant.config for variant in self.variants]
+        if jax.process_count() == 1 and all(x.mesh == ONE_DEVICE and _is_small_for_an_accelerator(x) for x in configs):
+            return min(max(usable_cores() // len(self.devices), 1), _MOST_THREADS_ON_A_DEVICE)
+        return 1
+
+
+def _is_small_for_an_accelerator(config: RunConfig) -> bool:
+    platform = jax.default_backend()
+    if platform == "cpu" or is_only_measured(config):
+        return False
+    return is_small(config, platform) and has_few_weights(config.model)
+
 
 def make_plan(settings: Settings, root: epath.Path | None = None) -> StudyPlan:
     """Checks every variant, so that a mistake in the last does not wait for the first to train.
@@ -176,11 +197,11 @@ def _fitted(config: RunConfig, dataset: Dataset) -> tuple[RunConfig, Dataset]:
     """Checks a variant against its data and the devices, and fills in what a study chooses for it."""
     if dataset.rules == RULES:  # Earlier releases allowed idle settings.
         refuse_idle_data_settings(config, None)
-    if config.mesh == MeshConfig() and jax.default_backend() == "cpu" and jax.process_count() == 1:
-        # A run on each core is faster than a share of each run: compiling overlaps, and no core waits.
-        config = dataclasses.replace(config, mesh=ONE_DEVICE)
-
     config, dataset = subject_of(config).fitted_to(dataset)
+    suits_one_device = jax.default_backend() == "cpu" or _is_small_for_an_accelerator(config)
+    if config.mesh == MeshConfig() and suits_one_device and jax.process_count() == 1:
+        # A run on each device is faster than a share of each run: compiling overlaps, and no device waits.
+        config = dataclasses.replace(config, mesh=ONE_DEVICE)
     check_schedule(config.train, 0)
     check_platform(config.eval_model.backend, jax.default_backend())
     check_devices(config)

@@ -8,9 +8,10 @@ import logging
 import math
 import re
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TypeVar
 
+import jax
 import numpy as np
 from etils import epath
 from jax.sharding import Mesh
@@ -34,8 +35,10 @@ from relpos_jax.study.probes import Probed, probe_run
 from relpos_jax.study.report import make_rerun, write_outputs
 from relpos_jax.study.reuse import Identity, read_record, why_outdated, write_record
 from relpos_jax.study.workers import side_by_side
+from relpos_jax.training.feeding import SharedBatches
+from relpos_jax.training.optimizer import Optimizer
 from relpos_jax.training.replay import steps_past
-from relpos_jax.training.run import train_run
+from relpos_jax.training.run import compile_ahead, train_run
 
 log = logging.getLogger(__name__)
 
@@ -86,6 +89,8 @@ class _Runner:
         self._locks = {run.run_name: threading.Lock() for run in self._runs}  # Variants may share a folder.
         # Of the variants that share a run, one that wants its best checkpoint trains it, so that it is kept.
         self._trainers = {x.run_name: x for x in sorted(self._runs, key=lambda x: x.config.eval.checkpoint == "best")}
+        trained = (run for run in self._trainers.values() if not is_only_measured(run.config))
+        self._batches = SharedBatches((run.config, run.dataset) for run in trained)
         self._records: dict[str, Settings] = {}  # A run has one once its training is over.
 
     def run_shard(self, index: int, count: int) -> None:
@@ -133,7 +138,19 @@ class _Runner:
                 return then(run)
 
         by_scheme = [list(own) for _, own in itertools.groupby(runs, lambda run: run.config.model.schemes)]
-        return side_by_side(train, follow, by_scheme, self._plan.devices, self._stop)
+        devices, crowd = self._plan.devices, self._plan.devices * self._plan.threads_on_a_device
+        if crowd != devices:  # Runs compile and score in a crowd, but train alone, so that their speeds compare.
+            unfinished = {_programs_of(run): [run] for run in runs if not self._is_finished(run)}
+            side_by_side(self._compile_ahead, None, list(unfinished.values()), crowd, self._stop)
+            with jax.default_device(devices[0]):  # JAX knows a program by this too, as the crowd's threads set it.
+                side_by_side(train, None, by_scheme, devices, self._stop)
+        return side_by_side(train, follow, by_scheme, crowd, self._stop)
+
+    def _is_finished(self, run: Variant) -> bool:
+        return run.run_name in self._records or (run.folder(self._root).newest_step() or 0) >= run.config.train.steps
+
+    def _compile_ahead(self, run: Variant) -> None:
+        compile_ahead(run.config, run.validated_on, self._stop)
 
     def _outcome(self, runs: list[Variant], measured: list[tuple[Results, Probed]], sweep: ScoresByRate) -> Outcome:
         failures = {run.seed: failure for run in runs if (failure := self._failure(run))}
@@ -173,7 +190,7 @@ class _Runner:
             record = write_record(folder, now._asdict())
 
         try:
-            if "failure" not in record and (state := train()):
+            if "failure" not in record and (state := train(draw=self._batches.for_a_run(run.config, run.dataset))):
                 if (step := int(state.step)) != record.get("from_step"):
                     write_record(folder, record | steps_past(run.config, run.dataset, state))
                 self._stop.check(saved_step=step)
@@ -227,6 +244,12 @@ class _Runner:
         configs = [variant.config.eval for variant in self._plan.variants if "context" in variant.config.eval.protocols]
         pickers = {each.key_tokens_from for each in configs}
         return len(pickers) == 1 and None not in pickers
+
+
+def _programs_of(run: Variant) -> Hashable:
+    """Runs that agree in this share their programs, whatever their seeds, rates and data."""
+    train = run.config.train
+    return run.config.model, Optimizer.of(train), train.batch_size, train.segment_length, train.step_length
 
 
 def _at_best_rate(variant: Variant, sweep: ScoresByRate) -> list[Variant]:

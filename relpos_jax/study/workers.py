@@ -18,16 +18,16 @@ Result = TypeVar("Result")
 
 def side_by_side(
     first: Callable[[Item], object],
-    then: Callable[[Item], Result],
+    then: Callable[[Item], Result] | None,
     groups: Sequence[Sequence[Item]],
     devices: Sequence[jax.Device],
     stop: Stop,
 ) -> list[Result]:
-    """Calls `first` on every item and, once none is waiting for that, `then`. Returns what `then` gives.
+    """Calls `first` on every item and, once none is waiting for that, any `then`. Returns what that gives.
 
-    Each device has a thread, since XLA compiles and runs without Python's lock. A program is compiled for each device
-    that runs it. So a group, whose items need the same programs, stays on one device for both calls, while the others
-    have work. The calls must watch `stop`. A failure asks it of all, and once it is asked no more are started.
+    Each entry of `devices` has a thread, since XLA compiles and runs without Python's lock. A program is compiled for
+    each device that runs it. So a group, whose items need the same programs, stays on one device for both calls, while
+    the others have work. The calls must watch `stop`. A failure asks it of all, and then no more are started.
     """
     items, results, numbers = list(itertools.chain(*groups)), {}, itertools.count()
     for_first = [collections.deque(itertools.islice(numbers, len(group))) for group in groups]
@@ -46,14 +46,15 @@ def side_by_side(
         claims, claimed = itertools.tee(unclaimed)  # The second repeats what this thread took through the first.
         for number in take(for_first, claims):
             first(items[number])
-        for number in take(for_then, claimed):
-            results[number] = then(items[number])
+        if then:
+            for number in take(for_then, claimed):
+                results[number] = then(items[number])
 
     if len(devices) == 1:
         work()
     else:
         _on_every_device(work, devices, stop)
-    return [results[number] for number in range(len(items))]
+    return [results[number] for number in sorted(results)]
 
 
 def _on_every_device(work: Callable[[], None], devices: Sequence[jax.Device], stop: Stop) -> None:

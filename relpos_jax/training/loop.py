@@ -1,36 +1,31 @@
 """Runs the training loop, which takes steps, validates and saves."""
 
-import collections
 import contextlib
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable
 
 import jax
 from etils import epath
 from jax.sharding import Mesh
 
-from relpos_jax import distributed, sharding
-from relpos_jax.config.schema import RunConfig, TrainConfig
-from relpos_jax.data.batch import Batch
-from relpos_jax.data.dataset import Dataset
+from relpos_jax import distributed
+from relpos_jax.config.schema import RunConfig
 from relpos_jax.distributed import Stop
 from relpos_jax.runs import checkpoints
+from relpos_jax.training.feeding import Draw, dispatches
 from relpos_jax.training.monitor import Monitor
 from relpos_jax.training.optimizer import learning_rate
 from relpos_jax.training.state import TrainState
 from relpos_jax.training.step import step_function
 from relpos_jax.training.validation import Validator
 
-_BATCHES_AHEAD = 3
-
 
 @dataclasses.dataclass(frozen=True)
 class Loop:
     config: RunConfig
-    dataset: Dataset
+    draw: Draw
     mesh: Mesh
     monitor: Monitor
     validator: Validator
@@ -40,7 +35,7 @@ class Loop:
 
     def run(self, state: TrainState, start: int, stop: Stop) -> TrainState:
         """Trains from step `start` until the end or until asked to stop. Returns the last state, which is saved."""
-        train, take_step = self.config.train, step_function(self.config, self.mesh)
+        train, take_steps = self.config.train, step_function(self.config, self.mesh)
         if self.validator.was_cut_short(start):
             scores = self.validator.score(start, state.params)
             distributed.on_leader(functools.partial(self.monitor.amend, start, scores))
@@ -48,15 +43,17 @@ class Loop:
                 return state
 
         first_traced, last_traced = train.profile_steps or (0, 0)
+        rate = functools.partial(learning_rate, train)
+        step = start
         with contextlib.ExitStack() as trace:
-            for step, batch in enumerate(batches(train, self.dataset, self.mesh, start, train.steps), start + 1):
-                if step == max(first_traced, start + 1) and step <= last_traced:
+            for steps in dispatches(self.config, self.draw, self.mesh, range(start, train.steps), rate, self._pauses):
+                if step + 1 == max(first_traced, start + 1) <= last_traced:
                     trace.enter_context(jax.profiler.trace(os.fspath(self.profile_folder)))
 
-                rate = learning_rate(train, step - 1)
                 with jax.set_mesh(self.mesh):
-                    state, measured = take_step(state, batch, rate)
-                self.monitor.watch(step, rate, measured)
+                    state, measured = take_steps(state, steps)
+                step += steps.number
+                self.monitor.watch(step, steps.number, rate(step - 1), measured)
 
                 if step == last_traced:
                     jax.block_until_ready(state)
@@ -72,25 +69,15 @@ class Loop:
                     break
         return state
 
+    def _pauses(self, step: int) -> bool:
+        """Returns whether there is something to do between this step and the next."""
+        train = self.config.train
+        first_traced, last_traced = train.profile_steps or (0, 0)
+        is_due = step % train.log_every == 0 or step % train.checkpoint_every == 0 or self.validator.is_due(step)
+        return is_due or step in (first_traced - 1, last_traced)
+
     def _save(self, step: int, state: TrainState) -> None:
         self.monitor.catch_up()
         distributed.on_leader(self.check_lock)
         distributed.on_leader(self.monitor.flush)
         self.writer.save(step, state, also_keep=self.validator.step_to_keep)
-
-
-def batches(train: TrainConfig, dataset: Dataset, mesh: Mesh, start: int, end: int) -> Iterator[Batch]:
-    """Yields this host's rows of each step's batch, read and sent to the devices a few steps ahead."""
-    rows = sharding.own_rows(mesh, train.batch_size)
-
-    def load(step: int) -> Batch:
-        own = dataset.training_batch(train.seed, step, rows, train.batch_size, train.step_length)
-        return sharding.from_own_rows(mesh, train.batch_size, own)
-
-    with ThreadPoolExecutor(1) as pool:
-        ahead: collections.deque[Future[Batch]] = collections.deque()
-        for step in range(start, end):
-            ahead.append(pool.submit(load, step))
-            if len(ahead) > _BATCHES_AHEAD:
-                yield ahead.popleft().result()
-        yield from (future.result() for future in ahead)

@@ -4,6 +4,8 @@ import math
 import time
 from collections.abc import Callable
 
+import jax
+import numpy as np
 from tqdm.auto import tqdm
 
 from relpos_jax.config.schema import TrainConfig
@@ -18,32 +20,31 @@ class Monitor:
 
     def __init__(self, train: TrainConfig, metrics: MetricsLog | None, bar: tqdm, usage: Usage) -> None:
         self._train, self._metrics, self._bar, self._usage = train, metrics, bar, usage
-        self._unread: tuple[int, float, Measured] | None = None
+        self._unread: tuple[int, int, float, Measured] | None = None
         self._restart_clock()
 
-    def watch(self, step: int, rate: float, measured: Measured) -> None:
-        """Takes a step that has just been dispatched, and reads the one before, so that the device never waits."""
+    def watch(self, step: int, count: int, rate: float, measured: Measured) -> None:
+        """Takes the `count` steps up to `step`, just dispatched. It reads those before, so the device never waits."""
         self.catch_up()
-        self._unread = step, rate, measured
+        self._unread = step, count, rate, measured
 
     def catch_up(self, validate: Callable[[], LogRow] | None = None) -> None:
-        """Waits for the newest step and reads it. With `validate`, it is logged with those scores."""
+        """Waits for the newest steps and reads them. With `validate`, the last is logged with those scores."""
         if self._unread is None:
             return
-        step, rate, measured = self._unread
-        self._unread = None
-        row: LogRow = {"step": step, "learning_rate": rate}
-        for name, value in measured._asdict().items():
-            row[name] = float(value)
-            if not math.isfinite(row[name]):
-                raise DivergedError(
-                    f"Training diverged: the {name} is non-finite ({row[name]}) at step {step}. "
-                    "Any checkpoints are whole. Try a lower train.learning_rate."
-                )
-        self._steps_timed += 1
-        if validate or step % self._train.log_every == 0 or step == self._train.steps:
-            self._log(row, validate)
-        self._bar.update()
+        (last, count, rate, measured), self._unread = self._unread, None
+        by_step = np.transpose(jax.device_get(measured))[:count].tolist()
+        for step, values in enumerate(by_step, last + 1 - count):
+            for name, value in zip(Measured._fields, values, strict=True):
+                if not math.isfinite(value):
+                    raise DivergedError(
+                        f"Training diverged: the {name} is non-finite ({value}) at step {step}. "
+                        "Any checkpoints are whole. Try a lower train.learning_rate."
+                    )
+        self._steps_timed += count
+        if validate or last % self._train.log_every == 0 or last == self._train.steps:
+            self._log({"step": last, "learning_rate": rate} | Measured(*by_step[-1])._asdict(), validate)
+        self._bar.update(count)
 
     def amend(self, step: int, values: LogRow) -> None:
         if self._metrics:

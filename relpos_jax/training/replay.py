@@ -16,7 +16,7 @@ from relpos_jax.runs import checkpoints
 from relpos_jax.runs.folder import RunFolder
 from relpos_jax.runs.metrics_log import read_metrics
 from relpos_jax.runtime import RUN_ONCE
-from relpos_jax.training.loop import batches
+from relpos_jax.training.feeding import dispatches
 from relpos_jax.training.optimizer import learning_rate
 from relpos_jax.training.state import TrainState, initial_state, mesh_of_a_run, shapes_of_a_run
 from relpos_jax.training.step import step_function
@@ -77,10 +77,11 @@ def _take_steps(config: RunConfig, dataset: Dataset, state: TrainState, rates: S
     """Uses up `state`, and returns each step's loss and gradient norm in turn, and last the norm of the weights."""
     mesh, start = mesh_of_a_run(config), int(state.step)
     numbers: list[float] = []
-    for rate, batch in zip(rates, batches(config.train, dataset, mesh, start, start + len(rates)), strict=True):
+    wanted = range(start, start + len(rates))
+    for steps in dispatches(config, dataset.training_batch, mesh, wanted, lambda step: rates[step - start]):
         with jax.set_mesh(mesh):
-            state, measured = step_function(config, mesh)(state, batch, rate)
-        numbers += map(float, measured)
+            state, measured = step_function(config, mesh)(state, steps)
+        numbers += np.transpose(jax.device_get(measured))[: steps.number].ravel().tolist()
     return [*numbers, float(jax.jit(optax.tree.norm, compiler_options=RUN_ONCE)(state.params))]
 
 

@@ -12,7 +12,7 @@ from relpos_jax.config.resolve import refuse_idle_data_settings, resolve
 from relpos_jax.config.schema import RunConfig
 from relpos_jax.data.dataset import Dataset, announce
 from relpos_jax.distributed import MeshConfig, Stop, make_mesh, stop_on_signals
-from relpos_jax.errors import RelposError
+from relpos_jax.errors import RelposError, SeesTargetsError
 from relpos_jax.evaluation import run
 from relpos_jax.model.invariants import check_model
 from relpos_jax.runs import base_files, checkpoints, code, history
@@ -24,9 +24,11 @@ from relpos_jax.runs.subjects import is_only_measured, subject_of
 from relpos_jax.runs.trackers import open_metrics
 from relpos_jax.scopes import Scope
 from relpos_jax.training.causality import check_training_is_causal
+from relpos_jax.training.feeding import Draw
 from relpos_jax.training.loop import Loop
 from relpos_jax.training.monitor import Monitor
 from relpos_jax.training.optimizer import check_schedule
+from relpos_jax.training.replay import steps_past
 from relpos_jax.training.state import TrainState, check_devices, initial_state, mesh_of_a_run, shapes_of_a_run
 from relpos_jax.training.step import backend_of_a_step
 from relpos_jax.training.usage import Usage
@@ -100,10 +102,15 @@ def _for_these_devices(saved: RunConfig) -> RunConfig:
     return saved
 
 
-def train_run(folder: RunFolder, config: RunConfig, dataset: Dataset, label: str, stop: Stop) -> TrainState | None:
+def train_run(
+    folder: RunFolder, config: RunConfig, dataset: Dataset, label: str, stop: Stop, draw: Draw | None = None
+) -> TrainState | None:
     """Claims the folder, restores or starts the run, and trains it to its end or until asked to stop.
 
     Returns the state of its last checkpoint. A model that is only measured has none.
+
+    Args:
+        draw: It gives the dataset's batches in its place.
     """
     check_devices(config)
     train, mesh = config.train, mesh_of_a_run(config)
@@ -142,10 +149,21 @@ def train_run(folder: RunFolder, config: RunConfig, dataset: Dataset, label: str
         monitor = Monitor(train, metrics, bar, Usage(config, mesh))
         validated = distributed.on_leader(lambda: [x for x in read_metrics(folder.metrics) if "validation_loss" in x])
         validator = Validator(config, trained_on.left_out_of(dataset), mesh, stop, validated)
-        loop = Loop(config, dataset, mesh, monitor, validator, writer, folder.path / "profile", check_lock)
+        draw = draw or dataset.training_batch
+        loop = Loop(config, draw, mesh, monitor, validator, writer, folder.path / "profile", check_lock)
         state = loop.run(state, start, stop)
     check_training_is_causal(config, dataset, mesh, state)  # A weight that starts at zero can hide a leak until now.
     return state
+
+
+def compile_ahead(config: RunConfig, dataset: Dataset, stop: Stop) -> None:
+    """Compiles what training needs, by taking the first steps and validating, and keeps no result."""
+    mesh = mesh_of_a_run(config)
+    state = initial_state(config, mesh)
+    if config.train.validate_every:
+        with contextlib.suppress(SeesTargetsError):  # Training says so.
+            Validator(config, dataset, mesh, stop, []).score(0, state.params)
+    steps_past(config, dataset, state)
 
 
 def _claim(folder: RunFolder, config: RunConfig, dataset: Dataset, stack: contextlib.ExitStack) -> Callable[[], None]:

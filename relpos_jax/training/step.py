@@ -1,12 +1,13 @@
-"""Takes one step of training."""
+"""Takes steps of training: one in each dispatch or, for a small run, several."""
 
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple, cast
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self, cast
 
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.sharding import Mesh
 from jaxtyping import Array
@@ -14,13 +15,14 @@ from jaxtyping import Array
 from relpos_jax import sharding
 from relpos_jax.arrays import Params
 from relpos_jax.attention.dispatch import kernels_in
-from relpos_jax.config.schema import RunConfig, TrainConfig
+from relpos_jax.config.schema import RunConfig
 from relpos_jax.data.batch import Batch
 from relpos_jax.model.architectures import LanguageModel, language_model
 from relpos_jax.model.config import ModelConfig
 from relpos_jax.model.loss import Readout
 from relpos_jax.model.memory import Memory, scan
 from relpos_jax.runs import code
+from relpos_jax.runtime import untuned
 from relpos_jax.training.optimizer import Optimizer
 from relpos_jax.training.state import (
     TrainState,
@@ -30,6 +32,11 @@ from relpos_jax.training.state import (
     state_shapes,
     trace_initial_state,
 )
+from relpos_jax.training.usage import flops_per_token
+
+# Either takes some milliseconds.
+_MOST_FLOPS_OF_A_SMALL_STEP, _MOST_FLOPS_OF_A_SMALL_STEP_ON_A_CPU = 5e11, 2e9
+_SMALL_STEPS_AT_ONCE = 16
 
 
 class Totals(NamedTuple):
@@ -38,6 +45,22 @@ class Totals(NamedTuple):
     loss: Array
     gradient: Params
     memory: Memory
+
+
+class Steps(NamedTuple):
+    """Holds the batch and the rate of each step of a dispatch, along a first axis. Only the first `number` count."""
+
+    batches: Batch
+    rates: np.ndarray
+    number: int
+
+    @classmethod
+    def of(cls, config: RunConfig, mesh: Mesh, own_rows: Sequence[Batch], rates: Sequence[float]) -> Self:
+        """Takes this host's rows of each batch, and sends them to the devices."""
+        idle = steps_at_once(config, mesh) - len(rates)
+        batches = Batch._make(map(np.stack, zip(*own_rows, *[own_rows[-1]] * idle, strict=True)))
+        placed = sharding.from_own_rows(mesh, config.train.batch_size, batches)
+        return cls(placed, np.array([*rates, *[0] * idle], np.float32), len(rates))
 
 
 class Measured(NamedTuple):
@@ -84,7 +107,7 @@ def _train_step(
     mesh: Mesh,
     state: TrainState,
     batch: Batch,
-    rate: float,
+    rate: Any,
 ) -> tuple[TrainState, Measured]:
     key = jax.random.fold_in(jax.random.wrap_key_data(state.dropout_key), state.step)
     totals = loss_and_gradient(language_model(model), segment_length, state.params, state.memory, batch, key)
@@ -95,25 +118,55 @@ def _train_step(
     return as_in(state, state_shapes(model, optimizer, len(batch.inputs), mesh)), Measured(totals.loss, norm)
 
 
-_compile = functools.partial(jax.jit, _train_step, static_argnums=(0, 1, 2, 3), donate_argnums=4)
-train_step = _compile()
+def _train_steps(
+    model: ModelConfig,
+    optimizer: Optimizer,
+    segment_length: int,
+    mesh: Mesh,
+    state: TrainState,
+    steps: Steps,
+) -> tuple[TrainState, Measured]:
+    """One program takes any count of steps, so no number depends on where a dispatch begins or ends."""
 
-# A GPU otherwise adds up a scatter, such as the embedding's gradient, in any order, and picks kernels by timing them.
-deterministic_step = _compile(compiler_options={"xla_gpu_deterministic_ops": True})
+    def take(i: Array | int, so_far: tuple[TrainState, Measured]) -> tuple[TrainState, Measured]:
+        batch = Batch._make(x[i] for x in steps.batches)
+        state, measured = _train_step(model, optimizer, segment_length, mesh, so_far[0], batch, steps.rates[i])
+        return state, Measured._make(each.at[i].set(x) for each, x in zip(so_far[1], measured, strict=True))
+
+    start = state, Measured._make(jnp.zeros_like(steps.rates) for _ in Measured._fields)
+    state, measured = take(0, start) if len(steps.rates) == 1 else jax.lax.fori_loop(0, steps.number, take, start)
+    return as_in(state, state_shapes(model, optimizer, steps.batches.inputs.shape[1], mesh)), measured
+
+
+def is_small(config: RunConfig, platform: str) -> bool:
+    """Returns whether a step is so short that the host's work for it, and compiling, are much of the run's time."""
+    flops = flops_per_token(config) * config.train.batch_size * config.train.step_length
+    return flops <= (_MOST_FLOPS_OF_A_SMALL_STEP_ON_A_CPU if platform == "cpu" else _MOST_FLOPS_OF_A_SMALL_STEP)
+
+
+def steps_at_once(config: RunConfig, mesh: Mesh) -> int:
+    """Returns the most steps in one dispatch, which is as long as a signal may have to wait."""
+    return _SMALL_STEPS_AT_ONCE if is_small(config, mesh.devices.flat[0].platform) else 1
 
 
 def step_function(config: RunConfig, mesh: Mesh) -> functools.partial[tuple[TrainState, Measured]]:
-    """Returns the run's step, which takes a state, a batch and a rate. Call it with the mesh set."""
-    train = config.train
-    compiled = deterministic_step if train.deterministic else train_step
-    return functools.partial(compiled, config.model, Optimizer.of(train), train.segment_length, mesh)
+    """Returns the run's program, which takes a state and `Steps`. Call it with the mesh set."""
+    train, platform = config.train, mesh.devices.flat[0].platform
+    options = untuned(platform) if is_small(config, platform) else {}
+    if train.deterministic:  # A GPU otherwise adds up a scatter, such as the embedding's gradient, in any order.
+        options["xla_gpu_deterministic_ops"] = True
+    jitted = jax.jit(_train_steps, static_argnums=(0, 1, 2, 3), donate_argnums=4, compiler_options=options)
+    return functools.partial(jitted, config.model, Optimizer.of(train), train.segment_length, mesh)
 
 
 def trace_step(config: RunConfig, mesh: Mesh) -> jax.stages.Traced:
-    """Traces the run's step, with no data."""
-    step, state, batch = step_function(config, mesh), shapes_of_a_run(config, mesh), batch_shapes(config.train, mesh)
+    """Traces the run's program, with no data."""
+    step, most, train = step_function(config, mesh), steps_at_once(config, mesh), config.train
+    shape, rows = (most, train.batch_size, train.step_length), sharding.by_step_and_row(mesh)
+    batches = Batch._make(jax.ShapeDtypeStruct(shape, x.dtype, sharding=rows) for x in Batch.empty((0,)))
+    steps = Steps(batches, np.zeros(most, np.float32), 1)
     with jax.set_mesh(mesh):
-        return cast(Any, step.func).trace(*step.args, state, batch, 0.0)
+        return cast(Any, step.func).trace(*step.args, shapes_of_a_run(config, mesh), steps)
 
 
 def backend_of_a_step(config: RunConfig, mesh: Mesh) -> str:
@@ -127,9 +180,3 @@ def program_of_a_run(config: RunConfig) -> str:
     key = config.model, Optimizer.of(train), train.batch_size, train.segment_length, train.step_length, mesh
     traces = (trace_initial_state, trace_step)
     return " ".join(code.of_program((each, key), functools.partial(each, config, mesh)) for each in traces)
-
-
-def batch_shapes(train: TrainConfig, mesh: Mesh) -> Batch:
-    """Returns a batch's shapes, dtypes and shardings, to compile a step with no data."""
-    shape, rows = (train.batch_size, train.step_length), sharding.by_row(mesh)
-    return Batch._make(jax.ShapeDtypeStruct(shape, kind, sharding=rows) for kind in ("int32", "int32", "int32", bool))

@@ -35,7 +35,9 @@ def test_packing_padding_and_shared_inputs_change_no_loss(scheme, options, monke
     texts = [random_tokens(1, length, seed)[0].tolist() for seed, length in enumerate([13, 3, 41, 13, 3, 13, 13, 3])]
     texts.append([*texts[0][:-1], 0])
     pairs = [(each[: len(each) // 2], each[len(each) // 2 :]) for each in texts]
-    found = scorer.Scorer.on_one_device(model, variables["params"], scheme.longest_segment(40)).score_answers(pairs)
+    found = scorer.Scorer.on_devices(
+        jax.devices()[:1], model, variables["params"], scheme.longest_segment(40)
+    ).score_answers(pairs)
     for text, losses in zip(texts, found, strict=True):
         assert_close(losses.nats, alone(model, variables, text)[len(text) // 2 - 1 :])
 

@@ -34,7 +34,7 @@ def test_one_program_gives_each_tokens_loss_under_every_protocol_and_length(monk
     monkeypatch.setattr(programs, "scan", lambda *arguments: traced.append(None) or scan(*arguments))
     shared = losses(own)
     assert len(traced) == 1 or devices > 1
-    monkeypatch.setattr(shared_program, "suits", lambda _: False)
+    monkeypatch.setattr(shared_program, "suits", lambda *_: False)
     assert_close(shared, losses(own), 1e-4)
 
 

@@ -121,7 +121,9 @@ def test_a_scaling_follows_each_documents_length_in_a_model_of_your_own():
     scaling = {"type": "dynamic", "factor": 4, "original_max_position_embeddings": 4}
     model = GatedTransformer(dataclasses.replace(small("gated", num_layers=1), scheme=rp.RoPE(scaling=scaling)))
     variables, texts = random_variables(model, random_tokens(1, 1)), [random_tokens(1, n)[0] for n in (7, 20)]
-    found = Scorer.on_one_device(model, variables["params"], None).score_answers([(x[:1], x[1:]) for x in texts])
+    found = Scorer.on_devices(jax.devices()[:1], model, variables["params"], None).score_answers(
+        [(x[:1], x[1:]) for x in texts]
+    )
     for text, own in zip(texts, found, strict=True):
         logits, _ = jax.jit(model.apply)(variables, text[None, :-1])
         assert_close(own.nats, -jax.nn.log_softmax(logits[0])[np.arange(len(text) - 1), text[1:]])

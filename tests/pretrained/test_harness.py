@@ -76,7 +76,7 @@ def test_generation_ends_at_a_stop_string_that_is_a_special_token(tmp_path):
     from relpos_jax.evaluation.harness.decoding import Ending
 
     run = rp.load_pretrained(write_chat_model(tmp_path / "model"))
-    drawn = run.encode("at<unk>cat</s>")[1:].tolist()
+    drawn = run.encode("at<unk>cat</s>")[1:]
     texts = [Ending(rp.lm_eval_model(run).tokenizer, (2,), until).text(drawn) for until in (["<unk>"], [])]
     assert texts == ["at", "atcat"]
 
@@ -85,8 +85,8 @@ def test_sampling_has_the_defaults_of_transformers_and_refuses_what_is_not_built
     from relpos_jax.evaluation.harness.decoding import Decoding
 
     of_the_model = {"top_p": 0.5, "temperature": 0.1, "min_p": 0.1, "bos_token_id": 1}
-    assert Decoding.of({}, of_the_model, "</s>").sampling.temperature == 0
-    assert Decoding.of({"temperature": 0.7}, of_the_model | {"min_p": None}, None).sampling == Sampling(0.7, 50, 0.5)
+    assert Decoding.of({}, of_the_model, "</s>").sampling == Sampling.of()
+    assert Decoding.of({"temperature": 0.7}, of_the_model | {"min_p": None}, None).sampling == Sampling.of(0.7, 50, 0.5)
     for asked in ({"temperature": 0.7}, {"num_beams": 2}, {"min_new_tokens": 1}):
         with pytest.raises(rp.RelposError, match="not built"):
             Decoding.of(asked, of_the_model, None)
@@ -213,9 +213,9 @@ def test_a_length_that_ruler_cannot_fill_is_refused(task, length):
 def test_a_group_of_rulers_tasks_meets_whole_prompts_and_has_an_average_at_any_length(tmp_path, monkeypatch):
     from relpos_jax.evaluation.harness import model, tasks
 
-    def spy(self, prompts, *_):
-        seen.extend(prompts)
-        return [[2]] * len(prompts)
+    def spy(self, batch, *_):
+        seen.extend(batch.prompts.values())
+        return [""] * len(batch.prompts)
 
     group = {"group": "both", "task": ["ruler_fwe", "niah_single_1"], "aggregate_metric_list": [{"metric": "4096"}]}
     (tmp_path / "both.yaml").write_text(json.dumps(group))

@@ -7,13 +7,13 @@ import pytest
 
 import relpos_jax as rp
 from relpos_jax import distributed
-from relpos_jax.config.schema import TrainConfig
+from relpos_jax.config.schema import RunConfig, TrainConfig
 from relpos_jax.data.batch import Batch
 from relpos_jax.model import activations, cross_entropy, norm
 from relpos_jax.runs import checkpoints
 from relpos_jax.training.optimizer import Optimizer, learning_rate
-from relpos_jax.training.state import TrainState, state_shapes
-from relpos_jax.training.step import batch_shapes, loss_and_gradient, train_step
+from relpos_jax.training.state import TrainState
+from relpos_jax.training.step import Steps, loss_and_gradient, step_function, trace_step
 from tests.helpers import assert_close, normal, random_tokens, tiny_model
 
 
@@ -33,9 +33,10 @@ def test_a_step_over_several_segments_is_optax_on_the_gradient_of_the_whole_scan
     decays = {name: jax.tree.map(lambda x, n=name: "layer" in n and x.ndim > 1, each) for name, each in params.items()}
     adamw = optax.chain(optax.clip_by_global_norm(0.25), optax.adamw(0.01, 0.9, 0.99, weight_decay=0.1, mask=decays))
     expected = jax.jit(lambda g: optax.apply_updates(params, adamw.update(g, adamw.init(params), params)[0]))(found[1])
-    ours, mesh = Optimizer.of(TrainConfig(weight_decay=0.1, clip_norm=0.25)), distributed.one_device(jax.devices()[0])
+    train = TrainConfig(weight_decay=0.1, clip_norm=0.25, batch_size=2, segment_length=4, segments_per_step=3)
+    config, ours, mesh = RunConfig(model=model.config, train=train), Optimizer.of(train), distributed.one_device()
     state = TrainState(np.int32(0), params, ours.init(model.config, params, 0.01), memory, jax.random.key_data(key))
-    state, _ = train_step(model.config, ours, 4, mesh, state, batch, 0.01)
+    state, _ = step_function(config, mesh)(state, Steps.of(config, mesh, [batch], [0.01]))
     assert_close(state.params, expected)
 
 
@@ -60,10 +61,8 @@ def test_a_steps_memory_is_flat_from_2_to_32_segments_and_its_state_is_donated()
     config, mesh = rp.ModelConfig(memory_length=64), distributed.one_device(jax.devices()[0])
 
     def analysis(segments):
-        batch = batch_shapes(TrainConfig(batch_size=8, segments_per_step=segments), mesh)
-        adamw = Optimizer.of(TrainConfig())
-        inputs = (config, adamw, 64, mesh, state_shapes(config, adamw, 8, mesh), batch, 0.1)
-        return train_step.lower(*inputs).compile().memory_analysis()
+        run = RunConfig(model=config, train=TrainConfig(batch_size=32, segments_per_step=segments))
+        return trace_step(run, mesh).lower().compile().memory_analysis()
 
     few, many = analysis(2), analysis(32)
     assert many.temp_size_in_bytes <= 1.05 * few.temp_size_in_bytes

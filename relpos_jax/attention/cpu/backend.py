@@ -75,7 +75,8 @@ def _attend_to_rewritten_scores(strip: Operands) -> Queries:
         return reference.attend(strip)
     terms = dataclasses.replace(strip.terms_by_index, bias=None, keys=None, queries=None)
     rest = dataclasses.replace(strip, k=strip.v[..., :0], terms=terms, key_bias=None)
-    return merge(_sweep(rest, reference.final_scores(strip, einsum)), strip.elsewhere).out.astype(strip.v.dtype)
+    scores = reference.final_scores(strip, functools.partial(einsum, "bthd,bshd->bhts"))
+    return merge(_sweep(rest, scores), strip.elsewhere).out.astype(strip.v.dtype)
 
 
 def _sweep(operands: Operands, scores: Float[Array, "B H T S"] | None = None) -> Part:

@@ -1,8 +1,10 @@
 """What a request for generation asks for, and where its text ends, as in the harness's transformers backend."""
 
-import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from relpos_jax.errors import RelposError, needs_extra
 from relpos_jax.model.sampling import Sampling
@@ -44,9 +46,8 @@ class Decoding(NamedTuple):
             if not is_idle and value not in (None, [], _NOT_BUILT.get(name)):
                 source = "The task" if name in own else "The model's generation_config.json"
                 raise RelposError(f"{source} asks for {name} = {value!r:.60} in generation, which is not built.")
-        chosen["top_k"] = chosen["top_k"] or None
-        sampling = Sampling(**{name: value for name, value in chosen.items() if value is not None})
-        return cls(steps, until, sampling if is_sampled else dataclasses.replace(sampling, temperature=0.0))
+        chosen |= {"top_k": chosen["top_k"] or None} | ({} if is_sampled else {"temperature": None})
+        return cls(steps, until, Sampling.of(**{name: value for name, value in chosen.items() if value is not None}))
 
 
 class Ending:
@@ -55,13 +56,14 @@ class Ending:
     def __init__(self, tokenizer: Any, stop_tokens: Sequence[int], until: Sequence[str]) -> None:
         self._tokenizer, self._stop_tokens = tokenizer, stop_tokens
         self._looks_back = {each: len(tokenizer.encode(each, add_special_tokens=False)) + 2 for each in until}
+        self._decode = functools.cache(lambda tokens: tokenizer.decode(list(tokens)))
 
-    def has_come(self, tokens: list[int]) -> bool:
+    def has_come(self, tokens: np.ndarray) -> bool:
         """Returns whether the last of these new tokens ends the text. A stop string may be a special token."""
-        recent = self._looks_back.items()
-        return tokens[-1] in self._stop_tokens or any(each in self._tokenizer.decode(tokens[-n:]) for each, n in recent)
+        recent = ((each, self._decode(tuple(tokens[-n:].tolist()))) for each, n in self._looks_back.items())
+        return tokens[-1] in self._stop_tokens or any(each in text for each, text in recent)
 
-    def text(self, tokens: list[int]) -> str:
+    def text(self, tokens: np.ndarray) -> str:
         end = next((n for n in range(1, len(tokens)) if self.has_come(tokens[:n])), len(tokens))
-        text = self._tokenizer.decode(tokens[:end], skip_special_tokens=True)
+        text = self._tokenizer.decode(tokens[:end].tolist(), skip_special_tokens=True)
         return postprocess_generated_text(text, list(self._looks_back), None)

@@ -39,7 +39,7 @@ def benchmarks_of(config: RunConfig, tokenizer: Tokenizer) -> list["Benchmark"]:
 
 
 def measure_benchmarks(measurer: Measurer, dataset: Dataset, trained_on: History) -> Results:
-    """Scores the tasks of `eval.harness` on one device, less any problems that were trained on.
+    """Scores the tasks of `eval.harness`, less any problems that were trained on.
 
     Args:
         dataset: It supplies the tokenizer.
@@ -81,7 +81,7 @@ class _Harness:
         """What the harness runs depends on what the model writes, so its longest pass and a last step stand for it."""
         config, model, length = self._config, self._model, min(length, self._most_positions or length)
         programs = [code.of_model(model, length)]
-        if model.decodes_through_a_cache:
+        if model.allows_memory:
             programs.append(code.of_model(model.streaming(length, length), 1))
         files = base_files.read(config.origin, self._measurer.folder.path)
         prompting = config.data.prime, config.data.eos, self._dataset.tokenizer.definition, files

@@ -1,23 +1,27 @@
 """A run as a model of lm-evaluation-harness. It tokenizes, truncates and stops as the transformers backend does."""
 
 import copy
-import dataclasses
 import functools
 import itertools
+import queue
 import sys
-from collections.abc import Callable
-from typing import Any, Self
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple, Self
 
 import jax
 import jinja2
 import numpy as np
 
 from relpos_jax import storage
+from relpos_jax.arrays import ceil_div, round_length
+from relpos_jax.distributed import own_devices
 from relpos_jax.errors import RelposError, needs_extra
+from relpos_jax.evaluation.batching import most_prompts
 from relpos_jax.evaluation.harness.decoding import Decoding, Ending
-from relpos_jax.evaluation.layout import padded_length
 from relpos_jax.evaluation.scorer import Scorer
 from relpos_jax.model.generate import generate
+from relpos_jax.model.reading import depends_on_the_length
 from relpos_jax.pretrained import companions
 from relpos_jax.runs.loading import Run
 from relpos_jax.runs.progress import progress_bar
@@ -28,7 +32,16 @@ with needs_extra("harness", "lm-evaluation-harness"):
     from transformers import PreTrainedTokenizerFast
 
 _REQUESTS_AT_A_TIME = 512
-_CACHED_TOKENS, _MOST_ROWS = 2**14, 16
+
+
+class _Batch(NamedTuple):
+    """Some prompts, by their requests' numbers, and the shape to which they are padded."""
+
+    prompts: dict[int, list[int]]
+    rows: int
+    width: int
+    decoding: Decoding
+    key: jax.Array
 
 
 def as_a_folder(files: companions.Files) -> str:
@@ -47,6 +60,10 @@ def no_token_error(context: str, continuation: str) -> RelposError:
     )
 
 
+def _copy_on(device: jax.Device, replicated: jax.Array) -> jax.Array:
+    return next(shard.data for shard in replicated.addressable_shards if shard.device == device)
+
+
 class HarnessModel(TemplateLM):
     """Answers the harness's requests. `max_length` is the most tokens in a pass: a longer context loses its start."""
 
@@ -55,11 +72,11 @@ class HarnessModel(TemplateLM):
         model, config = run.model, run.model.config
         self._run, self._check, self._key, self._window = run, check, jax.random.key(0), None
         self.max_length = max_length or run.context_length
-        if max_length is None and config.decodes_through_a_cache and (config.memory_length or config.widest_window):
+        if max_length is None and config.reads_any_length and (config.memory_length or config.widest_window):
             # It reads any length, as it was made to: through its window, or one of the length that it trained with.
             self._window = window = config.widest_window or run.context_length
             model, self.max_length = model.clone(config=config.with_widest_window(window)), sys.maxsize
-        self._scorer = Scorer.on_one_device(model, run.variables["params"], run.most_positions)
+        self._scorer = Scorer.on_devices(own_devices(), model, run.variables["params"], run.most_positions)
         self._base_files = run.base_files()
 
     def reading_whole_prompts(self) -> Self:
@@ -154,68 +171,64 @@ class HarnessModel(TemplateLM):
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
         of_the_model = companions.read(self._base_files, "generation_config.json")
         eos = None if self.tokenizer.eos_token_id is None else self.tokenizer.decode(self.tokenizer.eos_token_id)
-        groups: dict[tuple[Decoding, int], dict[int, list[int]]] = {}
+        groups: dict[Decoding, dict[int, list[int]]] = {}
         for i, (context, asked) in enumerate(each.args for each in requests):
             decoding = Decoding.of(asked, of_the_model, eos)
             if (room := self.max_length - decoding.steps) < 1:
                 raise RelposError(
                     f"The task generates {decoding.steps} tokens, and max_length is only {self.max_length}."
                 )
-            prompt = self.tok_encode(context)[-room:] or [self.prefix_token_id]
-            groups.setdefault((decoding, min(padded_length(len(prompt)), room)), {})[i] = prompt
+            groups.setdefault(decoding, {})[i] = self.tok_encode(context)[-room:] or [self.prefix_token_id]
 
-        texts = {}
-        with progress_bar("Generating", len(requests), leave=False) as bar:
-            for (decoding, width), prompts in groups.items():
-                ending = Ending(self.tokenizer, self._run.stop_tokens, decoding.until)
-                rows = int(np.clip(_CACHED_TOKENS // (width + decoding.steps), 1, min(_MOST_ROWS, len(prompts))))
-                for first in range(0, len(prompts), rows):
-                    self._check()
-                    own = dict(itertools.islice(prompts.items(), first, first + rows))
-                    if self._run.model.config.decodes_through_a_cache:
-                        drawn = self._continue([*own.values()], decoding, rows, width)
-                    else:
-                        drawn = self._continue_by_recomputing([*own.values()], decoding, ending)
-                    for i, tokens in zip(own, drawn, strict=False):
-                        texts[i] = ending.text(tokens)
-                        self.cache_hook.add_partial("generate_until", requests[i].args, texts[i])
-                    bar.update(len(own))
+        devices, texts = self._scorer.mesh.local_devices, {}
+        idle: queue.SimpleQueue[jax.Device] = queue.SimpleQueue()
+        for device in devices:
+            idle.put(device)
+
+        def on_an_idle_device(batch: _Batch) -> list[str]:
+            try:
+                return self._continue(batch, device := idle.get())
+            finally:
+                idle.put(device)
+
+        # Each device takes whole batches, so none waits for another's longest text.
+        batches = [batch for decoding, prompts in groups.items() for batch in self._batches(decoding, prompts)]
+        with progress_bar("Generating", len(requests), leave=False) as bar, ThreadPoolExecutor(len(devices)) as pool:
+            for batch, own in zip(batches, pool.map(on_an_idle_device, batches), strict=True):
+                for i, text in zip(batch.prompts, own, strict=True):
+                    texts[i] = text
+                    self.cache_hook.add_partial("generate_until", requests[i].args, text)
+                bar.update(len(own))
         return [texts[i] for i in range(len(requests))]
 
-    def _continue(self, prompts: list[list[int]], decoding: Decoding, rows: int, width: int) -> list[list[int]]:
-        if not self._run.model.config.follows_the_length:  # That would generate from each row by itself.
-            prompts = prompts + prompts[-1:] * (rows - len(prompts))
+    def _batches(self, decoding: Decoding, prompts: dict[int, list[int]]) -> Iterator[_Batch]:
+        """Puts prompts of like lengths together, the longest first, in few shapes."""
+        devices, waiting = self._scorer.mesh.local_devices, sorted(prompts, key=lambda i: -len(prompts[i]))
+        while waiting:
+            width = min(round_length(len(prompts[waiting[0]])), self.max_length - decoding.steps)
+            fitting = most_prompts(devices[0], self._run.model.config, width + decoding.steps)
+            rows = ceil_div(len(prompts), ceil_div(len(prompts), fitting * len(devices)) * len(devices))
+            yield _Batch({i: prompts[i] for i in waiting[:rows]}, rows, width, decoding, self._next_key())
+            del waiting[:rows]
+
+    def _continue(self, batch: _Batch, device: jax.Device) -> list[str]:
+        prompts, (_, rows, width, decoding, key) = [*batch.prompts.values()], batch
+        model, ending = self._run.model, Ending(self.tokenizer, self._run.stop_tokens, decoding.until)
+        if not depends_on_the_length(model, self._window, width + decoding.steps - 1):  # Each row would go by itself.
+            prompts += prompts[-1:] * (rows - len(prompts))
         tokens = np.array([[0] * (width - len(each)) + each for each in prompts], np.int32)
         is_real = np.arange(width) >= np.array([[width - len(each)] for each in prompts])
-        stops = (*self._run.stop_tokens, *self._tokens_that_hold(decoding.until))
-        choices: Any = dataclasses.asdict(decoding.sampling) | {"key": self._next_key(), "window": self._window}
-        choices |= {"token_mask": is_real, "stop_tokens": stops, "keep_logits": False}
-        drawn = generate(self._run.model, self._run.variables, tokens, decoding.steps, **choices).tokens
-        return np.asarray(drawn).tolist()
 
-    def _continue_by_recomputing(self, prompts: list[list[int]], decoding: Decoding, ending: Ending) -> list[list[int]]:
-        """Absolute positions allow no padding in front, so each step scores every text again."""
-        added: list[list[int]] = [[] for _ in prompts]
-        going = list(range(len(prompts)))
-        for _ in range(decoding.steps):
-            texts = [(*prompts[i], *added[i]) for i in going]
-            logits: Any = self._scorer.next_logits(texts)
-            is_in_the_text: Any = np.stack([np.bincount(each, minlength=logits.shape[1]) > 0 for each in texts])
-            drawn = decoding.sampling.draw(logits, self._next_key(), is_in_the_text)
-            for i, token in zip(going, drawn.tolist(), strict=True):
-                added[i].append(token)
-            if not (going := [i for i in going if not ending.has_come(added[i])]):
-                break
-        return added
+        def has_ended(new_tokens: np.ndarray) -> bool:
+            self._check()
+            return ending.has_come(new_tokens)
 
-    def _tokens_that_hold(self, until: tuple[str, ...]) -> list[int]:
-        """Lists the tokens that hold a stop string, and so end a row. One of several tokens is found afterwards."""
-        return [i for i, text in enumerate(self._spellings) if any(each in text for each in until)]
-
-    @functools.cached_property
-    def _spellings(self) -> list[str]:
-        each_alone = [[i] for i in range(self._run.tokenizer.vocab_size)]
-        return self.tokenizer.backend_tokenizer.decode_batch(each_alone, skip_special_tokens=False)
+        choices: Any = {name: value for name, value in vars(decoding.sampling).items() if value is not None}
+        choices |= {"key": jax.device_put(key, device), "window": self._window, "most_positions": self.max_length}
+        choices |= {"token_mask": is_real, "stop_when": has_ended, "keep_logits": False}
+        params = jax.tree.map(lambda x: _copy_on(device, x), self._scorer.params)
+        drawn = generate(model, {"params": params}, tokens, decoding.steps, **choices).tokens
+        return [ending.text(each) for each in np.asarray(drawn)[: len(batch.prompts)]]
 
     def _next_key(self) -> jax.Array:
         self._key, key = jax.random.split(self._key)
