@@ -31,7 +31,7 @@ LAYERS = [
     {"schemes"},
     {"attention"},
     {"runtime", "tables", "scopes"},
-    {"locks"},
+    {"locks", "pools"},
     {"storage", "options", "arrays"},
     {"errors"},
 ]

@@ -29,6 +29,7 @@ from relpos_jax.config.schema import RunConfig
 from relpos_jax.model import generate as generation
 from relpos_jax.model import reading
 from relpos_jax.model.architectures import build
+from relpos_jax.model.decoder_weights import for_decoding
 from relpos_jax.model.sampling import Sampling
 from relpos_jax.model.weights import weight_shapes
 from relpos_jax.runs.base_models import open_base_model
@@ -134,13 +135,14 @@ def report_decoding(config: RunConfig, device: jax.Device, rows: int, length: in
     with jax.set_mesh(mesh):
         params, (choices, now, until) = jax.tree.map(placed, (params, arguments))
         state = jax.tree.map(placed, jax.eval_shape(functools.partial(generation._start, way, 0), params, now)[0])
+        params = jax.tree.map(placed, jax.eval_shape(lambda x: for_decoding(model, x, rows, 1), params))
         stride = generation._stride()
         traced = generation._extend.trace(way, stride, params, choices, state, now, until)
         compiled = traced.lower().compile(_FOR_GPUS if device.platform == "gpu" else {})
 
     found = [x._replace(bytes=x.bytes // stride) for x in launches(compiled.as_text()) if "while/body" in x.scope]
     size = jnp.dtype(config.model.dtype).itemsize
-    weights = sum(x.size for x in jax.tree.leaves(params)) * size
+    weights = sum(x.size for x in jax.tree.leaves(params["params"])) * size
     cache = 2 * config.model.num_layers * config.model.kv_heads * config.model.head_size * size * rows * length
     moved = sum(x.bytes for x in found)
     print(f"The decoder compiles for {device.device_kind}, and attends by {kernels_in(traced.jaxpr.jaxpr)}.")

@@ -6,17 +6,12 @@ from pathlib import Path
 
 from relpos_jax.data.config import DataConfig
 from relpos_jax.data.documents import Document
+from relpos_jax.data.on_every_core import encode_documents
 from relpos_jax.data.rules import TODAYS_RULES, Rules
 from relpos_jax.data.sources import Listing
 from relpos_jax.data.splitter import Assigned, Splitter, check_sizes
 from relpos_jax.data.tokenizers import Encoded, Tokenizer
 from relpos_jax.errors import RelposError, printable
-
-EncodedDocuments = Iterator[tuple[Assigned, Iterable[Encoded]]]
-
-
-def _one_by_one(documents: Iterable[Assigned], tokenizer: Tokenizer) -> EncodedDocuments:
-    return ((each, tokenizer.encode(each.chunks)) for each in documents)
 
 
 class TextSource:
@@ -27,12 +22,7 @@ class TextSource:
         self.name, self.splits = printable(config.source), found.splits
         self.stats = {file: file.path.stat() for file in found.files}
 
-    def tokenize(
-        self,
-        scratch: Path,
-        write: Callable[[Assigned, bool, Encoded], None],
-        encode: Callable[[Iterable[Assigned], Tokenizer], EncodedDocuments] = _one_by_one,
-    ) -> tuple[str, list[str]]:
+    def tokenize(self, scratch: Path, write: Callable[[Assigned, bool, Encoded], None]) -> tuple[str, list[str]]:
         """Returns how the source was split, and any warnings.
 
         Args:
@@ -58,7 +48,7 @@ class TextSource:
             if splitter.size == 0:
                 raise RelposError(f"data.source: {self.name} is empty.")
             documents, how = splitter.assign(whole_characters=self.tokenizer.definition is not None)
-            for document, parts in encode(documents, self.tokenizer):
+            for document, parts in encode_documents(documents, self.tokenizer, splitter.size):
                 stretches = self.rules.cut(checked(parts, document.name), self.tokenizer, document.is_file)
                 for number, (opens, part) in enumerate(each for each in stretches if len(each[1].ids)):
                     write(document, opens or number == 0, part)

@@ -15,6 +15,7 @@ import numpy as np
 
 from relpos_jax.data import tokenizer_files
 from relpos_jax.data.ends import Ends, Marks
+from relpos_jax.data.words import Words, keeps_words_apart
 from relpos_jax.errors import RelposError
 
 _PIECE = 1 << 16
@@ -24,6 +25,7 @@ _END_OF_TEXT = re.compile(r"\W*end\W?of\W?text\W*", re.IGNORECASE)
 _EOS = re.compile(r"\W*(/s|eos|end\W?of\W?(text|sentence))\W*", re.IGNORECASE)
 _NO_END = re.compile(rf"\W*(unk|pad|mask|cls).*|{_BOS.pattern}", re.IGNORECASE)
 _UP_TO_LAST_SAFE_CUT = re.compile(rb".*[!-~](?= [!-~])", re.DOTALL)
+_A_WORD = re.compile(rb" [!-~]")
 
 
 class Change(NamedTuple):
@@ -113,12 +115,13 @@ class Tokenizer:
 
     def encode(self, chunks: Iterable[bytes]) -> Iterator[Encoded]:
         """Encodes one document, a part at a time."""
-        return (self.encode_piece(piece, number > 0) for number, piece in enumerate(self._cut(chunks)))
+        return (self.encode_piece(piece, number > 0) for number, piece in enumerate(self.cut(chunks)))
 
     def encode_piece(self, piece: bytes, continues: bool) -> Encoded:
         return Encoded(np.frombuffer(piece, np.uint8))
 
-    def _cut(self, chunks: Iterable[bytes]) -> Iterable[bytes]:
+    def cut(self, chunks: Iterable[bytes]) -> Iterable[bytes]:
+        """Cuts a document into pieces for `encode_piece`."""
         return chunks
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -176,6 +179,7 @@ class HuggingFaceTokenizer(Tokenizer):
         self._widths = np.array([len(each) for each in (tokens if byte_level else self.spellings)], np.int32)
         spaces = "\N{LATIN CAPITAL LETTER G WITH DOT ABOVE}" if byte_level else (" ", "\N{LOWER ONE EIGHTH BLOCK}")
         self._has_a_space = np.array([each.startswith(spaces) for each in tokens])
+        self._words = Words(self._library, self._widths) if keeps_words_apart(parts, self.vocab_size) else None
 
         self._newline = self._ids("\n")
         if "\n" not in self._text(self._newline):
@@ -193,13 +197,17 @@ class HuggingFaceTokenizer(Tokenizer):
         return self._widths[ids] - (adds_a_space & opens_a_document & self._has_a_space[ids])
 
     def encode_piece(self, piece: bytes, continues: bool) -> Encoded:
-        text = piece.decode(errors="surrogateescape")  # `plain_ids` refuses bytes that are not UTF-8.
+        text = piece.decode(errors="surrogateescape")
+        self._refuse_raw_bytes(text)
+        starts_with_a_word = not continues or _A_WORD.match(piece)
+        if self._words and starts_with_a_word and (found := self._words.encode(piece)) is not None:
+            return Encoded(found, self._widths[found])
         ids = self._continuing(text) if continues and self.joins_pieces else self._ids(text)
         if (widths := self._exact_widths(text, ids)) is not None:
             return Encoded(np.array(ids, np.int64), widths)
         return Encoded(np.array(ids, np.int64), _stretched(self._widths[ids], len(piece)), self._change(text, ids))
 
-    def _cut(self, chunks: Iterable[bytes]) -> Iterable[bytes]:
+    def cut(self, chunks: Iterable[bytes]) -> Iterable[bytes]:
         return pieces(chunks)
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -208,15 +216,21 @@ class HuggingFaceTokenizer(Tokenizer):
         return text.partition("\n")[2]
 
     def plain_ids(self, text: str, add_special_tokens: bool) -> list[int]:
-        if re.search("[\\ud800-\\udfff]", text):
-            raise RelposError(f"The tokenizer {self.name} needs text, and these raw bytes are not UTF-8.")
-        return list(self._library.encode(text, add_special_tokens=add_special_tokens).ids)
+        self._refuse_raw_bytes(text)
+        # The library's calls for batches let other threads run.
+        return self._library.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+    def _refuse_raw_bytes(self, text: str) -> None:
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise RelposError(f"The tokenizer {self.name} needs text, and these raw bytes are not UTF-8.") from None
 
     def _ids(self, text: str) -> list[int]:
         return self.plain_ids(text, add_special_tokens=False)
 
     def _text(self, ids: list[int]) -> str:
-        return self._library.decode(ids, skip_special_tokens=False)
+        return self._library.decode_batch([ids], skip_special_tokens=False)[0]
 
     def _continuing(self, text: str) -> list[int]:
         """Some tokenizers add a space at the start of a text. It goes to a lead, whose tokens are dropped."""

@@ -15,7 +15,8 @@ from relpos_jax.attention.sharding import platform
 from relpos_jax.errors import RelposError
 from relpos_jax.model import reading
 from relpos_jax.model.architectures import adapted
-from relpos_jax.model.reading import Limits, Reading, Text
+from relpos_jax.model.decoder_weights import for_decoding
+from relpos_jax.model.reading import Limits, Reading, Text, ThroughACache
 from relpos_jax.model.sampling import Sampling
 
 MOST_STEPS = 2**20
@@ -134,9 +135,10 @@ def _continue(
 
     for way, remainder, last in reading.stages(model, limits, batch, width, width + steps - 1):
         state, now = _start(way, remainder, variables, now)
+        weights = for_decoding(model, variables, batch, steps) if isinstance(way, ThroughACache) else variables
         while step < (until := last - width + 1) and (ends > step).any():
             until = min(step + stride, until) if stop_when else until
-            state, now = _extend(way, stride, variables, choices, state, now, np.int32(until))
+            state, now = _extend(way, stride, weights, choices, state, now, np.int32(until))
             if until < steps or stop_when:
                 ends = _find_ends(now.text.tokens, width, range(step, until), ends, choices.stop_tokens, stop_when)
             step = until

@@ -29,6 +29,9 @@ class Role:
 SPLIT_OUTPUT = Role(is_matrix=True, tensor_axis=1)
 SPLIT_INPUT = Role(is_matrix=True, tensor_axis=0)
 
+# A decoder may pass this collection beside "params". It has the kernels again, with a row for each output.
+TRANSPOSED = "transposed"
+
 
 class Linear(nn.Module):
     """This is `nn.Dense` in the dtype of its input. On a CPU it uses C++ only if attention's `backend` may."""
@@ -46,7 +49,10 @@ class Linear(nn.Module):
         if x.shape[1] == 1 and platform() == "gpu":
             # XLA joins products that share an input, and would copy their weights side by side for every token.
             x, _ = jax.lax.optimization_barrier((x, kernel))
-        y = matmul(x, kernel, self.backend in ("auto", "cpu"))
+        if self.has_variable(TRANSPOSED, "kernel"):
+            y = match_rows(x, self.get_variable(TRANSPOSED, "kernel")).astype(x.dtype)
+        else:
+            y = matmul(x, kernel, self.backend in ("auto", "cpu"))
         return add_bias(y, self.param("bias", nn.initializers.zeros, (self.features,))) if self.use_bias else y
 
 
@@ -60,15 +66,20 @@ add_bias.defvjp(lambda y, bias: (add_bias(y, bias), bias), lambda bias, g: (g, g
 
 
 def match_rows(x: Float[Array, "B T in"], rows: Float[Array, "out in"]) -> Float[Array, "B T out"]:
-    """Returns x @ rows.T in float32. For one token, XLA would write out that transpose in every step of a decoder."""
-    if _is_one_token_on_a_cpu(x):
-        return dot("oi,i->o", rows.astype(x.dtype), x[0, 0])[None, None]
-    return matmul(x, rows.T, False, False)
+    """Returns x @ rows.T in float32.
+
+    On a CPU, XLA lays out a copy of a product's right operand, which for a decoder's few tokens takes longer than the
+    product. So there the weights go on the left, and the barriers keep them there.
+    """
+    if x.shape[1] > 1 or not is_on_one_cpu():
+        return matmul(x, rows.T, False, False)
+    columns = x[0, 0] if len(x) == 1 else jax.lax.optimization_barrier(x[:, 0].T)
+    by_output = jax.lax.optimization_barrier(dot("oi,i...->o...", rows.astype(x.dtype), columns))
+    return by_output.T.reshape(len(x), 1, -1)
 
 
-def _is_one_token_on_a_cpu(x: Array) -> bool:
-    on_one_device = jax.sharding.get_abstract_mesh().size <= 1
-    return x.shape[:2] == (1, 1) and platform() == "cpu" and on_one_device
+def is_on_one_cpu() -> bool:
+    return platform() == "cpu" and jax.sharding.get_abstract_mesh().size <= 1
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))
@@ -80,7 +91,8 @@ def matmul(
     def in_xla(x: Array, w: Array) -> Array:
         return dot("bti,io->bto", x, w.astype(x.dtype), rounded=rounded)
 
-    if may_use_cpp and _is_one_token_on_a_cpu(x) and len(w) % 4 == 0 and x.dtype != jnp.float64 and has_cpu_kernel():
+    suits_cpp = x.shape[:2] == (1, 1) and len(w) % 4 == 0 and x.dtype != jnp.float64 and is_on_one_cpu()
+    if may_use_cpp and suits_cpp and has_cpu_kernel():
         from relpos_jax.attention.cpu import product
 
         # A trace on a CPU may yet be lowered for another platform.

@@ -10,15 +10,14 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from flax.traverse_util import path_aware_map
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from relpos_jax.arrays import Variables, ceil_div, round_length
 from relpos_jax.errors import RelposError
 from relpos_jax.model.architectures import LanguageModel, adapted
 from relpos_jax.model.config import ModelConfig
+from relpos_jax.model.decoder_weights import READOUT
 from relpos_jax.model.invariants import is_tested
-from relpos_jax.model.transformer import Transformer
 
 # For all rows together. So small a cache costs little beside the weights.
 _LEAST_ROOM = 512
@@ -72,12 +71,11 @@ class ThroughACache:
         return self._reader(variables, remainder, is_padded)(cache, text, stop)[1] if remainder else cache
 
     def step(self, variables: Variables) -> Step:
-        variables, unembedding = _rounded_once(self.model, variables)
         read = self._reader(variables, 1, may_be_padding=False)
 
         def step(cache: PyTree, text: Text) -> tuple[PyTree, Array]:
             readout, cache = read(cache, text, text.end - 1)
-            return cache, readout._replace(unembedding=unembedding).logits()[:, 0]
+            return cache, readout._replace(**variables.get(READOUT, {})).logits()[:, 0]
 
         return step
 
@@ -92,19 +90,6 @@ class ThroughACache:
             return apply(text.at(columns), cache, token_mask=token_mask, **placed, method="forward")
 
         return read
-
-
-def _rounded_once(model: LanguageModel, variables: Variables) -> tuple[Variables, Float[Array, "V E"] | None]:
-    """Rounds the layers' matrices and the unembedding to the model's dtype, as each token's products would again."""
-    if not isinstance(model, Transformer):
-        return variables, None
-
-    def rounded(path: tuple[Any, ...], x: Array) -> Array:
-        return x.astype(model.config.dtype) if path[0].startswith("layer_") and path[-1] == "kernel" else x
-
-    params: Any = path_aware_map(rounded, variables["params"])
-    unembedding = params["embedding" if model.config.tie_embeddings else "unembedding"]
-    return {**variables, "params": params}, unembedding.astype(model.config.dtype)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import collections
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from jax.sharding import Mesh
@@ -12,6 +12,7 @@ from relpos_jax import sharding
 from relpos_jax.config.schema import RunConfig
 from relpos_jax.data.batch import Batch
 from relpos_jax.data.dataset import Dataset
+from relpos_jax.pools import map_ahead
 from relpos_jax.training.step import Steps, steps_at_once
 
 # This is a dataset's `training_batch`: (seed, step, rows, batch size, length) -> those rows.
@@ -41,18 +42,14 @@ def dispatches(
         batches = [draw(train.seed, step, rows, train.batch_size, train.step_length) for step in group]
         return Steps.of(config, mesh, batches, list(map(rate, group)))
 
-    pool, start = ThreadPoolExecutor(1), steps.start
-    ahead: collections.deque[Future[Steps]] = collections.deque()
-    try:
+    def groups() -> Iterator[range]:
+        start = steps.start
         for done in range(steps.start + 1, steps.stop + 1):
             if done in (start + most, steps.stop) or pauses(done):
-                ahead.append(pool.submit(load, range(start, done)))
+                yield range(start, done)
                 start = done
-            if len(ahead) > _DISPATCHES_AHEAD:
-                yield ahead.popleft().result()
-        yield from (future.result() for future in ahead)
-    finally:
-        pool.shutdown(cancel_futures=True)
+
+    return map_ahead(ThreadPoolExecutor(1), load, groups(), _DISPATCHES_AHEAD)
 
 
 class SharedBatches:

@@ -1,14 +1,10 @@
 """Tokenizes a corpus once, on every core, into shards with llm.c's header."""
 
 import dataclasses
-import functools
-import itertools
 import logging
 import re
-from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable
 
-import joblib
 import numpy as np
 from etils import epath
 
@@ -19,25 +15,14 @@ from relpos_jax.data.rules import TODAYS_RULES
 from relpos_jax.data.shards.files import llm_c_header
 from relpos_jax.data.shards.manifest import MANIFEST, Manifest, read_manifest, shard_name
 from relpos_jax.data.splitter import Assigned
-from relpos_jax.data.text_source import EncodedDocuments, TextSource
-from relpos_jax.data.tokenizers import Encoded, Tokenizer, load_tokenizer, pieces
+from relpos_jax.data.text_source import TextSource
+from relpos_jax.data.tokenizers import Encoded
 from relpos_jax.errors import RelposError
 
 log = logging.getLogger(__name__)
 
-_BYTES_FOR_A_WORKER = 1 << 20
-
 # This matches the files that a call writes, and their drafts, which are hidden.
 _OURS = re.compile(rf"\.?(({'|'.join(SPLITS)})_\d{{6,}}\.bin|tokenizer\.json|shards\.json)(\.[0-9a-f]{{32}})?")
-
-
-class _Piece(NamedTuple):
-    """Holds a part of the document with this `number`. The document is without its chunks here."""
-
-    number: int
-    document: Assigned
-    continues: bool
-    text: bytes
 
 
 def write_shards(config: DataConfig, folder: epath.Path, shard_tokens: int) -> dict[str, int]:
@@ -83,7 +68,7 @@ def _write(text: TextSource, folder: epath.Path, shard_tokens: int, check_lock: 
         save("tokenizer.json", tokenizer.definition)
 
     writers = {split: _Writer(save, split, dtype, shard_tokens) for split in SPLITS}
-    how, warnings = text.tokenize(storage.writable_cache_folder("corpora"), add, _in_parallel)
+    how, warnings = text.tokenize(storage.writable_cache_folder("corpora"), add)
     for writer in writers.values():
         writer.flush()
     files = {name: size for writer in writers.values() for name, size in writer.sizes.items()}
@@ -94,34 +79,6 @@ def _write(text: TextSource, folder: epath.Path, shard_tokens: int, check_lock: 
         log.warning("%s", warning)
     log.info("To train on the shards, pass --set 'data.source=%s' --set 'data.tokenizer=%s'", folder, named)
     return {name: writer.total for name, writer in writers.items()}
-
-
-def _pieces(documents: Iterable[Assigned]) -> Iterator[list[_Piece]]:
-    """Yields the documents' pieces, in lists that are each worth sending to a worker."""
-    batch, size = [], 0
-    for number, document in enumerate(documents):
-        for place, text in enumerate(pieces(document.chunks)):
-            batch.append(_Piece(number, document._replace(chunks=()), place > 0, text))
-            if (size := size + len(text)) >= _BYTES_FOR_A_WORKER:
-                yield batch
-                batch, size = [], 0
-    yield batch
-
-
-def _in_parallel(documents: Iterable[Assigned], tokenizer: Tokenizer) -> EncodedDocuments:
-    """Encodes in order. It takes processes and not threads, since checking the tokens against the text is Python."""
-    jobs = (joblib.delayed(_encode)(tokenizer.name, tokenizer.definition, batch) for batch in _pieces(documents))
-    batches = joblib.Parallel(1 if tokenizer.definition is None else -1, return_as="generator", batch_size=1)(jobs)
-    for (_, document), own in itertools.groupby(itertools.chain.from_iterable(batches), key=lambda pair: pair[0][:2]):
-        yield document, (part for _, part in own)
-
-
-_loaded = functools.lru_cache(maxsize=1)(load_tokenizer)
-
-
-def _encode(name: str, definition: str | None, batch: list[_Piece]) -> list[tuple[_Piece, Encoded]]:
-    tokenizer = _loaded(name, definition)
-    return [(piece._replace(text=b""), tokenizer.encode_piece(piece.text, piece.continues)) for piece in batch]
 
 
 class _Writer:

@@ -1,0 +1,49 @@
+"""Puts a model's matrices, once for a whole text, in the form in which each token reads them fastest."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax.traverse_util import flatten_dict, unflatten_dict
+
+from relpos_jax.arrays import Params, Variables
+from relpos_jax.model.linear import TRANSPOSED, is_on_one_cpu
+from relpos_jax.model.transformer import Transformer
+
+# This collection has fields for the model's `Readout`.
+READOUT = "readout"
+
+# Transposing costs about as much as it saves in half so many tokens. The copy is held beside the weights.
+_LEAST_STEPS_TO_TRANSPOSE, _MOST_BYTES_TO_TRANSPOSE = 24, 2**31
+
+
+def for_decoding(model: Any, variables: Variables, rows: int, steps: int) -> Variables:
+    """Returns variables that give the same logits.
+
+    Matrices are rounded to the model's dtype, as each product would do again. For several rows on a CPU they are
+    transposed, as `match_rows` takes them.
+    """
+    if type(model) is not Transformer:
+        return variables
+    params, dtype = flatten_dict(variables["params"]), model.config.dtype
+    kernels = {path: x for path, x in params.items() if path[0].startswith("layer_") and path[-1] == "kernel"}
+    unembedding = params["embedding" if model.config.tie_embeddings else "unembedding",]
+    if any(jnp.dtype(x.dtype).itemsize > jnp.dtype(dtype).itemsize for x in (unembedding, *kernels.values())):
+        kernels, unembedding = _rounded((kernels, unembedding), dtype)
+    found: dict[str, Params] = {"params": unflatten_dict(params | kernels), READOUT: {"unembedding": unembedding}}
+
+    fits = sum(x.size for x in kernels.values()) * jnp.dtype(dtype).itemsize <= _MOST_BYTES_TO_TRANSPOSE
+    if rows > 1 and steps >= _LEAST_STEPS_TO_TRANSPOSE and fits and is_on_one_cpu():
+        found[TRANSPOSED] = unflatten_dict(_transposed(kernels))
+    return {**variables, **found}
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _rounded(matrices: Any, dtype: str) -> Any:
+    return jax.tree.map(lambda x: x.astype(dtype), matrices)
+
+
+@jax.jit
+def _transposed(matrices: Any) -> Any:
+    return jax.tree.map(jnp.transpose, matrices)
