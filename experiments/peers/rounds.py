@@ -34,12 +34,12 @@ def worker(python: str, script: str, **variables: str) -> Iterator[Worker]:
 
 
 @contextlib.contextmanager
-def peer_worker() -> Iterator[Worker]:
+def peer_worker(script: str = "peers.py") -> Iterator[Worker]:
     """PyTorch, with its matmuls at full speed on any maker's processor."""
     with tempfile.TemporaryDirectory() as folder:
         source, library = Path(__file__).with_name("any_maker.c"), f"{folder}/any_maker.so"
         subprocess.run(["cc", "-shared", "-fPIC", source, "-o", library], check=True)
-        with worker(sys.executable, "peers.py", LD_PRELOAD=library) as call:
+        with worker(sys.executable, script, LD_PRELOAD=library) as call:
             yield call
 
 

@@ -28,12 +28,8 @@ def keeps_words_apart(definition: Json, vocab_size: int) -> bool:
         for each in definition.get("added_tokens", ())
     )
     is_plain = definition.get("normalizer") in (None, {"type": "NFC"}) and not definition["model"].get("dropout")
-    return (
-        by_the_pattern == [("ByteLevel", False, True)]
-        and is_plain
-        and not any(may_span)
-        and vocab_size <= sys.maxunicode
-    )
+    ids_fit_in_characters = vocab_size <= sys.maxunicode
+    return by_the_pattern == [("ByteLevel", False, True)] and is_plain and not any(may_span) and ids_fit_in_characters
 
 
 class Words:

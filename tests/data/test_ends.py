@@ -2,7 +2,6 @@
 
 import json
 
-import joblib
 import numpy as np
 import pytest
 from hypothesis import given
@@ -86,8 +85,7 @@ def test_a_chat_is_one_document_as_text_and_in_token_files(tmp_path, names, sepa
     for name in ("a.jsonl", "a.bin"):
         assert texts_of(load(tmp_path / name, whole=True, **options)) == chats
 
-    with joblib.parallel_config("threading"):  # Processes are slow to start. test_shards.py has the command use them.
-        write_shards(DataConfig(source=str(tmp_path / "a.jsonl"), **options), storage.resolve(tmp_path / "shards"), 999)
+    write_shards(DataConfig(source=str(tmp_path / "a.jsonl"), **options), storage.resolve(tmp_path / "shards"), 999)
     text, shards = (load(tmp_path / name, **options) for name in ("a.jsonl", "shards"))
     np.testing.assert_equal(*(each.training_batch(0, 0, np.arange(2), 2, 99) for each in (text, shards)))
 

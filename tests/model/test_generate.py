@@ -146,6 +146,15 @@ def test_stop_when_ends_a_row_at_its_own_token_and_the_rest_is_not_computed(stri
     assert len(calls) == -(-longest // stride) and longest < 70
 
 
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.05)])
+def test_weights_that_are_rounded_and_transposed_once_give_the_same_logits(dtype, tolerance, monkeypatch):
+    (model, variables), prompt = tiny_model(rp.RoPE(), dtype=dtype, gated=True, ff_bias=True), random_tokens(3, 4)
+    assert jax.tree.leaves(generation.for_decoding(model, variables, 3, 30)["transposed"])[0].dtype == dtype
+    sample = rp.generate(model, variables, prompt, 30)
+    monkeypatch.setattr(generation, "for_decoding", lambda _, variables, *__: variables)
+    assert_close(sample.logits, rp.generate(model, variables, prompt, 30).logits, tolerance)
+
+
 def test_more_logits_than_the_limit_are_refused_at_once():
     with pytest.raises(rp.RelposError, match="the limit is 1,073,741,824"):
         rp.generate(*tiny_model(rp.RoPE()), random_tokens(200, 1), 2**20)
