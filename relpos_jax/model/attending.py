@@ -16,21 +16,21 @@ from relpos_jax.attention import dispatch, reference
 from relpos_jax.attention.dispatch import OwnBackend
 from relpos_jax.attention.operands import Operands
 from relpos_jax.attention.reference import Scores
-from relpos_jax.model.sinks import split_off_sinks
+from relpos_jax.model.sinks import NO_SINKS, Sinks, split_off_sinks
 from relpos_jax.schemes.binding import BoundScheme
 
 
-def attend_under(scheme: BoundScheme, x: Operands, backend: str | OwnBackend, sinks: int = 0) -> Queries:
+def attend_under(scheme: BoundScheme, x: Operands, backend: str | OwnBackend, sinks: Sinks = NO_SINKS) -> Queries:
     outputs = [dispatch.attend(_apply(*each, sinks), backend) for each in _pieces(scheme, x)]
     return jnp.concatenate(outputs, axis=1)
 
 
-def scores_under(scheme: BoundScheme, x: Operands, sinks: int = 0) -> Scores:
+def scores_under(scheme: BoundScheme, x: Operands, sinks: Sinks = NO_SINKS) -> Scores:
     """Returns the weights that a backend would apply, and the terms of their scores."""
 
     def of_a_piece(scheme: BoundScheme, piece: Operands) -> Scores:
         # What a scheme makes of a zero query is what it adds to every query: Transformer-XL's u.
-        u = _apply(scheme, dataclasses.replace(piece, q=jnp.zeros_like(piece.q)), sinks=0).q
+        u = _apply(scheme, dataclasses.replace(piece, q=jnp.zeros_like(piece.q)), NO_SINKS).q
         found = reference.scores(_apply(scheme, piece, sinks).unpacked().prepared(), u)
         return Scores._make(jnp.pad(each, [(0, 0)] * 3 + [(0, x.key_length - piece.key_length)]) for each in found)
 
@@ -40,12 +40,12 @@ def scores_under(scheme: BoundScheme, x: Operands, sinks: int = 0) -> Scores:
     return jax.tree.map(join, *(of_a_piece(*each) for each in _pieces(scheme, x)))
 
 
-def _apply(scheme: BoundScheme, x: Operands, sinks: int) -> Operands:
+def _apply(scheme: BoundScheme, x: Operands, sinks: Sinks) -> Operands:
     window = scheme.context.window
     mask, elsewhere = x.mask if window is None else x.mask.within(range(1 - window, window)), None
     scheme = scheme.given(mask=mask)
-    if sinks:
-        mask, elsewhere = split_off_sinks(sinks, scheme, x.unpacked())
+    if sinks.number:
+        mask, elsewhere = split_off_sinks(sinks, scheme, x)
 
     # The keys stay packed wherever the transform has no need of them one by one.
     if scheme.scheme.overrides("transform") and not scheme.facts.is_rotated:

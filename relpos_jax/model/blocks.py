@@ -24,6 +24,7 @@ from relpos_jax.model.kv_cache import RingBuffer
 from relpos_jax.model.linear import SPLIT_INPUT, SPLIT_OUTPUT, Linear, Role
 from relpos_jax.model.memory import keep_last
 from relpos_jax.model.norm import LayerNorm
+from relpos_jax.model.sinks import Sinks
 from relpos_jax.schemes.binding import BoundScheme
 
 # One layer's part of a `State`: its inputs of earlier segments, or its KV cache.
@@ -119,14 +120,18 @@ class SelfAttention(nn.Module):
         q = self._to_heads("query", config.num_heads, h)
         k, v = self._to_heads("key", config.kv_heads, source), self._to_heads("value", config.kv_heads, source)
         features, oldest = scheme.for_the_last(source.shape[1]).read_inputs(source), None
+        sinks = Sinks(config.sinks)
 
         if cache is not None:
             if has_previous is not None and cache.last_key is not None:  # A stream shifts each key only once.
                 k, cache = cache.after_last_key(k)
                 k, has_previous = self._shifted(k, has_previous[:, -h.shape[1] :], oldest=0), None
+            plain_q, plain_k = q, k
             if cache.holds_rotated_keys:
                 q, k, scheme = scheme.rotate_from(cache.written, q, k)
-            cache = cache.append(k, v, features, mask)
+            cache = cache.append(k, v, plain_k, features, mask)
+            if cache.unrotated is not None:
+                sinks = Sinks(config.sinks, (plain_q, cache.unrotated))
             k, v, features, oldest = cache.keys, cache.values, cache.features, cache.slot(-key_length)
             if has_previous is not None:
                 (k, v), oldest = cache.last(config.memory_slots + h.shape[1]), None
@@ -138,8 +143,8 @@ class SelfAttention(nn.Module):
         dropout = make_dropout(fold(key, Site.ATTENTION_WEIGHTS), config.attention_dropout, q)
         operands = Operands(q, k, v, scheme.terms, mask, dropout, scheme.context.scale, oldest=oldest)
         if self.is_mutable_collection("intermediates"):
-            self.sow("intermediates", "scores", scores_under(scheme, operands, config.sinks))
-        attended = attend_under(scheme, operands, config.backend, config.sinks).reshape(*h.shape[:2], -1)
+            self.sow("intermediates", "scores", scores_under(scheme, operands, sinks))
+        attended = attend_under(scheme, operands, config.backend, sinks).reshape(*h.shape[:2], -1)
 
         out = _linear(config, config.d_model, SPLIT_INPUT, config.out_bias, "out")(attended)
         return drop(out, config.dropout, fold(key, Site.ATTENTION_OUTPUT)), cache

@@ -1,7 +1,7 @@
 """One layer's KV cache. At fixed weights it gives the logits that a `Memory` does, and projects no token twice."""
 
 import dataclasses
-from typing import Self
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,15 @@ from relpos_jax.model.memory import keep_last
 MOST_TOKENS_IN_A_STREAM = 2**31  # A ring buffer counts them in int32.
 
 
+class Entries(NamedTuple):
+    """Holds what goes in some slots in a row, from the slot `first` on."""
+
+    first: Slot
+    keys: Keys
+    values: Keys
+    unrotated: Keys
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class RingBuffer:
@@ -28,6 +37,9 @@ class RingBuffer:
         features: What the layer's scheme read from its input, if it reads any. They are few, so they stay in order.
         written: How many tokens have gone in. It is None while the buffer is closed: in order, and with no room.
         last_key: In a stream under `key_shift`, the newest key as it was projected. `keys` are then already shifted.
+        unrotated: Beside rotated `keys`, attention sinks need them as they were: they stand anew for each query.
+        moving: Sinks on their way to new slots. Written after attention has read the buffer, they would cost a copy
+            of it on a CPU, so they go in with the next segment.
         holds_rotated_keys: Whether each key is rotated once, as it is written.
     """
 
@@ -36,6 +48,8 @@ class RingBuffer:
     features: Float[Array, "B M F"] | None = None
     written: Int[Array, ""] | None = None
     last_key: Float[Array, "B 1 H D"] | None = None
+    unrotated: RingOfKeys | None = None
+    moving: Entries | None = None
     holds_rotated_keys: bool = dataclasses.field(default=False, metadata={"static": True})
 
     def opened(self, room: int, valid: Bool[Array, "B M"] | None = None) -> Self:
@@ -47,8 +61,9 @@ class RingBuffer:
 
     def closed(self, slots: int) -> Self:
         """Keeps the last slots of a buffer that was opened for one segment, and so has not yet wrapped round."""
-        keys, values = (x[:, :, x.shape[2] - slots :] for x in (self.keys, self.values))
-        return dataclasses.replace(self, keys=keys, values=values, written=None)
+        moved = self._with(self.moving)
+        keys, values = (x[:, :, x.shape[2] - slots :] for x in (moved.keys, moved.values))
+        return dataclasses.replace(self, keys=keys, values=values, written=None, moving=None)
 
     def slot(self, after_the_last: Int[Array, "*n"] | int) -> Slot:
         """Returns the slot of the next token for 0, and that of the last for -1."""
@@ -66,13 +81,13 @@ class RingBuffer:
         joined = jnp.concatenate([jax.lax.stop_gradient(self.last_key), keys], axis=1)
         return joined, dataclasses.replace(self, last_key=keys[:, -1:])
 
-    def append(self, keys: Keys, values: Keys, features: Features | None, mask: Mask) -> Self:
+    def append(self, keys: Keys, values: Keys, unrotated: Keys, features: Features | None, mask: Mask) -> Self:
         """Adds a segment's tokens. Gradients stop at those that were there."""
         assert self.written is not None
         old, length = jax.lax.stop_gradient(self), keys.shape[1]
-        keys, values = (jnp.where(mask.key_mask[:, -length:, None, None], x, 0) for x in (keys, values))
+        arrays = (jnp.where(mask.key_mask[:, -length:, None, None], x, 0) for x in (keys, values, unrotated))
         features = jax.tree.map(lambda *both: jnp.concatenate(both, axis=1), old.features, features)
-        new = old._write(old.slot(jnp.arange(length)), keys, values)
+        new = old._with(old.moving)._with(Entries(old.slot(0), *arrays))
         return dataclasses.replace(new, features=features, written=self.written + length)
 
     def after_segment(self, config: ModelConfig, mask: Mask) -> Self:
@@ -80,14 +95,25 @@ class RingBuffer:
         kept = dataclasses.replace(self, features=jax.tree.map(lambda x: keep_last(x, config, mask), self.features))
         if not config.sink_slots:
             return kept
-        moved = config.memory_slots - config.memory_length + config.sink_slots
         ages = jnp.broadcast_to(jnp.arange(-mask.key_length, 0), mask.key_mask.shape)
-        rows, old = jnp.arange(len(ages))[:, None], self.slot(keep_last(ages, config, mask)[:, :moved])
-        new = self.slot(jnp.arange(moved) - config.memory_slots)
-        return kept._write(new, self.keys[rows, :, old], self.values[rows, :, old])
+        rows, old = jnp.arange(len(ages))[:, None], self.slot(keep_last(ages, config, mask)[:, : moved_slots(config)])
+        rings = self.keys, self.values, self.keys if self.unrotated is None else self.unrotated
+        moving = Entries(self.slot(-config.memory_slots), *(ring[rows, :, old] for ring in rings))
+        return dataclasses.replace(kept, moving=moving)
 
-    def _write(self, slots: Int[Array, "n"], keys: Keys, values: Keys) -> Self:
+    def _with(self, new: Entries | None) -> Self:
+        if new is None:
+            return self
+        slots = (new.first + jnp.arange(new.keys.shape[1])) % self.keys.shape[2]
+
         def into(buffer: RingOfKeys, x: Array) -> RingOfKeys:
             return buffer.at[:, :, slots].set(x.swapaxes(1, 2), mode="promise_in_bounds", unique_indices=True)
 
-        return dataclasses.replace(self, keys=into(self.keys, keys), values=into(self.values, values))
+        unrotated = None if self.unrotated is None else into(self.unrotated, new.unrotated)
+        keys, values = into(self.keys, new.keys), into(self.values, new.values)
+        return dataclasses.replace(self, keys=keys, values=values, unrotated=unrotated)
+
+
+def moved_slots(config: ModelConfig) -> int:
+    """Counts the sinks and, under `key_shift`, the extra slot in front of them."""
+    return config.memory_slots - config.memory_length + config.sink_slots

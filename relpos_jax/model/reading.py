@@ -163,7 +163,9 @@ def stages(model: Any, limits: Limits, rows: int, shortest: int, longest: int) -
         positions_stay = config.is_relative or (is_tested(model) and first <= slides_past)
         if config.allows_memory and positions_stay and not changes_past < first < keys:
             held = int(min(room_for(model, rows, longest), most, keys))
-            streaming = config.streaming(held if originals else window or held, memory_length=max(held - 1, 1))
+            follows_the_window = not originals and (config.follows_the_length or not rounds)
+            slots = held if config.sinks else max(held - 1, 1)  # The extra one lets keys be rotated only once.
+            streaming = config.streaming(window if window and follows_the_window else held, slots)
             wanted = min(max(held // 8, _SHORTEST_SEGMENT), held) if rounds else max(shortest - 1, 1)
             return ThroughACache(adapted(model.clone(config=streaming)), min(wanted, _LONGEST_SEGMENT))
         own = config if model.config.widest_window or slides_past > keys else model.config  # Else it hides nothing.

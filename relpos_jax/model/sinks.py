@@ -11,6 +11,7 @@ The newest keys are a plain window, which any backend takes. The sinks are a par
 """
 
 import dataclasses
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,20 +21,31 @@ from jaxtyping import Array, Float, Int
 from relpos_jax.arrays import Queries, dot
 from relpos_jax.attention.dropout import multiplier
 from relpos_jax.attention.masks import Mask, query_positions
-from relpos_jax.attention.operands import Operands
+from relpos_jax.attention.operands import Operands, PackedKeys, RingOfKeys
 from relpos_jax.attention.parts import Part, softmax
 from relpos_jax.schemes.binding import BoundScheme
 
 SinkKeys = Float[Array, "B T n H D"]
 
 
-def split_off_sinks(count: int, scheme: BoundScheme, x: Operands) -> tuple[Mask, Part | None]:
+class Sinks(NamedTuple):
+    """How many there are. If the operands' queries and keys are rotated already, `unrotated` has them as they were."""
+
+    number: int
+    unrotated: tuple[Queries, RingOfKeys] | None = None
+
+
+NO_SINKS = Sinks(0)
+
+
+def split_off_sinks(sinks: Sinks, scheme: BoundScheme, x: Operands) -> tuple[Mask, Part | None]:
     """Returns the mask of the newest keys, and attention over the sinks.
 
     Args:
-        x: Its `q` and `k` are not yet transformed. Its mask has no window, and so starts at each query's document.
+        x: Its mask has no window, and so starts at each query's document.
     """
-    q, k, v, terms, mask, dropout = x.q, x.k, x.v, x.terms, x.mask, x.dropout
+    count, (q, k) = sinks.number, sinks.unrotated or (x.q, x.k)
+    v, terms, mask, dropout = x.v, x.terms, x.mask, x.dropout
     window = scheme.context.window
     if window is None or window >= mask.key_length:
         return mask, None
@@ -47,8 +59,8 @@ def split_off_sinks(count: int, scheme: BoundScheme, x: Operands) -> tuple[Mask,
     newest = dataclasses.replace(newest, first=first, by_offset_alone=False)
 
     places = jnp.minimum(start[..., None] + np.arange(count), mask.key_length - 1)
-    seen = has_left_the_start[..., None] & _take(mask.key_mask, places)
-    k, v = (jnp.where(seen[..., None, None], _take(each, places), 0) for each in (k, v))
+    seen = has_left_the_start[..., None] & mask.key_mask[np.arange(len(q))[:, None, None], places]
+    k, v = (jnp.where(seen[..., None, None], _take(x, each, places), 0) for each in (k, v))
     q, k = _transformed(scheme, q, k, window)
 
     rows = terms.over(range(1 - window, 1 - window + count)).map(lambda table: table.swapaxes(0, 1))
@@ -67,17 +79,27 @@ def split_off_sinks(count: int, scheme: BoundScheme, x: Operands) -> tuple[Mask,
     return newest, Part(dot("bthn,btnhd->bthd", weights.astype(v.dtype), v), peak, total)
 
 
-def _take(x: Float[Array, "B S ..."], places: Int[Array, "B T n"]) -> Float[Array, "B T n ..."]:
-    return x[np.arange(len(x))[:, None, None], places]
+def _take(x: Operands, keys: PackedKeys, places: Int[Array, "B T n"]) -> SinkKeys:
+    """Picks a few keys from where they lie, and gives each head of queries its own."""
+    rows = np.arange(len(keys))[:, None, None]
+    taken = keys[rows, places] if x.oldest is None else keys[rows, :, (x.oldest + places) % keys.shape[2]]
+    return jnp.repeat(taken, x.q.shape[2] // taken.shape[3], axis=3)
 
 
 def _transformed(scheme: BoundScheme, q: Queries, sinks: SinkKeys, window: int) -> tuple[Queries, SinkKeys]:
     """Applies the scheme's transform, with each query's sinks starting `window` - 1 places before it.
 
-    A transform reads positions off the array of keys. In one of T + window - 1 keys, the sinks of query t belong
-    at t to t + n - 1. Those of every nth query fit there end to end, so n such arrays hold them all.
+    A rotary scheme can be given those positions. Any other reads positions off the array of keys. In one of
+    T + window - 1 keys, the sinks of query t belong at t to t + n - 1. Those of every nth query fit there end to end,
+    so n such arrays hold them all.
     """
     batch, length, count = sinks.shape[:3]
+    if scheme.facts.is_rotated:
+        own_q, own_k = jax.lax.collapse(q[:, :, None], 0, 2), jax.lax.collapse(sinks, 0, 2)
+        own_q, own_k = scheme.rotate_from(window - 1, own_q, own_q)[0], scheme.rotate_from(0, own_k, own_k)[1]
+        return own_q.reshape(q.shape), own_k.reshape(sinks.shape)
+    if not scheme.scheme.overrides("transform"):
+        return q, sinks
     key_length, arrays = length + window - 1, min(count, length)
     array, place = np.arange(arrays)[:, None], np.arange(key_length)
     sink = (place - array) % count

@@ -14,7 +14,7 @@ from relpos_jax.arrays import TokenMask, Tokens, check_array
 from relpos_jax.attention.masks import Mask, make_mask
 from relpos_jax.errors import RelposError
 from relpos_jax.model.config import ModelConfig
-from relpos_jax.model.kv_cache import RingBuffer
+from relpos_jax.model.kv_cache import Entries, RingBuffer, moved_slots
 from relpos_jax.model.memory import Memory, keep_last
 from relpos_jax.model.positions import document_numbers, places_in_documents, text_lengths
 from relpos_jax.schemes.context import ByKey
@@ -105,18 +105,25 @@ def empty_cache(config: ModelConfig, batch: int, slots: int) -> Cache | State:
 
 def empty_stream(config: ModelConfig, batch: int, longest_segment: int) -> State:
     """Returns a KV cache that stays open, so that it is updated in place."""
-    may_rotate = not (config.sinks or config.reads_tokens)  # A sink's distance differs for each query.
     room = longest_segment + -(config.memory_slots + longest_segment) % 8  # cuBLAS would pad a copy to such a size.
     one_key = (batch, 1, config.kv_heads, config.head_size)
-    layers = [
-        dataclasses.replace(
-            _buffer(config, i, batch, config.memory_slots).opened(room),
+    moved = (batch, moved_slots(config), config.kv_heads, config.head_size)
+
+    def ring(layer: int) -> RingBuffer:
+        (scheme, window), empty = config.layer(layer), _buffer(config, layer, batch, config.memory_slots).opened(room)
+        # Sinks move up through the memory, so its rotated keys stay right only if the window ends short of them.
+        ends_short = window is not None and window <= config.memory_length and not scheme.overrides("most_queries")
+        rotates = scheme.is_rotary() and (ends_short or not config.sinks) and not config.reads_tokens
+        return dataclasses.replace(
+            empty,
             written=jnp.int32(0),
             last_key=jnp.zeros(one_key, config.dtype) if config.key_shift else None,
-            holds_rotated_keys=may_rotate and config.layer(i).scheme.is_rotary(),
+            unrotated=jnp.zeros_like(empty.keys) if rotates and config.sinks else None,
+            moving=Entries(jnp.int32(0), *jnp.zeros((3, *moved), config.dtype)) if config.sink_slots else None,
+            holds_rotated_keys=rotates,
         )
-        for i in range(config.num_layers)
-    ]
+
+    layers = list(map(ring, range(config.num_layers)))
     return _empty(config, batch, config.memory_slots, layers)
 
 

@@ -202,8 +202,8 @@ def _as_theirs(fit: _Fit, weights: dict[str, Any]) -> Iterator[tuple[str, np.nda
     links = [link._replace(theirs=family.prefix + link.theirs) for link in family.links(fit.theirs)]
     for link in links + ([] if fit.theirs.tie_embeddings else [Link(family.heads[0], ("unembedding",))]):
         parts = [np.asarray(weights[name]) for name in link.ours]
-        x = np.stack([part.reshape(*part.shape[:-1], link.groups, -1) for part in parts], axis=-2)
-        x = x.reshape(*parts[0].shape[:-1], -1)
+        groups = [part.reshape(*part.shape[:-1], link.groups, -1) for part in parts]
+        x = (np.stack(groups, axis=-2) if groups[1:] else parts[0]).reshape(*parts[0].shape[:-1], -1)
         x = x - np.float32(link.plus) if link.plus else x
         yield link.theirs, np.ascontiguousarray(x.T if link.is_transposed else x)
 

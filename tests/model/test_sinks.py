@@ -55,17 +55,22 @@ def test_segmentation_invariance_with_documents_and_left_padding(kind, data):
     tokens, (padding, second) = random_tokens(1, 30), (data.draw(st.integers(0, 7)), data.draw(st.integers(8, 20)))
     ids, real = np.arange(30)[None] >= second, np.arange(30)[None] >= padding
 
-    state = data.draw(st.sampled_from([model.init_memory, model.init_cache]))(1)
+    state = data.draw(st.sampled_from([model.init_memory, model.init_cache, lambda n: model.init_stream(n, 12)]))(1)
     logits, _ = scan(model, variables, tokens, state, data.draw(st.integers(1, 12)), ids.astype(int), token_mask=real)
     alone = [apply(model, variables, part)[0] for part in (tokens[:, padding:second], tokens[:, second:])]
     assert_close(logits[:, padding:], np.hstack(alone))
 
 
-def test_generation_keeps_the_sinks():
-    (model, variables), prompt = tiny_model(rp.RoPE(), window=6, sinks=2), random_tokens(2, 9)
+YARN = rp.RoPE(scaling={"type": "yarn", "factor": 4, "original_max_position_embeddings": 4})
+
+
+@pytest.mark.parametrize(("scheme", "options"), [(rp.RoPE(), {}), (YARN, {"num_kv_heads": 1, "key_shift": True})])
+@pytest.mark.parametrize("length", [3, 9])
+def test_generation_keeps_the_sinks(scheme, options, length):
+    (model, variables), prompt = tiny_model(scheme, window=6, sinks=2, **options), random_tokens(2, length)
     sample = rp.generate(model, variables, prompt, 10, temperature=2.0, key=jax.random.key(0))
     expected, _ = apply(model, variables, np.hstack([prompt, sample.tokens[:, :-1]]))
-    assert_close(sample.logits, expected[:, 8:])
+    assert_close(sample.logits, expected[:, length - 1 :])
 
 
 def test_dropout_drops_a_sink_as_it_would_any_key_at_that_place():
