@@ -73,7 +73,8 @@ def test_measure_gpu_saves_its_rows_and_goes_on_where_it_stopped(tmp_path):
         subprocess.run([sys.executable, *command], cwd=ROOT, check=True, capture_output=True)
         return json.loads((tmp_path / "found.json").read_text())["stages"]
 
-    first, both = measure("attention"), measure("attention", "recipes")
+    first, both = measure("attention"), measure("attention", "recipes", "decoding", "small_runs")
     assert both["attention"] == first["attention"] and len(first["attention"]["rows"]) == 7
     rows = {(row["measured"], row["backend"]): row for row in both["recipes"]["rows"]}
     assert rows["fineweb", "auto"]["tokens_per_second"] > 0 and "loss" in rows["enwik8", "profile"]["note"]
+    assert "of the memory limit" in both["decoding"]["rows"][0]["note"] and "1 runs in" in both["small runs"]["summary"]

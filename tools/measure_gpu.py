@@ -1,16 +1,22 @@
-"""Uses half an hour of a GPU: checks the kernels, times them and the recipes beside their peers, profiles and tunes.
+"""Uses half an hour of a GPU: checks the kernels, times each job beside its peer or its limit, profiles and tunes.
 
 What matters most comes first. Run it again with the same output, and it takes only the stages that have not passed.
 """
 
 import argparse
+import statistics
+import time
 from pathlib import Path
 
 from relpos_jax import storage, tables
-from tools.check_device import backends
-from tools.stages import Failure, Stage, Work, run_stages
+from relpos_jax.data.config import DataConfig
+from relpos_jax.runs.metrics_log import read_metrics
+from tools.check_device import backends, relpos
+from tools.stages import Failure, Record, Stage, Work, run_stages
 
 FORMAT_VERSION = 1
+
+_GPU_STUDY = Path(__file__).parents[1] / "configs" / "gpu_study.toml"
 
 
 def _timed(stage: Stage, what: str) -> str:
@@ -35,6 +41,25 @@ def recipes(stage: Stage) -> str:
     return _timed(stage, "recipes")
 
 
+def decoding(stage: Stage) -> str:
+    return _timed(stage, "decoding")
+
+
+def small_runs(stage: Stage) -> str:
+    """Times gpu_study.toml with no compiled program at hand. Its text is the default one, which needs no download."""
+    settings: Record = {"data.source": DataConfig.source}
+    if stage.short:
+        settings |= {"model.num_layers": 1, "model.d_model": 16, "train.steps": 100, "train.segment_length": 16}
+        settings |= {"study.schemes": ["alibi"], "eval.lengths": [16], "eval.max_tokens": 1000}
+    command = relpos("study", "--config", _GPU_STUDY, "--workdir", stage.folder / "study", settings=settings)
+    start = time.monotonic()
+    stage.run(command, JAX_COMPILATION_CACHE_DIR=str(stage.folder / "compiled"))
+    logs = {path.parent.name: read_metrics(path) for path in stage.folder.glob("study/runs/*/metrics.jsonl")}
+    stage.record["tokens_per_second"] = speeds = {name: rows[-1]["tokens_per_second"] for name, rows in logs.items()}
+    median = statistics.median(speeds.values())
+    return f"{len(speeds)} runs in {time.monotonic() - start:.0f} s from cold, training at {median:,.0f} tokens/s"
+
+
 def peers(stage: Stage) -> str:
     return _timed(stage, "peers")
 
@@ -48,7 +73,8 @@ def tuning(stage: Stage) -> str:
     return _timed(stage, "tuning")
 
 
-STAGES: list[Work] = [(each, 0.7) for each in (backends, attention, recipes, peers, full_size_tests)] + [(tuning, 1.0)]
+_IN_ORDER = backends, attention, recipes, decoding, small_runs, peers, full_size_tests, tuning
+STAGES: list[Work] = [(each, 0.7) for each in _IN_ORDER]
 
 
 def main() -> None:

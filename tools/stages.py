@@ -50,10 +50,12 @@ class Stage:
         return max(self._deadline - time.monotonic(), 0)
 
     @contextlib.contextmanager
-    def started(self, words: list[str]) -> Iterator[subprocess.Popen[bytes]]:
+    def started(self, words: list[str], **variables: str) -> Iterator[subprocess.Popen[bytes]]:
         """Starts a module and its arguments in a process that does not outlive the block, and records its output."""
         with tempfile.TemporaryFile() as output:
-            process = subprocess.Popen([sys.executable, "-m", *words], stdout=output, stderr=output, env=_ENVIRONMENT)
+            process = subprocess.Popen(
+                [sys.executable, "-m", *words], stdout=output, stderr=output, env=_ENVIRONMENT | variables
+            )
             try:
                 yield process
             finally:
@@ -63,9 +65,9 @@ class Stage:
                 printed = output.read().decode(errors="replace").splitlines()[-120:]
                 self.record["commands"].append({"command": words, "status": status, "printed": printed})
 
-    def run(self, words: list[str]) -> str:
+    def run(self, words: list[str], **variables: str) -> str:
         """Runs a module to its end, and returns the last line that it printed."""
-        with self.started(words) as process:
+        with self.started(words, **variables) as process:
             status = process.wait(self.seconds_left)
         last_line = "".join(self.record["commands"][-1]["printed"][-1:])
         if status:

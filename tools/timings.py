@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import dataclasses
 import functools
 import itertools
 import json
@@ -15,7 +16,10 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
+import relpos_jax as rp
 from relpos_jax import runtime, storage
 from relpos_jax.attention.dispatch import Unnamed
 from relpos_jax.bench import baselines
@@ -24,6 +28,8 @@ from relpos_jax.bench.run import BenchConfig, line_of, step_job, time_step
 from relpos_jax.config import parse
 from relpos_jax.config.resolve import resolve
 from relpos_jax.config.schema import RunConfig
+from relpos_jax.model.state import empty_cache
+from relpos_jax.model.weights import initial_weights
 from relpos_jax.runs.base_models import open_base_model
 from relpos_jax.tables import Row
 from tools.launches import launches
@@ -100,6 +106,29 @@ def _profile(job: Job) -> Row:
     return {"ms": by_part.total(), "note": note, "ms_by_launch": dict(by_launch.most_common(60))}
 
 
+def decoding(short: bool) -> Iterator[Row]:
+    """Times a token of fineweb.toml's model, beside one read of its weights and its KV cache at the device's rate."""
+    block = jnp.ones(2**20 if short else 2**30, jnp.float32)
+    bytes_a_ms = block.nbytes / median_ms(functools.partial(jax.jit(jnp.sum), block), _REPEATS)
+    block.delete()
+    model = _recipe("fineweb", short).model
+    cases = [(model, 1, 768), (model, 64, 768), (dataclasses.replace(model, num_kv_heads=2), 64, 3840)]
+    for config, rows, length in [(model, 2, 16)] if short else cases:
+        measure = functools.partial(_time_a_token, config, rows, length, bytes_a_ms)
+        yield _row(f"{rows} x {length}", f"{config.kv_heads} heads of keys", measure, is_needed=True)
+
+
+def _time_a_token(config: rp.ModelConfig, rows: int, length: int, bytes_a_ms: float) -> Row:
+    """The difference between a long text and a shorter one leaves out the prompt. Both have the same room."""
+    model, prompt, (few, many) = rp.Transformer(config), np.ones((rows, length), np.int32), (16, 256)
+    variables = {"params": jax.jit(initial_weights, static_argnums=0)(config, jax.random.key(0))}
+    generate = functools.partial(rp.generate, model, variables, prompt, keep_logits=False)
+    ms = (median_ms(lambda: generate(many), 3) - median_ms(lambda: generate(few), 3)) / (many - few)
+    cache = jax.eval_shape(lambda: empty_cache(config, rows, length + (few + many) // 2))
+    read = sum(x.size for x in jax.tree.leaves((variables, cache))) * jnp.dtype(config.dtype).itemsize
+    return {"ms": ms, "note": f"{1000 * rows / ms:,.0f} tokens/s, {read / bytes_a_ms / ms:.0%} of the memory limit"}
+
+
 def peers(short: bool) -> Iterator[Row]:
     """Times what needs PyTorch: GPT-2 under `torch.compile`, and FlexAttention."""
 
@@ -138,7 +167,7 @@ def with_options(walk: str, warps: int, stages: int) -> Unnamed:
 
 
 def main() -> None:
-    parts = {each.__name__: each for each in (attention, recipes, peers, tuning)}
+    parts = {each.__name__: each for each in (attention, recipes, decoding, peers, tuning)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("output")

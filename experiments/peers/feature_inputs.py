@@ -15,8 +15,6 @@ from worker import serve
 
 Call = Callable[[], object]
 
-TASK_STEPS = 100
-
 
 def place_of(model: str) -> str:
     """The peer writes the hybrid, with random weights, before we read it."""

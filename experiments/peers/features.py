@@ -30,7 +30,7 @@ FEATURES = {
     "sinks": [("with_sinks", PYTHIA, 128, 64), ("with_sinks", PYTHIA, 1024, 64)],
     "hybrids": [("generate", "hybrid", 1, 256, 64), ("generate", "hybrid", 1, 6000, 256)],
     "encoders": [("encoder", 8, 128), ("encoder", 1, 2048)],
-    "tasks": [("task", 16, 64), ("task", 64, 256)],
+    "tasks": [("task", 16, 64, 1000), ("task", 64, 256, 50)],
     "harness": [("harness", DISTIL, 8), ("harness", PYTHIA, 96)],
     "export": [("export", PYTHIA), ("export", SMOL)],
 }

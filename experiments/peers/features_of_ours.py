@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 
 import jax
-from feature_inputs import TASK_STEPS, Call, new_folder, new_prompts, place_of, random_tokens, requests, serve_features
+from feature_inputs import Call, new_folder, new_prompts, place_of, random_tokens, requests, serve_features
 
 import relpos_jax as rp
 
@@ -33,10 +33,10 @@ def encoder(_: str, rows: int, length: int) -> Call:
     return lambda: jax.block_until_ready([gradients(variables, x, x, x) for _ in range(5)])
 
 
-def task(_: str, rows: int, length: int) -> Call:
+def task(_: str, rows: int, length: int, steps: int) -> Call:
     settings = {"data.source": "task:copy", "data.task_length": length // 4, "model.scheme": "alibi"}
     settings |= {"train.batch_size": rows, "train.segment_length": length, "train.validate_every": 0}
-    return lambda: rp.train(new_folder(), settings | {"train.steps": TASK_STEPS})
+    return lambda: rp.train(new_folder(), settings | {"train.steps": steps})
 
 
 def harness(text: str, model: str, count: int) -> Call:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
-from feature_inputs import TASK_STEPS, Call, new_folder, new_prompts, place_of, random_tokens, requests, serve_features
+from feature_inputs import Call, new_folder, new_prompts, place_of, random_tokens, requests, serve_features
 
 from relpos_jax.runtime import keep_freed_memory
 from relpos_jax.schemes.t5 import buckets
@@ -59,7 +59,7 @@ def encoder(_: str, rows: int, length: int) -> Call:
     return lambda: [gradients() for _ in range(5)]
 
 
-def task(_: str, rows: int, length: int) -> Call:
+def task(_: str, rows: int, length: int, steps: int) -> Call:
     """A plain loop round x-transformers, of our default size. It draws its tokens in one call, and saves nothing."""
     from x_transformers import Decoder, TransformerWrapper
 
@@ -67,7 +67,7 @@ def task(_: str, rows: int, length: int) -> Call:
         layers = Decoder(dim=64, depth=2, heads=4, attn_dim_head=16, alibi_pos_bias=True, attn_flash=True)
         model = TransformerWrapper(num_tokens=256, max_seq_len=0, attn_layers=layers, use_abs_pos_emb=False)
         optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-        for _ in range(TASK_STEPS):
+        for _ in range(steps):
             tokens = torch.randint(26, (rows, length + 1))
             optimizer.zero_grad()
             torch.nn.functional.cross_entropy(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten()).backward()

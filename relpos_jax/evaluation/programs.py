@@ -13,11 +13,10 @@ from relpos_jax import sharding
 from relpos_jax.arrays import Params
 from relpos_jax.data.batch import Batch
 from relpos_jax.model.architectures import LanguageModel
-from relpos_jax.model.config import ModelConfig
 from relpos_jax.model.loss import TokenLosses
 from relpos_jax.model.memory import Step, scan
 from relpos_jax.model.state import State
-from relpos_jax.model.weights import has_few_weights
+from relpos_jax.model.weights import are_few
 from relpos_jax.runtime import untuned
 
 
@@ -52,10 +51,18 @@ def _losses(
     return state, jax.lax.with_sharding_constraint(results, placed)
 
 
-def losses(config: ModelConfig, mesh: Mesh) -> Any:
-    """Returns `_losses`, to be compiled as suits this model."""
-    options = untuned(mesh.devices.flat[0].platform) if has_few_weights(config) else {}
+def _jitted_losses(mesh: Mesh, params: Params) -> Any:
+    options = untuned(mesh.devices.flat[0].platform) if are_few(params) else {}
     return jax.jit(_losses, static_argnums=(0, 1, 2), donate_argnums=4, compiler_options=options)
+
+
+def losses(model: LanguageModel, mesh: Mesh, segment_length: int | None, params: Params, *rest: Any) -> Any:
+    """Runs `_losses`, compiled as suits this model."""
+    return _jitted_losses(mesh, params)(model, mesh, segment_length, params, *rest)
+
+
+def trace_losses(model: LanguageModel, mesh: Mesh, segment_length: int | None, params: Params, *rest: Any) -> Any:
+    return _jitted_losses(mesh, params).trace(model, mesh, segment_length, params, *rest)
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -168,9 +168,8 @@ class Scorer:
     def _run(self, plan: Plan, segment_length: int | None = None, window: int | None = None) -> Iterator[Scored]:
         """Runs each call, and reads its results while the devices work on the next. `window` narrows the model's."""
         model, mesh, params = adapted(self.model), plan.mesh, self._params_on(plan.mesh)
-        losses_of = programs.losses(self.config, mesh)
 
-        def dispatch(batch: Batch, state: PyTree = None, program: Any = losses_of) -> Any:
+        def dispatch(batch: Batch, state: PyTree = None, program: Any = programs.losses) -> Any:
             self.before_batch()
             with jax.set_mesh(mesh):
                 if segment_length is not None and state is None:
@@ -184,7 +183,7 @@ class Scorer:
                 key = self.config, mesh, batch.inputs.shape, segment_length, window is None
                 if self.rehearsal:
                     self.before_batch()
-                    digest = code.of_program(key, functools.partial(dispatch, batch, None, losses_of.trace))
+                    digest = code.of_program(key, functools.partial(dispatch, batch, None, programs.trace_losses))
                     self.rehearsal(f"{digest} {window}".encode() + b"".join(x.tobytes() for x in batch))
                     losses = np.ones(batch.scored.shape, np.float32), batch.scored
                 else:

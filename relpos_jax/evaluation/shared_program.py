@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 from relpos_jax.attention.dispatch import has_cpu_kernel
 from relpos_jax.evaluation import batching
 from relpos_jax.model.config import ModelConfig
-from relpos_jax.model.weights import has_few_weights
+from relpos_jax.model.weights import are_few, weight_shapes
 
 
 class Sizes(NamedTuple):
@@ -33,6 +33,11 @@ def suits(config: ModelConfig, mesh: Mesh) -> bool:
     """Takes a model that scores the same in any segments. Returns whether it does so here too, and fast."""
     follows_the_window = config.follows_the_length or config.sinks
     rewrites = any(scheme.overrides("rewrite_scores") for scheme in config.schemes)
-    if follows_the_window or rewrites or config.backend in ("reference", "blockwise") or not has_few_weights(config):
+    if (
+        follows_the_window
+        or rewrites
+        or config.backend in ("reference", "blockwise")
+        or not are_few(weight_shapes(config))
+    ):
         return False
     return not batching.is_cpu(mesh) or (batching.splits_only_lanes_on_one_cpu(mesh) and has_cpu_kernel())

@@ -42,9 +42,9 @@ def weight_shapes(config: ModelConfig) -> Params:
     return _survey(config)[0]
 
 
-def has_few_weights(config: ModelConfig) -> bool:
-    """Returns whether the model is so small that compiling a program to score it takes longer than running that."""
-    return sum(x.size for x in jax.tree.leaves(weight_shapes(config))) <= 4_000_000
+def are_few(weights: Params) -> bool:
+    """Returns whether a model is so small that compiling a program to score it takes longer than running that."""
+    return sum(x.size for x in jax.tree.leaves(weights)) <= 4_000_000
 
 
 @functools.lru_cache(maxsize=64)

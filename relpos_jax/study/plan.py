@@ -23,7 +23,7 @@ from relpos_jax.errors import RelposError, printable
 from relpos_jax.evaluation import run
 from relpos_jax.evaluation.evaluator import Evaluator
 from relpos_jax.evaluation.harness.measuring import benchmarks_of
-from relpos_jax.model.weights import has_few_weights
+from relpos_jax.model.weights import are_few, weight_shapes
 from relpos_jax.runs.folder import RunFolder
 from relpos_jax.runs.history import History
 from relpos_jax.runs.subjects import is_only_measured, subject_of
@@ -131,7 +131,7 @@ def _is_small_for_an_accelerator(config: RunConfig) -> bool:
     platform = jax.default_backend()
     if platform == "cpu" or is_only_measured(config):
         return False
-    return is_small(config, platform) and has_few_weights(config.model)
+    return is_small(config, platform) and are_few(weight_shapes(config.model))
 
 
 def make_plan(settings: Settings, root: epath.Path | None = None) -> StudyPlan:

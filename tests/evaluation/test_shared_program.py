@@ -1,10 +1,14 @@
+import jax
 import numpy as np
 import pytest
 
 import relpos_jax as rp
+from relpos_jax.attention import dispatch
+from relpos_jax.attention.dispatch import attend
 from relpos_jax.data.split import Split
 from relpos_jax.distributed import MeshConfig, make_mesh, one_device
-from relpos_jax.evaluation import programs, protocols, scorer, shared_program
+from relpos_jax.evaluation import batching, programs, protocols, scorer, shared_program
+from tests.attention import interpreters
 from tests.helpers import SCHEMES, assert_close, random_tokens, tiny_model
 
 # One document is longer than the widest window, and the whole takes more than one call.
@@ -36,6 +40,25 @@ def test_one_program_gives_each_tokens_loss_under_every_protocol_and_length(monk
     assert len(traced) == 1 or devices > 1
     monkeypatch.setattr(shared_program, "suits", lambda *_: False)
     assert_close(shared, losses(own), 1e-4)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("kernel", ["gpu", "tpu"])
+@pytest.mark.parametrize("kind", ["xl", "t5"])
+def test_it_gives_the_same_losses_on_an_accelerators_kernel(monkeypatch, kernel, kind):
+    def losses():
+        own, split = scorer.Scorer(model, variables["params"], one_device()), SPLIT.head(40)
+        found = [protocols.score_memory(own, split, 5, 4, None, may_recut=True)]
+        return [protocols.in_order(each, split) for each in (*found, protocols.score_windows(own, split, 9, 9, None))]
+
+    model, variables = tiny_model(SCHEMES[kind], num_layers=1)
+    expected, calls = losses(), []
+    monkeypatch.setattr(batching, "is_cpu", lambda _: False)
+    monkeypatch.setattr(shared_program, "_ON_AN_ACCELERATOR", shared_program.Sizes(16, 16, 32))
+    monkeypatch.setattr(dispatch, "attend", lambda x, _: calls.append(None) or attend(x, getattr(interpreters, kernel)))
+    assert_close(losses(), expected)
+    assert len(calls) == 1
+    jax.clear_caches()
 
 
 @pytest.mark.parametrize(

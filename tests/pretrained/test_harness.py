@@ -2,8 +2,10 @@
 
 import dataclasses
 import json
+import threading
 import types
 
+import jax
 import numpy as np
 import pytest
 
@@ -12,7 +14,7 @@ from relpos_jax.config.schema import HarnessConfig
 from relpos_jax.data.tokenizers import Tokenizer
 from relpos_jax.model.sampling import Sampling
 from tests.data.tokenizer_shapes import SHAPES
-from tests.jobs import read_csv
+from tests.jobs import PATIENCE, read_csv
 from tests.pretrained import test_against_transformers as theirs
 from tests.pretrained.folders import write_chat_model, write_llama
 
@@ -70,6 +72,33 @@ def test_likelihoods_and_generations_are_those_of_the_transformers_backend(tmp_p
     assert ours.generate_until(requests(PROMPTS)) == backend.generate_until(requests(PROMPTS))
     for is_open in (True, False):
         assert ours.apply_chat_template(CHAT, is_open) == backend.apply_chat_template(CHAT, is_open)
+
+
+def test_every_device_scores_and_generates_and_a_stop_string_ends_the_work(tmp_path, monkeypatch):
+    from relpos_jax.evaluation.harness import model
+
+    def spy(own, variables, *arguments, stop_when, **options):
+        together.wait()
+        used.update(variables["params"]["embedding"].devices())
+        return rp.generate(
+            own, variables, *arguments, stop_when=lambda x: seen.append(len(x)) or stop_when(x), **options
+        )
+
+    run, used, seen = rp.load_pretrained(write_chat_model(tmp_path / "model")), set(), []
+    with jax.default_device(jax.devices()[1]):
+        alone = rp.lm_eval_model(run)
+    texts = alone.generate_until(requests(PROMPTS[:8:2]))
+    asked = [
+        (prompt, {"until": [text[1:4]], "max_gen_toks": 12})
+        for (prompt, _), text in zip(PROMPTS[:8:2], texts, strict=True)
+    ]
+    spread, together = rp.lm_eval_model(run), threading.Barrier(4, timeout=PATIENCE)
+    assert (alone._scorer.mesh.size, spread._scorer.mesh.size) == (1, 4)
+    np.testing.assert_allclose(*(each.loglikelihood(requests(PAIRS)) for each in (alone, spread)), atol=1e-4)
+    expected = alone.generate_until(requests(asked))
+    monkeypatch.setattr(model, "generate", spy)
+    assert spread.generate_until(requests(asked)) == expected
+    assert used == set(jax.devices()) and len(seen) < 4 * 12
 
 
 def test_generation_ends_at_a_stop_string_that_is_a_special_token(tmp_path):

@@ -12,7 +12,7 @@ from relpos_jax.data.batch import Batch
 from relpos_jax.model import activations, cross_entropy, norm
 from relpos_jax.runs import checkpoints
 from relpos_jax.training.optimizer import Optimizer, learning_rate
-from relpos_jax.training.state import TrainState
+from relpos_jax.training.state import TrainState, state_shapes
 from relpos_jax.training.step import Steps, loss_and_gradient, step_function, trace_step
 from tests.helpers import assert_close, normal, random_tokens, tiny_model
 
