@@ -25,8 +25,8 @@ from relpos_jax.training.loop import Loop
 from relpos_jax.training.monitor import Monitor
 
 STEPS = 100
-CHANGES = ["model.d_model=16", "model.dtype=float32", "study.seeds=[0, 1]"]
-CHANGES += [f"train.steps={STEPS}", "eval.max_tokens=100000"]
+CHANGES = ["model.d_model=16", "model.num_heads=1", "model.dtype=float32", "study.seeds=[0, 1]"]
+CHANGES += [f"train.steps={STEPS}", "eval.max_tokens=30000"]
 
 seconds: dict[str, list[float]] = collections.defaultdict(list)
 

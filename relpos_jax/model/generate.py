@@ -1,4 +1,4 @@
-"""Text generation, at a constant cost per token."""
+"""The one loop that generates text, for `rp.generate`, the command and the harness."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -56,10 +56,9 @@ def generate(
     """Continues each row of `prompt` by `steps` tokens.
 
     Under a relative scheme, the logits are those of one pass over the whole text with the same window. Under an
-    absolute or a random one they are those of a pass over the last `most_positions` tokens, so a longer text is
-    read again for each token.
-    Where a scaling of RoPE follows the length of the text, each token's logits are those of one pass over the text
-    so far. Past its original length, dynamic NTK therefore reads the whole text again for each token.
+    absolute or a random one they are those of a pass over the last `most_positions` tokens, so a longer text is read
+    again for each token. Where a scaling of RoPE follows the length of the text, each token's logits are those of one
+    pass over the text so far. Past its original length, dynamic NTK therefore reads it all again for each token.
 
     Args:
         temperature: 0 takes the likeliest token. Any other needs `key`.
@@ -178,11 +177,11 @@ def _find_ends(
             raise RelposError("stop_when reads the tokens as they come, so it cannot be used under jit.")
         return ends
 
+    def is_over(tokens: np.ndarray) -> bool:
+        return tokens[-1] in stop_tokens or bool(stop_when and stop_when(tokens))
+
     def end(tokens: np.ndarray, most: int) -> int:
-        new = (i for i in steps if i < most)
-        return next(
-            (i + 1 for i in new if tokens[i] in stop_tokens or (stop_when and stop_when(tokens[: i + 1]))), most
-        )
+        return next((i + 1 for i in steps if i < most and is_over(tokens[: i + 1])), most)
 
     return np.array(list(map(end, np.array(text)[:, width:], ends)))
 
@@ -205,16 +204,16 @@ def _extend(
 
     def advance(_: int, carry: tuple[PyTree, _Progress]) -> tuple[PyTree, _Progress]:
         state, now = carry
-        text, counts = now.text, goes_on(now)
+        text, is_wanted = now.text, goes_on(now)
         state, logits = read(state, text)
         drawn = choices.sampling.draw(logits, jax.random.fold_in(choices.key, now.step), text.has(logits.shape[1]))
-        token = jnp.where(now.has_stopped | ~counts, text.tokens[:, text.end - 1], drawn)
-        text = text._replace(tokens=text.tokens.at[:, text.end].set(token, mode="drop"), end=text.end + counts)
-        has_stopped = now.has_stopped | (counts & (token[:, None] == choices.stop_tokens).any(1))
+        token = jnp.where(now.has_stopped | ~is_wanted, text.tokens[:, text.end - 1], drawn)
+        text = text._replace(tokens=text.tokens.at[:, text.end].set(token, mode="drop"), end=text.end + is_wanted)
+        has_stopped = now.has_stopped | (is_wanted & (token[:, None] == choices.stop_tokens).any(1))
         kept = now.logits
         if kept is not None:
-            kept = kept.at[:, now.step].set(jnp.where(counts & ~now.has_stopped[:, None], logits, 0), mode="drop")
-        return state, _Progress(text, now.step + counts, has_stopped, kept)
+            kept = kept.at[:, now.step].set(jnp.where(is_wanted & ~now.has_stopped[:, None], logits, 0), mode="drop")
+        return state, _Progress(text, now.step + is_wanted, has_stopped, kept)
 
     take_a_stride = functools.partial(jax.lax.fori_loop, 0, stride, advance)
     return jax.lax.while_loop(lambda carry: goes_on(carry[1]), take_a_stride, (state, now))

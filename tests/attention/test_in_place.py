@@ -40,6 +40,15 @@ def test_a_ring_that_wraps_round_gives_the_logits_of_one_pass_and_is_never_copie
     assert "[2,9,4,6]" not in compiled.as_text() and "[2,9,2,6]" not in compiled.as_text()
 
 
+@pytest.mark.parametrize(("kind", "sinks"), [("shaw", 0), ("fox", 0), ("rope", 1)])
+def test_a_local_layer_reads_only_its_window_of_a_long_ring(kind, sinks):
+    model, variables = tiny_model(SCHEMES[kind], layers=[{"window": 4}, {"window": 30}], sinks=sinks)
+    prompt = random_tokens(2, 5)
+    sample = rp.generate(model, variables, prompt, 70, temperature=2.0, key=jax.random.key(0))
+    expected, _ = jax.jit(on_the_reference(model).apply)(variables, np.hstack([prompt, sample.tokens]))
+    assert_close(sample.logits, expected[:, 4:-1])
+
+
 def test_nan_in_a_caches_empty_slots_or_at_padding_reaches_no_logit_and_no_gradient():
     model, variables = tiny_model(rp.ALiBi(), memory_length=4, tie_embeddings=False)
     tokens, empty = np.array([[0, 1, 2], [3, 4, 5]]), model.init_cache(2)

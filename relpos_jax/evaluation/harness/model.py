@@ -22,6 +22,7 @@ from relpos_jax.evaluation.harness.decoding import Decoding, Ending
 from relpos_jax.evaluation.scorer import Scorer
 from relpos_jax.model.generate import generate
 from relpos_jax.model.reading import depends_on_the_length
+from relpos_jax.pools import map_ahead
 from relpos_jax.pretrained import companions
 from relpos_jax.runs.loading import Run
 from relpos_jax.runs.progress import progress_bar
@@ -41,6 +42,7 @@ class _Batch(NamedTuple):
     rows: int
     width: int
     decoding: Decoding
+    ending: Ending
     key: jax.Array
 
 
@@ -186,15 +188,17 @@ class HarnessModel(TemplateLM):
             idle.put(device)
 
         def on_an_idle_device(batch: _Batch) -> list[str]:
+            device = idle.get()
             try:
-                return self._continue(batch, device := idle.get())
+                return self._continue(batch, device)
             finally:
                 idle.put(device)
 
         # Each device takes whole batches, so none waits for another's longest text.
         batches = [batch for decoding, prompts in groups.items() for batch in self._batches(decoding, prompts)]
-        with progress_bar("Generating", len(requests), leave=False) as bar, ThreadPoolExecutor(len(devices)) as pool:
-            for batch, own in zip(batches, pool.map(on_an_idle_device, batches), strict=True):
+        results = map_ahead(ThreadPoolExecutor(len(devices)), on_an_idle_device, batches, ahead=len(batches))
+        with progress_bar("Generating", len(requests), leave=False) as bar:
+            for batch, own in zip(batches, results, strict=True):
                 for i, text in zip(batch.prompts, own, strict=True):
                     texts[i] = text
                     self.cache_hook.add_partial("generate_until", requests[i].args, text)
@@ -204,16 +208,17 @@ class HarnessModel(TemplateLM):
     def _batches(self, decoding: Decoding, prompts: dict[int, list[int]]) -> Iterator[_Batch]:
         """Puts prompts of like lengths together, the longest first, in few shapes."""
         devices, waiting = self._scorer.mesh.local_devices, sorted(prompts, key=lambda i: -len(prompts[i]))
+        ending = Ending(self.tokenizer, self._run.stop_tokens, decoding.until)
         while waiting:
             width = min(round_length(len(prompts[waiting[0]])), self.max_length - decoding.steps)
             fitting = most_prompts(devices[0], self._run.model.config, width + decoding.steps)
             rows = ceil_div(len(prompts), ceil_div(len(prompts), fitting * len(devices)) * len(devices))
-            yield _Batch({i: prompts[i] for i in waiting[:rows]}, rows, width, decoding, self._next_key())
+            yield _Batch({i: prompts[i] for i in waiting[:rows]}, rows, width, decoding, ending, self._next_key())
             del waiting[:rows]
 
     def _continue(self, batch: _Batch, device: jax.Device) -> list[str]:
-        prompts, (_, rows, width, decoding, key) = [*batch.prompts.values()], batch
-        model, ending = self._run.model, Ending(self.tokenizer, self._run.stop_tokens, decoding.until)
+        _, rows, width, decoding, ending, key = batch
+        model, prompts = self._run.model, [*batch.prompts.values()]
         if not depends_on_the_length(model, self._window, width + decoding.steps - 1):  # Each row would go by itself.
             prompts += prompts[-1:] * (rows - len(prompts))
         tokens = np.array([[0] * (width - len(each)) + each for each in prompts], np.int32)
