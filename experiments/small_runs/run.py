@@ -53,7 +53,7 @@ def main(source: str) -> None:
     for owner, name, value in ((batching, "is_cpu", False), (step, "is_small", True)):
         mock.patch.object(owner, name, return_value=value).start()
     mock.patch.object(plan, "_is_small_for_an_accelerator", return_value=True).start()
-    for owner, name in ((Loop, "run"), (Monitor, "watch"), (Corpus, "training_batch")):
+    for owner, name in ((Loop, "run"), (Loop, "_save"), (Monitor, "watch"), (Corpus, "training_batch")):
         watch(owner, name)
 
     config = Path(__file__).parents[2] / "configs" / "gpu_study.toml"
@@ -62,7 +62,8 @@ def main(source: str) -> None:
     runs, draws = len(seconds["run"]), seconds["training_batch"]
     print(f"{runs} runs of {STEPS} steps compile {programs.total()} programs: {dict(programs.most_common())}")
     print(f"They make {len(seconds['watch']):,} dispatches, and draw {len(draws):,} batches.")
-    in_the_loop, drawing = min(seconds["run"]) / STEPS, statistics.median(draws) * len(draws) / runs / STEPS
+    in_the_loop = min(whole - saving for whole, saving in zip(seconds["run"], seconds["_save"], strict=True)) / STEPS
+    drawing = statistics.median(draws) * len(draws) / runs / STEPS
     print(
         f"For each step the host spends {1000 * in_the_loop:.2f} ms in the loop, and {1000 * drawing:.2f} ms drawing."
     )
