@@ -190,7 +190,7 @@ class _Runner:
             record = write_record(folder, now._asdict())
 
         try:
-            if "failure" not in record and (state := train(draw=self._batches.for_a_run(run.config, run.dataset))):
+            if "failure" not in record and (state := train(self._batches.for_a_run(run.config, run.dataset))):
                 if (step := int(state.step)) != record.get("from_step"):
                     write_record(folder, record | steps_past(run.config, run.dataset, state))
                 self._stop.check(saved_step=step)

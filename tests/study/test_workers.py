@@ -119,7 +119,7 @@ def test_sigterm_saves_every_run_and_each_resumes_to_its_numbers_alone(tmp_path,
 
     with monkeypatch.context() as patch:
         patch.setattr(jax, "local_devices", lambda **_: jax.devices()[:2])
-        patch.setattr(runner, "train_run", lambda *arguments: stops.append(arguments[-1]) or train_run(*arguments))
+        patch.setattr(runner, "train_run", lambda *arguments: stops.append(arguments[4]) or train_run(*arguments))
         patch.setattr(Monitor, "watch", watch_and_wait)
         printed = relpos(*study, "--workdir", hit, "--set=study.seeds=[0, 1, 2]", status=128 + signal.SIGTERM)
     assert "Run again to resume" in printed.err
