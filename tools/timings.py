@@ -35,6 +35,7 @@ from relpos_jax.tables import Row
 from tools.launches import launches
 
 _REPEATS = 15
+_WALKS = "forward", "backward_along_"
 _SHORT_BENCH = BenchConfig(batch_size=1, num_heads=2, length=128)
 _SHORT_RECIPE = ["model.num_layers=1", "model.d_model=32", "model.num_heads=2", "model.d_ff=64"]
 _SHORT_RECIPE += ["train.batch_size=2", "train.segment_length=16", "train.segments_per_step=2"]
@@ -82,26 +83,30 @@ def recipes(short: bool) -> Iterator[Row]:
         yield _row(name, "profile", lambda job=job: _profile(job.result()))
 
 
-def _profile(job: Job) -> Row:
-    """Adds up the device's time by launch, and by part of the model where a launch has its name in the program."""
+def launches_in_time(call: Callable[[], object]) -> Iterator[tuple[str, float]]:
+    """Profiles a call, and gives the name and the milliseconds of each thing that the device did."""
     with tempfile.TemporaryDirectory() as folder:
         with jax.profiler.trace(folder):
-            jax.block_until_ready(job.run())
+            jax.block_until_ready(call())
         profile = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
     every_line = [line for plane in profile.planes for line in plane.lines]
     streams = [line for line in every_line if line.name.startswith("Stream")]  # A CPU has none.
-    known = {re.sub(r"\W", "_", each.name): each for each in launches(job.compiled.as_text() or "")}
+    return ((event.name, event.duration_ns / 1e6) for line in streams or every_line for event in line.events)
 
+
+def _profile(job: Job) -> Row:
+    """Adds up the device's time by launch, and by part of the model where a launch has its name in the program."""
+    known = {re.sub(r"\W", "_", each.name): each for each in launches(job.compiled.as_text() or "")}
     by_launch, by_part = collections.Counter[str](), collections.Counter[str]()
-    for event in (event for line in streams or every_line for event in line.events):
-        if launch := known.get(re.sub(r"\W", "_", event.name)):
+    for event, ms in launches_in_time(job.run):
+        if launch := known.get(re.sub(r"\W", "_", event)):
             name, part = f"{launch.shape[:50]} {re.sub(r'layer_[0-9]+', 'layer', launch.scope)[-70:]}", launch.part
-        elif streams:
-            name, part = event.name[:120], "Triton" if event.name in ("forward", "backward") else "cuBLAS and copies"
+        elif jax.default_backend() == "gpu":
+            name, part = event[:120], "Triton" if event.startswith(_WALKS) else "cuBLAS and copies"
         else:
             continue
-        by_launch[name] += event.duration_ns / 1e6
-        by_part[part] += event.duration_ns / 1e6
+        by_launch[name] += ms
+        by_part[part] += ms
     note = ", ".join(f"{part} {ms:.1f}" for part, ms in by_part.most_common())
     return {"ms": by_part.total(), "note": note, "ms_by_launch": dict(by_launch.most_common(60))}
 
@@ -146,24 +151,29 @@ def peers(short: bool) -> Iterator[Row]:
 
 
 def tuning(short: bool) -> Iterator[Row]:
-    """Changes the warps and stages of one walk at a time, and times the whole call. The first row changes nothing."""
-    walks = "forward", "rows", "columns", "diagonals"
-    for kind, changed in (("xl", walks), ("alibi", walks[:3]), ("none", walks[:3]), ("shaw", walks)):
-        trials = [("nothing", 0, 0), *itertools.product(changed, (4, 8), (1, 2, 3))]
+    """Times each walk with other tiles, warps and stages. A scheme's first row has those that the backend picks."""
+    trials = [(None, None, None), *itertools.product([64], [4], (1, 2, 3)), *itertools.product([128], [8], (2, 3))]
+    for kind in ("xl", "alibi", "none", "shaw", "t5"):
         jobs = _compiled_together({each: _attention_maker(kind, with_options(*each), short) for each in trials})
-        for (walk, warps, stages), job in jobs.items():
-            yield _row(kind, f"{walk} {warps}w {stages}s", functools.partial(_time, job))
+        for (tile, warps, stages), job in jobs.items():
+            options = f"{tile} {warps}w {stages}s" if tile else "as it is"
+            yield _row(kind, options, lambda job=job: time_walks(job.result()))
 
 
-def with_options(walk: str, warps: int, stages: int) -> Unnamed:
-    from relpos_jax.attention.gpu import backend, kernels, launch
+def time_walks(job: Job) -> Row:
+    ms, by_walk = median_ms(job.run, _REPEATS), collections.Counter[str]()
+    for name, each in launches_in_time(lambda: [job.run() for _ in range(_REPEATS)]):
+        by_walk[name.removeprefix(_WALKS[1]) if name.startswith(_WALKS) else "the rest"] += each / _REPEATS
+    return {"ms": ms, "note": ", ".join(f"{walk} {each:.2f}" for walk, each in sorted(by_walk.items()))}
+
+
+def with_options(tile: int | None, warps: int | None, stages: int | None) -> Unnamed:
+    from relpos_jax.attention.gpu import backend, launch
 
     def call(*arrays: jax.Array, **options: Any) -> list[jax.Array]:
-        if walk == ("forward" if options["kernel"] is kernels.forward else options["plan"].along):
-            options |= {"num_warps": warps, "num_stages": stages}
-        return launch.call(*arrays, **options)
+        return launch.call(*arrays, **options | ({"num_warps": warps, "num_stages": stages} if tile else {}))
 
-    return Unnamed(functools.partial(backend.attend, call=call))
+    return Unnamed(functools.partial(backend.attend, tile=tile, call=call))
 
 
 def main() -> None:

@@ -12,7 +12,7 @@ import json
 import logging
 import math
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -46,7 +46,7 @@ _BATCH, _HEADS = 2, 2
 
 # One process that dies during a test may have been killed from outside.
 _TRIES = 2
-_ONE_AT_A_TIME = threading.Lock()  # Threads that come to a kind of call together share its test.
+_LOCKS: dict[Hashable, threading.Lock] = {}  # Threads that come to a kind of call together share its test.
 
 # XLA would spend longer on optimising a case, and on a GPU on tuning its products, than on all the rest.
 _jit = functools.partial(jax.jit, compiler_options=runtime.RUN_ONCE | {"xla_gpu_autotune_level": 0})
@@ -215,7 +215,7 @@ def why_not(kernel: Kernel, operands: Operands | None, may_be_untested: bool = F
     cases = CPU_CASES if operands is None or kernel.platform == "cpu" else (case_for(kernel, operands),)
     is_alone = jax.process_count() == 1
     if device := _local_device(kernel.platform):
-        with _ONE_AT_A_TIME:
+        with _LOCKS.setdefault((kernel, cases), threading.Lock()):
             reason = _why_not_here(kernel, cases, device)
     elif may_be_untested and is_alone:
         return None

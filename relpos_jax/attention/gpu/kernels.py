@@ -63,7 +63,7 @@ def forward(
     tl.store(blocks.strip(totals, blocks.own_line(), plan), total)
 
 
-@triton.jit
+@triton.jit(repr=lambda compiled: f"backward_along_{compiled.constants['plan'].along}")  # A profile shows this name.
 def backward(
     spans: Tensor, unmasked_spans: Tensor,
     q: Tensor, k: Tensor, v: Tensor, bias: Tensor, key_table: Tensor, value_table: Tensor,
