@@ -20,7 +20,7 @@ from jax.experimental import topologies
 from launches import PARTS, Kind, Launch, launches, matmul_flops
 
 import relpos_jax as rp
-from relpos_jax import distributed, sharding
+from relpos_jax import distributed, runtime, sharding
 from relpos_jax.attention import selftest
 from relpos_jax.attention.dispatch import kernels_in
 from relpos_jax.config import parse
@@ -58,7 +58,7 @@ CARDS = {
 }
 
 # With no device there is nothing to tune on. Every matmul goes to cuBLAS, and no kernel is loaded.
-_FOR_GPUS = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False, "xla_gpu_enable_cub_radix_sort": False}
+_FOR_GPUS = runtime.untuned("gpu") | {"xla_gpu_enable_cub_radix_sort": False}
 
 
 def gpus(card: Card, count: int) -> Sequence[jax.Device]:
@@ -125,12 +125,15 @@ def report_decoding(config: RunConfig, device: jax.Device, rows: int, length: in
     params = {"params": weight_shapes(config.model)}
     way = reading.stages(model, reading.Limits(None, None), rows, length, length)[-1].reading
     text, _ = generation._lay_out(model, np.zeros((rows, length), np.int32), None, 1)
-    now, choices = generation._Progress(text, 0, np.zeros(rows, bool), None), generation._Choices(Sampling.of(), 0, [0])
+    now, choices = (
+        generation._Progress(text, 0, np.zeros(rows, bool), None),
+        generation._Choices(Sampling.of(), None, None),
+    )
 
     def placed(x: typing.Any) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding.replicated(mesh))
 
-    choices = choices._replace(key=jax.random.key(0), stop_tokens=np.zeros(1, np.int32))
+    choices = choices._replace(stop_tokens=np.zeros(1, np.int32))
     arguments = jax.eval_shape(lambda: (choices, now, 0))
     with jax.set_mesh(mesh):
         params, (choices, now, until) = jax.tree.map(placed, (params, arguments))

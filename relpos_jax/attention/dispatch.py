@@ -45,10 +45,10 @@ def choose_kernel(operands: Operands, backend: str, platform: str) -> str:
     if backend in ("reference", "blockwise"):
         return backend
     is_named = backend != "auto"
-    if not is_named and in_place.takes(operands) and not (platform == "cpu" and has_cpu_kernel()):
-        return "in_place"
     kernels = kernels_of(backend if is_named else platform)
     fitting = [kernel for kernel in kernels if kernel.takes(operands)]
+    if not is_named and in_place.takes(operands):  # Any other kernel would need a copy of the KV cache.
+        return next((x.name for x in fitting if x.reads_packed_keys and _is_usable(x, operands)), "in_place")
     if kernels and (reason := refusal(kernels[0].platform, operands)):
         _fall_back(reason, may=not is_named)
     elif not is_named and platform == "tpu" and jax.device_count() > 1 and sharding.mesh_of(operands).empty:
@@ -108,7 +108,8 @@ def as_function(backend: str | OwnBackend) -> Backend:
 
     def on(platform: str, operands: Operands) -> Queries:
         name = choose_kernel(operands, str(backend), platform)
-        operands = operands if name in ("cpu", "in_place") else operands.plain()
+        if not (KERNELS[name].reads_packed_keys if name in KERNELS else name == "in_place"):
+            operands = operands.plain()
         with jax.named_scope(f"backend:{name}"):  # A profile, and a run's record, show what ran.
             if name == "blockwise":
                 from relpos_jax.attention.blockwise import backend as blockwise

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 
 from relpos_jax.arrays import Queries, chosen_precision
+from relpos_jax.attention import in_place
 from relpos_jax.attention.operands import Operands
 from relpos_jax.attention.sharding import checks_vma
 from relpos_jax.errors import RelposError
@@ -14,6 +15,7 @@ from relpos_jax.errors import RelposError
 Backend = Callable[[Operands], Queries]
 
 _LARGEST_HEAD = 256
+_MOST_ENTRIES_OF_A_DECODERS_QUERIES = 64 * 128  # Of those that share a head of keys. Their sums stay in registers.
 _DTYPES = {"gpu": ("float32", "bfloat16", "float16"), "tpu": ("float32", "bfloat16")}
 
 
@@ -24,6 +26,7 @@ class Kernel(NamedTuple):
         platform: The kind of device that it runs on, which is also the name of its backend.
         module: The module in this package that has its function `attend`.
         is_vendors: Whether it is NVIDIA's or Google's. Those take the shape of the mask as a static argument.
+        reads_packed_keys: Whether it takes a ring buffer, and the shared heads of GQA, as they lie.
     """
 
     name: str
@@ -31,6 +34,7 @@ class Kernel(NamedTuple):
     module: str
     takes: Callable[[Operands], bool]
     is_vendors: bool = False
+    reads_packed_keys: bool = False
 
     def load(self) -> Backend:
         """Imports the kernel. It raises `RelposError` if a library that the kernel needs is missing or has changed."""
@@ -52,6 +56,13 @@ def refusal(platform: str, x: Operands) -> str | None:
         limits = f"{' or '.join(_DTYPES[platform])}, at a head size of at most {_LARGEST_HEAD}"
         return f"The {platform} backend takes {limits}. It was given {x.q.dtype} at a head size of {x.head_dim}."
     return None
+
+
+def _decoding_takes(x: Operands) -> bool:
+    if not in_place.takes(x) or refusal("gpu", x) or checks_vma():
+        return False
+    entries = x.query_length * x.q.shape[2] // x.k.shape[1] * x.head_dim
+    return x.terms.values is None and x.dropout is None and entries <= _MOST_ENTRIES_OF_A_DECODERS_QUERIES
 
 
 def _vendors_take(x: Operands) -> bool:
@@ -80,7 +91,8 @@ def _splash_takes(x: Operands) -> bool:
 KERNELS = {
     kernel.name: kernel
     for kernel in (
-        Kernel("cpu", "cpu", "cpu.backend", lambda x: not refusal("cpu", x)),
+        Kernel("cpu", "cpu", "cpu.backend", lambda x: not refusal("cpu", x), reads_packed_keys=True),
+        Kernel("triton_decoding", "gpu", "gpu.decoding", _decoding_takes, reads_packed_keys=True),
         Kernel("cudnn", "gpu", "gpu.cudnn", _cudnn_takes, is_vendors=True),
         Kernel("triton", "gpu", "gpu.backend", lambda x: not refusal("gpu", x)),
         Kernel("splash", "tpu", "tpu.splash", _splash_takes, is_vendors=True),

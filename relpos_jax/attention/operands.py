@@ -69,7 +69,7 @@ _zeroed_but_for_the_gradient.defjvp(lambda primals, tangents: (_zeroed(*primals)
 class Operands:
     """Holds everything on the right-hand side of the formula.
 
-    `k` and `v` may be packed, and the CPU kernel and `in_place` read them so. The other backends are given them
+    `k` and `v` may be packed, and `in_place` and some kernels read them so. The other backends are given them
     `plain`. Padding may hold anything, but in a ring buffer it is finite. `v` may be narrower than `q` and `k`, and
     the output is as wide as `v`.
 

@@ -49,7 +49,7 @@ _TRIES = 2
 _LOCKS: dict[Hashable, threading.Lock] = {}  # Threads that come to a kind of call together share its test.
 
 # XLA would spend longer on optimising a case, and on a GPU on tuning its products, than on all the rest.
-_jit = functools.partial(jax.jit, compiler_options=runtime.RUN_ONCE | {"xla_gpu_autotune_level": 0})
+_jit = functools.partial(jax.jit, compiler_options=runtime.RUN_ONCE | runtime.untuned("gpu"))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +57,8 @@ class Case:
     """A case is a small call. By default it has memory, a window, documents and padding, and ends within a tile.
 
     Its tables end within sight, so it reaches the tiles that are skewed and those that are not. If it `skips`, they
-    do not, and its first head has a bias that falls so steeply that far keys are out of reach.
+    do not, and its first head has a bias that falls so steeply that far keys are out of reach. With
+    `heads_in_a_group`, the keys lie in a ring buffer that has wrapped round, and so many heads of queries share each.
     """
 
     dtype: str
@@ -73,6 +74,7 @@ class Case:
     keys: int = 700
     window: int | None = 600
     documents_and_padding: bool = True
+    heads_in_a_group: int | None = None
 
     @classmethod
     def like(cls, x: Operands) -> Self:
@@ -93,11 +95,12 @@ class Case:
         def draw(*shape: int) -> np.ndarray:
             return rng.standard_normal(shape, np.float32).astype(self.dtype).astype(np.float32)
 
-        q, k = (draw(_BATCH, n, _HEADS, self.head_dim) for n in (self.queries, self.keys))
-        g, v = (draw(_BATCH, n, _HEADS, self.value_dim) for n in (self.queries, self.keys))
+        heads = _HEADS * (self.heads_in_a_group or 1)
+        q, k = (draw(_BATCH, *each, self.head_dim) for each in ((self.queries, heads), (self.keys, _HEADS)))
+        g, v = (draw(_BATCH, *each, self.value_dim) for each in ((self.queries, heads), (self.keys, _HEADS)))
         widths = {"bias": (), "keys": (self.head_dim,), "values": (self.value_dim,), "queries": (self.head_dim,)}
-        tables: PyTree = {name: draw(_HEADS, len(offsets), *widths[name]) for name in self.tables}
-        steps = -abs(draw(_BATCH, self.keys, _HEADS)) / 64 if self.key_bias else None
+        tables: PyTree = {name: draw(heads, len(offsets), *widths[name]) for name in self.tables}
+        steps = -abs(draw(_BATCH, self.keys, heads)) / 64 if self.key_bias else None
         if self.skips and steps is not None:
             steps[..., 0] *= 32
         elif self.skips:
@@ -118,7 +121,8 @@ class Case:
             dropout = Dropout(jnp.asarray(seeds), 0.1) if self.dropout else None
             key_bias = None if steps is None else KeyBias.between(steps).for_the_last(self.queries)
             operands = Operands(q, k, v, terms, mask, dropout, self.head_dim**-0.5, key_bias=key_bias)
-            return backend(operands.prepared().plain()).astype(jnp.float32)
+            operands = _in_a_ring(operands) if self.heads_in_a_group else operands.plain()
+            return backend(operands.prepared()).astype(jnp.float32)
 
         def run(g: Array, inputs: PyTree) -> PyTree:
             with jax.default_matmul_precision(self.precision):
@@ -126,6 +130,12 @@ class Case:
                 return out, pull_back(g)
 
         return run
+
+
+def _in_a_ring(x: Operands) -> Operands:
+    oldest, room = x.key_length // 5, ((0, 0), (0, 0), (0, 4), (0, 0))
+    k, v = (jnp.roll(jnp.pad(each.swapaxes(1, 2), room, constant_values=1), oldest, axis=2) for each in (x.k, x.v))
+    return dataclasses.replace(x, k=k, v=v, oldest=jnp.int32(oldest))
 
 
 # One build of the CPU kernel serves every call. A single query has code of its own, and so has a head's own reach.
@@ -139,6 +149,8 @@ CPU_CASES = (
 def case_for(kernel: Kernel, x: Operands) -> Case:
     """Returns the case that stands for this call on a GPU's or a TPU's kernel."""
     case, queries, keys = Case.like(x), x.query_length, x.key_length
+    if kernel.reads_packed_keys:
+        return dataclasses.replace(case, queries=queries, heads_in_a_group=x.q.shape[2] // x.k.shape[1])
     if not kernel.is_vendors:  # A TPU has smaller tiles for fewer queries.
         return dataclasses.replace(case, queries=150) if kernel.platform == "tpu" and queries < 512 else case
     block = math.gcd(queries, keys, 512)
@@ -164,7 +176,7 @@ def check(backend: Backend, *cases: Case) -> Verdict:
     errors = []
     for case in cases:
         inputs, exact = case.inputs(), dataclasses.replace(case, dtype="float32", precision=None)
-        expected = _jit(exact.with_gradients(reference.attend))(*inputs)
+        expected = _jit(exact.with_gradients(lambda x: reference.attend(x.unpacked())))(*inputs)
         try:
             found = jax.block_until_ready(_jit(case.with_gradients(backend))(*inputs))
         except Exception as error:  # On untried hardware, finding out what fails is the point.

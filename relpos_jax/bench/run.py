@@ -139,7 +139,7 @@ def step_job(config: RunConfig) -> Job:
     documents = np.broadcast_to(np.arange(train.step_length, dtype=np.int32) >= train.step_length // 3, ids.shape)
     batch = Batch._make(x[sharding.own_rows(mesh, len(ids))] for x in (ids, ids, documents.astype(np.int32), ids >= 0))
     count = steps_at_once(config, mesh)
-    steps = Steps.of(config, mesh, [batch] * count, [0.0] * count)
+    steps = Steps.of(count, train.batch_size, mesh, [batch] * count, [0.0] * count)
     states = [initial_state(config, mesh)]
     with jax.set_mesh(mesh):
         compiled = trace_step(config, mesh).lower().compile()

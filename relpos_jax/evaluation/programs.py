@@ -51,18 +51,19 @@ def _losses(
     return state, jax.lax.with_sharding_constraint(results, placed)
 
 
-def _jitted_losses(mesh: Mesh, params: Params) -> Any:
-    options = untuned(mesh.devices.flat[0].platform) if are_few(params) else {}
+@functools.cache
+def _jitted_losses(mesh: Mesh, is_small: bool) -> Any:
+    options = untuned(mesh.devices.flat[0].platform) if is_small else {}
     return jax.jit(_losses, static_argnums=(0, 1, 2), donate_argnums=4, compiler_options=options)
 
 
 def losses(model: LanguageModel, mesh: Mesh, segment_length: int | None, params: Params, *rest: Any) -> Any:
     """Runs `_losses`, compiled as suits this model."""
-    return _jitted_losses(mesh, params)(model, mesh, segment_length, params, *rest)
+    return _jitted_losses(mesh, are_few(params))(model, mesh, segment_length, params, *rest)
 
 
 def trace_losses(model: LanguageModel, mesh: Mesh, segment_length: int | None, params: Params, *rest: Any) -> Any:
-    return _jitted_losses(mesh, params).trace(model, mesh, segment_length, params, *rest)
+    return _jitted_losses(mesh, are_few(params)).trace(model, mesh, segment_length, params, *rest)
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -62,6 +62,7 @@ def generate(
 
     Args:
         temperature: 0 takes the likeliest token. Any other needs `key`.
+        key: One for all the rows, or one for each. A row's draws then do not depend on the rows beside it.
         top_k: Draw from only this many of the likeliest tokens.
         top_p: Of those, draw from only the fewest whose probabilities add up to this.
         repetition_penalty: For a token that is in the text, it divides a positive logit and multiplies a negative one.
@@ -81,28 +82,35 @@ def generate(
     sampling = Sampling.of(temperature, top_k, top_p, repetition_penalty)
     window = options.convert(window, options.Count | None, "window")
     limits = Limits(window, options.convert(most_positions, options.Count | None, "most_positions"))
-    if sampling.temperature and key is None:
-        raise RelposError("Sampling at a temperature above 0 needs a random key.")
     if token_mask is not None and is_readable(token_mask) and not np.any(token_mask, axis=1).all():
         raise RelposError("token_mask leaves a prompt with no token to continue from.")
 
-    key = jax.random.key(0) if key is None else key
-    choices = _Choices(sampling, key, np.array(stop_tokens, np.int32))
+    keys = _a_key_for_each_row(key, len(prompt)) if sampling.temperature else None
+    choices = _Choices(sampling, keys, np.array(stop_tokens, np.int32))
     continued = functools.partial(_continue, model, variables, steps, limits, stop_when, keep_logits)
     if token_mask is None or not reading.depends_on_the_length(model, window, prompt.shape[1] + steps - 1):
         return continued(prompt, token_mask, choices)
     if not is_readable(token_mask):
         raise RelposError("This scheme follows the length of each text, so under jit the prompts cannot be padded.")
     rows = [
-        continued(row[np.asarray(real)][None], None, choices._replace(key=jax.random.fold_in(key, i)))
+        continued(row[np.asarray(real)][None], None, choices._replace(keys=None if keys is None else keys[i, None]))
         for i, (row, real) in enumerate(zip(prompt, token_mask, strict=True))
     ]
     return jax.tree.map(lambda *each: jnp.concatenate(each), *rows)
 
 
+def _a_key_for_each_row(key: Array | None, rows: int) -> Array:
+    if key is None:
+        raise RelposError("Sampling at a temperature above 0 needs a random key.")
+    keys = jax.random.wrap_key_data(jax.random.key_data(key), impl=jax.random.key_impl(key))  # It may be a raw one.
+    if keys.shape not in ((), (rows,)):
+        raise RelposError(f"Pass one key, or one for each of the {rows} rows, and not {list(keys.shape)}.")
+    return keys if keys.ndim else jax.random.split(keys, rows)
+
+
 class _Choices(NamedTuple):
     sampling: Sampling
-    key: Array
+    keys: Array | None
     stop_tokens: Int[np.ndarray, " n"]
 
 
@@ -206,7 +214,7 @@ def _extend(
         state, now = carry
         text, is_wanted = now.text, goes_on(now)
         state, logits = read(state, text)
-        drawn = choices.sampling.draw(logits, jax.random.fold_in(choices.key, now.step), text.has(logits.shape[1]))
+        drawn = choices.sampling.draw(logits, choices.keys, now.step, text.has(logits.shape[1]))
         token = jnp.where(now.has_stopped | ~is_wanted, text.tokens[:, text.end - 1], drawn)
         text = text._replace(tokens=text.tokens.at[:, text.end].set(token, mode="drop"), end=text.end + is_wanted)
         has_stopped = now.has_stopped | (is_wanted & (token[:, None] == choices.stop_tokens).any(1))

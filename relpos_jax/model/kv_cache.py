@@ -107,6 +107,8 @@ class RingBuffer:
         slots = (new.first + jnp.arange(new.keys.shape[1])) % self.keys.shape[2]
 
         def into(buffer: RingOfKeys, x: Array) -> RingOfKeys:
+            if len(slots) == 1:  # XLA can join this to what made the token, as it cannot a scatter.
+                return jax.lax.dynamic_update_slice_in_dim(buffer, x.swapaxes(1, 2), new.first, axis=2)
             return buffer.at[:, :, slots].set(x.swapaxes(1, 2), mode="promise_in_bounds", unique_indices=True)
 
         unrotated = None if self.unrotated is None else into(self.unrotated, new.unrotated)

@@ -34,7 +34,10 @@ class Sampling:
             top_k, top_p = None, 1
         return cls(temperature or None, top_k, None if top_p == 1 else top_p, None if penalty == 1 else penalty)
 
-    def draw(self, logits: Float[Array, "B V"], key: Array, is_in_the_text: Bool[Array, "B V"]) -> Int[Array, "B"]:
+    def draw(
+        self, logits: Float[Array, "B V"], keys: Array | None, step: Array, is_in_the_text: Bool[Array, "B V"]
+    ) -> Int[Array, "B"]:
+        """Returns each row's token at this step. Each row has its own key, unless nothing is left to chance."""
         if (penalty := self.repetition_penalty) is not None:
             logits = jnp.where(is_in_the_text, jnp.where(logits < 0, logits * penalty, logits / penalty), logits)
         if self.temperature is None:
@@ -44,7 +47,8 @@ class Sampling:
             logits, ids = jax.lax.top_k(logits, self.top_k)
         if self.top_p is not None:
             logits = jnp.where(_in_the_nucleus(jax.nn.softmax(logits), self.top_p), logits, -jnp.inf)
-        drawn = jax.random.categorical(key, logits).astype(jnp.int32)
+        keys = jax.vmap(jax.random.fold_in, (0, None))(keys, step)
+        drawn = jax.vmap(jax.random.categorical)(keys, logits).astype(jnp.int32)
         return drawn if ids is None else ids[jnp.arange(len(ids)), drawn]
 
 

@@ -147,9 +147,12 @@ def taken_in(given: AnyState, length: int) -> State:
     if isinstance(given, Cache):
         layers = map(RingBuffer, given.keys.swapaxes(2, 3), given.values.swapaxes(2, 3))
         given = State(list(layers), given.valid, given.document_id)
-    if not _is_closed(given):
+    if not isinstance(given.layers, list):
         return given
-    return given._replace(layers=[each.opened(length, given.valid) for each in given.layers])
+    if _is_closed(given):
+        return given._replace(layers=[each.opened(length, given.valid) for each in given.layers])
+    # The layers' counts are equal. Given the same one, XLA works out the slots and the angles only once.
+    return given._replace(layers=[dataclasses.replace(x, written=given.layers[0].written) for x in given.layers])
 
 
 def handed_back(state: State, given: AnyState) -> AnyState:

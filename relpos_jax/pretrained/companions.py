@@ -32,7 +32,7 @@ def of_a_run(tokenizer: Tokenizer, base: Files, length: int) -> dict[str, str]:
     }
     files = {name: text for name, text in base.items() if name.endswith(".jinja")}
     if definition := tokenizer.for_transformers():
-        files["tokenizer.json"], config = _tokenizer_for(json.loads(definition), tokenizer.ends, base)
+        files["tokenizer.json"], config = _tokenizer_for(definition, tokenizer.ends, base)
         config["model_max_length"] = max(config.get("model_max_length") or 0, length)
         settings["tokenizer_config.json"] = config
     return files | {name: json.dumps(each, indent=2) for name, each in settings.items()}
@@ -46,11 +46,11 @@ def of_a_tokenizer(tokenizer: Tokenizer) -> dict[str, str]:
     }
 
 
-def _tokenizer_for(parts: Json, ends: Ends, base: Files) -> tuple[str, Json]:
+def _tokenizer_for(definition: str, ends: Ends, base: Files) -> tuple[str, Json]:
     """Returns tokenizer.json and the tokenizer's config, with the run's start and end tokens."""
     import tokenizers
 
-    library = tokenizers.Tokenizer.from_str(json.dumps(parts))
+    library = tokenizers.Tokenizer.from_str(definition)
     config = _carried_config(base)
     # transformers needs an EOS to pad and to generate. A model that has none gets NUL, which no text holds.
     end = library.encode("\0", add_special_tokens=False).ids[-1:] if ends.end is None else [ends.end]
@@ -67,7 +67,7 @@ def _tokenizer_for(parts: Json, ends: Ends, base: Files) -> tuple[str, Json]:
     # Without this table, transformers adds each named token again as a special one, and so drops newlines in decoding.
     config.setdefault("added_tokens_decoder", {})
     # transformers 4 overwrites the pre-tokenizer's own option with this one.
-    config["add_prefix_space"] = (parts.get("pre_tokenizer") or {}).get("add_prefix_space", False)
+    config["add_prefix_space"] = getattr(library.pre_tokenizer, "add_prefix_space", False)
     return library.to_str(), config
 
 

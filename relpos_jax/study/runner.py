@@ -8,7 +8,7 @@ import logging
 import math
 import re
 import threading
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 import jax
@@ -36,9 +36,9 @@ from relpos_jax.study.report import make_rerun, write_outputs
 from relpos_jax.study.reuse import Identity, read_record, why_outdated, write_record
 from relpos_jax.study.workers import side_by_side
 from relpos_jax.training.feeding import SharedBatches
-from relpos_jax.training.optimizer import Optimizer
 from relpos_jax.training.replay import steps_past
 from relpos_jax.training.run import compile_ahead, train_run
+from relpos_jax.training.step import what_decides_the_programs
 
 log = logging.getLogger(__name__)
 
@@ -140,7 +140,7 @@ class _Runner:
         by_scheme = [list(own) for _, own in itertools.groupby(runs, lambda run: run.config.model.schemes)]
         devices, crowd = self._plan.devices, self._plan.devices * self._plan.threads_on_a_device
         if crowd != devices:  # Runs compile and score in a crowd, but train alone, so that their speeds compare.
-            unfinished = {_programs_of(run): [run] for run in runs if not self._is_finished(run)}
+            unfinished = {what_decides_the_programs(x.config): [x] for x in runs if not self._is_finished(x)}
             side_by_side(self._compile_ahead, None, list(unfinished.values()), crowd, self._stop)
             with jax.default_device(devices[0]):  # JAX knows a program by this too, as the crowd's threads set it.
                 side_by_side(train, None, by_scheme, devices, self._stop)
@@ -244,12 +244,6 @@ class _Runner:
         configs = [variant.config.eval for variant in self._plan.variants if "context" in variant.config.eval.protocols]
         pickers = {each.key_tokens_from for each in configs}
         return len(pickers) == 1 and None not in pickers
-
-
-def _programs_of(run: Variant) -> Hashable:
-    """Runs that agree in this share their programs, whatever their seeds, rates and data."""
-    train = run.config.train
-    return run.config.model, Optimizer.of(train), train.batch_size, train.segment_length, train.step_length
 
 
 def _at_best_rate(variant: Variant, sweep: ScoresByRate) -> list[Variant]:

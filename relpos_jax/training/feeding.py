@@ -40,7 +40,7 @@ def dispatches(
 
     def load(group: range) -> Steps:
         batches = [draw(train.seed, step, rows, train.batch_size, train.step_length) for step in group]
-        return Steps.of(config, mesh, batches, list(map(rate, group)))
+        return Steps.of(most, train.batch_size, mesh, batches, list(map(rate, group)))
 
     def groups() -> Iterator[range]:
         start = steps.start

@@ -4,8 +4,6 @@ import math
 import time
 from collections.abc import Callable
 
-import jax
-import numpy as np
 from tqdm.auto import tqdm
 
 from relpos_jax.config.schema import TrainConfig
@@ -33,7 +31,7 @@ class Monitor:
         if self._unread is None:
             return
         (last, count, rate, measured), self._unread = self._unread, None
-        by_step = np.transpose(jax.device_get(measured))[:count].tolist()
+        by_step = measured.by_step(count)
         for step, values in enumerate(by_step, last + 1 - count):
             for name, value in zip(Measured._fields, values, strict=True):
                 if not math.isfinite(value):

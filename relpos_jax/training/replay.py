@@ -81,7 +81,7 @@ def _take_steps(config: RunConfig, dataset: Dataset, state: TrainState, rates: S
     for steps in dispatches(config, dataset.training_batch, mesh, wanted, lambda step: rates[step - start]):
         with jax.set_mesh(mesh):
             state, measured = step_function(config, mesh)(state, steps)
-        numbers += np.transpose(jax.device_get(measured))[: steps.number].ravel().tolist()
+        numbers += [value for of_a_step in measured.by_step(steps.number) for value in of_a_step]
     return [*numbers, float(jax.jit(optax.tree.norm, compiler_options=RUN_ONCE)(state.params))]
 
 

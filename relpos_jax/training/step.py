@@ -1,7 +1,7 @@
 """Takes steps of training: one in each dispatch or, for a small run, several."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, Self, cast
 
 import chex
@@ -55,17 +55,21 @@ class Steps(NamedTuple):
     number: int
 
     @classmethod
-    def of(cls, config: RunConfig, mesh: Mesh, own_rows: Sequence[Batch], rates: Sequence[float]) -> Self:
-        """Takes this host's rows of each batch, and sends them to the devices."""
-        idle = steps_at_once(config, mesh) - len(rates)
+    def of(cls, most: int, batch_size: int, mesh: Mesh, own_rows: Sequence[Batch], rates: Sequence[float]) -> Self:
+        """Takes this host's rows of each batch, pads them to `most` steps, and sends them to the devices."""
+        idle = most - len(rates)
         batches = Batch._make(map(np.stack, zip(*own_rows, *[own_rows[-1]] * idle, strict=True)))
-        placed = sharding.from_own_rows(mesh, config.train.batch_size, batches)
+        placed = sharding.from_own_rows(mesh, batch_size, batches)
         return cls(placed, np.array([*rates, *[0] * idle], np.float32), len(rates))
 
 
 class Measured(NamedTuple):
     loss: Array
     gradient_norm: Array
+
+    def by_step(self, count: int) -> list[list[float]]:
+        """Waits for a dispatch, and returns the fields of each of its first `count` steps."""
+        return np.transpose(jax.device_get(self))[:count].tolist()
 
 
 def forward_in_training(
@@ -174,9 +178,14 @@ def backend_of_a_step(config: RunConfig, mesh: Mesh) -> str:
     return kernels_in(trace_step(config, mesh).jaxpr.jaxpr)
 
 
+def what_decides_the_programs(config: RunConfig) -> Hashable:
+    """On one mesh, runs that agree in this share their programs, whatever their seeds, rates and data."""
+    train = config.train
+    return config.model, Optimizer.of(train), train.batch_size, train.segment_length, train.step_length
+
+
 def program_of_a_run(config: RunConfig) -> str:
     """Returns the digests of the real programs that draw the run's first weights and take its steps."""
-    train, mesh = config.train, mesh_of_a_run(config)
-    key = config.model, Optimizer.of(train), train.batch_size, train.segment_length, train.step_length, mesh
-    traces = (trace_initial_state, trace_step)
+    mesh, traces = mesh_of_a_run(config), (trace_initial_state, trace_step)
+    key = what_decides_the_programs(config), mesh
     return " ".join(code.of_program((each, key), functools.partial(each, config, mesh)) for each in traces)

@@ -38,6 +38,13 @@ def gpu(operands, tile=None):
     return triton.attend(operands, tile=tile, call=_call, capability=90)
 
 
+def gpu_decoding(operands):
+    prepare_triton()
+    from relpos_jax.attention.gpu import decoding
+
+    return decoding.attend(operands) if HAS_A_GPU else decoding.attend(operands, call=_call, capability=90)
+
+
 class _Pointer:
     """As much of a PyTorch tensor as the interpreter asks for."""
 

@@ -13,7 +13,7 @@ IN_PLACE = ["shaw", "xl", "t5", "alibi", "rope", "none", "kerple", "sandwich", "
 
 @pytest.fixture(autouse=True)
 def as_on_an_accelerator(monkeypatch):
-    monkeypatch.setattr(dispatch, "has_cpu_kernel", lambda: False)
+    monkeypatch.setattr(dispatch, "kernels_of", lambda _: [])
     dispatch.attend.clear_cache()
     yield
     dispatch.attend.clear_cache()

@@ -108,9 +108,18 @@ def test_a_prompt_padded_anywhere_continues_as_it_would_alone():
         rp.generate(model, variables, prompts, 3, token_mask=prompts > 7)
 
 
-def test_sampling_without_a_key_is_refused():
-    with pytest.raises(rp.RelposError, match="needs a random key"):
-        rp.generate(*tiny_model(rp.ALiBi()), random_tokens(1, 2), 1, temperature=1.0)
+def test_a_row_draws_by_its_own_key_in_any_batch():
+    (model, variables), prompts = tiny_model(rp.ALiBi()), random_tokens(1, 2).repeat(3, axis=0)
+
+    def drawn(rows, key):
+        return rp.generate(model, variables, prompts[:rows], 12, temperature=3.0, key=key).tokens.tolist()
+
+    together, keys = drawn(3, jax.random.key(5)), jax.random.split(jax.random.key(5), 3)
+    assert len(set(map(tuple, together))) == 3 and together == drawn(3, jax.random.PRNGKey(5))
+    assert drawn(2, keys[::-2]) == together[::-2]
+    for key, message in ((None, "needs a random key"), (keys, "one for each of the 2 rows")):
+        with pytest.raises(rp.RelposError, match=message):
+            drawn(2, key)
 
 
 @pytest.mark.parametrize("window", [None, 12, 99])

@@ -101,6 +101,17 @@ def test_every_device_scores_and_generates_and_a_stop_string_ends_the_work(tmp_p
     assert used == set(jax.devices()) and len(seen) < 4 * 12
 
 
+def test_sampled_texts_do_not_depend_on_the_devices_and_differ_between_requests_and_calls(tmp_path):
+    run = rp.load_pretrained(write_chat_model(tmp_path / "model"))
+    with jax.default_device(jax.devices()[1]):
+        alone = rp.lm_eval_model(run)
+    sampled = {"until": [], "max_gen_toks": 12, "do_sample": True, "temperature": 2.0}
+    asked = requests([(prompt, sampled) for prompt in ("a cat", "at", "cat " * 9) * 2])
+    texts = alone.generate_until(asked)
+    assert rp.lm_eval_model(run).generate_until(asked) == texts
+    assert len(set(texts)) == 6 and alone.generate_until(asked) != texts
+
+
 def test_generation_ends_at_a_stop_string_that_is_a_special_token(tmp_path):
     from relpos_jax.evaluation.harness.decoding import Ending
 

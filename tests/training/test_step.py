@@ -36,7 +36,7 @@ def test_a_step_over_several_segments_is_optax_on_the_gradient_of_the_whole_scan
     train = TrainConfig(weight_decay=0.1, clip_norm=0.25, batch_size=2, segment_length=4, segments_per_step=3)
     config, ours, mesh = RunConfig(model=model.config, train=train), Optimizer.of(train), distributed.one_device()
     state = TrainState(np.int32(0), params, ours.init(model.config, params, 0.01), memory, jax.random.key_data(key))
-    state, _ = step_function(config, mesh)(state, Steps.of(config, mesh, [batch], [0.01]))
+    state, _ = step_function(config, mesh)(state, Steps.of(1, 2, mesh, [batch], [0.01]))
     assert_close(state.params, expected)
 
 

@@ -29,17 +29,17 @@ def attend(
     capability: int | None = None,
 ) -> Queries:
     """Computes the formula. Another `call` can interpret the kernels, and a `capability` names a card not at hand."""
-    head_dim = _width(operands.head_dim)
+    head_dim = block_width(operands.head_dim)
     capability = capability or launch.local_capability()
     if tile is None:  # The largest that fit the card's shared memory, as `make compile-gpu` checks.
         is_float32 = operands.q.dtype == jnp.float32
         is_wide = head_dim > 128 or (head_dim == 128 and is_float32 and not _is_roomy(capability))
         tile = (32 if is_float32 else 64) // (2 if is_wide else 1)
-    sweep = functools.partial(fused.sweep, functools.partial(_launch, call, capability), tile, _width)
+    sweep = functools.partial(fused.sweep, functools.partial(_launch, call, capability), tile, block_width)
     return attend_in_parts(sweep, operands, min_keys=tile)
 
 
-def _width(size: int) -> int:
+def block_width(size: int) -> int:
     """Triton's blocks are powers of two, and its products need at least 16."""
     return max(1 << (size - 1).bit_length(), 16)
 

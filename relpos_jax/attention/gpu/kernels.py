@@ -50,7 +50,7 @@ def forward(
         if _is_outside(j, unmasked_start, unmasked_stop, plan):
             s = _masked(s, first, last, key_mask, i, j, plan)
         new_peak = tl.maximum(peak, tl.max(s, 1))
-        p, decay = _exp(s - new_peak[:, None]), _exp(peak - new_peak)
+        p, decay = exp(s - new_peak[:, None]), exp(peak - new_peak)
         peak, total, low = new_peak, total * decay + tl.sum(p, 1), high
         kept = _dropped(p, seeds, i, j, plan)
         mixed = _mix(mixed * decay[:, None], kept, tl.load(blocks.keys(v, j, plan.value_dim, plan)), plan)
@@ -105,7 +105,7 @@ def backward(
         s = _with_key_bias(s, key_bias, query_bias, rest, i, j, plan)
         if _is_outside(step, unmasked_start, unmasked_stop, plan):
             s = _masked(s, first, last, key_mask, i, j, plan)
-        p = _exp(s - blocks.by_query(peaks, row, plan))
+        p = exp(s - blocks.by_query(peaks, row, plan))
         if plan.along != "rows":  # A row's share is applied once, after the walk.
             p *= blocks.by_query(shares, row, plan)
         kept = _dropped(p, seeds, i, j, plan)
@@ -250,13 +250,13 @@ def _dropped(p: Tensor, seeds: Tensor, i: Tensor, j: Tensor, plan: tl.constexpr)
 @triton.jit
 def _match(x: Tensor, y: Tensor, plan: tl.constexpr) -> Tensor:
     """Returns x_i . y_j."""
-    return _dot(y, tl.trans(x), None, plan) if plan.along == "columns" else _dot(x, tl.trans(y), None, plan)
+    return dot(y, tl.trans(x), None, plan) if plan.along == "columns" else dot(x, tl.trans(y), None, plan)
 
 
 @triton.jit
 def _by_offset(x: Tensor, table: Tensor, half: Tensor, plan: tl.constexpr) -> Tensor:
     """Returns x_i . table[offset] for half a band, with a row for each query."""
-    return _dot(x, tl.trans(tl.load(blocks.table_rows(table, half, x.shape[1], plan))), None, plan)
+    return dot(x, tl.trans(tl.load(blocks.table_rows(table, half, x.shape[1], plan))), None, plan)
 
 
 @triton.jit
@@ -275,7 +275,7 @@ def _unskew(w: Tensor, plan: tl.constexpr) -> tuple[Tensor, Tensor]:
 @triton.jit
 def _mix(total: Tensor, w: Tensor, y: Tensor, plan: tl.constexpr) -> Tensor:
     """Returns total + w y."""
-    return _dot(w.to(y.dtype), y, total, plan)
+    return dot(w.to(y.dtype), y, total, plan)
 
 
 @triton.jit
@@ -296,12 +296,12 @@ def _settle(total: Tensor, owed: Tensor, table: Tensor, half: Tensor, plan: tl.c
 
 
 @triton.jit
-def _dot(a: Tensor, b: Tensor, total: Tensor, plan: tl.constexpr) -> Tensor:
+def dot(a: Tensor, b: Tensor, total: Tensor, plan: tl.constexpr) -> Tensor:
     """tf32x3 makes a float32 product from three on the tensor cores. docs/backends.md has its error."""
     return tl.dot(a, b, total, input_precision="tf32" if plan.may_round else "tf32x3")
 
 
 @triton.jit
-def _exp(x: Tensor) -> Tensor:
+def exp(x: Tensor) -> Tensor:
     """Returns `tl.exp(x)`, without the three instructions which that spends on results below 1e-38."""
     return tl.exp2(x * _LOG2_E)

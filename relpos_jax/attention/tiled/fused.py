@@ -33,10 +33,7 @@ Direction = Literal["rows", "columns", "diagonals"]
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """A kernel is compiled for one plan. `rows`, `columns` and `diagonals` count tiles.
-
-    `may_round` says that the user lets a product round float32 to the 10 bits of TensorFloat-32.
-    """
+    """A kernel is compiled for one plan. `rows`, `columns` and `diagonals` count tiles."""
 
     tile: int
     heads: int
@@ -157,8 +154,13 @@ def _make_plan(operands: Operands, tile: int, width: Callable[[int], int], spans
         has_values=operands.terms.values is not None,
         has_key_bias=operands.key_bias is not None,
         spans_by_head=spans_by_head,
-        may_round=chosen_precision() in ("default", "bfloat16", "high", "tensorfloat32"),
+        may_round=may_round(),
     )
+
+
+def may_round() -> bool:
+    """Returns whether the user lets a product round float32 to the 10 bits of TensorFloat-32."""
+    return chosen_precision() in ("default", "bfloat16", "high", "tensorfloat32")
 
 
 def _lay_out_inputs(operands: Operands, plan: Plan) -> Inputs:

@@ -43,7 +43,6 @@ class _Batch(NamedTuple):
     width: int
     decoding: Decoding
     ending: Ending
-    key: jax.Array
 
 
 def as_a_folder(files: companions.Files) -> str:
@@ -183,6 +182,7 @@ class HarnessModel(TemplateLM):
             groups.setdefault(decoding, {})[i] = self.tok_encode(context)[-room:] or [self.prefix_token_id]
 
         devices, texts = self._scorer.mesh.local_devices, {}
+        self._key, key = jax.random.split(self._key)
         idle: queue.SimpleQueue[jax.Device] = queue.SimpleQueue()
         for device in devices:
             idle.put(device)
@@ -190,7 +190,7 @@ class HarnessModel(TemplateLM):
         def on_an_idle_device(batch: _Batch) -> list[str]:
             device = idle.get()
             try:
-                return self._continue(batch, device)
+                return self._continue(batch, key, device)
             finally:
                 idle.put(device)
 
@@ -213,14 +213,17 @@ class HarnessModel(TemplateLM):
             width = min(round_length(len(prompts[waiting[0]])), self.max_length - decoding.steps)
             fitting = most_prompts(devices[0], self._run.model.config, width + decoding.steps)
             rows = ceil_div(len(prompts), ceil_div(len(prompts), fitting * len(devices)) * len(devices))
-            yield _Batch({i: prompts[i] for i in waiting[:rows]}, rows, width, decoding, ending, self._next_key())
+            yield _Batch({i: prompts[i] for i in waiting[:rows]}, rows, width, decoding, ending)
             del waiting[:rows]
 
-    def _continue(self, batch: _Batch, device: jax.Device) -> list[str]:
-        _, rows, width, decoding, ending, key = batch
-        model, prompts = self._run.model, [*batch.prompts.values()]
+    def _continue(self, batch: _Batch, key: jax.Array, device: jax.Device) -> list[str]:
+        """A request draws by its own number, so its text does not depend on the batches or the devices."""
+        _, rows, width, decoding, ending = batch
+        model, numbers = self._run.model, [*batch.prompts]
         if not depends_on_the_length(model, self._window, width + decoding.steps - 1):  # Each row would go by itself.
-            prompts += prompts[-1:] * (rows - len(prompts))
+            numbers += numbers[-1:] * (rows - len(numbers))
+        prompts = [batch.prompts[i] for i in numbers]
+        keys = jax.vmap(jax.random.fold_in, (None, 0))(key, np.array(numbers))
         tokens = np.array([[0] * (width - len(each)) + each for each in prompts], np.int32)
         is_real = np.arange(width) >= np.array([[width - len(each)] for each in prompts])
 
@@ -229,12 +232,8 @@ class HarnessModel(TemplateLM):
             return ending.has_come(new_tokens)
 
         choices: Any = {name: value for name, value in vars(decoding.sampling).items() if value is not None}
-        choices |= {"key": jax.device_put(key, device), "window": self._window, "most_positions": self.max_length}
+        choices |= {"key": jax.device_put(keys, device), "window": self._window, "most_positions": self.max_length}
         choices |= {"token_mask": is_real, "stop_when": has_ended, "keep_logits": False}
         params = jax.tree.map(lambda x: _copy_on(device, x), self._scorer.params)
         drawn = generate(model, {"params": params}, tokens, decoding.steps, **choices).tokens
         return [ending.text(each) for each in np.asarray(drawn)[: len(batch.prompts)]]
-
-    def _next_key(self) -> jax.Array:
-        self._key, key = jax.random.split(self._key)
-        return key
