@@ -1,9 +1,11 @@
 """Finds a model's files, in a folder or on the hub."""
 
 import contextlib
+import fnmatch
 import functools
 import hashlib
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from relpos_jax import storage
@@ -126,15 +128,24 @@ class Hub(Folder):
     def companions(self) -> dict[str, str]:
         """With no network, a cache that has the tokenizer's config is taken to have all that lay beside it."""
         self.find("tokenizer_config.json")
-        for name in _COMPANIONS:
+        names: Sequence[str] = _COMPANIONS
+        with contextlib.suppress(Exception):  # Its errors are of several libraries.
+            listed = _listed(self._repository, self._revision)
+            names = [name for each in (*_COMPANIONS, _MORE_TEMPLATES) for name in fnmatch.filter(listed, each)]
+        for name in names:
             with contextlib.suppress(RelposError):
                 self.find(name)
-        with contextlib.suppress(Exception):  # Its errors are of several libraries.
-            self._hub.snapshot_download(self._repository, revision=self._revision, allow_patterns=_MORE_TEMPLATES)
         return super().companions()
 
     def revision(self) -> str:
         return str(self._revision)
+
+
+@functools.cache
+def _listed(repository: str, commit: str) -> list[str]:
+    import huggingface_hub
+
+    return huggingface_hub.list_repo_files(repository, revision=commit)
 
 
 def open_files(name: str, revision: str | None) -> Folder:
