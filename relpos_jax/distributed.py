@@ -20,7 +20,7 @@ from jax.experimental import mesh_utils, multihost_utils
 from jax.sharding import AxisType, Mesh
 
 from relpos_jax import storage
-from relpos_jax.attention.sharding import BATCH_AXES, HEAD_AXIS
+from relpos_jax.attention.sharding import BATCH_AXES, CONTEXT_AXIS, HEAD_AXIS
 from relpos_jax.errors import RelposError
 from relpos_jax.options import Checked, Count
 from relpos_jax.scopes import Scope, setting
@@ -121,9 +121,9 @@ def on_leader(function: Callable[[], Plain]) -> Plain:
     return gather(results)[0][0]
 
 
-_AXIS_NAMES = (*BATCH_AXES, HEAD_AXIS)
+_AXIS_NAMES = (*BATCH_AXES, CONTEXT_AXIS, HEAD_AXIS)
 # Auto, because jax.make_mesh's default, Explicit, cannot look up an embedding that FSDP has split.
-_AXIS_TYPES = (AxisType.Auto,) * 3
+_AXIS_TYPES = (AxisType.Auto,) * len(_AXIS_NAMES)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -133,11 +133,13 @@ class MeshConfig(Checked):
     Attributes:
         data: Splits the batch. The default is as many ways as the devices and the batch size allow.
         fsdp: Splits the batch, and also the weights and the optimizer's state.
+        context: Splits the sequence, and also the weights and the optimizer's state.
         tensor: Splits the heads and the feed-forward width.
     """
 
     data: Count | None = setting(None, Scope.SPEED)
     fsdp: Count = setting(1, Scope.SPEED)
+    context: Count = setting(1, Scope.SPEED)
     tensor: Count = setting(1, Scope.SPEED)
 
 
@@ -150,12 +152,12 @@ def make_mesh(
     def divides_the_batch(data: int) -> bool:
         return batch_size is None or batch_size % (data * config.fsdp) == 0
 
-    room = len(devices) // (config.fsdp * config.tensor)
+    room = len(devices) // (config.fsdp * config.context * config.tensor)
     data = config.data or max(filter(divides_the_batch, range(1, room + 1)), default=1)
-    shape = (data, config.fsdp, config.tensor)
+    shape = (data, config.fsdp, config.context, config.tensor)
     used = math.prod(shape)
 
-    sizes = f"mesh.data x mesh.fsdp x mesh.tensor is {' x '.join(map(str, shape))}"
+    sizes = f"mesh.data x mesh.fsdp x mesh.context x mesh.tensor is {' x '.join(map(str, shape))}"
     if not divides_the_batch(data):
         raise RelposError(f"train.batch_size ({batch_size}) must be a multiple of mesh.data x mesh.fsdp: {sizes}.")
     if num_heads % config.tensor:
@@ -192,7 +194,7 @@ def arrange(devices: Sequence[jax.Device], shape: tuple[int, ...]) -> np.ndarray
 
 
 def splitting_rows(devices: Sequence[jax.Device]) -> Mesh:
-    return Mesh(np.reshape(devices, (-1, 1, 1)), _AXIS_NAMES, _AXIS_TYPES)
+    return Mesh(np.reshape(devices, (-1, 1, 1, 1)), _AXIS_NAMES, _AXIS_TYPES)
 
 
 def own_devices() -> list[jax.Device]:

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -12,7 +12,7 @@ from jax.tree_util import KeyPath
 from jaxtyping import Array, PyTree
 
 from relpos_jax.arrays import Params
-from relpos_jax.distributed import BATCH_AXES, HEAD_AXIS
+from relpos_jax.distributed import BATCH_AXES, CONTEXT_AXIS, HEAD_AXIS
 from relpos_jax.model.config import ModelConfig
 from relpos_jax.model.linear import Role
 from relpos_jax.model.weights import weight_roles, weight_shapes
@@ -40,16 +40,21 @@ def by_step_and_row(mesh: Mesh) -> NamedSharding:
 def placed_weights(mesh: Mesh, config: ModelConfig) -> Params:
     """Returns each weight's shape and sharding.
 
-    Tensor parallelism is as in Megatron-LM. Then FSDP splits a matrix's longest remaining axis that divides.
+    Tensor parallelism is as in Megatron-LM. Then FSDP splits a matrix's longest remaining axis that divides. The
+    devices that split a sequence take part in that.
     """
+    fsdp = ("fsdp", CONTEXT_AXIS)
 
     def place(weight: jax.ShapeDtypeStruct, role: Role) -> jax.ShapeDtypeStruct:
-        spec: list[str | None] = [None] * weight.ndim
+        spec: list[str | tuple[str, ...] | None] = [None] * weight.ndim
         if role.tensor_axis is not None and weight.shape[role.tensor_axis] % mesh.shape[HEAD_AXIS] == 0:
             spec[role.tensor_axis] = HEAD_AXIS
-        free = [i for i, size in enumerate(weight.shape) if spec[i] is None and size % mesh.shape["fsdp"] == 0]
-        if weight.ndim > 1 and free:
-            spec[max(free, key=lambda i: weight.shape[i])] = "fsdp"
+        for axes in (fsdp, fsdp[:1]):
+            ways = math.prod(mesh.shape[name] for name in axes)
+            free = [i for i, size in enumerate(weight.shape) if spec[i] is None and size % ways == 0]
+            if weight.ndim > 1 and free:
+                spec[max(free, key=lambda i: weight.shape[i])] = axes
+                break
         return weight.update(sharding=NamedSharding(mesh, PartitionSpec(*spec)))
 
     return jax.tree.map(place, weight_shapes(config), weight_roles(config))
@@ -68,22 +73,33 @@ def placed_like_weights(mesh: Mesh, state: Tree, weights: Params) -> Tree:
 
 
 def placed_by_row(mesh: Mesh, make: Callable[[int], Tree], batch_size: int) -> Tree:
-    """Returns the shapes and shardings of `make(batch_size)`. Each is split along the axis that follows the batch."""
+    """Returns the shapes and shardings of `make(batch_size)`. Each is split along the axis that follows the batch.
+
+    A memory's tokens move along it, so the devices that split the sequence share out its features.
+    """
 
     def place(x: Array, larger: Array) -> jax.ShapeDtypeStruct:
         axis = next((i for i in range(x.ndim) if x.shape[i] != larger.shape[i]), None)
-        return _placed(mesh, x) if axis is None else _placed(mesh, x, *[None] * axis, BATCH_AXES)
+        if axis is None:
+            return _placed(mesh, x)
+        spec: list[Any] = [BATCH_AXES if i == axis else None for i in range(x.ndim)]
+        if x.ndim > axis + 2 and x.shape[-1] % mesh.shape[CONTEXT_AXIS] == 0:
+            spec[-1] = CONTEXT_AXIS
+        return _placed(mesh, x, *spec)
 
     return jax.tree.map(place, *(jax.eval_shape(functools.partial(make, n)) for n in (batch_size, 2 * batch_size)))
 
 
 def placed_ring_cache(mesh: Mesh, cache: Tree) -> Tree:
-    """Returns the shapes and shardings of a stream's arrays. They are split with the batch, and with the heads."""
+    """Returns the shapes and shardings of a stream's arrays. They are split by row, head and feature."""
 
     def place(x: Array) -> jax.ShapeDtypeStruct:
-        splits_heads = x.ndim == 4 and x.shape[1] % mesh.shape[HEAD_AXIS] == 0
-        axes = (BATCH_AXES, HEAD_AXIS) if splits_heads else (BATCH_AXES,)
-        return _placed(mesh, x, *axes[: x.ndim])
+        if x.ndim < 4:
+            return _placed(mesh, x, *(BATCH_AXES,)[: x.ndim])
+        heads, features = (
+            y if x.shape[i] % mesh.shape[y] == 0 else None for i, y in ((1, HEAD_AXIS), (3, CONTEXT_AXIS))
+        )
+        return _placed(mesh, x, BATCH_AXES, heads, None, features)
 
     return jax.tree.map(place, cache)
 

@@ -15,7 +15,7 @@ from tests.jobs import QUICK_COMPILER, TINY, write_corpus
 os.environ |= QUICK_COMPILER | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}  # The workers share any GPU.
 jax.config.update("jax_disable_most_optimizations", True)
 jax.config.update("jax_traceback_in_locations_limit", 0)
-jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_num_cpu_devices", int(os.environ.get("TEST_DEVICES", 4)))
 gc.set_threshold(100_000)  # Tracing makes many objects and little garbage.
 
 hypothesis.settings.register_profile(

@@ -12,6 +12,8 @@ from relpos_jax.config import parse
 from relpos_jax.config.resolve import resolve
 from relpos_jax.config.schema import RunConfig
 from relpos_jax.model.weights import weight_shapes
+from relpos_jax.pretrained.checkpoint import FAMILIES
+from relpos_jax.pretrained.stored import Options
 from relpos_jax.training.state import shapes_of_a_run
 from relpos_jax.training.step import trace_step
 from tests.helpers import ROOT
@@ -23,7 +25,7 @@ every_recipe = pytest.mark.parametrize("path", sorted(ROOT.glob("configs/*.toml"
 def test_a_recipe_parses_and_its_header_gives_a_command_that_reads_it(path):
     header = " ".join(line.strip("# \\") for line in path.read_text().splitlines() if line.startswith("#"))
     (command,) = re.findall(rf"relpos (\w+) --config configs/{path.name} --workdir \S+", header)
-    given = parse.read(path, [])
+    given = parse.read(path, []) | {"init_from": None}
     assert command == "study" or "study" not in given
     assert RunConfig.from_settings(given).train.steps
 
@@ -31,7 +33,8 @@ def test_a_recipe_parses_and_its_header_gives_a_command_that_reads_it(path):
 @pytest.mark.scale
 @every_recipe
 def test_a_recipes_step_gives_back_its_state(path):
-    config, mesh = RunConfig.from_settings(parse.read(path, [])), distributed.one_device(jax.devices()[0])
+    config = RunConfig.from_settings(parse.read(path, []) | {"init_from": None})
+    mesh = distributed.one_device(jax.devices()[0])
     config = dataclasses.replace(config, model=dataclasses.replace(config.model, scan_layers=True))
     after, state = trace_step(config, mesh).out_info[0], shapes_of_a_run(config, mesh)
     chex.assert_trees_all_equal_shapes_and_dtypes(after, state)  # Or the second step would compile again.
@@ -48,6 +51,15 @@ def test_the_fineweb_recipes_have_124_million_parameters_and_read_10_billion_tok
     config = RunConfig.from_settings(parse.read(ROOT / f"configs/{name}.toml", []))
     assert round(sum(x.size for x in jax.tree.leaves(weight_shapes(config.model))) / 1e6) == 124
     assert round(config.train.steps * config.train.batch_size * config.train.step_length / 1e9) == 10
+
+
+def test_the_recipe_for_a_long_context_spells_out_the_model_that_it_starts_from():
+    sizes = {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36, "num_key_value_heads": 8}
+    theirs, _ = FAMILIES["qwen3"].read(Options(sizes | {"rope_theta": 1e6}))
+    ours = RunConfig.from_settings(parse.read(ROOT / "configs/extend_8b.toml", []) | {"init_from": None}).model
+    unstretched = ours.scheme.clone(scaling=None)
+    assert dataclasses.replace(ours, scheme=unstretched, dtype="float32", remat=False, scan_layers=False) == theirs
+    assert round(sum(x.size for x in jax.tree.leaves(weight_shapes(ours))) / 1e8) == 82
 
 
 def test_the_enwik8_recipe_has_41_million_parameters_and_the_papers_evaluation():

@@ -57,9 +57,9 @@ def gpus(*nodes):
 )
 def test_a_mesh_has_every_device_once_and_crosses_slices_on_its_first_axes(devices, options, axes_within_a_slice):
     grid = distributed.make_mesh(distributed.MeshConfig(**options), None, 8, devices).devices
-    assert grid.shape[1:] == (options.get("fsdp", 1), options.get("tensor", 1))
+    assert grid.shape[1:] == (options.get("fsdp", 1), 1, options.get("tensor", 1))
     assert sorted(device.id for device in grid.flat) == list(range(len(devices)))
-    slices = np.vectorize(lambda device: device.slice_index)(grid)
+    slices = np.vectorize(lambda device: device.slice_index)(grid[:, :, 0])
     assert not np.ptp(slices, axis=axes_within_a_slice).any()
 
 
@@ -82,7 +82,7 @@ def test_chips_that_share_the_weights_are_neighbours_within_a_slice(devices, opt
 
 def test_tensor_parallelism_may_span_nodes():
     grid = distributed.make_mesh(distributed.MeshConfig(tensor=8), None, 8, gpus(4, 4)).devices
-    assert [device.slice_index for device in grid[0, 0]] == [0] * 4 + [1] * 4
+    assert [device.slice_index for device in grid[0, 0, 0]] == [0] * 4 + [1] * 4
 
 
 def test_evaluation_grows_with_the_accelerators_and_shrinks_with_the_model():

@@ -31,7 +31,8 @@ _FOR_A_DECODER = (
     Case("float32", 24, 12, ("bias", "keys"), key_bias=True, queries=3, heads_in_a_group=3),
     Case("bfloat16", 64, 64, queries=1, heads_in_a_group=1),
     Case("bfloat16", 128, 128, ("bias",), queries=16, heads_in_a_group=4),
-    Case("float32", 256, 256, ("bias",), queries=16, heads_in_a_group=2),
+    Case("float32", 64, 64, ("bias",), queries=16, heads_in_a_group=4),
+    Case("float32", 256, 256, ("bias",), queries=8, heads_in_a_group=2),
 )
 _PLAIN = Case("bfloat16", 64, 64, queries=512, keys=512, window=None, documents_and_padding=False)
 _FOR_VENDORS = (_PLAIN, replace(_PLAIN, head_dim=128, window=9), replace(_PLAIN, causal=False))

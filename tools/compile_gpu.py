@@ -17,7 +17,7 @@ import relpos_jax as rp
 from relpos_jax import runtime
 from relpos_jax.attention.dispatch import Unnamed
 from relpos_jax.attention.gpu import backend as gpu
-from relpos_jax.attention.gpu import launch
+from relpos_jax.attention.gpu import decoding, launch
 from relpos_jax.attention.selftest import Case
 from relpos_jax.attention.tiled.fused import Plan
 from relpos_jax.bench.attention import make_inputs, with_gradients
@@ -48,7 +48,7 @@ class Needs(NamedTuple):
         return "  {:18}{:9}{:12}{:11}{:15}".format(*self) + f"{'yes' if self.serialized else 'no':>12}"
 
 
-def needs_of(compiled: CompiledKernel, plan: Plan, capability: int) -> Needs:
+def needs_of(compiled: CompiledKernel, plan: Plan | decoding.Plan, capability: int) -> Needs:
     """Assembles the kernel again, since Triton does not keep what ptxas says."""
     ptx, name = compiled.asm["ptx"], compiled.metadata.name
     target = re.findall(r"\.target (\w+)", ptx)[0]
@@ -59,7 +59,7 @@ def needs_of(compiled: CompiledKernel, plan: Plan, capability: int) -> Needs:
         said = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
     loop = compiled.asm["ttir"].partition("scf.for")[2].rpartition("scf.yield")[0]
     return Needs(
-        walk="plain " * (not (plan.has_bias or plan.skews)) + (name if name == "forward" else plan.along),
+        walk=_walk_of(name, plan),
         products=loop.count("tt.dot "),
         shared_kib=compiled.metadata.shared // 1024,
         registers=int(re.findall(r"Used (\d+) registers", said)[0]),
@@ -68,7 +68,13 @@ def needs_of(compiled: CompiledKernel, plan: Plan, capability: int) -> Needs:
     )
 
 
-def lower(name: str, capability: int, make_function: Any, inputs: Any) -> list[Needs]:
+def _walk_of(kernel: str, plan: Plan | decoding.Plan) -> str:
+    if isinstance(plan, decoding.Plan):
+        return kernel
+    return "plain " * (not (plan.has_bias or plan.skews)) + kernel.removeprefix("backward_along_")
+
+
+def lower(name: str, capability: int, make_function: Any, inputs: Any, backend: Any = gpu) -> list[Needs]:
     """Lowers attention with its gradients, and prints what each kernel in the program needs."""
     found: dict[str, Needs] = {}
 
@@ -81,11 +87,11 @@ def lower(name: str, capability: int, make_function: Any, inputs: Any) -> list[N
         with jax.named_scope(f"<{needs.walk}>"):
             return launch.call(*arrays, out_shape=out_shape, grid=grid, **options)
 
-    function = make_function(functools.partial(gpu.attend, call=measure_and_launch, capability=capability))
+    function = make_function(functools.partial(backend.attend, call=measure_and_launch, capability=capability))
     program = jax.jit(function).trace(*inputs).lower(lowering_platforms=("cuda",)).as_text(debug_info=True)
     used = [needs for walk, needs in found.items() if f"<{walk}>" in program]
     print(name, *used, sep="\n", flush=True)
-    if len(used) < 3:
+    if len(used) < (3 if backend is gpu else 1):
         sys.exit("A walk is missing from the program.")
     return used
 
@@ -122,6 +128,9 @@ def main() -> None:
         for case in () if arguments.schemes else _HARDEST:
             words = case.precision or case.dtype, f"D={case.head_dim}/{case.value_dim}", *case.tables
             lower(" ".join(words), card, case.with_gradients, case.inputs())
+        for case in () if arguments.schemes else CASES["triton_decoding"]:
+            name = f"{case.dtype} D={case.head_dim}/{case.value_dim}, {case.queries} x {case.heads_in_a_group} queries"
+            lower(name, card, case.with_gradients, case.inputs(), decoding)
     under_vmap(card)
 
 

@@ -178,12 +178,14 @@ def main() -> None:
     parser.add_argument("--topology", required=True, help="such as h100, b200:8 or v5e:4x4")
     parser.add_argument("--largest", type=int, default=0, help="list this many of the largest launches of the rest")
     parser.add_argument("--decode", type=int, nargs=2, metavar=("ROWS", "LENGTH"), help="count a decoder's token")
+    parser.add_argument("--no-base-model", action="store_true", help="the config spells out what init_from would give")
     arguments = parser.parse_args()
     if "TPU_SKIP_MDS_QUERY" not in os.environ:
         parser.error("Run this through tools/offline.sh, or libtpu will query a cloud metadata address.")
     try:
         # With a split named, the data's files are not looked for. They may be in a bucket, or not here at all.
-        config = resolve(parse.read(arguments.config, ["eval.split=validation", *arguments.set]), open_base_model)
+        settings = parse.read(arguments.config, ["eval.split=validation", *arguments.set])
+        config = resolve(settings | ({"init_from": None} if arguments.no_base_model else {}), open_base_model)
         if config.data.tokenizer != "bytes" and config.model.vocab_size == rp.ModelConfig.vocab_size:
             raise rp.RelposError("The tokenizer is not loaded here, so set model.vocab_size to its size.")
         devices = devices_of(arguments.topology)

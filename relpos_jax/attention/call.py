@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from relpos_jax import options
 from relpos_jax.arrays import Keys, Queries, check_array, is_readable
-from relpos_jax.attention import dispatch
+from relpos_jax.attention import callers_mesh, dispatch
 from relpos_jax.attention.dispatch import BackendName
 from relpos_jax.attention.masks import Mask, make_mask, same_document
 from relpos_jax.attention.operands import Operands
@@ -62,14 +62,22 @@ def attend(
             last key.
     """
     window, scale = options.convert(window, Count | None, "window"), options.convert(scale, Positive | None, "scale")
-    layout = Layout.of(q, k, v, options.convert(causal, bool, "causal"), query_offset)
-    mask = layout.mask(window, key_mask, document_ids, query_document_ids)
+    causal, backend = options.convert(causal, bool, "causal"), options.convert(backend, BackendName, "backend")
     terms = OffsetTerms() if terms is None else terms
     if not isinstance(terms, OffsetTerms):
         raise RelposError(f"terms must be OffsetTerms or None, not {type(terms).__name__}.")
-    terms.check("terms", q.shape[2], q.shape[3], v.shape[3])
-    operands = Operands(*layout.arranged(q, k, v), terms, mask, None, scale or q.shape[3] ** -0.5)
-    return layout.restore_queries(dispatch.attend(operands, options.convert(backend, BackendName, "backend")))
+    split = callers_mesh.split_of(q)
+
+    def of_whole_arrays(q: Queries, k: Keys, v: Keys, masks: Any, terms: OffsetTerms, query_offset: Any) -> Queries:
+        q, k, v, masks = callers_mesh.joined(split, (q, k, v, masks))
+        layout = Layout.of(q, k, v, causal, query_offset)
+        mask = layout.mask(window, *masks)
+        terms.check("terms", q.shape[2], q.shape[3], v.shape[3])
+        operands = Operands(*layout.arranged(q, k, v), terms, mask, None, scale or q.shape[3] ** -0.5, split=split)
+        return callers_mesh.own_part(split, layout.restore_queries(dispatch.attend(operands, backend)))
+
+    arguments = q, k, v, (key_mask, document_ids, query_document_ids), terms, query_offset
+    return callers_mesh.with_auto_axes(of_whole_arrays, q, callers_mesh.spec_of(q), *arguments)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -36,7 +36,7 @@ _MOST_DENSE_SCORES_ON_AN_ACCELERATOR = 1 << 24
 _ruled_out: set[str] = set()
 
 
-def choose_kernel(operands: Operands, backend: str, platform: str) -> str:
+def choose_kernel(operands: Operands, backend: str, platform: str, as_a_part: bool = False) -> str:
     """Returns the name of the kernel, or of the pure JAX backend, that computes this call.
 
     It is the first kernel that takes the call and passes its self-test. If there is none, `auto` takes pure JAX, and a
@@ -46,12 +46,12 @@ def choose_kernel(operands: Operands, backend: str, platform: str) -> str:
         return backend
     is_named = backend != "auto"
     kernels = kernels_of(backend if is_named else platform)
-    fitting = [kernel for kernel in kernels if kernel.takes(operands)]
+    fitting = [kernel for kernel in kernels if kernel.takes(operands) and not (as_a_part and kernel.is_vendors)]
     if not is_named and in_place.takes(operands):  # Any other kernel would need a copy of the KV cache.
         return next((x.name for x in fitting if x.reads_packed_keys and _is_usable(x, operands)), "in_place")
     if kernels and (reason := refusal(kernels[0].platform, operands)):
         _fall_back(reason, may=not is_named)
-    elif not is_named and platform == "tpu" and jax.device_count() > 1 and sharding.mesh_of(operands).empty:
+    elif not is_named and platform == "tpu" and jax.device_count() > 1 and sharding.mesh_of(operands.q).empty:
         # `jit` may yet split the program over the chips, which a TPU kernel cannot survive.
         _fall_back("On several TPU chips, `auto` takes a kernel only under a mesh. Use jax.set_mesh, or ask for 'tpu'.")
         fitting = []
@@ -99,26 +99,32 @@ def attend(operands: Operands, backend: str | OwnBackend) -> Queries:
     """Computes the formula, with each device on its own share of the operands."""
     operands.assert_shapes()
     with jax.named_scope("attention"):
-        may_use_a_kernel = backend not in ("reference", "blockwise") and not operands.needs_whole_rows
-        return sharding.on_each_device(as_function(backend), operands.prepared(), may_use_a_kernel)
+        attend_part = as_function(backend, as_a_part=True) if isinstance(backend, str) else None
+        on_one_device = sharding.Backend(as_function(backend), attend_part, must_be_mapped=backend != "reference")
+        return sharding.on_each_device(on_one_device, operands.prepared())
 
 
-def as_function(backend: str | OwnBackend) -> Backend:
-    """Returns the function of one device's operands that a backend's name, or a user's function, stands for."""
+def as_function(backend: str | OwnBackend, as_a_part: bool = False) -> Callable[[Operands], Any]:
+    """Returns the function of one device's operands that a backend's name, or a user's function, stands for.
 
-    def on(platform: str, operands: Operands) -> Queries:
-        name = choose_kernel(operands, str(backend), platform)
+    Args:
+        as_a_part: The function is the backend's `attend_part`, and not its `attend`.
+    """
+    function = "attend_part" if as_a_part else "attend"
+
+    def on(platform: str, operands: Operands) -> Any:
+        name = choose_kernel(operands, str(backend), platform, as_a_part)
         if not (KERNELS[name].reads_packed_keys if name in KERNELS else name == "in_place"):
             operands = operands.plain()
         with jax.named_scope(f"backend:{name}"):  # A profile, and a run's record, show what ran.
             if name == "blockwise":
                 from relpos_jax.attention.blockwise import backend as blockwise
 
-                return blockwise.attend(operands, platform=platform)
-            in_plain_jax: dict[str, Backend] = {"reference": reference.attend, "in_place": in_place.attend}
-            return (in_plain_jax.get(name) or KERNELS[name].load())(operands)
+                return getattr(blockwise, function)(operands, platform=platform)
+            in_plain_jax = {"reference": reference, "in_place": in_place}.get(name)
+            return (getattr(in_plain_jax, function) if in_plain_jax else KERNELS[name].load(function))(operands)
 
-    def by_name(operands: Operands) -> Queries:
+    def by_name(operands: Operands) -> Any:
         here = sharding.platform()
         if backend != "auto" or jax.sharding.get_abstract_mesh().abstract_device:
             return on(here, operands)

@@ -2,7 +2,7 @@
 
 import importlib
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
@@ -15,7 +15,8 @@ from relpos_jax.errors import RelposError
 Backend = Callable[[Operands], Queries]
 
 _LARGEST_HEAD = 256
-_MOST_ENTRIES_OF_A_DECODERS_QUERIES = 64 * 128  # Of those that share a head of keys. Their sums stay in registers.
+# Of the queries that share a head of keys, as they are padded. More would not fit a small card's shared memory.
+_MOST_BYTES_OF_A_DECODERS_QUERIES = 16 << 10
 _DTYPES = {"gpu": ("float32", "bfloat16", "float16"), "tpu": ("float32", "bfloat16")}
 
 
@@ -24,7 +25,8 @@ class Kernel(NamedTuple):
 
     Attributes:
         platform: The kind of device that it runs on, which is also the name of its backend.
-        module: The module in this package that has its function `attend`.
+        module: The module in this package that has its function `attend`. If the kernel can take a hop in a ring, it
+            also has `attend_part`.
         is_vendors: Whether it is NVIDIA's or Google's. Those take the shape of the mask as a static argument.
         reads_packed_keys: Whether it takes a ring buffer, and the shared heads of GQA, as they lie.
     """
@@ -36,10 +38,10 @@ class Kernel(NamedTuple):
     is_vendors: bool = False
     reads_packed_keys: bool = False
 
-    def load(self) -> Backend:
+    def load(self, function: str = "attend") -> Callable[[Operands], Any]:
         """Imports the kernel. It raises `RelposError` if a library that the kernel needs is missing or has changed."""
         try:
-            return importlib.import_module(f"relpos_jax.attention.{self.module}").attend
+            return getattr(importlib.import_module(f"relpos_jax.attention.{self.module}"), function)
         except (ImportError, AttributeError) as error:
             raise RelposError(f"The kernel {self.name} does not work with this version of JAX ({error}).") from error
 
@@ -61,8 +63,14 @@ def refusal(platform: str, x: Operands) -> str | None:
 def _decoding_takes(x: Operands) -> bool:
     if not in_place.takes(x) or refusal("gpu", x) or checks_vma():
         return False
-    entries = x.query_length * x.q.shape[2] // x.k.shape[1] * x.head_dim
-    return x.terms.values is None and x.dropout is None and entries <= _MOST_ENTRIES_OF_A_DECODERS_QUERIES
+    rows, width = block_width(x.query_length * x.q.shape[2] // x.groups), block_width(x.head_dim)
+    fits = rows * width * x.q.dtype.itemsize <= _MOST_BYTES_OF_A_DECODERS_QUERIES and rows <= 64
+    return fits and x.terms.values is None and x.dropout is None
+
+
+def block_width(size: int) -> int:
+    """Triton's blocks are powers of two, and its products need at least 16."""
+    return max(1 << (size - 1).bit_length(), 16)
 
 
 def _vendors_take(x: Operands) -> bool:

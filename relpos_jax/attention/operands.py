@@ -27,6 +27,15 @@ GroupedKeys = Float[Array, "B S groups D"]
 RingOfKeys = Float[Array, "B groups slots D"]
 PackedKeys = GroupedKeys | RingOfKeys
 Slot = Int[Array, ""]
+Axes = tuple[str, ...]
+
+
+class Split(NamedTuple):
+    """Names the axes of a mesh that split each axis of the queries."""
+
+    batch: Axes = ()
+    sequence: Axes = ()
+    heads: Axes = ()
 
 
 class Positions(NamedTuple):
@@ -78,6 +87,8 @@ class Operands:
         oldest: The slot of the first key, if `k` and `v` are ring buffers.
         positions: If they are given, an offset is a difference of these, and not of indices. The mask goes by index.
         keys_after: How many keys come after the last query. Only a strip of a longer call has any.
+        split: How the caller is known to have split the queries. A backend is given one only with whole rows, and
+            then the devices along `sequence` hold the same operands, and share out the strips.
     """
 
     q: Queries
@@ -94,6 +105,7 @@ class Operands:
     far: FarPairs | None = None
     positions: Positions | None = None
     keys_after: int = dataclasses.field(default=0, metadata={"static": True})
+    split: Split = dataclasses.field(default=Split(), metadata={"static": True})
 
     @property
     def needs_whole_rows(self) -> bool:
@@ -122,8 +134,16 @@ class Operands:
         return self.v.shape[3]
 
     @property
+    def groups(self) -> int:
+        return self.k.shape[2 if self.oldest is None else 1]
+
+    @property
     def dropout_rate(self) -> float:
         return self.dropout.rate if self.dropout else 0.0
+
+    @property
+    def dropout_step(self) -> int:
+        return self.dropout.step if self.dropout else 0
 
     def prepared(self) -> Self:
         """Gives the terms the form that backends expect: only visible rows, a float32 bias, and tables like `q`."""
@@ -135,8 +155,9 @@ class Operands:
         visible = self.terms.within(self.mask.offsets) if self.positions is None else self.terms
         return dataclasses.replace(self, terms=visible.map(cast))
 
-    def unpacked(self) -> Self:
-        k, v = (unpack(x, self.oldest, self.key_length, self.q.shape[2]) for x in (self.k, self.v))
+    def unpacked(self, heads: int | None = None) -> Self:
+        """Puts the keys in order, with so many heads. The default is one for each head of queries."""
+        k, v = (unpack(x, self.oldest, self.key_length, heads or self.q.shape[2]) for x in (self.k, self.v))
         return dataclasses.replace(self, k=k, v=v, oldest=None)
 
     def plain(self) -> Self:

@@ -87,16 +87,22 @@ def scores(operands: Operands, u: Queries | None = None) -> Scores:
 
 
 def attend(operands: Operands, match: Product = _match, mix: Product = _mix) -> Queries:
+    return attend_part(operands, match, mix).out.astype(operands.v.dtype)
+
+
+def attend_part(operands: Operands, match: Product = _match, mix: Product = _mix) -> Part:
     v, dropout = operands.v, operands.dropout
     weights, peak, total = _softmax(final_scores(operands, match), operands.mask)
     if dropout is not None:
-        weights *= multiplier(dropout.seeds.swapaxes(1, 2)[..., None], jnp.arange(operands.key_length), dropout.rate)
+        weights *= multiplier(
+            dropout.seeds.swapaxes(1, 2)[..., None], jnp.arange(operands.key_length), dropout.rate, dropout.step
+        )
     weights = weights.astype(v.dtype)
     out = mix(weights, v).swapaxes(1, 2)
     tables = _tables(operands)
     if tables.values is not None:
         out += dot("bhtn,hnd->bthd", _by_row(operands, weights), tables.values)
-    return merge(Part(out, peak, total), operands.elsewhere).out.astype(v.dtype)
+    return merge(Part(out, peak, total), operands.elsewhere)
 
 
 def final_scores(operands: Operands, match: Product = _match) -> Pairs:

@@ -150,7 +150,7 @@ def case_for(kernel: Kernel, x: Operands) -> Case:
     """Returns the case that stands for this call on a GPU's or a TPU's kernel."""
     case, queries, keys = Case.like(x), x.query_length, x.key_length
     if kernel.reads_packed_keys:
-        return dataclasses.replace(case, queries=queries, heads_in_a_group=x.q.shape[2] // x.k.shape[1])
+        return dataclasses.replace(case, queries=queries, heads_in_a_group=x.q.shape[2] // x.groups)
     if not kernel.is_vendors:  # A TPU has smaller tiles for fewer queries.
         return dataclasses.replace(case, queries=150) if kernel.platform == "tpu" and queries < 512 else case
     block = math.gcd(queries, keys, 512)

@@ -48,14 +48,14 @@ class OffsetTerms:
         start, stop = offsets.start - self.first_offset, offsets.stop - self.first_offset
         before, after = min(stop, 0) - start, stop - max(start, rows)
 
-        def repeat(row: Array, count: int) -> Array:
+        def repeated(row: Array, count: int) -> list[Array]:
             # In float32, because the row's gradient is a long sum, which 16 bits would get wrong.
-            return jnp.repeat(at_least_float32(row), max(count, 0), axis=1).astype(row.dtype)
+            return [jnp.repeat(at_least_float32(row), count, axis=1).astype(row.dtype)] if count > 0 else []
 
         def resize(table: Array) -> Array:
             # Slices and repeats, because the gradient of a gather is a scatter, which is slow on a TPU.
-            head, tail = repeat(table[:, :1], before), repeat(table[:, -1:], after)
-            return jnp.concatenate([head, table[:, max(start, 0) : max(stop, 0)], tail], axis=1)
+            head, tail = repeated(table[:, :1], before), repeated(table[:, -1:], after)
+            return jnp.concatenate([*head, table[:, max(start, 0) : max(stop, 0)], *tail], axis=1)
 
         return dataclasses.replace(self.map(resize), first_offset=offsets.start)
 

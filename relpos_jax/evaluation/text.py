@@ -62,7 +62,9 @@ class TextEvaluator(Evaluator):
     def default_lengths(self, training_length: int) -> tuple[int, ...]:
         """Lengths that the text or the device cannot reach give way to the longest power of two that they can."""
         model, mesh = self.config.eval_model, self.config.mesh
-        fits = longest_that_fits(model, jax.local_devices(), shards=mesh.fsdp * mesh.tensor)
+        fits = (
+            longest_that_fits(model, jax.local_devices(), shards=mesh.fsdp * mesh.context * mesh.tensor) * mesh.context
+        )
         reach = min(self._split.longest_document() or training_length, fits)
         wanted = super().default_lengths(training_length)
         if wanted[-1] <= reach:

@@ -1,7 +1,7 @@
 """Attention under a scheme, as a layer for users' own models."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from relpos_jax import options
 from relpos_jax.arrays import Keys, Queries, check_array, is_readable
+from relpos_jax.attention import callers_mesh
 from relpos_jax.attention.call import Layout, QueryOffset
 from relpos_jax.attention.dispatch import BackendName, OwnBackend
 from relpos_jax.attention.dropout import make_dropout
@@ -25,6 +26,20 @@ from relpos_jax.schemes.binding import BoundScheme, declare, survey
 from relpos_jax.schemes.context import ByKey, Context
 
 MOST_OFFSET = 2**24
+
+
+class _Arrays(NamedTuple):
+    """The arguments of a call that have an entry for each token."""
+
+    q: Queries
+    k: Keys
+    v: Keys
+    key_mask: Array | None
+    document_ids: Array | None
+    query_document_ids: Array | None
+    positions: Array | None
+    inputs: Array | None
+    tokens: Array | None
 
 
 class RelativeAttention(nn.Module):
@@ -82,9 +97,18 @@ class RelativeAttention(nn.Module):
                 and gives NaN if it is too small.
             inputs, tokens: What the keys were projected from, and their token ids, for a scheme that reads those.
         """
-        where = query_offset, query_document_ids, positions, max_offset
-        layout, scheme, operands = self._prepare(q, k, v, key_mask, document_ids, deterministic, *where, inputs, tokens)
-        return layout.restore_queries(attend_under(scheme, operands, self.backend))
+        arrays = _Arrays(q, k, v, key_mask, document_ids, query_document_ids, positions, inputs, tokens)
+        split = callers_mesh.split_of(q)
+
+        def attend(self: RelativeAttention, arrays: _Arrays, query_offset: QueryOffset | None) -> Queries:
+            whole = callers_mesh.joined(split, arrays)._asdict()
+            layout, scheme, x = self._prepare(
+                **whole, deterministic=deterministic, query_offset=query_offset, max_offset=max_offset
+            )
+            attended = attend_under(scheme, dataclasses.replace(x, split=split), self.backend)
+            return callers_mesh.own_part(split, layout.restore_queries(attended))
+
+        return callers_mesh.run_method(self, attend, q, callers_mesh.spec_of(q), arrays, query_offset)
 
     def scores(
         self, q: Queries, k: Keys, key_mask: Array | None = None, document_ids: Array | None = None, **named: Any
@@ -93,6 +117,8 @@ class RelativeAttention(nn.Module):
 
         Give `v=` if it is narrower than `k` and the scheme has a table of values.
         """
+        if callers_mesh.split_of(q).sequence:
+            raise RelposError("The method `scores` holds every pair of tokens, so it takes no sequence that is split.")
         layout, scheme, operands = self._prepare(q, k, named.pop("v", k), key_mask, document_ids, **named)
         by_query = (layout.restore_keys(x).swapaxes(1, 2) for x in scores_under(scheme, operands))
         return Scores._make(layout.restore_queries(x).swapaxes(1, 2) for x in by_query)

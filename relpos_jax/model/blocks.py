@@ -18,6 +18,7 @@ from relpos_jax.model import key_shift
 from relpos_jax.model.activations import activate
 from relpos_jax.model.attending import attend_under, scores_under
 from relpos_jax.model.config import ModelConfig
+from relpos_jax.model.context_axis import across_tokens, by_token, in_a_row
 from relpos_jax.model.dropout import Site, drop, fold
 from relpos_jax.model.key_shift import HasPrevious
 from relpos_jax.model.kv_cache import RingBuffer
@@ -56,15 +57,16 @@ class Layer(nn.Module):
         key: Array | None,
     ) -> tuple[Activations, LayerMemory]:
         chex.assert_shape(x, (*mask.first.shape, self.config.d_model))
+        x = by_token(x)
         h = self.attention_norm.before(x)
         if isinstance(memory, RingBuffer):
             attended, cache = self.attention(h, h, memory, scheme, mask, has_previous, key)
             memory = cache.after_segment(self.config, mask)
         else:  # This is Transformer-XL's recurrence.
             earlier = jax.lax.stop_gradient(memory)
-            joined = jnp.concatenate([self.attention_norm.before(earlier), h], axis=1)
+            joined = in_a_row(self.attention_norm.before(earlier), h)
             attended, _ = self.attention(h, joined, None, scheme, mask, has_previous, key)
-            memory = keep_last(jnp.concatenate([earlier, x], axis=1), self.config, mask)
+            memory = across_tokens(lambda *both: keep_last(jnp.concatenate(both, 1), self.config, mask), earlier, x)
 
         if self.config.parallel_residual:
             return x + attended + self.feed_forward(self.feed_forward_norm.before(x), key), memory
@@ -137,7 +139,8 @@ class SelfAttention(nn.Module):
                 (k, v), oldest = cache.last(config.memory_slots + h.shape[1]), None
 
         if has_previous is not None:
-            k, v = self._shifted(k, has_previous, oldest=config.sink_slots), v[:, -key_length:]
+            k = self._shifted(k, has_previous, oldest=config.sink_slots)
+            v = across_tokens(lambda v: v[:, -key_length:], v)
 
         scheme = scheme.with_features(features).for_the_last(key_length)
         dropout = make_dropout(fold(key, Site.ATTENTION_WEIGHTS), config.attention_dropout, q)
@@ -163,7 +166,7 @@ class SelfAttention(nn.Module):
     @nn.nowrap
     def _shifted(self, k: Keys, has_previous: HasPrevious, oldest: int) -> Keys:
         logits = self.param("key_shift", key_shift.initial_logits, self.config.kv_heads)
-        return key_shift.shift(k, logits, has_previous, oldest)
+        return across_tokens(lambda k: key_shift.shift(k, logits, has_previous, oldest), k)
 
 
 def _linear(config: ModelConfig, features: int, role: Role, use_bias: bool, name: str) -> Linear:

@@ -10,7 +10,8 @@ from jaxtyping import Array, Float
 
 from relpos_jax.arrays import dot
 from relpos_jax.attention.dispatch import OwnBackend, has_cpu_kernel
-from relpos_jax.attention.sharding import platform
+from relpos_jax.attention.sharding import CONTEXT_AXIS, platform
+from relpos_jax.model.context_axis import by_token
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +53,7 @@ class Linear(nn.Module):
         if self.has_variable(TRANSPOSED, "kernel"):
             y = match_rows(x, self.get_variable(TRANSPOSED, "kernel")).astype(x.dtype)
         else:
-            y = matmul(x, kernel, self.backend in ("auto", "cpu"))
+            y = by_token(matmul(by_token(x), kernel, self.backend in ("auto", "cpu")))
         return add_bias(y, self.param("bias", nn.initializers.zeros, (self.features,))) if self.use_bias else y
 
 
@@ -123,8 +124,9 @@ def _weight_gradient(x: Float[Array, "B T in"], g: Float[Array, "B T out"]) -> F
 
 
 def _is_split_by_rows_on_a_cpu(x: Float[Array, "B T in"]) -> bool:
-    """Returns whether `x` is on CPUs, and is whole or split only by its rows. float64 is left to XLA."""
+    """Returns whether `x` is on CPUs, and is whole or split only by its rows and tokens. float64 is left to XLA."""
     mesh = jax.sharding.get_abstract_mesh()
-    by_rows = mesh.are_all_axes_auto and mesh.size == mesh.shape.get("data") and len(x) % mesh.size == 0
+    rows, tokens = mesh.shape.get("data", 0), mesh.shape.get(CONTEXT_AXIS, 1)
+    by_rows = mesh.are_all_axes_auto and mesh.size == rows * tokens and len(x) % rows == x.shape[1] % tokens == 0
     is_whole = mesh.empty and jax.typeof(x).sharding.mesh.size <= 1
     return platform() == "cpu" and x.dtype != jnp.float64 and (by_rows or is_whole)

@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float, PyTree
 
 from relpos_jax.arrays import Activations, Logits, Tokens, ceil_div, dot, pad_length
 from relpos_jax.attention.sharding import platform
+from relpos_jax.model.context_axis import by_token, context_size
 from relpos_jax.model.cross_entropy import ByToken, cross_entropy
 from relpos_jax.model.linear import match_rows
 
@@ -36,14 +37,14 @@ class Readout(NamedTuple):
     bias: Float[Array, "V"] | None
 
     def logits(self) -> Logits:
-        logits = self.x if self.unembedding is None else match_rows(self.x, self.unembedding)
+        logits = self.x if self.unembedding is None else by_token(match_rows(by_token(self.x), self.unembedding))
         return logits if self.bias is None else logits + self.bias
 
     @jax.named_scope("loss")
     def losses(self, targets: Tokens) -> TokenLosses:
         """Scores a few tokens at a time. A backward pass makes their logits again."""
         size = self._length_of_a_piece(MOST_LOGITS)
-        if size == targets.shape[1]:
+        if size >= targets.shape[1]:
             return _losses(self.logits(), targets)
 
         @jax.checkpoint
@@ -69,7 +70,8 @@ class Readout(NamedTuple):
         if self.unembedding is None:
             return length
         most = most_logits * _TIMES_AS_MANY.get(platform(), 1) * max(jax.sharding.get_abstract_mesh().size, 1)
-        return ceil_div(length, 1 << (ceil_div(batch * length * len(self.unembedding), most) - 1).bit_length())
+        pieces = 1 << (ceil_div(batch * length * len(self.unembedding), most) - 1).bit_length()
+        return ceil_div(length, pieces * context_size()) * context_size()
 
 
 @jax.custom_vjp
@@ -82,12 +84,15 @@ def _weighted_loss_and_gradient(readout: Readout, targets: Tokens, weights: ByTo
     assert unembedding is not None
     rounded_unembedding = unembedding.astype(x.dtype)
 
-    # Each device adds up the gradient of its own rows, so that the devices exchange it once and not for each piece.
+    # Each device adds up the gradient of its own tokens, so that the devices exchange it once and not for each piece.
     mesh = jax.sharding.get_abstract_mesh()
     shares = math.gcd(len(x), mesh.shape["data"]) if "data" in mesh.auto_axes else 1
 
-    def by_share(rows: Array) -> Array:
-        return rows.reshape(shares, -1, rows.shape[-1])
+    blocks = context_size()
+
+    def by_share(x: Array) -> Array:
+        by_block = x.reshape(shares, len(x) // shares, blocks, -1, x.shape[-1]).swapaxes(1, 2)
+        return jax.lax.collapse(by_block, 2, 4)
 
     def add_piece(sums: PyTree, piece: tuple[Activations, Tokens, ByToken]) -> tuple[PyTree, Activations]:
         x, targets, weights = piece
@@ -95,15 +100,15 @@ def _weighted_loss_and_gradient(readout: Readout, targets: Tokens, weights: ByTo
         loss, d_logits = jax.value_and_grad(_weighted_sum)(logits, targets, weights)
         d_bias = None if bias is None else d_logits.sum((0, 1))
         d_logits = d_logits.astype(x.dtype)
-        d_unembedding = dot("nvt,nte->nve", _transposed(by_share(d_logits)), by_share(x))
+        d_unembedding = dot("mnvt,mnte->mnve", _transposed(by_share(d_logits)), by_share(x))
         d_x = dot("btv,ve->bte", d_logits, rounded_unembedding, rounded=True)
         return jax.tree.map(jnp.add, sums, (loss, d_unembedding, d_bias)), d_x
 
     zeros = functools.partial(jnp.zeros, dtype=jnp.promote_types(x.dtype, jnp.float32))
-    nothing_yet = zeros(()), zeros((shares, *unembedding.shape)), None if bias is None else zeros(bias.shape)
+    nothing_yet = zeros(()), zeros((shares, blocks, *unembedding.shape)), None if bias is None else zeros(bias.shape)
     pieces = _cut((x, targets, weights), readout._length_of_a_piece(MOST_LOGITS * _TIMES_AS_MANY_IN_TRAINING))
     (loss, d_unembedding, d_bias), d_x = jax.lax.scan(add_piece, nothing_yet, pieces)
-    gradient = Readout(_join(d_x, x.shape[1]), d_unembedding.sum(0), d_bias)
+    gradient = Readout(_join(d_x, x.shape[1]), d_unembedding.sum((0, 1)), d_bias)
     return loss, jax.tree.map(lambda d, each: d.astype(each.dtype), gradient, readout)
 
 
@@ -120,17 +125,25 @@ _weighted_loss.defvjp(_weighted_loss_and_gradient, _scaled_gradient)
 
 
 def _cut(arrays: PyTree, size: int) -> PyTree:
-    """Cuts arrays of [B, T, ...] along T, into [pieces, B, size, ...]. Zeros fill the last piece."""
+    """Cuts arrays of [B, T, ...] along T, into [pieces, B, size, ...], with zeros after the last token.
+
+    Where the sequence is split, each piece has as many tokens of each device's block.
+    """
 
     def cut(x: Array) -> Array:
         count = ceil_div(x.shape[1], size)
-        return pad_length(x, count * size).reshape(len(x), count, size, *x.shape[2:]).swapaxes(0, 1)
+        blocks = by_token(pad_length(x, count * size)).reshape(len(x), context_size(), count, -1, *x.shape[2:])
+        return jax.lax.collapse(jnp.moveaxis(blocks, 2, 0), 2, 4)
 
     return jax.tree.map(cut, arrays)
 
 
 def _join(pieces: PyTree, length: int) -> PyTree:
-    return jax.tree.map(lambda x: jax.lax.collapse(x.swapaxes(0, 1), 1, 3)[:, :length], pieces)
+    def join(x: Array) -> Array:
+        blocks = x.reshape(*x.shape[:2], context_size(), -1, *x.shape[3:])
+        return by_token(jax.lax.collapse(jnp.moveaxis(blocks, 0, 2), 1, 4))[:, :length]
+
+    return jax.tree.map(join, pieces)
 
 
 def _weighted_sum(logits: Logits, targets: Tokens, weights: ByToken) -> Float[Array, ""]:

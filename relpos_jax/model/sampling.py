@@ -47,6 +47,7 @@ class Sampling:
             logits, ids = jax.lax.top_k(logits, self.top_k)
         if self.top_p is not None:
             logits = jnp.where(_in_the_nucleus(jax.nn.softmax(logits), self.top_p), logits, -jnp.inf)
+        assert keys is not None
         keys = jax.vmap(jax.random.fold_in, (0, None))(keys, step)
         drawn = jax.vmap(jax.random.categorical)(keys, logits).astype(jnp.int32)
         return drawn if ids is None else ids[jnp.arange(len(ids)), drawn]

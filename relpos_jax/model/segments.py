@@ -1,5 +1,6 @@
 """Runs any model over a sequence of any length, one segment at a time."""
 
+import functools
 from typing import Any
 
 import jax
@@ -7,8 +8,11 @@ from jaxtyping import Array, PyTree
 
 from relpos_jax import options
 from relpos_jax.arrays import Logits, TokenMask, Tokens, Variables
+from relpos_jax.attention.callers_mesh import with_auto_axes
+from relpos_jax.attention.sharding import varying_alike
 from relpos_jax.model.architectures import adapted
 from relpos_jax.model.memory import Step, scan
+from relpos_jax.model.transformer import specs_of_results
 
 
 def scan_segments(
@@ -34,7 +38,7 @@ def scan_segments(
     model.check_inputs(tokens, memory, document_ids, token_mask)
     segment_length = options.convert(segment_length, options.Count, "segment_length")
 
-    def make_step(length: int) -> Step[PyTree]:
+    def make_step(variables: Variables, dropout_key: Array | None, length: int) -> Step[PyTree]:
         apply = model.for_segments(variables, length)
 
         @jax.checkpoint
@@ -46,6 +50,10 @@ def scan_segments(
 
         return step
 
-    memory = model.init_memory(len(tokens)) if memory is None else memory
-    memory, logits = scan(make_step, memory, (tokens, document_ids, token_mask), segment_length)
-    return logits, memory
+    def run(variables: Variables, dropout_key: Array | None, memory: PyTree, sequences: PyTree) -> PyTree:
+        memory = model.init_memory(len(tokens)) if memory is None else memory
+        memory, sequences = varying_alike((memory, sequences))
+        return scan(functools.partial(make_step, variables, dropout_key), memory, sequences, segment_length)[::-1]
+
+    arguments = variables, dropout_key, memory, (tokens, document_ids, token_mask)
+    return with_auto_axes(run, tokens, specs_of_results(tokens, memory), *arguments)

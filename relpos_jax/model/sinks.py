@@ -23,6 +23,7 @@ from relpos_jax.attention.dropout import multiplier
 from relpos_jax.attention.masks import Mask, query_positions
 from relpos_jax.attention.operands import Operands, PackedKeys, RingOfKeys
 from relpos_jax.attention.parts import Part, softmax
+from relpos_jax.model.context_axis import across_tokens, by_token
 from relpos_jax.schemes.binding import BoundScheme
 
 SinkKeys = Float[Array, "B T n H D"]
@@ -75,14 +76,17 @@ def split_off_sinks(sinks: Sinks, scheme: BoundScheme, x: Operands) -> tuple[Mas
 
     weights, peak, total = softmax(jnp.where(seen[:, :, None], scores, -jnp.inf))
     if dropout is not None:
-        weights *= multiplier(dropout.seeds[..., None], places[:, :, None], dropout.rate)
+        weights *= multiplier(dropout.seeds[..., None], places[:, :, None], dropout.rate, dropout.step)
     return newest, Part(dot("bthn,btnhd->bthd", weights.astype(v.dtype), v), peak, total)
 
 
 def _take(x: Operands, keys: PackedKeys, places: Int[Array, "B T n"]) -> SinkKeys:
     """Picks a few keys from where they lie, and gives each head of queries its own."""
     rows = np.arange(len(keys))[:, None, None]
-    taken = keys[rows, places] if x.oldest is None else keys[rows, :, (x.oldest + places) % keys.shape[2]]
+    if x.oldest is None:
+        taken = across_tokens(lambda keys: keys[rows, places], keys)
+    else:
+        taken = by_token(keys[rows, :, (x.oldest + places) % keys.shape[2]])
     return jnp.repeat(taken, x.q.shape[2] // taken.shape[3], axis=3)
 
 
@@ -103,10 +107,14 @@ def _transformed(scheme: BoundScheme, q: Queries, sinks: SinkKeys, window: int) 
     key_length, arrays = length + window - 1, min(count, length)
     array, place = np.arange(arrays)[:, None], np.arange(key_length)
     sink = (place - array) % count
-    keys = sinks[:, np.clip(place - sink, 0, length - 1), sink].reshape(batch * arrays, key_length, *q.shape[2:])
+    t = np.arange(length)[:, None]
+
+    def end_to_end(sinks: SinkKeys) -> Array:
+        return jax.lax.collapse(sinks[:, np.clip(place - sink, 0, length - 1), sink], 0, 2)
+
+    def by_query(keys: Array) -> SinkKeys:
+        return keys.reshape(batch, arrays, *keys.shape[1:])[:, t % count, t + np.arange(count)]
 
     q, mask = jax.tree.map(lambda x: jnp.repeat(x, arrays, axis=0), (q, scheme.facts.mask))
-    q, keys = scheme.at_lengths(length, key_length).given(mask=mask).transform(q, keys)
-
-    t = np.arange(length)[:, None]
-    return q[::arrays], keys.reshape(batch, arrays, *keys.shape[1:])[:, t % count, t + np.arange(count)]
+    q, keys = scheme.at_lengths(length, key_length).given(mask=mask).transform(q, across_tokens(end_to_end, sinks))
+    return q[::arrays], across_tokens(by_query, keys)

@@ -1,5 +1,6 @@
 """A causal Transformer language model with explicit memory."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -7,13 +8,17 @@ from typing import Any, NamedTuple
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, PyTree
 
 from relpos_jax import options
 from relpos_jax.arrays import Activations, Logits, Params, TokenMask, Tokens, Variables
+from relpos_jax.attention import callers_mesh
 from relpos_jax.attention.masks import Mask, make_mask
+from relpos_jax.errors import RelposError
 from relpos_jax.model.blocks import Layer, LayerMemory, Norm
 from relpos_jax.model.config import ModelConfig
+from relpos_jax.model.context_axis import by_token
 from relpos_jax.model.dropout import RandomKeys, drop
 from relpos_jax.model.input_checks import check_tokens
 from relpos_jax.model.key_shift import HasPrevious, find_previous
@@ -77,15 +82,25 @@ class Transformer(nn.Module):
             deterministic: False turns on dropout and a scheme's own draws, using the "dropout" random stream.
             schemes: They come from `bind_schemes`, so that a scan builds the schemes' tables only once.
         """
-        readout, memory = self.forward(tokens, memory, document_ids, token_mask, deterministic, schemes=schemes)
-        return readout.logits(), memory
+
+        def to_logits(self: Transformer, arrays: PyTree, schemes: BoundSchemes | None) -> tuple[Logits, AnyState]:
+            readout, memory = self.forward(**arrays, deterministic=deterministic, schemes=schemes)
+            return readout.logits(), memory
+
+        arrays = {"tokens": tokens, "memory": memory, "document_ids": document_ids, "token_mask": token_mask}
+        return callers_mesh.run_method(self, to_logits, tokens, specs_of_results(tokens, memory), arrays, schemes)
 
     def token_losses(
         self, tokens: Tokens, targets: Tokens, *arguments: Any, **options: Any
     ) -> tuple[TokenLosses, AnyState]:
         """Returns each target's loss, and never holds all the logits. The other arguments are those of `forward`."""
-        readout, memory = self.forward(tokens, *arguments, **options)
-        return readout.losses(targets), memory
+
+        def to_losses(self: Transformer, tokens: Tokens, targets: Tokens, arguments: Any, options: Any) -> Any:
+            readout, memory = self.forward(tokens, *arguments, **options)
+            return readout.losses(targets), memory
+
+        specs = specs_of_results(tokens, arguments[0] if arguments else options.get("memory"))
+        return callers_mesh.run_method(self, to_losses, tokens, specs, tokens, targets, arguments, options)
 
     @nn.nowrap
     def init_memory(self, batch_size: int) -> AnyState:
@@ -175,7 +190,8 @@ class Transformer(nn.Module):
                 layers.append(layers[i - len(config.period)])
                 continue
             own = declared(scheme, f"positions_{i}", config.survey(scheme).own)
-            layers.append(BoundScheme.of(shared[scheme] | own, scheme, config.context(query_length, key_length, i)))
+            bound = BoundScheme.of(shared[scheme] | own, scheme, config.context(query_length, key_length, i))
+            layers.append(dataclasses.replace(bound, terms=bound.terms.map(by_token)))  # Their rows lie as tokens do.
 
         if config.is_relative:
             return BoundSchemes(None, layers)
@@ -187,6 +203,8 @@ class Transformer(nn.Module):
     ) -> None:
         """Refuses wrong shapes and, where their values are known, token ids outside the vocabulary."""
         check_tokens(self.config, tokens, document_ids, token_mask)
+        if callers_mesh.is_split_by_hand(tokens):
+            raise RelposError('A Transformer splits its own sequence. Leave "context" out of shard_map\'s axis_names.')
         if memory is not None:
             check_state(memory, self.config, len(tokens))
 
@@ -207,7 +225,7 @@ class Transformer(nn.Module):
         positions: Tokens | None,
     ) -> Activations:
         config, (batch, length) = self.config, tokens.shape
-        x = _look_up(embedding, tokens, token_mask)
+        x = by_token(_look_up(embedding, tokens, token_mask))
         if config.scale_embeddings:
             x *= config.d_model**0.5
         if absolute is not None:
@@ -263,6 +281,11 @@ class Transformer(nn.Module):
         return x, jax.tree.map(lambda *each: jnp.concatenate(each), *remembered)
 
 
+def specs_of_results(tokens: Tokens, memory: PyTree) -> PyTree:
+    """Under Explicit axes, the logits are split as the tokens are, and the memory as it was."""
+    return callers_mesh.spec_of(tokens), jax.tree.map(callers_mesh.spec_of, memory) or PartitionSpec()
+
+
 def owner_of_shared(config: ModelConfig, scheme: Scheme) -> str:
     """Returns the name under which the layers share this scheme's parameters."""
     if scheme == config.scheme:
@@ -284,5 +307,5 @@ def _look_up(embedding: Float[Array, "V E"], tokens: Tokens, token_mask: TokenMa
     ids = jnp.asarray(tokens, jnp.int32)
     if token_mask is not None:
         ids = jnp.where(token_mask, ids, 0)
-    rows = jnp.asarray(embedding).at[ids].get(mode="fill", fill_value=jnp.nan, wrap_negative_indices=False)
+    rows = jnp.asarray(embedding).at[by_token(ids)].get(mode="fill", fill_value=jnp.nan, wrap_negative_indices=False)
     return rows.astype(jnp.promote_types(rows.dtype, jnp.float32))

@@ -41,7 +41,8 @@ class Monitor:
                     )
         self._steps_timed += count
         if validate or last % self._train.log_every == 0 or last == self._train.steps:
-            self._log({"step": last, "learning_rate": rate} | Measured(*by_step[-1])._asdict(), validate)
+            newest = dict(zip(Measured._fields, by_step[-1], strict=True))
+            self._log({"step": last, "learning_rate": rate} | newest, validate)
         self._bar.update(count)
 
     def amend(self, step: int, values: LogRow) -> None:

@@ -113,6 +113,7 @@ def train_run(
         draw: It gives the dataset's batches in its place.
     """
     check_devices(config)
+    _warn_of_whole_rows(config)
     train, mesh = config.train, mesh_of_a_run(config)
     with contextlib.ExitStack() as stack:
         check_lock = _claim(folder, config, dataset, stack)
@@ -164,6 +165,15 @@ def compile_ahead(config: RunConfig, dataset: Dataset, stop: Stop) -> None:
         with contextlib.suppress(SeesTargetsError):  # Training says so.
             Validator(config, dataset, mesh, stop, []).score(0, state.params)
     steps_past(config, dataset, state)
+
+
+def _warn_of_whole_rows(config: RunConfig) -> None:
+    for scheme in config.model.schemes:
+        if config.mesh.context > 1 and scheme.overrides("rewrite_scores"):
+            log.warning(
+                f"{scheme.kind} rewrites whole rows of scores, so under mesh.context each device holds all of a "
+                "layer's queries, keys and values. The devices share attention's work, but save none of its memory."
+            )
 
 
 def _claim(folder: RunFolder, config: RunConfig, dataset: Dataset, stack: contextlib.ExitStack) -> Callable[[], None]:

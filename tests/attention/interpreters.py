@@ -108,3 +108,6 @@ def prepare_triton():
     builder.get_bf16 = lambda _, x: cast_to_nearest(
         None, interpreter.TensorHandle(np.float32([x]), tl.float32), tl.bfloat16
     )
+
+
+TRITON = {"call": _call, "capability": 90}  # With these options, the backend is interpreted.

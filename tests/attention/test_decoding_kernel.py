@@ -65,7 +65,7 @@ def test_a_hybrid_generates_through_it_as_in_one_pass(kind, sinks, monkeypatch):
     kernel = KERNELS["triton_decoding"]
     monkeypatch.setattr(dispatch, "kernels_of", lambda _: [kernel])
     monkeypatch.setattr(selftest, "why_not", lambda *_, **__: None)
-    monkeypatch.setattr(type(kernel), "load", lambda _: lambda x: calls.append(x) or interpreters.gpu_decoding(x))
+    monkeypatch.setattr(type(kernel), "load", lambda _, *__: lambda x: calls.append(x) or interpreters.gpu_decoding(x))
     layers, calls = [{"window": 4}, {"window": 13}], []
     model, variables = tiny_model(SCHEMES[kind], num_heads=4, num_kv_heads=2, head_dim=6, layers=layers, sinks=sinks)
     prompt, on_the_reference = random_tokens(2, 5), dataclasses.replace(model.config, backend="reference")

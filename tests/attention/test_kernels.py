@@ -25,8 +25,10 @@ from relpos_jax.attention.tiled import fused
 from relpos_jax.attention.tpu import splash
 from relpos_jax.bench import baselines
 from relpos_jax.bench.attention import make_inputs, with_gradients
+from relpos_jax.data.batch import Batch
+from relpos_jax.training.step import loss_and_gradient
 from tests.attention import cases, interpreters
-from tests.helpers import assert_close, normal
+from tests.helpers import assert_close, normal, tiny_model
 from tools.check_kernels import CASES
 
 pytestmark = pytest.mark.kernels
@@ -250,7 +252,7 @@ def test_each_kind_of_call_reaches_a_kernel_that_computes_it(monkeypatch, option
 
     expected, pallas = gradients("reference")(q, k, v), functools.partial(KERNELS["pallas"].load(), interpret=True)
     stand_ins = STAND_INS | {"pallas": pallas, "triton": interpreters.gpu.attend}
-    monkeypatch.setattr(Kernel, "load", lambda kernel: stand_ins[kernel.name])
+    monkeypatch.setattr(Kernel, "load", lambda kernel, *__: stand_ins[kernel.name])
     for backend in ("tpu", "gpu"):
         assert selftest.relative_error(gradients(backend)(q, k, v), expected) < 0.02
     jax.clear_caches()
@@ -341,3 +343,25 @@ def test_a_kernel_asked_for_by_name_never_falls_back():
         run("t5", "tpu", make_inputs("t5", (1, 8, 1, 8), 8, "float32"))
     with pytest.raises(rp.RelposError, match="devices are of the kind 'cpu'"):
         dispatch.check_platform("gpu", jax.default_backend())
+
+
+@pytest.mark.parametrize("sizes", [(1, 1, 1, 1), (2, 1, 4, 1), (1, 2, 2, 2)])
+def test_a_whole_models_gradient_and_its_decoder_lower_for_a_tpu(monkeypatch, sizes):
+    monkeypatch.setattr(selftest, "why_not", lambda *_, **__: None)
+    names, chip = ("data", "fsdp", "context", "tensor"), AbstractDevice("TPU v5 lite", 1, "tpu")
+    model, variables = tiny_model(rp.TransformerXL(), d_model=128, memory_length=512, dtype="bfloat16", dropout=0.1)
+    tokens = jax.ShapeDtypeStruct((2, 1024), np.int32)
+
+    def train(params, tokens):
+        batch = Batch(tokens, tokens, tokens, tokens > 0)
+        return loss_and_gradient(model, 512, params, model.init_memory(2), batch, jax.random.key(0))
+
+    def decode(params, tokens):
+        return rp.generate(model, {"params": params}, tokens, 4, temperature=1.0, top_p=0.9, key=jax.random.key(0))
+
+    with jax.sharding.use_abstract_mesh(AbstractMesh(sizes, names, (AUTO,) * 4, abstract_device=chip)):
+        for function in (train, decode) if sizes == (1, 1, 1, 1) else (train,):
+            traced = jax.jit(function).trace(variables["params"], tokens)
+            assert dispatch.kernels_in(traced.jaxpr.jaxpr) == ("pallas" if function is train else "in_place and pallas")
+            assert "tpu_custom_call" in traced.lower(lowering_platforms=("tpu",)).as_text()
+    jax.clear_caches()

@@ -118,7 +118,7 @@ def gpu(monkeypatch, tmp_path):
     monkeypatch.setenv("RELPOS_CACHE", str(tmp_path))
     monkeypatch.setattr(jax, "local_devices", lambda **_: cpus)
     monkeypatch.setattr(dispatch.sharding, "platform", lambda: "gpu")
-    monkeypatch.setattr(Kernel, "load", lambda kernel: machine.load(kernel))
+    monkeypatch.setattr(Kernel, "load", lambda kernel, *__: machine.load(kernel))
     monkeypatch.setattr(selftest, "check_kernel", machine.check_kernel)
     machine.restart()
     yield machine
@@ -158,7 +158,7 @@ def test_the_first_call_tests_its_kernel_from_within_any_trace(gpu, monkeypatch,
         assert jax.sharding.get_abstract_mesh().empty or operands.query_length == 5
         return factor * reference.attend(operands)
 
-    monkeypatch.setattr(gpu, "load", lambda _: stand_in)
+    monkeypatch.setattr(gpu, "load", lambda _, *__: stand_in)
     gpu.outcomes["triton"] = lambda case: selftest.check(stand_in, case)
     layer, x = anew("alibi"), np.ones((3, 2, 5, 2, 4), np.float32)
     gradient = jax.grad(lambda x: jax.lax.map(jax.checkpoint(lambda x: layer.apply({}, x, x, x)), x).sum())
@@ -192,7 +192,7 @@ def test_an_interpreted_kernel_is_tested_within_a_trace_and_used_only_if_it_is_r
     def kernel(operands):
         return factor * interpreters.gpu.attend(operands)
 
-    monkeypatch.setattr(gpu, "load", lambda _: kernel)
+    monkeypatch.setattr(gpu, "load", lambda _, *__: kernel)
     gpu.outcomes["triton"] = lambda case: selftest.check(kernel, dataclasses.replace(case, queries=9, keys=12))
     inputs = normal(0, (32, 2), (2, 9, 2, 4))
     with jax.set_mesh(jax.make_mesh((2, 2), ("a", "b"), (AxisType.Auto,) * 2)):
@@ -395,7 +395,7 @@ def test_a_cache_that_cannot_be_written_costs_a_test_in_each_process(gpu, tmp_pa
 
 
 def test_only_a_call_with_no_documents_and_no_padding_takes_cudnn(gpu, monkeypatch):
-    monkeypatch.setattr(gpu, "load", lambda kernel: lambda x: jnp.full_like(x.q, kernel.name == "cudnn"))
+    monkeypatch.setattr(gpu, "load", lambda kernel, *__: lambda x: jnp.full_like(x.q, kernel.name == "cudnn"))
     x, ids = np.ones((2, 128, 1, 64), jnp.bfloat16), np.zeros((2, 128), np.int32)
     attend = jax.jit(anew("none", "gpu").apply)
     assert [attend({}, x, x, x, *each).mean() for each in [(None, None), (None, ids), (ids == 0, None)]] == [1, 0, 0]

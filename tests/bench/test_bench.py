@@ -34,7 +34,7 @@ def test_a_slightly_wrong_backend_fails_its_check(factor):
 
 
 def test_a_kernel_that_dispatch_would_hide_fails_in_the_benchmark(monkeypatch):
-    monkeypatch.setattr(Kernel, "load", lambda _: lambda x: 1.01 * as_function("reference")(x))
+    monkeypatch.setattr(Kernel, "load", lambda _, *__: lambda x: 1.01 * as_function("reference")(x))
     assert "differs" in attention.self_test("alibi", "cpu", 4, "float32").fault
 
 

@@ -76,7 +76,7 @@ def on_two_hosts(arguments, moment=None, devices=1):
         return [finish(job, 128 + signal.SIGTERM if moment else 0) for job in jobs]
 
 
-@pytest.mark.parametrize("axis", ["data", "fsdp", "tensor"])
+@pytest.mark.parametrize("axis", ["data", "fsdp", "context", "tensor"])
 def test_two_hosts_match_one_device_save_together_and_restore_on_one(tmp_path, corpus, relpos, axis):
     hosts, alone = tmp_path / "hosts", tmp_path / "alone"
     changes = ENDLESS | {f"mesh.{axis}": 4, "train.checkpoint_every": 10**6, "train.learning_rate": 1e-3}

@@ -23,7 +23,11 @@ def attend(operands: Operands, tiling: Tiling | None = None, platform: str | Non
     platform = platform or sharding.platform()
     if operands.needs_whole_rows:
         return whole_rows.attend(operands, tiling.rows if tiling else whole_rows_at_once(platform))
-    sweep = functools.partial(_sweep, tiling=tiling, platform=platform)
+    return attend_part(operands, tiling, platform).out.astype(operands.v.dtype)
+
+
+def attend_part(operands: Operands, tiling: Tiling | None = None, platform: str | None = None) -> Part:
+    sweep = functools.partial(_sweep, tiling=tiling, platform=platform or sharding.platform())
     return attend_in_parts(sweep, operands, min_keys=tiling.columns if tiling else 512)
 
 
@@ -57,7 +61,9 @@ def _sweep(operands: Operands, tiling: Tiling | None, platform: str) -> Part:
     # A GPU has no loops of its own: where the data ends one, the host waits to read each turn's result.
     most_tiles = ceil_div(min(rows + len(mask.offsets) - 1, key_length), columns)
     fixed_tiles = None if platform in ("cpu", "tpu") else most_tiles
-    geometry = Geometry(rows, columns, band_origin, operands.scale, operands.dropout_rate, fixed_tiles)
+    geometry = Geometry(
+        rows, columns, band_origin, operands.scale, operands.dropout_rate, operands.dropout_step, fixed_tiles
+    )
 
     # A query that sees nothing, padding included, must not widen its strip's walk.
     reach = find_reach(operands)

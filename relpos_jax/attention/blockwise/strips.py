@@ -35,6 +35,7 @@ class Geometry(NamedTuple):
     band_origin: int
     scale: float
     dropout_rate: float
+    dropout_step: int
     fixed_tiles: int | None
 
 
@@ -212,7 +213,7 @@ def _walk(
 
         keep = None
         if strip.seeds is not None:
-            keep = multiplier(strip.seeds[..., None], j, geometry.dropout_rate)
+            keep = multiplier(strip.seeds[..., None], j, geometry.dropout_rate, geometry.dropout_step)
         return add_tile(carry, _Visit(tile, starts, jnp.where(visible, scores, -jnp.inf), keep))
 
     if columns == key_length:

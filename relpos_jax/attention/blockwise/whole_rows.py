@@ -8,6 +8,8 @@ of the past than late ones, and so a few loops each take a run of strips:
     # # . .      With four loops, causal attention computes 10 parts in 16 of the scores.
     # # # .
     # # # #
+
+Devices that split a sequence each hold all of these operands, and take the strips in turn.
 """
 
 import dataclasses
@@ -75,7 +77,11 @@ def _loop(
         strip = run.cut(cut(rows), cut(rows + sum(reach)))
         return attend_strip(_as_a_call(strip, first_key + start, reach.after))
 
-    return lax.map(attend_from, starts - first_query)
+    if not (axes := operands.split.sequence):
+        return lax.map(attend_from, starts - first_query)
+    turns = np.resize(starts - first_query, (ceil_div(len(starts), lax.axis_size(axes)), lax.axis_size(axes)))
+    own = lax.map(attend_from, jnp.asarray(turns)[:, lax.axis_index(axes)])
+    return lax.collapse(lax.all_gather(own, axes, axis=1), 0, 2)[: len(starts)]
 
 
 def _take(x: Array, first: int, count: int) -> Array:

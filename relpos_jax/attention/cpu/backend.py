@@ -21,8 +21,8 @@ from relpos_jax.attention.reach import find_reach
 
 Table = Float[Array, "1 H N D"]
 
-# Threads share a backward pass by head or, where there are fewer than this, by shares of a head's queries. Each share
-# needs memory for its own gradients. Their number follows the shapes alone, so that rounding does not follow the cores.
+# Threads share a backward pass by head or, where all devices have fewer than this, by shares of a head's queries. Each
+# needs memory for its own gradients. Their number does not follow the cores, so neither does the rounding.
 _LEAST_TASKS = 8
 _LEAST_QUERIES_IN_A_SHARE = 384
 
@@ -31,6 +31,7 @@ class _Static(NamedTuple):
     first_offset: np.int64
     scale: np.float64
     dropout_rate: np.float64
+    dropout_step: np.uint32
 
 
 class _Inputs(NamedTuple):
@@ -66,7 +67,11 @@ def attend(operands: Operands) -> Queries:
     """Computes the formula in float32."""
     if operands.needs_whole_rows:
         return whole_rows.attend(operands.plain(), whole_rows_at_once("cpu"), _attend_to_rewritten_scores)
-    return merge(*map(_sweep, operands.passes()), operands.elsewhere).out.astype(operands.v.dtype)
+    return attend_part(operands).out.astype(operands.v.dtype)
+
+
+def attend_part(operands: Operands) -> Part:
+    return merge(*map(_sweep, operands.passes()), operands.elsewhere)
 
 
 def _attend_to_rewritten_scores(strip: Operands) -> Queries:
@@ -101,7 +106,8 @@ def _sweep(operands: Operands, scores: Float[Array, "B H T S"] | None = None) ->
     oldest = absent if operands.oldest is None else operands.oldest % operands.k.shape[2]  # It picks what is read.
     first, last, oldest = (x.astype(jnp.int32) for x in (*find_reach(operands), oldest))
     pairs = _Pairs(first, last, oldest, mask.key_mask, seeds)
-    static = _Static(np.int64(terms.first_offset), np.float64(operands.scale), np.float64(operands.dropout_rate))
+    dropout = np.float64(operands.dropout_rate), np.uint32(operands.dropout_step)
+    static = _Static(np.int64(terms.first_offset), np.float64(operands.scale), *dropout)
     out, peak, total = _attend(static, inputs, pairs)
     return Part(out, jax.lax.stop_gradient(peak), total)
 
@@ -128,7 +134,8 @@ def _backward(static: _Static, saved: _Saved, cotangents: Part) -> tuple[_Inputs
     d_out, d_total = cotangents.out, cotangents.total[..., None]
     q, k, v, *tables = inputs
     (batch, query_length, heads, _), key_length = q.shape, pairs.key_mask.shape[1]
-    shares = max(min(_LEAST_TASKS // (batch * heads), query_length // _LEAST_QUERIES_IN_A_SHARE), 1)
+    tasks = batch * heads * max(jax.sharding.get_abstract_mesh().size, 1)
+    shares = max(min(_LEAST_TASKS // tasks, query_length // _LEAST_QUERIES_IN_A_SHARE), 1)
 
     of_keys = [(batch, key_length, heads * shares, x.shape[3]) for x in (k, v)]
     shapes = [q.shape, *of_keys, *((batch, heads * shares, *table.shape[2:]) for table in tables)]

@@ -85,7 +85,7 @@ Index forward_shares(Index threads, Index heads, Index queries) {
 // output and each row's peak and total. Given the gradients of the output and of the total as well, it returns those
 // of the ten, where all but that of q have a head for each share.
 ffi::Error attend(ffi::ThreadPool pool, Index devices, ffi::RemainingArgs arguments, ffi::RemainingRets results,
-                  Index first_offset, double scale, double dropout_rate) {
+                  Index first_offset, double scale, double dropout_rate, uint32_t dropout_step) {
   std::vector<Buffer> in, out;
   for (size_t i = 0; i < arguments.size(); ++i) in.push_back(*arguments.get<Buffer>(i));
   for (size_t i = 0; i < results.size(); ++i) out.push_back(**results.get<Buffer>(i));
@@ -109,7 +109,8 @@ ffi::Error attend(ffi::ThreadPool pool, Index devices, ffi::RemainingArgs argume
                     heads,
                     first_offset,
                     scale,
-                    dropout_rate};
+                    dropout_rate,
+                    dropout_step};
     if (is_forward)
       head.forward(x, setting, share, of_head(out[0], b, h), of_head(out[1], b, h));
     else
@@ -164,7 +165,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(relpos_attend, attend,
                                   .RemainingRets()
                                   .Attr<int64_t>("first_offset")
                                   .Attr<double>("scale")
-                                  .Attr<double>("dropout_rate"));
+                                  .Attr<double>("dropout_rate")
+                                  .Attr<uint32_t>("dropout_step"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     relpos_multiply, multiply_vector,

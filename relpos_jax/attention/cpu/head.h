@@ -27,6 +27,7 @@ struct Setting {
   const uint32_t* seeds;
   Index key_length, oldest, seed_step, first_offset;
   double scale, dropout_rate;
+  uint32_t dropout_step;
 };
 
 // Of a head's queries, every `count`th block from the `index`th. No strip spans two blocks.
@@ -181,7 +182,8 @@ class Head {
 
   void drop(Matrix weights) const {
     for (Index i = 0; setting_.dropout_rate > 0 && i < weights.rows; ++i)
-      relpos::drop(weights[i], span_, setting_.seeds[(queries_.begin + i) * setting_.seed_step], setting_.dropout_rate);
+      relpos::drop(weights[i], span_, setting_.seeds[(queries_.begin + i) * setting_.seed_step], setting_.dropout_rate,
+                   setting_.dropout_step);
   }
 
   // x_i . (content_j + table[offset]): the scores, and the gradient of the weights.

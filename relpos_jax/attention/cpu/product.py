@@ -16,6 +16,7 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float
 
 from relpos_jax.attention.cpu import build
+from relpos_jax.attention.sharding import CONTEXT_AXIS
 
 # The number of shares follows the shape alone, so that rounding does not follow the cores.
 _LEAST_WEIGHTS_IN_A_SHARE = 1 << 15
@@ -33,15 +34,16 @@ def multiply(x: Float[Array, "1 1 in"], w: Float[Array, "in out"]) -> Float[Arra
 
 @jax.jit
 def weight_gradient(x: Float[Array, "B T in"], g: Float[Array, "B T out"]) -> Float[Array, "in out"]:
-    """Returns x^T g in float32. If there is a mesh, its axis "data" splits the rows, and it has no other."""
+    """Returns x^T g in float32. If there is a mesh, only "data" splits the rows, and "context" the tokens."""
 
     def of_rows(x: Array, g: Array) -> Array:
         return einsum("ni,no->io", jax.lax.collapse(x, 0, 2), jax.lax.collapse(g, 0, 2))
 
-    if jax.sharding.get_abstract_mesh().size <= 1:
+    if (mesh := jax.sharding.get_abstract_mesh()).size <= 1:
         return of_rows(x, g)
-    on_each_device = jax.shard_map(in_specs=PartitionSpec("data"), out_specs=PartitionSpec())
-    return on_each_device(lambda x, g: jax.lax.psum(of_rows(x, g), "data"))(x, g)
+    axes = tuple(name for name in ("data", CONTEXT_AXIS) if name in mesh.axis_names)
+    on_each_device = jax.shard_map(in_specs=PartitionSpec(*axes), out_specs=PartitionSpec())
+    return on_each_device(lambda x, g: jax.lax.psum(of_rows(x, g), axes))(x, g)
 
 
 def einsum(subscripts: str, a: Array, b: Array) -> Array:

@@ -109,11 +109,11 @@ inline void softmax_backward(const float* weights, float* d, Index size, float d
 }
 
 // Multiplies the row for `keys` by `multiplier` of dropout.py.
-inline void drop(float* row, Range keys, uint32_t seed, double rate) {
+inline void drop(float* row, Range keys, uint32_t seed, double rate, uint32_t step) {
   uint32_t threshold = rate * 0x1p32;
   float gain = 1 / (1 - rate);
   for (Index j = 0; j < keys.size(); j += kLanes) {
-    Bits x = seed + count_from(keys.begin + j) * 0x9E3779B9;
+    Bits x = seed + count_from(keys.begin + j) * step;
     x = (x ^ (x >> 16)) * 0x85EBCA6B;
     x = (x ^ (x >> 13)) * 0xC2B2AE35;
     store(row + j, load(row + j) * ((x ^ (x >> 16)) >= threshold ? splat(gain) : Floats{}));

@@ -1,13 +1,16 @@
 """Gives the Triton kernels their tiles and arguments."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
 from relpos_jax.arrays import Queries
+from relpos_jax.attention.kernels import block_width
 from relpos_jax.attention.operands import Operands
+from relpos_jax.attention.parts import Part
 from relpos_jax.attention.tiled import fused
 from relpos_jax.attention.tiled.fused import Inputs, Plan, ResultShapes, Spans, TiledMask, Upstream
 from relpos_jax.attention.tiled.split import attend_in_parts
@@ -22,12 +25,16 @@ _SMALL_SHARED_BYTES = 128 << 10  # As on an L4, an A10 or an RTX card.
 _MOST_REGISTERS = 255
 
 
-def attend(
+def attend(operands: Operands, **options: Any) -> Queries:
+    return attend_part(operands, **options).out.astype(operands.v.dtype)
+
+
+def attend_part(
     operands: Operands,
     tile: int | None = None,
     call: launch.TritonCall = launch.call,
     capability: int | None = None,
-) -> Queries:
+) -> Part:
     """Computes the formula. Another `call` can interpret the kernels, and a `capability` names a card not at hand."""
     head_dim = block_width(operands.head_dim)
     capability = capability or launch.local_capability()
@@ -37,11 +44,6 @@ def attend(
         tile = (32 if is_float32 else 64) // (2 if is_wide else 1)
     sweep = functools.partial(fused.sweep, functools.partial(_launch, call, capability), tile, block_width)
     return attend_in_parts(sweep, operands, min_keys=tile)
-
-
-def block_width(size: int) -> int:
-    """Triton's blocks are powers of two, and its products need at least 16."""
-    return max(1 << (size - 1).bit_length(), 16)
 
 
 def _is_roomy(capability: int) -> bool:

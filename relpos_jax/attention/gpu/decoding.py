@@ -13,7 +13,7 @@ from jaxtyping import Array, Int
 
 from relpos_jax.arrays import Queries, ceil_div
 from relpos_jax.attention import in_place, reference
-from relpos_jax.attention.gpu.backend import block_width
+from relpos_jax.attention.kernels import block_width
 from relpos_jax.attention.masks import Mask
 from relpos_jax.attention.operands import Operands
 from relpos_jax.attention.parts import EMPTY, Part, merge, or_one
@@ -84,7 +84,7 @@ def _attend(call: launch.TritonCall, capability: int, x: Operands) -> Queries:
 def _make_plan(x: Operands) -> Plan:
     (batch, queries, heads, _), (_, groups, slots, _) = x.q.shape, x.k.shape
     head_width = block_width(x.head_dim)
-    tile = min(_BYTES_OF_A_TILE // (head_width * x.k.dtype.itemsize), 256)
+    tile = _BYTES_OF_A_TILE // (max(head_width, 64) * x.k.dtype.itemsize)
     most_in_sight = min(len(x.mask.offsets) + queries - 1, x.key_length)
     return Plan(
         queries=queries,

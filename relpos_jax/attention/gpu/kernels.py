@@ -236,7 +236,8 @@ def _dropped(p: Tensor, seeds: Tensor, i: Tensor, j: Tensor, plan: tl.constexpr)
     """Returns p times `dropout.multiplier`."""
     if plan.dropout_rate > 0:
         key = (j * plan.tile + blocks.query_and_key(plan)[1]).to(tl.uint32)
-        x = blocks.by_query(seeds, blocks.own_head() * plan.rows + i, plan) + key * 0x9E3779B9
+        step = tl.full([], plan.dropout_step, tl.uint32)
+        x = blocks.by_query(seeds, blocks.own_head() * plan.rows + i, plan) + key * step
         x = (x ^ (x >> 16)) * 0x85EBCA6B
         x = (x ^ (x >> 13)) * 0xC2B2AE35
         threshold = tl.full([], int(plan.dropout_rate * 4294967296), tl.uint32)

@@ -45,6 +45,7 @@ class Plan:
     first_diagonal: int
     scale: float
     dropout_rate: float
+    dropout_step: int
     has_bias: bool
     has_keys: bool
     has_values: bool
@@ -149,6 +150,7 @@ def _make_plan(operands: Operands, tile: int, width: Callable[[int], int], spans
         first_diagonal=first_diagonal,
         scale=float(operands.scale),
         dropout_rate=operands.dropout_rate,
+        dropout_step=operands.dropout_step,
         has_bias=operands.terms.bias is not None,
         has_keys=operands.terms.keys is not None,
         has_values=operands.terms.values is not None,

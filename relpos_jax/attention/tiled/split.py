@@ -11,7 +11,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from relpos_jax.arrays import Queries, dot
+from relpos_jax.arrays import dot
 from relpos_jax.attention.operands import Operands
 from relpos_jax.attention.parts import EMPTY, Part, merge
 from relpos_jax.attention.terms import OffsetTerms
@@ -20,7 +20,7 @@ from relpos_jax.attention.terms import OffsetTerms
 AttendPart = Callable[[Operands], Part]
 
 
-def attend_in_parts(sweep: AttendPart, operands: Operands, min_keys: int) -> Queries:
+def attend_in_parts(sweep: AttendPart, operands: Operands, min_keys: int) -> Part:
     """Computes the formula by one to three calls of `sweep` for each pass.
 
     Args:
@@ -28,7 +28,7 @@ def attend_in_parts(sweep: AttendPart, operands: Operands, min_keys: int) -> Que
     """
     assert not operands.needs_whole_rows  # A tile is only part of a row.
     parts = [part for each in operands.passes() for part in _parts(sweep, each, min_keys)]
-    return merge(*parts, operands.elsewhere).out.astype(operands.v.dtype)
+    return merge(*parts, operands.elsewhere)
 
 
 def _parts(sweep: AttendPart, operands: Operands, min_keys: int) -> list[Part]:

@@ -1,6 +1,7 @@
 """Chooses the tiles, says which blocks each program of the grid reads, and launches the Pallas kernels."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from jaxtyping import Array
 
 from relpos_jax.arrays import Queries
 from relpos_jax.attention.operands import Operands
+from relpos_jax.attention.parts import Part
 from relpos_jax.attention.tiled import fused
 from relpos_jax.attention.tiled.fused import Inputs, Plan, ResultShapes, Spans, TiledMask, Upstream
 from relpos_jax.attention.tiled.split import attend_in_parts
@@ -29,7 +31,11 @@ _AXES: dict[str, tuple[str | None, ...]] = {
 }
 
 
-def attend(operands: Operands, tile: int | None = None, interpret: Interpret = False) -> Queries:
+def attend(operands: Operands, **options: Any) -> Queries:
+    return attend_part(operands, **options).out.astype(operands.v.dtype)
+
+
+def attend_part(operands: Operands, tile: int | None = None, interpret: Interpret = False) -> Part:
     """Computes the formula. `interpret` is passed to Pallas, and a compiled `tile` is a multiple of 128."""
     if tile is None:
         tile = 256 if operands.query_length >= 512 else 128

@@ -126,7 +126,7 @@ def _visit_unless_masked(
             scores += (inputs.key_bias[...] - inputs.query_bias[...]) + inputs.key_bias_rest[...]
         j = at.column * plan.tile + lax.broadcasted_iota(jnp.int32, scores.shape, 1)
         visible = (masks.first[...] <= j) & (j <= masks.last[...]) & (masks.key_mask[...] != 0)
-        keep = 1.0 if masks.seeds is None else multiplier(masks.seeds[...], j, plan.dropout_rate)
+        keep = 1.0 if masks.seeds is None else multiplier(masks.seeds[...], j, plan.dropout_rate, plan.dropout_step)
         visit(x, jnp.where(visible, scores, -jnp.inf), keep)
 
 
