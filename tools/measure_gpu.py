@@ -65,8 +65,8 @@ def peers(stage: Stage) -> str:
 
 
 def full_size_tests(stage: Stage) -> str:
-    tests = [f"tests/attention/test_{name}.py" for name in ("on_a_gpu", "reach")]
-    return stage.run(["pytest", "-q", "-n", "auto", *tests, "-k", "test_on_a_gpu or gpu"])
+    tests = [f"tests/attention/test_{name}.py" for name in ("on_a_gpu", "reach", "decoding_kernel")]
+    return stage.run(["pytest", "-q", "-n", "auto", *tests, "-k", "gpu or decoding"])
 
 
 def tuning(stage: Stage) -> str:
