@@ -91,15 +91,17 @@ def placed_by_row(mesh: Mesh, make: Callable[[int], Tree], batch_size: int) -> T
 
 
 def placed_ring_cache(mesh: Mesh, cache: Tree) -> Tree:
-    """Returns the shapes and shardings of a stream's arrays. They are split by row, head and feature."""
+    """Returns the shapes and shardings of a stream's arrays. They are split by row, and by head or else feature."""
 
     def place(x: Array) -> jax.ShapeDtypeStruct:
         if x.ndim < 4:
             return _placed(mesh, x, *(BATCH_AXES,)[: x.ndim])
-        heads, features = (
-            y if x.shape[i] % mesh.shape[y] == 0 else None for i, y in ((1, HEAD_AXIS), (3, CONTEXT_AXIS))
+        if x.shape[1] % (mesh.shape[HEAD_AXIS] * mesh.shape[CONTEXT_AXIS]) == 0:
+            return _placed(mesh, x, BATCH_AXES, (HEAD_AXIS, CONTEXT_AXIS))
+        heads = HEAD_AXIS if x.shape[1] % mesh.shape[HEAD_AXIS] == 0 else None
+        return _placed(
+            mesh, x, BATCH_AXES, heads, None, None if x.shape[3] % mesh.shape[CONTEXT_AXIS] else CONTEXT_AXIS
         )
-        return _placed(mesh, x, BATCH_AXES, heads, None, features)
 
     return jax.tree.map(place, cache)
 

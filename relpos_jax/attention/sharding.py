@@ -86,7 +86,7 @@ def on_each_device(backend: Backend, x: Operands) -> Queries:
     mapped = split._replace(sequence=()) if is_by_hand else split
     attend, taken, real = backend.attend, mapped, slice(x.query_length)
 
-    if split.heads or split.sequence:
+    if split.sequence or x.groups % head_shares:
         x = x.unpacked(math.lcm(x.groups, head_shares * grid.head_shares))
     if split.sequence and (x.needs_whole_rows or (grid.stripes > 1 and backend.attend_part is None)):
         # Each device takes all the operands.
@@ -118,6 +118,11 @@ def _choose_split(mesh: AbstractMesh, x: Operands, uses_every_axis: bool) -> Spl
 
     batch = _dividing(mesh, len(x.q), [*x.split.batch, *others])
     others = [name for name in others if name not in batch]
+    if x.oldest is not None and x.rewrite is None and x.groups % _size(mesh, for_heads + for_tokens) == 0:
+        for_heads, for_tokens = (
+            for_heads + for_tokens,
+            [],
+        )  # A KV cache stays where it is, and the new tokens come to it.
     heads = _dividing(mesh, x.q.shape[2], [*x.split.heads, *for_heads, *others])
     if x.rewrite is not None:
         heads = ()  # It may mix the heads, and nothing says which axis of its parameters has them.
@@ -160,8 +165,11 @@ def _partition_specs(x: Operands, split: Split) -> PyTree[PartitionSpec]:
     if (rewrite := by(x.rewrite)) is not None:
         by_query, by_key = by((rewrite.by_query, rewrite.by_key), batch)
         rewrite = dataclasses.replace(rewrite, by_query=by_query, by_key=by_key)
+    keys = _spec(batch, tokens, heads) if x.oldest is None else _spec(batch, heads)
     return dataclasses.replace(
         by(x, batch, tokens, heads),
+        k=keys,  # type: ignore[arg-type]
+        v=keys,  # type: ignore[arg-type]
         terms=jax.tree.map(lambda table: _spec(heads if len(table) > 1 else (), tokens), x.terms),
         mask=by(x.mask, batch, tokens),
         positions=by(x.positions, batch),

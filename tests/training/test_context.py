@@ -94,9 +94,13 @@ def test_it_goes_with_each_other_axis(axis):
     check(config, scheme=rp.TransformerXL(), memory_length=8)
 
 
-@pytest.mark.parametrize("name", only_quick([], ["t5", "rope with sinks", "learned", "cope"]))
-def test_a_run_trains_scores_and_resumes_as_on_one_device(tmp_path, settings, warned, name):
-    settings |= {"model.scheme": name.split()[0], "model.num_heads": 2, "train.segment_length": 18}
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("name", "heads"),
+    [("t5", 2), ("xl", 4), ("rope with sinks", 2), ("rope with sinks", 4), ("learned", 4), ("cope", 4)],
+)
+def test_a_run_trains_scores_and_resumes_as_on_one_device(tmp_path, settings, warned, name, heads):
+    settings |= {"model.scheme": name.split()[0], "model.num_heads": heads, "train.segment_length": 18}
     settings |= {"model.window": 8, "model.sinks": 1} if "sinks" in name else {}
     settings |= {
         "eval.lengths": [10, 18],
