@@ -4,6 +4,7 @@ We need the library below 1.0, because 1.0 cannot train a tokenizer. That cannot
 runs of the first release and some models have. So such a file is turned back into the older form.
 """
 
+import functools
 import json
 import re
 from typing import Any
@@ -45,6 +46,7 @@ def byte_level_bpe(vocab: dict[str, int], merges: list[list[str]]) -> str:
     return json.dumps(parts | {"model": {"type": "BPE", "vocab": vocab, "merges": merges}}, sort_keys=True)
 
 
+@functools.lru_cache(maxsize=2)
 def readable(definition: str | None) -> str:
     """Returns a tokenizer.json that our library and transformers read. With no `definition`, tokens are bytes."""
     if definition is None:

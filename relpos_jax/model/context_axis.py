@@ -31,7 +31,11 @@ def across_tokens(function: Callable[..., Array], *arrays: Array) -> Array:
 
 def in_a_row(earlier: Array, later: Array) -> Array:
     """Joins two arrays of [B, T, ...] along T."""
-    return across_tokens(lambda *both: jnp.concatenate(both, axis=1), earlier, later) if earlier.shape[1] else later
+
+    def join(*both: Array) -> Array:
+        return jnp.concatenate(both, axis=1)
+
+    return across_tokens(join, earlier, later) if earlier.size else join(earlier, later)
 
 
 def _by_feature(x: Array) -> Array:

@@ -66,7 +66,7 @@ def export(config: ModelConfig, params: Params, length: int, tokenizer: Tokenize
         raise RelposError(f"{folder} is not empty. Export to a new folder.")
     longest = _longest_text(config, length, base)
     files = companions.of_a_run(tokenizer, base, longest)
-    fit = _best_fit(config, length, _model_types(base, companions.read(files, "tokenizer.json")))
+    fit = _best_fit(config, length, base, files.get("tokenizer.json"))
     weights = _rewritten(config, fit, flatten_dict(params, sep="/"))
     dtype = max((x.dtype for x in weights.values() if x.ndim > 1), key=lambda each: each.itemsize)
     named = {"model_type": fit.model_type, "architectures": [FAMILIES[fit.model_type].architecture]}
@@ -102,21 +102,16 @@ def _longest_text(config: ModelConfig, length: int, base: Files) -> int:
     return max(length, companions.read(base, "config.json").get(_LONGEST, _THROUGH_A_WINDOW))
 
 
-def _model_types(base: Files, tokenizer: Json) -> list[str]:
-    """Returns the families under which transformers would keep this tokenizer, with the base model's first."""
-    own = companions.read(base, "config.json").get("model_type")
-    allowed = [name for name, family in FAMILIES.items() if not tokenizer or family.keeps_tokenizer(tokenizer)]
-    return sorted(allowed, key=lambda name: name != own)
-
-
-def _best_fit(config: ModelConfig, length: int, model_types: list[str]) -> _Fit:
-    fits = []
-    for model_type in model_types:
+def _best_fit(config: ModelConfig, length: int, base: Files, tokenizer: str | None) -> _Fit:
+    """Picks among the families under which transformers would keep this tokenizer. The base model's wins a tie."""
+    fits, own = [], companions.read(base, "config.json").get("model_type")
+    for model_type in sorted(FAMILIES, key=lambda name: name != own):
         try:
             fits.append(_fit(config, length, model_type))
         except RelposError:  # It cannot even come near, as with heads that do not divide its width.
             continue
-    best = min(fits, key=lambda fit: ("scheme.kind" in fit.obstacles, len(fit.obstacles), len(fit.rewritten)))
+    fits.sort(key=lambda fit: ("scheme.kind" in fit.obstacles, len(fit.obstacles), len(fit.rewritten)))
+    best = next(fit for fit in fits if not tokenizer or FAMILIES[fit.model_type].keeps_tokenizer(tokenizer))
     if "scheme.kind" in best.obstacles:
         raise RelposError(f"No family of transformers that we write has model.scheme.kind = {config.kind}.")
     if best.obstacles:

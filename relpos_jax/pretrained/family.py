@@ -71,7 +71,7 @@ class Family(NamedTuple):
         inputs_first: Whether a matrix is stored as [inputs, outputs], and not the other way as PyTorch has it.
         fuses_by_head: Whether a fused projection has q, k and v for one head after another.
         norm_offset: A norm multiplies by its weight plus this.
-        keeps_tokenizer: Says, given a tokenizer.json, whether transformers follows it for a model of this family.
+        keeps_tokenizer: Says, given a tokenizer.json's text, whether transformers follows it for this family.
     """
 
     architecture: str
@@ -85,7 +85,7 @@ class Family(NamedTuple):
     inputs_first: bool = False
     fuses_by_head: bool = False
     norm_offset: float = 0.0
-    keeps_tokenizer: Callable[[Json], bool] = lambda _: True
+    keeps_tokenizer: Callable[[str], bool] = lambda _: True
 
     def read(self, given: Options) -> tuple[ModelConfig, Positions]:
         fields: Json = {"logit_bias": False, "scale_embeddings": False}

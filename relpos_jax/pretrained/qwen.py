@@ -1,5 +1,7 @@
 """Qwen2 is Llama with biases on q, k and v. Qwen3 normalises q and k instead."""
 
+import json
+
 from relpos_jax.model.config import ModelConfig
 from relpos_jax.options import Count, Natural
 from relpos_jax.pretrained import llama
@@ -29,8 +31,9 @@ def write_positions(config: ModelConfig, length: int) -> Json:
     return llama.write_positions(config, length) | windows | {"use_sliding_window": bool(windows["sliding_window"])}
 
 
-def _is_qwens(tokenizer: Json) -> bool:
+def _is_qwens(text: str) -> bool:
     """For Qwen2, transformers 5 normalises and splits a text as Qwen does, whatever tokenizer.json says."""
+    tokenizer = json.loads(text)
     first, *_ = (tokenizer.get("pre_tokenizer") or {}).get("pretokenizers") or [{}]
     return tokenizer.get("normalizer") == {"type": "NFC"} and first.get("pattern") == {"Regex": _WORDS}
 
