@@ -55,15 +55,14 @@ def spec_of(x: Any) -> PartitionSpec:
 
 def with_auto_axes(function: Callable[..., PyTree], like: Any, out_specs: PyTree, *arguments: PyTree) -> PyTree:
     """Calls a pure function on the mesh of `like`. `out_specs` is a prefix of its results."""
-    if not (isinstance(like, jax.Array) and (mesh := mesh_of(like)).explicit_axes):
+    if not (mesh := mesh_of(like)).explicit_axes:
         return function(*arguments)
 
     def converted(function: Callable[..., PyTree], out_specs: PyTree, *arguments: PyTree) -> PyTree:
         arrays, put_back = _picked(arguments, lambda x: isinstance(x, jax.Array) and x.dtype != jax.float0)
         placed = jax.tree.map(lambda spec: NamedSharding(mesh, spec), out_specs)
-        return jax.sharding.auto_axes(lambda x: function(*put_back(x)), axes=mesh.explicit_axes)(
-            arrays, out_sharding=placed
-        )
+        on_arrays = jax.sharding.auto_axes(lambda x: function(*put_back(x)), axes=mesh.explicit_axes)
+        return on_arrays(arrays, out_sharding=placed)
 
     if not mesh.manual_axes:
         return converted(function, out_specs, *arguments)
@@ -95,7 +94,7 @@ def _picked(tree: PyTree, is_wanted: Callable[[Any], bool]) -> tuple[list[Any], 
 
 def run_method(module: nn.Module, method: Callable[..., PyTree], like: Any, out_specs: PyTree, *arguments: Any) -> Any:
     """Does the same for a module's method. In a `shard_map` that checks, its parameters vary as `like` does."""
-    if not isinstance(like, jax.Array) or not (mesh_of(like).explicit_axes or varying(like)):
+    if not (mesh_of(like).explicit_axes or varying(like)):
         return method(module, *arguments)
 
     def transform(of_a_scope: Callable[..., PyTree], scope: Any, *arguments: Any) -> PyTree:

@@ -43,15 +43,15 @@ def platform() -> str:
     return jax.default_backend() if device is None else device.platform
 
 
-def mesh_of(x: Array) -> AbstractMesh:
+def mesh_of(x: object) -> AbstractMesh:
     """Returns the mesh that is set or, with none, the one that `x` was placed on."""
     mesh = jax.sharding.get_abstract_mesh()
-    return jax.typeof(x).sharding.mesh if mesh.empty else mesh
+    return jax.typeof(x).sharding.mesh if mesh.empty and isinstance(x, jax.Array) else mesh
 
 
-def varying(x: Array) -> frozenset[str]:
+def varying(x: object) -> frozenset[str]:
     """Within a `shard_map` that checks, returns the axes over which the devices hold different values of `x`."""
-    return jax.typeof(x).manual_axis_type.varying
+    return jax.typeof(x).manual_axis_type.varying if isinstance(x, jax.Array) else frozenset()
 
 
 def checks_vma() -> bool:

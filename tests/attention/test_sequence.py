@@ -134,6 +134,13 @@ def test_the_function_takes_a_callers_split(way):
     assert_alike(WAYS[way](attend, terms, *arrays), with_gradients(attend)(terms, *arrays))
 
 
+def test_under_explicit_axes_queries_on_the_host_may_meet_keys_that_are_split():
+    q, k = normal(0, (1, 16, 1, 4), (1, 24, 1, 4))
+    expected = rp.attend(q, k, k)
+    with jax.set_mesh(mesh_of(AxisType.Explicit, x=DEVICES)):
+        assert_alike(rp.attend(q, *jax.device_put((k, k), P(None, "x"))), expected)
+
+
 def test_in_a_map_that_checks_keys_that_every_device_has_whole_are_not_repeated():
     q, k = normal(0, (1, 16, 1, 4), (1, 24, 1, 4))
     by_token = P(None, "context")
