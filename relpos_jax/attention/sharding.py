@@ -66,6 +66,8 @@ def varying_alike(tree: PyTree) -> PyTree:
     A hand-written backward pass gives each device its own gradient of a shared table, and this adds them up.
     """
     axes = frozenset().union(*map(varying, jax.tree.leaves(tree)))
+    if not axes:
+        return tree
     return jax.tree.map(lambda x: jax.lax.pcast(x, tuple(sorted(axes - varying(x))), to="varying"), tree)
 
 

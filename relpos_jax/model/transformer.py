@@ -15,6 +15,7 @@ from relpos_jax import options
 from relpos_jax.arrays import Activations, Logits, Params, TokenMask, Tokens, Variables
 from relpos_jax.attention import callers_mesh
 from relpos_jax.attention.masks import Mask, make_mask
+from relpos_jax.attention.sharding import varying_alike
 from relpos_jax.errors import RelposError
 from relpos_jax.model.blocks import Layer, LayerMemory, Norm
 from relpos_jax.model.config import ModelConfig
@@ -148,7 +149,7 @@ class Transformer(nn.Module):
         self.check_inputs(tokens, memory, document_ids, token_mask)
         batch, length = tokens.shape
         memory = empty_memory(config, batch, 0) if memory is None else memory
-        state = taken_in(memory, length)
+        _, state = varying_alike((tokens, taken_in(memory, length)))
         ids = None if document_ids is None else jnp.asarray(document_ids).astype(jnp.int32)
         mask, by_key = state.mask(config, length, token_mask, ids), state.by_key(config, tokens, token_mask, ids)
         if window is not None:
