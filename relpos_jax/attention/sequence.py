@@ -160,6 +160,12 @@ class _Ring(NamedTuple):
         dropout = x.dropout and x.dropout.from_key(first_key).every(stripes)
         return self.attend_part(dataclasses.replace(x, mask=mask, terms=terms, dropout=dropout).prepared())
 
+    def go_round(self, take_a_hop: Callable[[PyTree, Array], PyTree], start: PyTree) -> PyTree:
+        """On a CPU, XLA may begin other collectives during a loop's. Each blocks a thread, and they can deadlock."""
+        device = jax.sharding.get_abstract_mesh().abstract_device
+        is_on_a_cpu = (device.platform if device else jax.default_backend()) == "cpu"
+        return lax.scan(take_a_hop, start, jnp.arange(self.grid.stripes), unroll=is_on_a_cpu)[0]
+
     def passed_on(self, x: Operands) -> Operands:
         return x.cut(lambda by_query: by_query, self.grid.passed_on)
 
@@ -172,7 +178,7 @@ def _round_the_ring(ring: _Ring, x: Operands) -> Part:
 
     out = jnp.zeros_like(at_least_float32(x.q[..., : x.value_dim]))
     nothing_yet = Part(out, out[..., 0] + EMPTY, out[..., 0])
-    return lax.scan(take_a_hop, (x, nothing_yet), jnp.arange(ring.grid.stripes))[0][1]
+    return ring.go_round(take_a_hop, (x, nothing_yet))[1]
 
 
 def _backward(ring: _Ring, saved: tuple[Operands, Part], cotangent: Part) -> tuple[Operands]:
@@ -192,7 +198,7 @@ def _backward(ring: _Ring, saved: tuple[Operands, Part], cotangent: Part) -> tup
         return (ring.passed_on(x), ring.passed_on(sums)), None
 
     zeros = _on_floats(lambda each: jnp.zeros_like(at_least_float32(each)), x)
-    _, sums = lax.scan(take_a_hop, (x, zeros), jnp.arange(ring.grid.stripes))[0]
+    _, sums = ring.go_round(take_a_hop, (x, zeros))
     at_home = sums.cut(lambda by_query: by_query, lambda by_key: jnp.roll(by_key, -1, axis=1))
     return (_on_floats(lambda like, each: each.astype(like.dtype), x, at_home, otherwise=lambda _: None),)
 
